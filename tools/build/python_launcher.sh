@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# The template for each keyrail_py_binary and keyrail_py_test.
+set -eu
+
+runfiles=$0.runfiles
+[[ -d $runfiles ]] || runfiles=${RUNFILES_DIR:-$TEST_SRCDIR}
+root=$(cd "$runfiles/%workspace%" && pwd)
+
+unset PYTHONHOME
+export PYTHONNOUSERSITE=1 %environment%
+cd %working_directory%
+exec %python% -P %arguments% "$@"
