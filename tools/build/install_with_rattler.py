@@ -6,6 +6,7 @@ Usage: python3 install_with_rattler.py PREFIX SPEC...
 import asyncio
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,8 @@ def fetch_rattler(scratch: Path) -> Path:
 async def install(prefix: Path, specs: list[str]) -> None:
     import rattler
 
+    # Rattler spells conda's `name=version=build` as `name ==version build`.
+    specs = [re.sub("=(.+)=", r" ==\1 ", spec) for spec in specs]
     machine = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
     await rattler.install(records, prefix, show_progress=sys.stderr.isatty())

@@ -82,9 +82,9 @@ def _build_package(scratch: Path, site: Path) -> None:
 def _detach_from_toolchain(site: Path, env: dict[str, str]) -> None:
     for library in site.rglob("*.so"):
         subprocess.run(["strip", "--strip-unneeded", library], env=env, check=True)
-        subprocess.run(["patchelf", "--remove-rpath", library], env=env, check=True)
-        if library.parent == site / "keyrail":
-            subprocess.run(["patchelf", "--set-rpath", "$ORIGIN/lib", library], env=env, check=True)
+        # Unlike --remove-rpath, this overwrites the toolchain's path in the string table.
+        rpath = "$ORIGIN/lib" if library.parent == site / "keyrail" else "$ORIGIN"
+        subprocess.run(["patchelf", "--set-rpath", rpath, library], env=env, check=True)
 
 
 def _pack(site: Path, wheel: Path) -> None:
@@ -122,7 +122,7 @@ def build_wheel(
         _write_dist_info(site)
         _pack(site, unbundled)
 
-        env["AUDITWHEEL_LD_LIBRARY_PATH"] = str(toolchain / "lib")
+        env["LD_LIBRARY_PATH"] = str(toolchain / "lib")
         repair = ["repair", f"--plat={POLICY}", f"--wheel-dir={scratch / 'out'}", str(unbundled)]
         subprocess.run(["python", "-I", "-m", "auditwheel", *repair], env=env, check=True)
         [wheel] = (scratch / "out").iterdir()
