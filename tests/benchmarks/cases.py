@@ -1,0 +1,115 @@
+"""What compare.py measures. To add a case, add a line to SUITES.
+
+An expression sees its case's inputs, its library as `xp`, that library's layers as `nn`, and the
+names in libraries.py. Every library has to give the same answer.
+"""
+
+from dataclasses import dataclass, field
+
+LIBRARIES = ("keyrail", "numpy", "torch")
+
+
+@dataclass
+class Timed:
+    """An expression that is evaluated over and over in a library's long-lived process."""
+
+    name: str
+    expressions: dict[str, list[str]]  # By library. The fastest of its spellings counts.
+    inputs: dict[str, str] = field(default_factory=dict)  # Expressions too, evaluated once.
+    per: int = 1  # How many units of work one evaluation does.
+    unit = "s"
+
+
+@dataclass
+class Fresh:
+    """A program that runs in a new interpreter each time, and prints its own measurement."""
+
+    name: str
+    programs: dict[str, str]  # By library.
+    unit: str
+
+
+def op(name, expression, *, numpy=None, torch=None, **inputs):
+    """A case for all three libraries. `numpy` and `torch` are their spellings, if they differ."""
+    spellings = [expression, numpy or expression, torch or expression]
+    return Timed(name, {k: [v] for k, v in zip(LIBRARIES, spellings, strict=True)}, inputs)
+
+
+def generate(name, prompt_length, count):
+    """Greedy generation from an empty cache, timed for each token that it gives."""
+    expressions = {
+        "keyrail": [f"list(gpt2().generate(prompt, {count}))"],
+        "torch": [f"gpt2(repack={flag}).generate(prompt, {count})" for flag in (False, True)],
+    }
+    return Timed(name, expressions, {"prompt": f"list(range(1000, {1000 + prompt_length}))"}, count)
+
+
+IMPORT_TIME = """
+import time
+start = time.perf_counter()
+import {library}
+print(time.perf_counter() - start)
+"""
+
+# The library's own code and data count against it, since `idle` is read before it is imported.
+DECODING_MEMORY = """
+import os, pathlib
+def resident(field):
+    return 1024 * int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0])
+idle = resident("VmRSS:")
+from {module} import GPT2
+folder = pathlib.Path(os.environ["GPT2_FOLDER"])
+list(GPT2(folder).generate(list(range(1000, 1008)), 64))
+peak = resident("VmHWM:")
+from libraries import gpt2_bytes
+print((peak - idle) / gpt2_bytes(folder, positions=8 + 63))
+"""
+
+EIGHT = "normal(8)"
+LARGE = "normal(2048, 2048)"
+
+SUITES = {
+    "small": [
+        op("add", "a + b", a=EIGHT, b=EIGHT),
+        op("times a scalar", "a * 2.0", a=EIGHT),
+        op("sum", "a.sum()", a=EIGHT),
+        op("slice", "a[2:6]", a=EIGHT),
+        op("reshape", "a.reshape(2, 4)", a=EIGHT),
+        op("8x8 matmul", "a @ b", a="normal(8, 8)", b="normal(8, 8)"),
+        op("from_dlpack", "xp.from_dlpack(a)", a="np.arange(8, dtype=np.float32)"),
+    ],
+    "large": [
+        op("add", "a + b", a=LARGE, b=LARGE),
+        op("exp", "xp.exp(a)", a=LARGE),
+        op("sum", "a.sum()", a=LARGE),
+        op("softmax", "nn.softmax(a, -1)", a=LARGE),
+        op(
+            "layer norm",
+            "nn.layer_norm(a, weight, bias)",
+            torch="nn.layer_norm(a, weight.shape, weight, bias)",
+            a=LARGE,
+            weight="normal(2048)",
+            bias="normal(2048)",
+        ),
+        op("gelu", "nn.gelu(a, approximate='tanh')", a=LARGE),
+        op("1024x1024 matmul", "a @ b", a="normal(1024, 1024)", b="normal(1024, 1024)"),
+        op("transposed copy", "a.T.copy()", torch="a.T.contiguous()", a=LARGE),
+    ],
+    "gpt2": [
+        generate("decode, a token", prompt_length=1, count=32),
+        generate("prefill, 256 tokens", prompt_length=256, count=1),
+    ],
+    "memory": [
+        Fresh(
+            "gpt2 peak over weights and cache, 64 tokens",
+            {
+                "keyrail": DECODING_MEMORY.format(module="examples.gpt"),
+                "torch": DECODING_MEMORY.format(module="torch_gpt2"),
+            },
+            unit="x",
+        ),
+    ],
+    "import": [
+        Fresh("time", {name: IMPORT_TIME.format(library=name) for name in LIBRARIES}, unit="s"),
+    ],
+}
