@@ -1,0 +1,31 @@
+// Each file of kernels registers its own.
+#pragma once
+
+#include "keyrail/sdk/plugin.h"
+#include "plugins/cpu/loops/loops.h"
+
+namespace keyrail::cpu {
+
+inline constexpr char kDevice[] = "cpu";
+
+void RegisterPointwise(const Registrar& registrar);
+void RegisterReductions(const Registrar& registrar);
+void RegisterProducts(const Registrar& registrar);
+void RegisterNormalizations(const Registrar& registrar);
+void RegisterAttention(const Registrar& registrar);
+void RegisterIndexing(const Registrar& registrar);
+
+// The dtype in which the fused layers compute. They leave any other to their decompositions.
+inline KrDType LayerDType(const KrTensor* result) {
+  const KrDType dtype = DTypeOf(result);
+  if (KindOf(dtype) != Kind::kFloat)
+    Fail(KR_ERROR_DECLINED, "cpu has no kernel for ", DTypeName(dtype));
+  return ComputeDType(dtype);
+}
+
+// Rules have checked every axis, but leave negative ones as they are.
+inline int AxisOf(const KrValue& axis, const KrTensor* tensor) {
+  return static_cast<int>(axis.as.i < 0 ? axis.as.i + RankOf(tensor) : axis.as.i);
+}
+
+}  // namespace keyrail::cpu

@@ -1,0 +1,106 @@
+// Loops that normalise one row.
+#define HWY_TARGET_INCLUDE "plugins/cpu/loops/layer.cc"
+#include "hwy/foreach_target.h"
+// Headers that are compiled for each target have to follow that one.
+#include "plugins/cpu/loops/fold-inl.h"
+#include "plugins/cpu/loops/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace keyrail::cpu::HWY_NAMESPACE {
+namespace {
+
+struct SumOfSquares : Sum {
+  template <typename D, typename V>
+  static HWY_INLINE V Take(D, V total, V x) {
+    return hn::MulAdd(x, x, total);
+  }
+};
+
+// out = in * scale + shift
+template <typename T>
+void Rescale(T* out, const T* in, T scale, T shift, int64_t count) {
+  ForEachVector<T>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+    const Tag<T> d;
+    place.Store(hn::MulAdd(place.Load(d, in), hn::Set(d, scale), hn::Set(d, shift)), d, out);
+  });
+}
+
+// Writes exp(in - largest), and returns its sum.
+template <typename T>
+T Exponentiate(T* out, const T* in, T largest, int64_t count) {
+  ForEachVector<T>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+    const Tag<T> d;
+    place.Store(Exp::Apply(d, hn::Sub(place.Load(d, in), hn::Set(d, largest))), d, out);
+  });
+  return FoldRun<Sum>(out, count);
+}
+
+template <typename T>
+void Softmax(void* target, const void* source, int64_t count) {
+  auto* out = static_cast<T*>(target);
+  const auto* in = static_cast<const T*>(source);
+  const T total = Exponentiate(out, in, FoldRun<Extreme<true>>(in, count), count);
+  Rescale<T>(out, out, 1 / total, 0, count);
+}
+
+template <typename T>
+void LogSoftmax(void* target, const void* source, int64_t count) {
+  auto* out = static_cast<T*>(target);
+  const auto* in = static_cast<const T*>(source);
+  const T largest = FoldRun<Extreme<true>>(in, count);
+  const T log_total = std::log(Exponentiate(out, in, largest, count));
+  ForEachVector<T>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+    const Tag<T> d;
+    // Two steps, or a large `largest` would swallow the logarithm.
+    const Vec<T> shifted = hn::Sub(place.Load(d, in), hn::Set(d, largest));
+    place.Store(hn::Sub(shifted, hn::Set(d, log_total)), d, out);
+  });
+}
+
+template <typename T>
+void AttentionWeights(void* row, const void* bias, double scale, int64_t count) {
+  auto* scores = static_cast<T*>(row);
+  ForEachVector<T>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+    const Tag<T> d;
+    const Vec<T> shift = bias != nullptr ? place.Load(d, static_cast<const T*>(bias)) : hn::Zero(d);
+    place.Store(hn::MulAdd(place.Load(d, scores), hn::Set(d, scale), shift), d, scores);
+  });
+  const T largest = FoldRun<Extreme<true>>(scores, count);
+  if (largest == -kInfinity<T>) {
+    std::fill_n(scores, count, T{0});
+  } else {
+    Rescale<T>(scores, scores, 1 / Exponentiate(scores, scores, largest, count), 0, count);
+  }
+}
+
+template <typename T>
+void LayerNorm(void* target, const void* source, const void* weight, const void* bias, double eps,
+               int64_t count) {
+  auto* out = static_cast<T*>(target);
+  const auto* in = static_cast<const T*>(source);
+  Rescale<T>(out, in, 1, -FoldRun<Sum>(in, count) / count, count);
+  const T scale = 1 / std::sqrt(FoldRun<SumOfSquares>(out, count) / count + static_cast<T>(eps));
+  ForEachVector<T>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+    const Tag<T> d;
+    Vec<T> x = hn::Mul(place.Load(d, out), hn::Set(d, scale));
+    if (weight != nullptr) x = hn::Mul(x, place.Load(d, static_cast<const T*>(weight)));
+    if (bias != nullptr) x = hn::Add(x, place.Load(d, static_cast<const T*>(bias)));
+    place.Store(x, d, out);
+  });
+}
+
+template <typename T>
+constexpr LayerLoops kLayer = {Softmax<T>, LogSoftmax<T>, AttentionWeights<T>, LayerNorm<T>};
+
+void AddLoops(Loops& loops) {
+  loops.layer[KR_DTYPE_FLOAT32] = kLayer<float>;
+  loops.layer[KR_DTYPE_FLOAT64] = kLayer<double>;
+}
+
+}  // namespace
+}  // namespace keyrail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+KEYRAIL_EXPORT_LOOPS(AddLayerLoops)
+#endif

@@ -1,0 +1,156 @@
+// Loops for real matrix products.
+#define HWY_TARGET_INCLUDE "plugins/cpu/loops/product.cc"
+#include "hwy/foreach_target.h"
+// Headers that are compiled for each target have to follow that one.
+#include "plugins/cpu/loops/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace keyrail::cpu::HWY_NAMESPACE {
+namespace {
+
+// The sums of a tile of c, one row of b's panel and one element of a fill the registers.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
+
+// The top left kRows by kVectors of c. `place` is that of a vector at the start of a row.
+template <typename T, int kRows, int kVectors, typename Place>
+HWY_INLINE void MultiplyTile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t row,
+                             Place place, bool accumulate) {
+  const Tag<T> d;
+  Vec<T> sums[kRows][kVectors];
+  const T* a_rows[kRows];
+  KEYRAIL_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    a_rows[i] = a.At<T>(row + i);
+    KEYRAIL_UNROLL
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(d);
+  }
+  for (int64_t k = 0; k < b.rows; ++k) {
+    Vec<T> b_row[kVectors];
+    KEYRAIL_UNROLL
+    for (int j = 0; j < kVectors; ++j) b_row[j] = place.Load(d, b.At<T>(k) + j * kLanes<T>);
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Vec<T> factor = hn::Set(d, a_rows[i][k]);
+      KEYRAIL_UNROLL
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, b_row[j], sums[i][j]);
+    }
+  }
+  KEYRAIL_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    KEYRAIL_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      T* out = c.At<T>(row + i) + j * kLanes<T>;
+      place.Store(accumulate ? hn::Add(sums[i][j], place.Load(d, out)) : sums[i][j], d, out);
+    }
+  }
+}
+
+template <typename T, int kVectors, typename Place>
+HWY_NOINLINE void MultiplyStrip(const Matrix& product, const Matrix& a, const Matrix& b,
+                                Place place, bool accumulate) {
+  const Matrix c = product;  // A copy cannot alias the stores, so it stays in registers.
+  int64_t row = 0;
+  for (; row + kTileRows <= c.rows; row += kTileRows) {
+    MultiplyTile<T, kTileRows, kVectors>(c, a, b, row, place, accumulate);
+  }
+  for (; row + 2 <= c.rows; row += 2) MultiplyTile<T, 2, kVectors>(c, a, b, row, place, accumulate);
+  if (row < c.rows) MultiplyTile<T, 1, kVectors>(c, a, b, row, place, accumulate);
+}
+
+template <typename T>
+void MultiplyPanel(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  int64_t col = 0;
+  for (; col + kTileVectors * kLanes<T> <= c.cols; col += kTileVectors * kLanes<T>) {
+    MultiplyStrip<T, kTileVectors>(c, a, b, Whole{col}, accumulate);
+  }
+  for (; col + kLanes<T> <= c.cols; col += kLanes<T>) {
+    MultiplyStrip<T, 1>(c, a, b, Whole{col}, accumulate);
+  }
+  if (col < c.cols) MultiplyStrip<T, 1>(c, a, b, Part{col, c.cols - col}, accumulate);
+}
+
+// Memory delivers most when several long runs are read side by side. So the loops below cut b into
+// this many bands, and take one line from each at a time.
+constexpr int kStreams = 8;
+
+// c += (columns of a) (rows of b), for the kCount indices first, first + gap, ...
+template <typename T, int kCount>
+HWY_INLINE void AddRows(const Matrix& c, const Matrix& a, const Matrix& b, int64_t first,
+                        int64_t gap) {
+  const Tag<T> d;
+  for (int64_t row = 0; row < c.rows; ++row) {
+    Vec<T> factors[kCount];
+    const T* lines[kCount];
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      factors[i] = hn::Set(d, a.At<T>(row)[first + i * gap]);
+      lines[i] = b.At<T>(first + i * gap);
+    }
+    T* out = c.At<T>(row);
+    ForEachVector<T>(c.cols, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+      Vec<T> sum = hn::Mul(factors[0], place.Load(d, lines[0]));
+      KEYRAIL_UNROLL
+      for (int i = 1; i < kCount; ++i) sum = hn::MulAdd(factors[i], place.Load(d, lines[i]), sum);
+      place.Store(hn::Add(sum, place.Load(d, out)), d, out);
+    });
+  }
+}
+
+template <typename T>
+void StreamRows(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  for (int64_t row = 0; row < c.rows && !accumulate; ++row) std::fill_n(c.At<T>(row), c.cols, T{0});
+  const int64_t band = b.rows / kStreams;
+  for (int64_t k = 0; k < band; ++k) AddRows<T, kStreams>(c, a, b, k, band);
+  for (int64_t k = band * kStreams; k < b.rows; ++k) AddRows<T, 1>(c, a, b, k, 0);
+}
+
+// The kCount columns first, first + gap, ... of c.
+template <typename T, int kCount>
+HWY_INLINE void DotColumns(const Matrix& c, const Matrix& a, const Matrix& b, int64_t first,
+                           int64_t gap, bool accumulate) {
+  const Tag<T> d;
+  for (int64_t row = 0; row < c.rows; ++row) {
+    Vec<T> sums[kCount];
+    const T* lines[kCount];
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      sums[i] = hn::Zero(d);
+      lines[i] = b.At<T>(0, first + i * gap);
+    }
+    ForEachVector<T>(a.cols, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+      const Vec<T> x = place.Load(d, a.At<T>(row));
+      KEYRAIL_UNROLL
+      for (int i = 0; i < kCount; ++i) sums[i] = hn::MulAdd(x, place.Load(d, lines[i]), sums[i]);
+    });
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      T& out = c.At<T>(row)[first + i * gap];
+      out = hn::ReduceSum(d, sums[i]) + (accumulate ? out : 0);
+    }
+  }
+}
+
+template <typename T>
+void StreamColumns(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  const int64_t band = b.cols / kStreams;
+  for (int64_t j = 0; j < band; ++j) DotColumns<T, kStreams>(c, a, b, j, band, accumulate);
+  for (int64_t j = band * kStreams; j < b.cols; ++j) DotColumns<T, 1>(c, a, b, j, 0, accumulate);
+}
+
+template <typename T>
+constexpr ProductLoops kProduct = {MultiplyPanel<T>, kTileVectors* kLanes<T>, StreamRows<T>,
+                                   StreamColumns<T>};
+
+void AddLoops(Loops& loops) {
+  loops.product[KR_DTYPE_FLOAT32] = kProduct<float>;
+  loops.product[KR_DTYPE_FLOAT64] = kProduct<double>;
+}
+
+}  // namespace
+}  // namespace keyrail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+KEYRAIL_EXPORT_LOOPS(AddProductLoops)
+#endif

@@ -1,0 +1,151 @@
+#include "plugins/cpu/multiply.h"
+
+#include "plugins/cpu/thread_pool.h"
+
+namespace keyrail::cpu {
+namespace {
+
+// With so few rows in a, the time goes into reading b, and a copy of it would not pay.
+constexpr int64_t kFewRows = 4;
+// A panel of this depth stays in the second-level cache while the rows of a pass by.
+constexpr int64_t kPanelDepth = 1024;
+constexpr int64_t kStreamDepth = 8 * 1024;
+// A b this small stays in the first-level cache however it lies.
+constexpr int64_t kSmallBytes = 16 * 1024;
+constexpr int64_t kEnoughTasks = 16;
+
+// Every integer dtype, and bool, takes its result from the low bits of a 64-bit one.
+KrDType ProductDType(KrDType dtype) {
+  return IsInexact(dtype) || dtype == KR_DTYPE_UINT64 ? ComputeDType(dtype) : KR_DTYPE_INT64;
+}
+
+// The size, a multiple of `unit`, of the fewest equal parts of `count` that are within `limit`.
+int64_t EvenPart(int64_t count, int64_t limit, int64_t unit = 1) {
+  return count <= limit ? count : CeilDiv(CeilDiv(count, CeilDiv(count, limit)), unit) * unit;
+}
+
+Product BlockOf(const Product& whole, int64_t row, int64_t col, int64_t rows, int64_t cols) {
+  return {whole.c.Block(row, col, rows, cols), whole.a.Rows(row, rows), whole.b.Cols(col, cols),
+          whole.bias.Block(row, col, rows, cols)};
+}
+
+// Gives each task a rectangle of c.
+void ShareResult(const Product& first, const Nest<3>& batch) {
+  const Matrix& c = first.c;
+  const int64_t depth = first.a.cols;
+  int64_t height = EvenPart(c.rows, 528, 6);
+  int64_t width = 0;
+  if (c.rows <= kFewRows) {
+    width = EvenPart(c.cols, std::clamp<int64_t>(c.cols / kEnoughTasks, 64, 2048), 64);
+  } else {
+    // Each task stages a for itself, so then they should be wide.
+    const bool staged = !first.a.HasDenseRowsOf(ProductDType(c.dtype));
+    width = std::min<int64_t>(c.cols, staged || KindOf(c.dtype) == Kind::kComplex ? 256 : 64);
+    while (height > 96 &&
+           batch.count() * CeilDiv(c.cols, width) * CeilDiv(c.rows, height) < kEnoughTasks / 2) {
+      height = EvenPart(height, CeilDiv(height, 2), 6);
+    }
+  }
+  const int64_t across = CeilDiv(c.cols, width);
+  const int64_t tasks = across * CeilDiv(c.rows, height);
+  ParallelFor(
+      batch.count() * tasks, ProductWork(height, depth, width), [&](int64_t begin, int64_t end) {
+        Multiplier multiplier;
+        for (int64_t i = begin; i < end; ++i) {
+          const auto [to_c, to_a, to_b] = batch.OffsetsAt(i / tasks);
+          const Product product = {c.Shifted(to_c), first.a.Shifted(to_a), first.b.Shifted(to_b),
+                                   first.bias};
+          multiplier.Run(
+              BlockOf(product, i % tasks / across * height, i % across * width, height, width));
+        }
+      });
+}
+
+// Gives each task some rows of b, and then adds up their products.
+void ShareDepth(const Product& product, int64_t part_depth) {
+  const auto& [c, a, b, bias] = product;
+  const KrDType dtype = ProductDType(c.dtype);
+  const int64_t parts = CeilDiv(b.rows, part_depth);
+  Scratch scratch;
+  const Matrix sums = NewMatrix(dtype, parts + 1, c.rows * c.cols, scratch);
+  const auto sum = [&](int64_t i) { return Matrix::Dense(sums.At(i), dtype, c.rows, c.cols); };
+  ParallelFor(parts, ProductWork(c.rows, part_depth, c.cols), [&](int64_t begin, int64_t end) {
+    Multiplier multiplier;
+    for (int64_t i = begin; i < end; ++i) {
+      multiplier.Run({sum(i), a.Cols(i * part_depth, part_depth),
+                      b.Rows(i * part_depth, part_depth), i == 0 ? bias : Matrix{}});
+    }
+  });
+  ActiveLoops().fold(Fold::kSum, dtype).columns(sums.Rows(0, parts), 0, {sums.At(parts), nullptr});
+  CopyMatrix(c, sum(parts));
+}
+
+}  // namespace
+
+int64_t ProductWork(int64_t rows, int64_t depth, int64_t cols) {
+  return (depth + 1) * cols * (1 + rows / 8);
+}
+
+void Multiplier::Run(const Product& product) {
+  const Matrix c = StageOutput(product.c, ProductDType(product.c.dtype), c_);
+  const bool biased = product.bias.data != nullptr;
+  if (biased) CopyMatrix(c, product.bias);
+  if (product.a.cols > 0) {
+    AddProduct(c, product.a, product.b, biased);
+  } else if (!biased) {
+    FillWithZeros(c);
+  }
+  FinishOutput(product.c, c);
+}
+
+void Multiplier::AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  const KrDType dtype = c.dtype;
+  const ProductLoops& loops = ActiveLoops().product[dtype];
+  ProductLoop stream = nullptr;
+  if (c.rows <= kFewRows && b.dtype == dtype) {
+    if (b.row_stride == ItemSize(dtype)) stream = loops.stream_columns;
+    if (b.HasDenseRows() && b.cols > loops.panel_cols) stream = loops.stream_rows;
+  }
+  const bool pack = !b.HasDenseRowsOf(dtype) ||
+                    (c.rows > 3 * kFewRows && b.rows * std::abs(b.row_stride) > kSmallBytes &&
+                     b.row_stride > loops.panel_cols * ItemSize(dtype));
+  const int64_t depth = EvenPart(b.rows, stream != nullptr ? kStreamDepth : kPanelDepth, 16);
+  for (int64_t k = 0; k < b.rows; k += depth, accumulate = true) {
+    const Matrix left = StageInput(a.Cols(k, depth), dtype, a_);
+    const Matrix right = b.Rows(k, depth);
+    if (stream != nullptr || !pack) {
+      (stream != nullptr ? stream : loops.panel)(c, left, right, accumulate);
+      continue;
+    }
+    for (int64_t col = 0; col < c.cols; col += loops.panel_cols) {
+      const Matrix panel = DenseCopy(right.Cols(col, loops.panel_cols), dtype, b_);
+      loops.panel(c.Cols(col, loops.panel_cols), left, panel, accumulate);
+    }
+  }
+}
+
+void MultiplyBatch(const Product& first, const Nest<3>& batch) {
+  const auto& [c, a, b, bias] = first;
+  if (c.cols == 1 && c.rows > 1) {  // The loops want a long row of results, not a long column.
+    Nest<3> swapped;
+    for (int i = 0; i < batch.rank(); ++i) {
+      const auto [to_c, to_a, to_b] = batch[i].strides;
+      swapped.Push({batch[i].size, {to_c, to_b, to_a}});
+    }
+    return MultiplyBatch({c.Transposed(), b.Transposed(), a.Transposed(), bias.Transposed()},
+                         swapped);
+  }
+  if (batch.rank() > 0) return ShareResult(first, batch);
+  if (b.rows * b.cols < kWorkPerThread && c.rows <= kWorkPerThread &&
+      ProductWork(c.rows, b.rows, c.cols) < kWorkPerThread) {
+    Multiplier multiplier;
+    return multiplier.Run(first);
+  }
+  // Whole rows of b are the longest runs of memory, and a narrow c has too little to share out.
+  const bool by_depth = c.rows <= kFewRows && b.rows >= 128 &&
+                        (c.cols < 64 || (b.HasDenseRows() && c.cols <= 16 * 1024));
+  if (!by_depth) return ShareResult(first, batch);
+  ShareDepth(first, EvenPart(b.rows, std::max<int64_t>(64, CeilDiv(b.rows, kMaxFoldedRows)), 8));
+}
+
+}  // namespace keyrail::cpu

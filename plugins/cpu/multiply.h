@@ -1,0 +1,36 @@
+// Matrix products of any layouts and dtypes. The result's dtype decides the arithmetic. The order
+// of every sum depends only on the shapes and layouts.
+#pragma once
+
+#include "plugins/cpu/staging.h"
+
+namespace keyrail::cpu {
+
+// c = a b + bias. The bias has the shape of c, or no data.
+struct Product {
+  Matrix c;
+  Matrix a;
+  Matrix b;
+  Matrix bias{};
+};
+
+// Multiplies on the calling thread, and keeps its working memory from one product to the next.
+class Multiplier {
+ public:
+  void Run(const Product& product);
+
+ private:
+  void AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
+
+  Scratch a_;
+  Scratch b_;
+  Scratch c_;
+};
+
+// Shares the work among threads. `batch` steps through c, a and b; all have the same bias.
+void MultiplyBatch(const Product& first, const Nest<3>& batch);
+
+// The work of a product, for ParallelFor.
+int64_t ProductWork(int64_t rows, int64_t depth, int64_t cols);
+
+}  // namespace keyrail::cpu

@@ -1,0 +1,114 @@
+// The host device: its memory, its services, and the plugin's entry point.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "plugins/cpu/kernels.h"
+#include "plugins/cpu/loops/loops.h"
+#include "plugins/cpu/scratch.h"
+#include "plugins/cpu/thread_pool.h"
+
+namespace keyrail::cpu {
+namespace {
+
+// From this size on, a block is mapped by itself, so that freeing it returns it to the system.
+constexpr uint64_t kHugePage = 2 << 20;
+
+uint64_t RoundUp(uint64_t number, uint64_t step) { return (number + step - 1) / step * step; }
+
+// Starts on a huge page. The end is not rounded up to one, which would waste a megabyte a block.
+void* MapLargeBlock(uint64_t nbytes) {
+  if (nbytes > PTRDIFF_MAX) return nullptr;
+  const uint64_t length = RoundUp(nbytes, getpagesize());
+  void* mapped =
+      mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  const uint64_t before = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
+  std::byte* block = static_cast<std::byte*>(mapped) + before;
+  if (before > 0) munmap(mapped, before);
+  munmap(block + length, kHugePage - before);
+  madvise(block, length, MADV_HUGEPAGE);  // Only advice, so it may fail.
+  return block;
+}
+
+KrError* Allocate(const KrDevice* /*device*/, uint64_t nbytes, void** handle) {
+  return Protect([&] {
+    *handle = nbytes >= kHugePage ? MapLargeBlock(nbytes)
+                                  : std::aligned_alloc(kCacheLine, RoundUp(nbytes, kCacheLine));
+    if (*handle == nullptr) Fail(KR_ERROR_MEMORY, "cannot allocate ", nbytes, " bytes on cpu");
+  });
+}
+
+void Free(const KrDevice* /*device*/, void* handle, uint64_t nbytes) {
+  if (nbytes >= kHugePage) {
+    munmap(handle, nbytes);
+  } else {
+    std::free(handle);
+  }
+}
+
+KrError* Copy(const KrLocation* to, const KrLocation* from, uint64_t nbytes, void* /*stream*/) {
+  auto* target = static_cast<std::byte*>(to->handle) + to->offset;
+  const auto* source = static_cast<const std::byte*>(from->handle) + from->offset;
+  return Protect([&] {
+    ParallelFor(nbytes, 1, [&](int64_t begin, int64_t end) {
+      std::memcpy(target + begin, source + begin, end - begin);
+    });
+  });
+}
+
+KrError* Start(void* /*data*/, int32_t* count) {
+  *count = 1;
+  return Protect(NumThreads);  // Refuses a bad KEYRAIL_NUM_THREADS before any kernel can.
+}
+
+void GetThreads(KrCall&, const KrValue*, KrValue* results) { results[0] = kr_int(NumThreads()); }
+void SetThreads(KrCall&, const KrValue* args, KrValue*) { SetNumThreads(args[0].as.i); }
+
+void ListTargets(KrCall&, const KrValue*, KrValue* results) {
+  const std::vector<Loops>& all = SupportedLoops();
+  results[0] = Value::List(all.size(), [&](size_t i) {
+                 return Value::Copy(StringValue(all[i].target));
+               }).Release();
+}
+
+void SetTarget(KrCall&, const KrValue* args, KrValue*) {
+  std::string names;
+  for (const Loops& loops : SupportedLoops()) {
+    if (StringOf(args[0]) == loops.target) return active_loops.store(&loops);
+    names += Concat(names.empty() ? "" : ", ", loops.target);
+  }
+  Fail(KR_ERROR_VALUE, "this processor runs ", names, ", not '", StringOf(args[0]), "'");
+}
+
+void Register(const Registrar& registrar) {
+  active_loops.store(&SupportedLoops().front());
+  registrar.Device({.name = kDevice,
+                    .flags = KR_DEVICE_HOST,
+                    .dl_type = kDLCPU,
+                    .allocate = Allocate,
+                    .free = Free,
+                    .copy = Copy,
+                    .start = Start});
+  registrar.Service("cpu::get_num_threads() -> int", kKernel<GetThreads>,
+                    "The number of threads that a kernel may use, the caller's included.");
+  registrar.Service("cpu::set_num_threads(int count) -> ()", kKernel<SetThreads>,
+                    "Sets the number of threads that a kernel may use, for the whole process.");
+  registrar.Service("cpu::targets() -> str[]", kKernel<ListTargets>,
+                    "The instruction sets that kernels can use here. The first is the default.");
+  registrar.Service("cpu::set_target(str name) -> ()", kKernel<SetTarget>,
+                    "Chooses the instruction set for the whole process, while no kernel runs.");
+  RegisterPointwise(registrar);
+  RegisterReductions(registrar);
+  RegisterProducts(registrar);
+  RegisterNormalizations(registrar);
+  RegisterAttention(registrar);
+  RegisterIndexing(registrar);
+}
+
+}  // namespace
+}  // namespace keyrail::cpu
+
+KEYRAIL_PLUGIN("cpu", registrar) { keyrail::cpu::Register(registrar); }
