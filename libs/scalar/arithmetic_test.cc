@@ -1,0 +1,38 @@
+#include "libs/scalar/arithmetic.h"
+
+#include <complex>
+
+#include "gtest/gtest.h"
+
+namespace keyrail::scalar {
+namespace {
+
+using C = std::complex<double>;
+
+TEST(IntegerPower, Wraps) {
+  EXPECT_EQ(IntegerPower(0, 0), 1U);
+  EXPECT_EQ(IntegerPower(3, 40), 12157665459056928801U);
+  EXPECT_EQ(IntegerPower(2, 64), 0U);
+  EXPECT_EQ(static_cast<int8_t>(IntegerPower(-3, 5)), 13);  // -243 + 256
+}
+
+TEST(ComplexDivide, NeitherOverflowsNorUnderflowsEarly) {
+  EXPECT_EQ(ComplexDivide(C(-5, 10), C(3, 4)), C(1, 2));
+  EXPECT_EQ(ComplexDivide(C(-2, 11), C(4, 3)), C(1, 2));
+  EXPECT_EQ(ComplexDivide(C(1e300, 1e300), C(1e300, 1e300)), C(1, 0));
+  EXPECT_EQ(ComplexDivide(C(1e-310, 0), C(0, 1e-310)), C(0, -1));
+  EXPECT_EQ(ComplexDivide(C(1, -1), C(0, 0)), C(INFINITY, -INFINITY));
+}
+
+TEST(ComplexPower, IsExactForSmallWholeExponents) {
+  EXPECT_EQ(ComplexPower(C(0, 1), C(2)), C(-1, 0));
+  EXPECT_EQ(ComplexPower(C(1, 1), C(11)), C(-32, 32));
+  EXPECT_EQ(ComplexPower(C(1, 1), C(-2)), C(0, -0.5));
+  EXPECT_EQ(ComplexPower(C(0), C(0)), C(1));
+  EXPECT_EQ(ComplexPower(C(0), C(0.5, 1)), C(0));
+  EXPECT_TRUE(std::isnan(ComplexPower(C(0), C(-1)).real()));
+  EXPECT_NEAR(ComplexPower(C(0, 1), C(0, 1)).real(), std::exp(-M_PI_2), 1e-15);
+}
+
+}  // namespace
+}  // namespace keyrail::scalar

@@ -1,0 +1,161 @@
+// Measures the elementary functions and the conversions of every instruction set that runs here.
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <iostream>
+#include <random>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "keyrail/sdk/element.h"
+#include "plugins/cpu/loops/loops.h"
+
+namespace keyrail::cpu {
+namespace {
+
+using Exact = long double;
+
+// Special values, every magnitude, and many from the ranges in which the functions turn.
+template <typename T>
+std::vector<T> Arguments(uint64_t seed) {
+  using Limits = std::numeric_limits<T>;
+  std::vector<T> all;
+  for (const T x :
+       {T(0), T(0.5), T(1), T(2), T(3), Limits::denorm_min(), Limits::min(), Limits::max(),
+        std::log(Limits::max()), Limits::infinity(), Limits::quiet_NaN()}) {
+    all.insert(all.end(), {x, -x, std::nextafter(x, T(0))});
+  }
+  std::mt19937_64 random(seed);
+  for (int i = 0; i < 10000; ++i) {
+    all.push_back(std::bit_cast<T>(
+        static_cast<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>(random())));
+    for (const T range : {0.3, 2.0, 6.0, 110.0, 750.0}) {
+      all.push_back(std::uniform_real_distribution<T>(-range, range)(random));
+    }
+  }
+  return all;
+}
+
+// In units in the last place. A wrong NaN, infinity or sign of zero is infinitely wrong.
+template <typename T>
+double ErrorOf(T actual, Exact exact) {
+  using Limits = std::numeric_limits<T>;
+  const auto rounded = static_cast<T>(exact);
+  if (std::isnan(rounded) || std::isnan(actual))
+    return std::isnan(rounded) == std::isnan(actual) ? 0 : INFINITY;
+  if (std::signbit(actual) != std::signbit(rounded)) return INFINITY;
+  if (exact == 0 || std::isinf(rounded)) return actual == rounded ? 0 : INFINITY;
+  const int exponent = std::max(std::ilogb(exact) + 1, Limits::min_exponent);
+  return std::ldexp(std::abs(actual - exact), Limits::digits - exponent);
+}
+
+template <typename T>
+void ExpectAccurate(const char* name, Map op, Exact (*exact)(Exact, Exact), const std::vector<T>& x,
+                    const std::vector<T>& y) {
+  const KrDType dtype = sizeof(T) == 4 ? KR_DTYPE_FLOAT32 : KR_DTYPE_FLOAT64;
+  std::vector<Exact> expected(x.size());
+  for (size_t i = 0; i < x.size(); ++i) expected[i] = exact(x[i], y[i % y.size()]);
+  for (const Loops& loops : SupportedLoops()) {
+    std::vector<T> out(x.size());
+    const void* in[] = {x.data(), y.data()};
+    loops.map(op, dtype)(out.data(), in, y.size() == 1 ? 0b10 : 0, x.size());
+    double worst = 0;
+    size_t at = 0;
+    for (size_t i = 0; i < x.size(); ++i) {
+      const double error = ErrorOf(out[i], expected[i]);
+      if (error > worst) std::tie(worst, at) = std::pair(error, i);
+    }
+    std::cout << name << " " << DTypeName(dtype) << " " << loops.target << ": " << worst
+              << " ULP\n";
+    EXPECT_LE(worst, 4) << name << "(" << x[at] << ", " << y[at % y.size()] << ") gave " << out[at];
+  }
+}
+
+template <typename T>
+class Elementary : public testing::Test {};
+using Floats = testing::Types<float, double>;
+TYPED_TEST_SUITE(Elementary, Floats);
+
+TYPED_TEST(Elementary, IsWithinFourUlp) {
+  const auto x = Arguments<TypeParam>(1);
+  const auto check = [&](const char* name, Map op, Exact (*exact)(Exact, Exact)) {
+    ExpectAccurate<TypeParam>(name, op, exact, x, {0});
+  };
+  check("exp", Map::kExp, [](Exact a, Exact) { return std::exp(a); });
+  check("log", Map::kLog, [](Exact a, Exact) { return std::log(a); });
+  check("sqrt", Map::kSqrt, [](Exact a, Exact) { return std::sqrt(a); });
+  check("tanh", Map::kTanh, [](Exact a, Exact) { return std::tanh(a); });
+  check("erf", Map::kErf, [](Exact a, Exact) { return std::erf(a); });
+  check("sigmoid", Map::kSigmoid, [](Exact a, Exact) { return 1 / (1 + std::exp(-a)); });
+}
+
+TYPED_TEST(Elementary, PowerIsWithinFourUlp) {
+  const auto power = [](Exact a, Exact b) { return std::pow(a, b); };
+  std::vector<TypeParam> bases = Arguments<TypeParam>(2);
+  std::vector<TypeParam> exponents = Arguments<TypeParam>(3);
+  for (const TypeParam exponent : {2, 3})
+    ExpectAccurate<TypeParam>("pow", Map::kPow, power, bases, {exponent});
+  for (int i = 0; i < 33 * 33; ++i) {  // Every pair of special values.
+    bases.push_back(bases[i / 33]);
+    exponents.push_back(exponents[i % 33]);
+  }
+  ExpectAccurate<TypeParam>("pow", Map::kPow, power, bases, exponents);
+}
+
+// Every 16-bit pattern, small numbers, halfway cases, and random bits.
+std::vector<std::byte> Patterns(KrDType dtype, int64_t count) {
+  std::vector<std::byte> bytes(count * ItemSize(dtype));
+  std::mt19937_64 random(4);
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
+  for (int64_t i = 0; i < count / 2; ++i) {
+    const double number = std::ldexp(static_cast<int>(random() % 8192) - 4096, i / 256 % 96 - 40);
+    StoreElement(kr_float(number), dtype, &bytes[i * ItemSize(dtype)]);
+  }
+  for (int64_t i = 0; i < count && IsHalf(dtype); ++i) std::memcpy(&bytes[i * 2], &i, 2);
+  return bytes;
+}
+
+TEST(Convert, AgreesWithTheSdkOnEveryPairOfDTypes) {
+  constexpr int64_t kCount = 65536 + 3;
+  for (KrDType from = 1; from < kNumDTypes; ++from) {
+    const std::vector<std::byte> in = Patterns(from, kCount);
+    for (KrDType to = 1; to < kNumDTypes; ++to) {
+      if (to == from) continue;
+      std::vector<std::byte> expected(kCount * ItemSize(to));
+      VisitDType(from, [&]<typename From>() {
+        VisitDType(to, [&]<typename To>() {
+          for (int64_t i = 0; i < kCount; ++i) {
+            From element{};
+            if constexpr (std::is_same_v<From, bool>) {
+              element = in[i] != std::byte{0};
+            } else {
+              element = reinterpret_cast<const From*>(in.data())[i];
+            }
+            reinterpret_cast<To*>(expected.data())[i] = ConvertElement<To>(element);
+          }
+        });
+      });
+      for (const Loops& loops : SupportedLoops()) {
+        std::vector<std::byte> out(expected.size());
+        loops.convert[to][from](out.data(), in.data(), kCount);
+        for (int64_t i = 0; i < kCount && IsHalf(to); ++i) {  // NaNs may differ in their payloads.
+          const auto is_nan = [&](const std::vector<std::byte>& halves) {
+            return (reinterpret_cast<const uint16_t*>(halves.data())[i] & 0x7FFF) >
+                   (to == KR_DTYPE_FLOAT16 ? 0x7C00 : 0x7F80);
+          };
+          if (is_nan(out) && is_nan(expected)) std::memcpy(&out[2 * i], &expected[2 * i], 2);
+        }
+        for (int64_t i = 0; i < kCount && to == KR_DTYPE_FLOAT32; ++i) {
+          float& actual = reinterpret_cast<float*>(out.data())[i];
+          const float wanted = reinterpret_cast<const float*>(expected.data())[i];
+          if (std::isnan(actual) && std::isnan(wanted)) actual = wanted;
+        }
+        EXPECT_TRUE(out == expected)
+            << DTypeName(from) << " to " << DTypeName(to) << " on " << loops.target;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace keyrail::cpu
