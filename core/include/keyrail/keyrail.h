@@ -179,6 +179,7 @@ typedef struct KrApi {
   KrError* (*device_check)(const KrDevice* device);
   // The host's copy, immortal, or NULL if no plugin has defined the kind.
   const KrDeviceDef* (*device_def)(const char* type);
+  KrError* (*device_types)(KrValue* names);   // The kinds that are defined. Starts no driver.
   KrError* (*device_list)(KrValue* devices);  // Those that can run here. Starts every driver.
   const KrDevice* (*device_host)(void);       // NULL if none is loaded.
   // Where factories put results, for the whole process. It starts as the host device.

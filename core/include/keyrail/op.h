@@ -62,6 +62,7 @@ enum {
   // The one operator, `(Tensor(a!) to, Operand from) -> ()`, with which the host adapts layouts and
   // dtypes for other kernels. Its own kernels take any layout and raw operands.
   KR_OP_HOST_COPY = 1 << 14,
+  KR_OP_USES_OFFSET = 1 << 15,  // Depends on where its first argument lies in its storage.
 };
 
 // How an operator relates to `KrSchema.origin`. The host derives all but the first.
@@ -197,6 +198,9 @@ typedef struct KrKey {
 enum {
   // The key stays live inside its own handler, for tensors inside the ones that it handles.
   KR_KEY_REENTRANT = 1 << 0,
+  // While a composite expands, the key is included if an argument has it, so that it also sees the
+  // factories that the composite calls.
+  KR_KEY_SPREADS = 1 << 1,
 };
 
 typedef struct KrKeyDef {

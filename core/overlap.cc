@@ -1,0 +1,84 @@
+#include "core/overlap.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "core/tensor.h"
+
+namespace keyrail::core {
+namespace {
+
+struct Axis {
+  int64_t stride;  // Made positive.
+  int64_t last;    // The highest index.
+  int64_t reach;   // Of this axis and the finer ones together.
+};
+
+// Whether index steps d[i] in [-last, last] along `axes`, finest first, can add up to `target`.
+// With `nonzero`, at least one step has to be taken.
+bool Reaches(std::span<const Axis> axes, int64_t target, bool nonzero) {
+  if (axes.empty()) return target == 0 && !nonzero;
+  const Axis& axis = axes.back();
+  const std::span<const Axis> finer = axes.first(axes.size() - 1);
+  const int64_t slack = finer.empty() ? 0 : finer.back().reach;
+  // By symmetry, the first step that is taken may be forwards.
+  const int64_t first = nonzero ? 0 : std::max(-axis.last, (target - slack) / axis.stride);
+  const int64_t last = std::min(axis.last, (target + slack) / axis.stride);
+  for (int64_t step = first; step <= last; ++step) {
+    if (Reaches(finer, target - step * axis.stride, nonzero && step == 0)) return true;
+  }
+  return false;
+}
+
+bool SameSteps(const KrTensor* a, const KrTensor* b) {
+  if (DTypeOf(a) != DTypeOf(b) || !Known(Equal(ShapeOf(a), ShapeOf(b)))) return false;
+  for (int i = 0; i < RankOf(a); ++i) {
+    if (a->layout.shape[i] != 1 && a->layout.strides[i] != b->layout.strides[i]) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+KrOverlap Overlap(const KrTensor* a, const KrTensor* b) {
+  if (a->numel == 0 || b->numel == 0) return KR_OVERLAP_NONE;
+  if (a == b) return KR_OVERLAP_SAME;
+  const KrStorage& left = *a->storage;
+  const KrStorage& right = *b->storage;
+  if (&left != &right && (left.device != right.device || left.address == 0 || right.address == 0)) {
+    return KR_OVERLAP_NONE;
+  }
+  const auto shift = static_cast<int64_t>(right.address - left.address);
+  if (!kr_size_is_symbolic(left.nbytes) && !kr_size_is_symbolic(right.nbytes) &&
+      (shift >= left.nbytes || -shift >= right.nbytes)) {
+    return KR_OVERLAP_NONE;
+  }
+  if (((a->flags | b->flags) & KR_TENSOR_SYMBOLIC) != 0) return KR_OVERLAP_PARTIAL;
+  const ByteSpan x = SpanOf(*a);
+  const ByteSpan y = SpanOf(*b);
+  if (x.end <= y.begin + shift || y.end + shift <= x.begin) return KR_OVERLAP_NONE;
+  return x.begin == y.begin + shift && SameSteps(a, b) ? KR_OVERLAP_SAME : KR_OVERLAP_PARTIAL;
+}
+
+bool OverlapsItself(const KrTensor* tensor) {
+  if ((tensor->flags & KR_TENSOR_CONTIGUOUS) != 0) return false;
+  for (int i = 0; i < RankOf(tensor); ++i) {
+    if (tensor->layout.strides[i] == 0 && Guard(ShapeOf(tensor)[i] > 1)) return true;
+  }
+  if ((tensor->flags & KR_TENSOR_SYMBOLIC) != 0) return false;
+
+  absl::InlinedVector<Axis, 8> axes;
+  for (int i = 0; i < RankOf(tensor); ++i) {
+    const int64_t size = tensor->layout.shape[i];
+    if (size > 1) axes.push_back({std::abs(tensor->layout.strides[i]), size - 1, 0});
+  }
+  std::ranges::sort(axes, {}, &Axis::stride);
+  int64_t reach = 0;
+  for (Axis& axis : axes) axis.reach = reach += axis.stride * axis.last;
+  // More elements than places settles it with no search.
+  return tensor->numel > reach + 1 || Reaches(axes, 0, true);
+}
+
+}  // namespace keyrail::core

@@ -1,0 +1,14 @@
+// Whether tensors share elements, with each other or with themselves.
+#pragma once
+
+#include "keyrail/keyrail.h"
+
+namespace keyrail::core {
+
+// Errs towards KR_OVERLAP_PARTIAL.
+KrOverlap Overlap(const KrTensor* a, const KrTensor* b);
+
+// Exact, but for symbolic layouts, where it only sees strides that are plainly zero.
+bool OverlapsItself(const KrTensor* tensor);
+
+}  // namespace keyrail::core

@@ -1,0 +1,98 @@
+#include "core/registration.h"
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <ranges>
+
+#include "absl/base/no_destructor.h"
+#include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/ascii.h"
+#include "core/reclaim.h"
+
+namespace keyrail::core {
+namespace {
+
+std::mutex registry_mutex;
+thread_local int lock_depth = 0;
+
+struct Ledger {
+  absl::flat_hash_map<KrRegistration, Undo> undos;
+  KrRegistration last = 0;
+  KrPlugin* registering = nullptr;
+};
+
+Ledger& TheLedger() {
+  static absl::NoDestructor<Ledger> ledger;
+  return *ledger;
+}
+
+}  // namespace
+
+RegistryLock::RegistryLock() { LockRegistryForFork(); }
+
+RegistryLock::~RegistryLock() {
+  UnlockRegistryAfterFork();
+  if (lock_depth == 0 && anything_retired) Reclaim();
+}
+
+void LockRegistryForFork() {
+  if (lock_depth++ == 0) registry_mutex.lock();
+}
+
+void UnlockRegistryAfterFork() {
+  if (--lock_depth == 0) registry_mutex.unlock();
+}
+
+KrRegistration Register(KrPlugin* plugin, absl::FunctionRef<Undo()> apply) {
+  const RegistryLock lock;
+  Ledger& ledger = TheLedger();
+  if (plugin != nullptr && plugin != ledger.registering) {
+    Fail(KR_ERROR_PLUGIN, "a KrPlugin is only valid during keyrail_plugin_init; pass NULL");
+  }
+  plugin = ledger.registering;
+  try {
+    if (plugin != nullptr && plugin->name == nullptr) {
+      Fail(KR_ERROR_PLUGIN, "it registered before it called kr_plugin_begin");
+    }
+    const KrRegistration registration = ++ledger.last;
+    if (plugin != nullptr) plugin->registrations.push_back(registration);
+    Undo undo = apply();
+    ledger.undos.emplace(registration, std::move(undo));
+    return registration;
+  } catch (const std::exception& error) {
+    if (plugin != nullptr && !plugin->failure) plugin->failure = error.what();
+    throw;
+  }
+}
+
+void Unregister(KrRegistration registration) {
+  const RegistryLock lock;
+  if (auto entry = TheLedger().undos.extract(registration)) entry.mapped()();
+}
+
+void RegisterAllOrNothing(KrPlugin& plugin, absl::FunctionRef<void()> init) {
+  const RegistryLock lock;
+  KrPlugin* const outer = std::exchange(TheLedger().registering, &plugin);
+  const absl::Cleanup restore = [outer] { TheLedger().registering = outer; };
+  absl::Cleanup roll_back = [&plugin] {
+    std::ranges::for_each(plugin.registrations | std::views::reverse, Unregister);
+  };
+  init();
+  if (plugin.failure) Fail(KR_ERROR_PLUGIN, *plugin.failure);
+  if (plugin.name == nullptr) Fail(KR_ERROR_PLUGIN, "it never called kr_plugin_begin");
+  std::move(roll_back).Cancel();
+}
+
+const char* RegisteringPlugin() {
+  return TheLedger().registering != nullptr ? TheLedger().registering->name : nullptr;
+}
+
+bool IsLowerCaseName(std::string_view name) {
+  return !name.empty() && absl::ascii_islower(name[0]) && std::ranges::all_of(name, [](char c) {
+    return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '_';
+  });
+}
+
+}  // namespace keyrail::core

@@ -1,0 +1,247 @@
+#include "core/registry.h"
+
+#include <algorithm>
+#include <bit>
+#include <ranges>
+
+#include "absl/base/no_destructor.h"
+#include "absl/container/flat_hash_map.h"
+#include "core/derived_forms.h"
+#include "core/device.h"
+#include "core/immortal.h"
+#include "core/reclaim.h"
+#include "core/sized_struct.h"
+
+namespace keyrail::core {
+namespace {
+
+using KernelList = std::vector<std::shared_ptr<const Kernel>>;
+
+struct Registry {
+  absl::flat_hash_map<std::string_view, OpImpl*> ops;
+  KernelList catch_all_handlers;
+};
+
+Registry& TheRegistry() {
+  static absl::NoDestructor<Registry> registry;
+  return *registry;
+}
+
+std::atomic<const KrOp*> host_copy_op = nullptr;
+
+void Invalidate(const KrOp* op) {
+  const DispatchTable* table = Impl(op).table.exchange(nullptr);
+  if (table != nullptr) Retire(std::shared_ptr<const DispatchTable>(table));
+}
+
+// The tables of derived forms depend on the origin's kernels. A null operator stands for all.
+void InvalidateFamily(const KrOp* op) {
+  if (op == nullptr) {
+    InvalidateAllTables();
+    return;
+  }
+  Invalidate(op);
+  if (op->schema == nullptr) return;
+  for (const KrOp* form : {op->schema->in_place, op->schema->out, op->schema->pure}) {
+    if (form != nullptr) Invalidate(form);
+  }
+}
+
+void SetSchema(const KrOp* op, const Schema* schema) {
+  __atomic_store_n(&Impl(op).schema, schema, __ATOMIC_RELEASE);
+  Invalidate(op);
+}
+
+// Destructors wait for running calls, and for the lock to be dropped.
+template <typename T>
+void RetireFrom(std::vector<std::shared_ptr<const T>>& list, const T* item) {
+  const auto found = std::ranges::find(list, item, &std::shared_ptr<const T>::get);
+  Retire(std::move(*found));
+  list.erase(found);
+}
+
+void Validate(const Kernel& kernel) {
+  const char* op = kernel.op != nullptr ? kernel.op : "every operator";
+  const auto require = [&](bool holds, const char* what) {
+    if (!holds) Fail(KR_ERROR_PLUGIN, "the kernel for ", op, " ", what);
+  };
+  require(kernel.kernel != nullptr, "has no function");
+  require(kernel.role >= KR_ROLE_DEVICE && kernel.role <= KR_ROLE_MODE, "has an unknown role");
+  require(kernel.op != nullptr || kernel.role == KR_ROLE_MODE, "has to be a mode's handler");
+  require(kernel.target != nullptr || kernel.role != KR_ROLE_MODE, "has to name its key");
+  require(kernel.target == nullptr || IsLowerCaseName(kernel.target),
+          "has a target that is not the name of a key or of a kind of device");
+  require(kernel.num_args != 0 || kernel.role != KR_ROLE_DEVICE,
+          "has to set num_args to the number of arguments that it knows");
+}
+
+void AddHandlers(const KernelList& kernels, DispatchTable& table) {
+  for (const auto& kernel : kernels) {
+    if (kernel->role != KR_ROLE_MODE) continue;
+    const uint64_t mask = InternKey(kernel->target_name)->mask;
+    table.handled_keys |= mask;
+    if (mask != 0) table.handlers[std::countr_zero(mask)] = kernel.get();
+  }
+}
+
+std::unique_ptr<DispatchTable> BuildTable(const KrOp* op) {
+  auto table = std::make_unique<DispatchTable>();
+  table->op = op;
+  table->schema = static_cast<const Schema*>(op->schema);
+  table->key_order = &CurrentKeyOrder();
+  std::vector<const Kernel*> kernels = BuiltInKernels(*op->schema);
+  for (const auto& kernel : Impl(op).kernels) kernels.push_back(kernel.get());
+
+  for (const Kernel* kernel : kernels) {
+    if (kernel->role == KR_ROLE_RULE) table->rule = kernel;
+    if (kernel->role == KR_ROLE_DECOMPOSITION) table->decomposition = kernel;
+    if (kernel->role == KR_ROLE_DEVICE && kernel->target_name.empty())
+      table->generic_kernel = kernel;
+  }
+  for (const DeviceKind* kind : DefinedDeviceKinds()) {
+    std::vector<const Kernel*>& found = table->device_kernels.emplace_back();
+    for (const std::string_view target : {kind->name, ""}) {
+      for (const Kernel* kernel : kernels | std::views::reverse) {
+        if (kernel->role == KR_ROLE_DEVICE && kernel->target_name == target)
+          found.push_back(kernel);
+      }
+    }
+  }
+  AddHandlers(TheRegistry().catch_all_handlers, *table);
+  AddHandlers(Impl(op).kernels, *table);
+
+  const KrOp* origin = op->schema->origin;
+  if (origin != nullptr && TableOf(origin).rule == nullptr) table->rule = nullptr;
+  const bool service = (op->schema->tags & KR_OP_SERVICE) != 0;
+  if (service) table->handled_keys = 0;
+  table->expands = table->decomposition != nullptr && (service || table->rule == nullptr);
+  return table;
+}
+
+}  // namespace
+
+const DispatchTable& ResolveTable(const KrOp* op) {
+  const RegistryLock lock;
+  if (op->schema == nullptr)
+    Fail(KR_ERROR_NOT_IMPLEMENTED, "no loaded plugin defines this operator");
+  if (Impl(op).table.load() == nullptr) Impl(op).table.store(BuildTable(op).release());
+  return *Impl(op).table.load();
+}
+
+void InvalidateAllTables() {
+  for (const auto& [name, op] : TheRegistry().ops) Invalidate(op);
+}
+
+const KrOp* InternOp(std::string_view name) {
+  const RegistryLock lock;
+  auto& ops = TheRegistry().ops;
+  if (const auto found = ops.find(name); found != ops.end()) return found->second;
+  auto* op = NewImmortal<OpImpl>();
+  op->name = ImmortalString(name);
+  ops.emplace(op->name, op);
+  return op;
+}
+
+const KrOp* FindOp(std::string_view name) {
+  const RegistryLock lock;
+  const auto found = TheRegistry().ops.find(name);
+  return found != TheRegistry().ops.end() && found->second->schema != nullptr ? found->second
+                                                                              : nullptr;
+}
+
+std::vector<const KrOp*> DefinedOps() {
+  const RegistryLock lock;
+  std::vector<const KrOp*> ops;
+  for (const auto& [name, op] : TheRegistry().ops) {
+    if (op->schema != nullptr) ops.push_back(op);
+  }
+  std::ranges::sort(ops, {}, [](const KrOp* op) { return std::string_view(op->name); });
+  return ops;
+}
+
+const KrOp* HostCopyOp() {
+  const KrOp* op = host_copy_op.load(std::memory_order_acquire);
+  if (op == nullptr) Fail(KR_ERROR_NOT_IMPLEMENTED, "no loaded plugin defines a strided copy");
+  return op;
+}
+
+KrRegistration DefineOp(KrPlugin* plugin, const KrOpDef* given) {
+  return Register(plugin, [&]() -> Undo {
+    const KrOpDef def = CopySized(given, "KrOpDef");
+    const std::vector<std::shared_ptr<Schema>> family = DeriveFamily(def);
+    std::vector<const KrOp*> ops;
+    for (const auto& schema : family) {
+      ops.push_back(InternOp(schema->spec.name));
+      if (const KrSchema* existing = ops.back()->schema) {
+        Fail(KR_ERROR_VALUE, "operator '", ops.back()->name, "' is already defined, by ",
+             existing->plugin != nullptr ? existing->plugin : "the program");
+      }
+    }
+    const bool is_host_copy = (def.tags & KR_OP_HOST_COPY) != 0;
+    if (is_host_copy && host_copy_op != nullptr) {
+      Fail(KR_ERROR_VALUE, "'", HostCopyOp()->name, "' is already tagged KR_OP_HOST_COPY");
+    }
+    const char* doc = ImmortalString(def.doc != nullptr ? def.doc : "");
+    for (const auto& schema : family) {
+      schema->doc = doc;
+      schema->plugin = RegisteringPlugin();
+      KeepForever(schema);
+    }
+    Undo undo = [ops, is_host_copy] {
+      if (is_host_copy) host_copy_op = nullptr;
+      for (const KrOp* op : ops) SetSchema(op, nullptr);
+    };
+    for (size_t i = 0; i < ops.size(); ++i) SetSchema(ops[i], family[i].get());
+    if (is_host_copy) host_copy_op = ops.front();
+    return undo;
+  });
+}
+
+KrRegistration RegisterKernel(KrPlugin* plugin, const KrKernelDef* given) {
+  std::shared_ptr<Kernel> kernel;  // A refused one is destroyed outside the lock.
+  return Register(plugin, [&]() -> Undo {
+    kernel = std::make_shared<Kernel>(CopySized(given, "KrKernelDef"));
+    Validate(*kernel);
+    kernel->plugin = RegisteringPlugin();
+    const KrOp* op = kernel->op != nullptr ? InternOp(kernel->op) : nullptr;
+    KernelList& list = op != nullptr ? Impl(op).kernels : TheRegistry().catch_all_handlers;
+    Undo undo = [op, &list, added = kernel.get()] {
+      InvalidateFamily(op);
+      RetireFrom<Kernel>(list, added);
+    };
+    list.push_back(kernel);
+    InvalidateFamily(op);
+    return undo;
+  });
+}
+
+KrRegistration SetAttribute(KrPlugin* plugin, std::string_view op, std::string_view name,
+                            const KrValue& value) {
+  return Register(plugin, [&]() -> Undo {
+    auto& list = Impl(InternOp(op)).attributes[std::string(name)];
+    list.push_back(std::make_shared<Value>(Value::Copy(value)));
+    return [&list, added = list.back().get()] { RetireFrom(list, added); };
+  });
+}
+
+Value GetAttribute(const KrOp* op, std::string_view name) {
+  const RegistryLock lock;
+  const auto found = Impl(op).attributes.find(name);
+  return found != Impl(op).attributes.end() && !found->second.empty() ? *found->second.back()
+                                                                      : Value();
+}
+
+Value DescribeKernels(const KrOp* op) {
+  const RegistryLock lock;
+  const auto text = [](std::string_view name) {
+    return name.empty() ? kr_none() : StringValue(name);
+  };
+  return Value::List(Impl(op).kernels.size(), [&](size_t i) {
+    const Kernel& kernel = *Impl(op).kernels[i];
+    const KrValue fields[] = {kr_int(kernel.role), text(kernel.target_name),
+                              text(kernel.plugin != nullptr ? kernel.plugin : "")};
+    return Value::Copy(ListValue(fields));
+  });
+}
+
+}  // namespace keyrail::core

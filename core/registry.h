@@ -1,0 +1,81 @@
+// Operators, their kernels and attributes, and the dispatch tables resolved from them.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/keys.h"
+#include "core/registration.h"
+#include "core/schema.h"
+
+namespace keyrail::core {
+
+struct Kernel : KrKernelDef {
+  explicit Kernel(const KrKernelDef& def)
+      : KrKernelDef(def), target_name(def.target != nullptr ? def.target : "") {}
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
+  ~Kernel() {
+    if (destroy != nullptr) destroy(data);
+  }
+
+  bool Has(uint32_t flag) const { return (flags & flag) != 0; }
+
+  const std::string target_name;
+  const char* plugin = nullptr;
+};
+
+// All that a call needs. Immutable, and valid, with its kernels, while a ReadScope lasts.
+struct DispatchTable {
+  const KrOp* op = nullptr;
+  const Schema* schema = nullptr;
+  bool expands = false;  // Its decomposition runs before any key sees the call.
+  uint64_t handled_keys = 0;
+  const Kernel* rule = nullptr;
+  const Kernel* decomposition = nullptr;
+  const Kernel* generic_kernel = nullptr;  // The newest for every device.
+  // By device slot: its own kernels, then those for every device, each newest first.
+  std::vector<std::vector<const Kernel*>> device_kernels;
+  const KeyOrder* key_order = nullptr;
+  const Kernel* handlers[kMaxKeys] = {};
+};
+
+struct OpImpl : KrOp {
+  std::atomic<const DispatchTable*> table = nullptr;
+  // Oldest first, under the registry's lock.
+  std::vector<std::shared_ptr<const Kernel>> kernels;
+  std::map<std::string, std::vector<std::shared_ptr<const Value>>, std::less<>> attributes;
+};
+
+inline OpImpl& Impl(const KrOp* op) { return *static_cast<OpImpl*>(const_cast<KrOp*>(op)); }
+
+const DispatchTable& ResolveTable(const KrOp* op);
+
+// Needs a ReadScope.
+inline const DispatchTable& TableOf(const KrOp* op) {
+  const DispatchTable* table = Impl(op).table.load();
+  return table != nullptr ? *table : ResolveTable(op);
+}
+
+const KrOp* InternOp(std::string_view name);
+const KrOp* FindOp(std::string_view name);
+std::vector<const KrOp*> DefinedOps();
+// The operator tagged KR_OP_HOST_COPY.
+const KrOp* HostCopyOp();
+
+KrRegistration DefineOp(KrPlugin* plugin, const KrOpDef* def);
+KrRegistration RegisterKernel(KrPlugin* plugin, const KrKernelDef* def);
+KrRegistration SetAttribute(KrPlugin* plugin, std::string_view op, std::string_view name,
+                            const KrValue& value);
+Value GetAttribute(const KrOp* op, std::string_view name);
+Value DescribeKernels(const KrOp* op);
+
+// Needs the registry's lock.
+void InvalidateAllTables();
+
+}  // namespace keyrail::core

@@ -1,0 +1,39 @@
+// Running kernels and shape rules, and the checks that every mode shares with eager execution.
+#pragma once
+
+#include "core/error.h"
+#include "core/registry.h"
+
+namespace keyrail::core {
+
+// Every KrCall that the host hands out is one of these.
+struct HostCall : KrCall {
+  explicit HostCall(const DispatchTable& table, const KrDevice* where = nullptr)
+      : KrCall{table.op, nullptr, table.schema->num_args, table.schema->num_results, where, nullptr,
+               nullptr,  0,       KR_DTYPE_NONE} {}
+
+  // What `unknown_size` does: in eager execution it gives the lower bound, until the kernel knows.
+  struct Symbols {
+    bool inferring = false;
+    const KrSym* source = nullptr;
+  } symbols;
+};
+
+[[noreturn]] void ThrowFrom(const Kernel& kernel, KrError* error);
+
+inline void RunKernel(const Kernel& kernel, KrCall& call, const KrValue* args, KrValue* results) {
+  call.data = kernel.data;
+  if (KrError* error = kernel.kernel(&call, args, results)) [[unlikely]] {
+    ThrowFrom(kernel, error);
+  }
+}
+
+// Fails if the operator writes to a tensor that is read-only or overlaps itself.
+void CheckWritable(const Schema& schema, const KrValue* args);
+
+// Leaves every result that the schema calls a tensor set.
+void RunRule(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results);
+
+KrSize UnknownSize(const KrCall& call, KrSize min, KrSize max);
+
+}  // namespace keyrail::core

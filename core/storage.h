@@ -1,0 +1,58 @@
+// Storages: blocks of device memory, imported memory, or just a size.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "core/allocator.h"
+#include "core/attachments.h"
+#include "core/stream.h"
+#include "keyrail/sdk/size.h"
+
+namespace keyrail::core {
+
+extern const KrObjectType kStorageType;
+
+// A private flag: `data` changed after tensors copied it into their DLTensor.
+inline constexpr uint32_t kStorageMoved = 1U << 31;
+
+// Who gets the memory back.
+struct MemoryOwner {
+  Block* block = nullptr;
+  void (*release)(void*) = nullptr;  // For imported memory.
+  void* context = nullptr;
+};
+
+struct StorageImpl : KrStorage {
+  explicit StorageImpl(const KrStorage& fields) : KrStorage(fields) {}
+
+  MemoryOwner owner;
+  std::atomic<int32_t> pins = 0;
+  SpinLock streams_lock;
+  std::unique_ptr<std::vector<Stream>> streams;  // Every stream that has used the memory.
+  Attachments attachments;
+};
+
+inline StorageImpl& Impl(KrStorage* storage) { return *static_cast<StorageImpl*>(storage); }
+
+inline void RetainSize(KrSize size) {
+  if (kr_size_is_symbolic(size)) kr_retain(kr_size_symbol(size)->owner);
+}
+inline void ReleaseSize(KrSize size) {
+  if (kr_size_is_symbolic(size)) api->release(kr_size_symbol(size)->owner);
+}
+
+Storage NewDatalessStorage(const KrDevice* device, KrSize nbytes);
+Storage NewStorage(const KrDevice* device, KrSize nbytes, uint32_t flags = 0);
+Storage NewTwinStorage(const KrStorage& original);
+
+// Gives memory to a storage that has none. Its tensors' DLTensors are the caller's to update.
+void AllocateStorage(KrStorage* storage);
+void AllocateSharedStorage(KrStorage* storage);
+void GrowStorage(KrStorage* storage, KrSize nbytes);
+void RecordUse(KrStorage* storage, KrStream* stream);
+void CopyBytes(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from_offset,
+               uint64_t nbytes);
+
+}  // namespace keyrail::core

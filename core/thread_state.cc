@@ -1,0 +1,41 @@
+#include "core/thread_state.h"
+
+#include <pthread.h>
+
+#include <memory>
+
+#include "core/reclaim.h"
+
+namespace keyrail::core {
+
+constinit thread_local ThreadState* current_thread __attribute__((tls_model("initial-exec"))) =
+    nullptr;
+
+namespace {
+
+void EndThread(void* pointer) {
+  auto* thread = static_cast<ThreadState*>(pointer);
+  // Destructors of mode instances still need the state.
+  thread->context = Context();
+  ForgetReader(thread);
+  current_thread = nullptr;
+  delete thread;
+}
+
+}  // namespace
+
+ThreadState& StartThread() {
+  // A pthread key, unlike a thread_local's destructor, runs again if a later destructor calls us.
+  static const pthread_key_t key = [] {
+    pthread_key_t made = 0;
+    if (pthread_key_create(&made, EndThread) != 0) throw std::bad_alloc();
+    return made;
+  }();
+  auto thread = std::make_unique<ThreadState>();
+  AddReader(thread.get());
+  pthread_setspecific(key, thread.get());
+  current_thread = thread.release();
+  return *current_thread;
+}
+
+}  // namespace keyrail::core

@@ -1,0 +1,98 @@
+// Everything that the core keeps for one thread.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <new>
+#include <vector>
+
+#include "keyrail/sdk/object.h"
+
+namespace keyrail::core {
+
+inline constexpr int kMaxKeys = 64;
+
+// The part of a thread's state that can be captured, and restored on another.
+struct Context {
+  static constexpr char kTypeName[] = "context";
+
+  uint64_t pushed = 0;  // The keys whose stack is not empty.
+  uint64_t included = 0;
+  uint64_t excluded = 0;
+  bool fallback_allowed = true;
+  std::vector<Ref<KrStream>> streams;  // At most one for each device.
+  Object stacks[kMaxKeys];             // The top ModeFrame of each key.
+};
+
+// Recycles blocks of one size. They come from malloc, so any thread may take any block.
+class FreeList {
+ public:
+  FreeList() = default;
+  FreeList(const FreeList&) = delete;
+  FreeList& operator=(const FreeList&) = delete;
+  ~FreeList() {
+    while (head_ != nullptr) std::free(std::exchange(head_, head_->next));
+  }
+
+  void* Take(size_t size) {
+    if (head_ == nullptr) [[unlikely]] {
+      void* block = std::malloc(size);
+      if (block == nullptr) throw std::bad_alloc();
+      return block;
+    }
+    --count_;
+    return std::exchange(head_, head_->next);
+  }
+
+  void Give(void* block) {
+    if (count_ == kCapacity) [[unlikely]] {
+      std::free(block);
+      return;
+    }
+    ++count_;
+    head_ = new (block) Node{head_};
+  }
+
+ private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr int kCapacity = 0;  // Recycling would hide a use after free.
+#else
+  static constexpr int kCapacity = 256;
+#endif
+  struct Node {
+    Node* next;
+  };
+  Node* head_ = nullptr;
+  int count_ = 0;
+};
+
+struct ThreadState {
+  int call_depth = 0;
+  int destroy_depth = 0;
+  std::atomic<uint64_t> epoch = 0;  // When its outermost call began; 0 outside calls.
+  void (*yield)(void*) = nullptr;
+  void* yield_context = nullptr;
+  FreeList tensors;
+  FreeList storages;
+  std::vector<KrObject*> deferred_destroys;
+  Context context;
+};
+
+// Initial-exec, so that a lookup is one load even when the core was opened with dlopen.
+extern constinit thread_local ThreadState* current_thread
+    __attribute__((tls_model("initial-exec")));
+
+ThreadState& StartThread();
+
+inline ThreadState& ThisThread() {
+  return current_thread != nullptr ? *current_thread : StartThread();
+}
+
+// Tells the embedder, once a call, that long work follows.
+inline void Yield() {
+  ThreadState& thread = ThisThread();
+  if (thread.yield != nullptr) std::exchange(thread.yield, nullptr)(thread.yield_context);
+}
+
+}  // namespace keyrail::core
