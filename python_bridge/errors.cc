@@ -1,0 +1,55 @@
+#include <cstring>
+#include <iterator>
+
+#include "python_bridge/state.h"
+
+namespace keyrail::python {
+
+void AddErrorClasses(State& state, PyObject* module) {
+  const auto define = [&](const char* name, PyObject* bases, const char* doc) {
+    PyRef type = PyRef::Adopt(PyErr_NewExceptionWithDoc(name, doc, bases, nullptr));
+    Checked(PyModule_AddObjectRef(module, std::strrchr(name, '.') + 1, type.get()));
+    return type.Release();
+  };
+  const PyRef axis_bases = PyRef::Adopt(PyTuple_Pack(2, PyExc_ValueError, PyExc_IndexError));
+
+  auto& errors = state.errors;
+  std::fill(std::begin(errors), std::end(errors), PyExc_RuntimeError);
+  errors[KR_ERROR_VALUE] = PyExc_ValueError;
+  errors[KR_ERROR_TYPE] = PyExc_TypeError;
+  errors[KR_ERROR_INDEX] = PyExc_IndexError;
+  errors[KR_ERROR_OVERFLOW] = PyExc_OverflowError;
+  errors[KR_ERROR_ZERO_DIVISION] = PyExc_ZeroDivisionError;
+  errors[KR_ERROR_MEMORY] = PyExc_MemoryError;
+  errors[KR_ERROR_BUFFER] = PyExc_BufferError;
+  errors[KR_ERROR_NOT_IMPLEMENTED] = PyExc_NotImplementedError;
+  errors[KR_ERROR_RECURSION] = PyExc_RecursionError;
+  errors[KR_ERROR_IO] = PyExc_OSError;
+  errors[KR_ERROR_AXIS] = define("keyrail.AxisError", axis_bases.get(), "An axis is out of range.");
+  errors[KR_ERROR_LINALG] =
+      define("keyrail.LinAlgError", PyExc_ValueError, "A matrix does not suit the operation.");
+  errors[KR_ERROR_PLUGIN] =
+      define("keyrail.PluginError", PyExc_RuntimeError, "A plugin was refused, or misbehaved.");
+  errors[KR_ERROR_DEVICE] =
+      define("keyrail.DeviceError", PyExc_RuntimeError, "A device is missing, or cannot do this.");
+  errors[KR_ERROR_GUARD] = define("keyrail.GuardError", PyExc_RuntimeError,
+                                  "A graph's inputs are not what it was traced for.");
+  errors[KR_ERROR_DATA_DEPENDENT] = define("keyrail.DataDependentError", PyExc_RuntimeError,
+                                           "The program needs values that a mode does not have.");
+}
+
+void RaiseCurrentError(State& state, const char* name) {
+  try {
+    throw;
+  } catch (const PythonError&) {
+    return;
+  } catch (const std::exception&) {
+    KrError* error = CurrentError();
+    const bool known = error->code > 0 && error->code < std::ssize(state.errors);
+    PyErr_Format(state.errors[known ? error->code : KR_ERROR_RUNTIME], "%s: %s",
+                 error->op != nullptr ? error->op : name, error->message);
+    api->error_free(error);
+  }
+}
+
+}  // namespace keyrail::python

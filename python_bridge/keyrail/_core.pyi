@@ -1,0 +1,404 @@
+"""The extension module, with the methods that keyrail._tensor adds to its Tensor."""
+
+from builtins import bool as _bool
+from collections.abc import Callable, Iterator
+from os import PathLike
+from types import EllipsisType
+from typing import Any, Self, SupportsIndex, TypeAlias, final
+
+from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape, SupportsDLPack
+
+_Index: TypeAlias = SupportsIndex | slice | EllipsisType | ArrayLike | None
+_PluginRecord: TypeAlias = tuple[str, str, str | None]
+
+class AxisError(ValueError, IndexError):
+    """An axis is out of range."""
+
+class LinAlgError(ValueError):
+    """A matrix does not suit the operation."""
+
+class PluginError(RuntimeError):
+    """A plugin was refused, or misbehaved."""
+
+class DeviceError(RuntimeError):
+    """A device is missing, or cannot do this."""
+
+class GuardError(RuntimeError):
+    """A graph's inputs are not what it was traced for."""
+
+class DataDependentError(RuntimeError):
+    """The program needs values that a mode does not have."""
+
+@final
+class DType:
+    """The type of a tensor's elements."""
+    @property
+    def name(self) -> str:
+        """Such as "float32"."""
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+    @property
+    def kind(self) -> str:
+        """ "b", "u", "i", "f" or "c", as in NumPy."""
+
+bool: DType
+int8: DType
+int16: DType
+int32: DType
+int64: DType
+uint8: DType
+uint16: DType
+uint32: DType
+uint64: DType
+float16: DType
+bfloat16: DType
+float32: DType
+float64: DType
+complex64: DType
+complex128: DType
+
+@final
+class Device:
+    """A device, such as "cpu" or "cuda:1". It can be named even if it is not present."""
+    def __new__(cls, label: DeviceLike, /) -> Self: ...
+    @property
+    def type(self) -> str:
+        """The kind of device, such as "cuda"."""
+    @property
+    def index(self) -> int:
+        """Which one of its kind it is."""
+
+@final
+class Operator:
+    """An operator of the registry. Find one in `keyrail.ops`."""
+    @property
+    def name(self) -> str:
+        """Such as "add", "add.out" or "demo::square"."""
+    @property
+    def schema(self) -> str:
+        """Its arguments and results, as text."""
+    @property
+    def doc(self) -> str | None:
+        """What it does."""
+    @property
+    def plugin(self) -> str | None:
+        """The plugin that defines it."""
+    @property
+    def tags(self) -> frozenset[str]:
+        """What modes know of it, such as "pointwise"."""
+    @property
+    def mutates(self) -> _bool:
+        """Whether it changes an argument."""
+    @property
+    def is_view(self) -> _bool:
+        """Whether it gives a view."""
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The names of its arguments, in order."""
+    @property
+    def kernels(self) -> list[tuple[str, str | None, str | None]]:
+        """The role, the device or key, and the plugin of each of its kernels."""
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Any argument may be passed by position, in schema order."""
+    def __getattr__(self, form: str) -> Operator:
+        """Another form, such as `out` or `pure`."""
+
+@final
+class Object:
+    """An object that only a plugin's services can look into. It compares by identity."""
+    @property
+    def type_name(self) -> str:
+        """What its plugin calls it."""
+
+class Tensor:
+    """An n-dimensional array on a device."""
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all the elements."""
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in bytes."""
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+    @property
+    def device(self) -> Device:
+        """Where the elements are."""
+    @property
+    def readonly(self) -> _bool:
+        """Whether writes are refused."""
+    @property
+    def is_fake(self) -> _bool:
+        """Whether fake mode made it, with no data."""
+    @property
+    def is_cpu(self) -> _bool:
+        """Whether it is on the CPU. Each loaded kind of device has such a property."""
+    @property
+    def is_cuda(self) -> _bool: ...
+    @property
+    def is_mtia(self) -> _bool: ...
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes reversed."""
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
+    @property
+    def real(self) -> Tensor:
+        """A view of the real parts."""
+    @property
+    def imag(self) -> Tensor:
+        """A view of the imaginary parts; read-only zeros for a real dtype."""
+    def stride(self) -> tuple[int, ...]:
+        """The step along each axis, in elements."""
+    def storage_offset(self) -> int:
+        """How many elements into its storage it starts."""
+    def is_contiguous(self) -> _bool:
+        """Whether it is row-major with no gaps."""
+    def item(self) -> Any:
+        """Its one element, as a Python number."""
+    def tolist(self) -> Any:
+        """The elements, as nested lists of Python numbers."""
+    def numpy(self) -> Any:
+        """A NumPy array that shares its memory on the CPU, and is a copy from elsewhere."""
+    def to(
+        self, device: DeviceLike | DTypeLike | None = None, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """The tensor on that device or with that dtype; itself if nothing changes."""
+    def astype(
+        self, dtype: DTypeLike, *, copy: _bool = True, device: DeviceLike | None = None
+    ) -> Tensor:
+        """A copy with that dtype. With `copy=False` it is itself if nothing changes."""
+    def type_as(self, other: Tensor) -> Tensor:
+        """The tensor with the dtype and device of `other`."""
+    def copy(self) -> Tensor:
+        """A row-major copy."""
+    def contiguous(self) -> Tensor:
+        """Itself if it is row-major, and otherwise a copy that is."""
+    def reshape(self, *shape: Shape, copy: _bool | None = None) -> Tensor:
+        """The same elements in another shape, as a view where possible."""
+    def ravel(self) -> Tensor:
+        """The elements along one axis, as a view where possible."""
+    def flatten(self) -> Tensor:
+        """A copy of the elements along one axis."""
+    def view(self, dtype: DTypeLike) -> Tensor:
+        """A view of the same bytes as another dtype."""
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        """A writable view of a diagonal."""
+    def unfold(self, axis: int, size: int, step: int) -> Tensor:
+        """A view of the windows along an axis, each in a new last axis."""
+    def take(self, indices: ArrayLike, *, axis: int | None = None) -> Tensor:
+        """The elements at `indices` along the axis, or in row-major order."""
+    def copy_(self, source: ArrayLike) -> Tensor:
+        """Overwrites it with `source`, which is broadcast and converted."""
+    def fill_(self, value: ArrayLike) -> Tensor:
+        """Sets every element."""
+    def transpose(self, *axes: Axes | None) -> Tensor:
+        """A view with the axes in that order, or reversed."""
+    def transpose_(self, *axes: Axes | None) -> Tensor: ...
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        """A view with two axes swapped."""
+    def swapaxes_(self, axis1: int, axis2: int) -> Tensor: ...
+    def squeeze(self, axis: Axes | None = None) -> Tensor:
+        """A view without those axes of size 1, or without any."""
+    def squeeze_(self, axis: Axes | None = None) -> Tensor: ...
+    def unsqueeze(self, axis: int) -> Tensor:
+        """A view with a new axis of size 1."""
+    def unsqueeze_(self, axis: int) -> Tensor: ...
+    def as_strided(self, shape: Shape, strides: Shape, offset: int = 0) -> Tensor:
+        """A view of its storage, counted in elements from the start of that."""
+    def as_strided_(self, shape: Shape, strides: Shape, offset: int = 0) -> Tensor: ...
+    def sum(
+        self,
+        axis: Axes | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        keepdims: _bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The sum along the axes, or of all the elements."""
+    def mean(
+        self, axis: Axes | None = None, *, keepdims: _bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        """The mean along the axes, or of all the elements."""
+    def max(
+        self, axis: Axes | None = None, *, keepdims: _bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        """The largest element along the axes, or of all. NaN propagates."""
+    def min(
+        self, axis: Axes | None = None, *, keepdims: _bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        """The smallest element along the axes, or of all. NaN propagates."""
+    def all(
+        self, axis: Axes | None = None, *, keepdims: _bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        """Whether every element along the axes, or of all, is nonzero."""
+    def any(
+        self, axis: Axes | None = None, *, keepdims: _bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        """Whether some element along the axes, or of all, is nonzero."""
+    def argmax(
+        self, axis: int | None = None, *, keepdims: _bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        """The index of the first largest element along the axis, or in row-major order."""
+    def argmin(
+        self, axis: int | None = None, *, keepdims: _bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        """The index of the first smallest element along the axis, or in row-major order."""
+    # Elementwise functions in place. Each returns the tensor itself.
+    def add_(self, x2: ArrayLike) -> Tensor: ...
+    def subtract_(self, x2: ArrayLike) -> Tensor: ...
+    def multiply_(self, x2: ArrayLike) -> Tensor: ...
+    def divide_(self, x2: ArrayLike) -> Tensor: ...
+    def pow_(self, x2: ArrayLike) -> Tensor: ...
+    def maximum_(self, x2: ArrayLike) -> Tensor: ...
+    def minimum_(self, x2: ArrayLike) -> Tensor: ...
+    def bitwise_and_(self, x2: ArrayLike) -> Tensor: ...
+    def bitwise_or_(self, x2: ArrayLike) -> Tensor: ...
+    def bitwise_xor_(self, x2: ArrayLike) -> Tensor: ...
+    def equal_(self, x2: ArrayLike) -> Tensor: ...
+    def not_equal_(self, x2: ArrayLike) -> Tensor: ...
+    def less_(self, x2: ArrayLike) -> Tensor: ...
+    def less_equal_(self, x2: ArrayLike) -> Tensor: ...
+    def greater_(self, x2: ArrayLike) -> Tensor: ...
+    def greater_equal_(self, x2: ArrayLike) -> Tensor: ...
+    def negative_(self) -> Tensor: ...
+    def abs_(self) -> Tensor: ...
+    def bitwise_invert_(self) -> Tensor: ...
+    def exp_(self) -> Tensor: ...
+    def log_(self) -> Tensor: ...
+    def sqrt_(self) -> Tensor: ...
+    def tanh_(self) -> Tensor: ...
+    def isnan_(self) -> Tensor: ...
+    def relu_(self) -> Tensor: ...
+    def sigmoid_(self) -> Tensor: ...
+    def silu_(self) -> Tensor: ...
+    def erf_(self) -> Tensor: ...
+    def gelu_(self, approximate: str = "none") -> Tensor: ...
+    def __add__(self, other: ArrayLike, /) -> Tensor: ...
+    def __radd__(self, other: ArrayLike, /) -> Tensor: ...
+    def __iadd__(self, other: ArrayLike, /) -> Self: ...
+    def __sub__(self, other: ArrayLike, /) -> Tensor: ...
+    def __rsub__(self, other: ArrayLike, /) -> Tensor: ...
+    def __isub__(self, other: ArrayLike, /) -> Self: ...
+    def __mul__(self, other: ArrayLike, /) -> Tensor: ...
+    def __rmul__(self, other: ArrayLike, /) -> Tensor: ...
+    def __imul__(self, other: ArrayLike, /) -> Self: ...
+    def __truediv__(self, other: ArrayLike, /) -> Tensor: ...
+    def __rtruediv__(self, other: ArrayLike, /) -> Tensor: ...
+    def __itruediv__(self, other: ArrayLike, /) -> Self: ...
+    def __pow__(self, other: ArrayLike, /) -> Tensor: ...
+    def __rpow__(self, other: ArrayLike, /) -> Tensor: ...
+    def __ipow__(self, other: ArrayLike, /) -> Self: ...
+    def __matmul__(self, other: ArrayLike, /) -> Tensor: ...
+    def __rmatmul__(self, other: ArrayLike, /) -> Tensor: ...
+    def __imatmul__(self, other: ArrayLike, /) -> Self: ...
+    def __and__(self, other: ArrayLike, /) -> Tensor: ...
+    def __rand__(self, other: ArrayLike, /) -> Tensor: ...
+    def __iand__(self, other: ArrayLike, /) -> Self: ...
+    def __or__(self, other: ArrayLike, /) -> Tensor: ...
+    def __ror__(self, other: ArrayLike, /) -> Tensor: ...
+    def __ior__(self, other: ArrayLike, /) -> Self: ...
+    def __xor__(self, other: ArrayLike, /) -> Tensor: ...
+    def __rxor__(self, other: ArrayLike, /) -> Tensor: ...
+    def __ixor__(self, other: ArrayLike, /) -> Self: ...
+    def __lt__(self, other: ArrayLike, /) -> Tensor: ...
+    def __le__(self, other: ArrayLike, /) -> Tensor: ...
+    def __gt__(self, other: ArrayLike, /) -> Tensor: ...
+    def __ge__(self, other: ArrayLike, /) -> Tensor: ...
+    def __eq__(self, other: object, /) -> Tensor: ...  # type: ignore[override]
+    def __ne__(self, other: object, /) -> Tensor: ...  # type: ignore[override]
+    def __neg__(self) -> Tensor: ...
+    def __pos__(self) -> Tensor: ...
+    def __abs__(self) -> Tensor: ...
+    def __invert__(self) -> Tensor: ...
+    def __copy__(self) -> Tensor: ...
+    def __bool__(self) -> _bool: ...
+    def __int__(self) -> int: ...
+    def __float__(self) -> float: ...
+    def __complex__(self) -> complex: ...
+    def __index__(self) -> int: ...
+    def __len__(self) -> int: ...
+    def __hash__(self) -> int: ...
+    def __iter__(self) -> Iterator[Tensor]: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __contains__(self, value: ArrayLike, /) -> _bool: ...
+    def __getitem__(self, index: _Index | tuple[_Index, ...], /) -> Tensor: ...
+    def __setitem__(self, index: _Index | tuple[_Index, ...], value: ArrayLike, /) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def __array__(self, dtype: Any = None, copy: _bool | None = None) -> Any: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: _bool | None = None,
+    ) -> Any: ...
+
+def asarray(
+    obj: ArrayLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike | None = None,
+    copy: _bool | None = None,
+) -> Tensor:
+    """A tensor from an array, a buffer, a number or nested sequences.
+
+    It shares memory where it can, unless `copy` is True. If `copy` is False, it must.
+    """
+
+def from_dlpack(
+    x: SupportsDLPack, /, *, device: DeviceLike | None = None, copy: _bool | None = None
+) -> Tensor:
+    """A tensor that shares the memory of another library's array."""
+
+def shares_storage(a: Tensor, b: Tensor, /) -> _bool:
+    """Whether two tensors are views of one storage, or of imported memory that overlaps."""
+
+# The rest is for the package's own modules. None stands for the default device.
+
+def read_bytes(x: Tensor, /) -> bytearray: ...
+def find_op(name: str, /) -> Operator | None: ...
+def list_ops() -> list[Operator]: ...
+def list_keys() -> list[str]: ...
+def make_function(op: str, name: str, doc: str | None, module: str, /) -> Callable[..., Any]: ...
+def make_method(op: str, name: str, variadic: _bool, /) -> None: ...
+def mode_push(key: str, instance: Object, /) -> None: ...
+def mode_pop(key: str, instance: Object, /) -> None: ...
+def mode_top(key: str, /) -> Object | None: ...
+def load_plugin(path: str | PathLike[str], /) -> _PluginRecord: ...
+def list_plugins() -> list[_PluginRecord]: ...
+def list_devices() -> list[Device]: ...
+def list_device_types() -> list[str]: ...
+def resolve_device(device: DeviceLike | None, /) -> Device: ...
+def set_default_device(device: DeviceLike | None, /) -> None: ...
+def synchronize(device: DeviceLike | None, /) -> None: ...
+def memory_stats(device: DeviceLike | None, /) -> dict[str, int]: ...
+def reset_peak_memory(device: DeviceLike | None, /) -> None: ...
+def empty_cache(device: DeviceLike | None, /) -> None: ...
+def fallback_counts(device: DeviceLike | None, reset: _bool, /) -> list[list[Any]]: ...
+def allow_fallback(allowed: _bool, /) -> _bool: ...
+def new_stream(device: DeviceLike | None, /) -> Object: ...
+def current_stream(device: DeviceLike | None, /) -> Object: ...
+def set_stream(stream: Object, /) -> None: ...
+def wait_event(stream: Object, event: Object, /) -> None: ...
+def record_event(stream: Object, /) -> Object: ...
+def event_done(event: Object, /) -> _bool: ...
+def synchronize_event(event: Object, /) -> None: ...
+def close_releases() -> None: ...
+def restart_releases() -> None: ...

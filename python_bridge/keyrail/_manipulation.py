@@ -1,0 +1,116 @@
+"""Functions that view, convert, select from and join tensors."""
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from keyrail._core import Tensor
+from keyrail._ops import operator, ops
+from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape
+
+
+@operator
+def astype(
+    x: ArrayLike, dtype: DTypeLike, *, copy: bool = True, device: DeviceLike | None = None
+) -> Tensor:
+    """`x` converted to `dtype`. With `copy=False` it is `x` itself if nothing changes."""
+
+
+@operator
+def copy(x: ArrayLike) -> Tensor:
+    """A row-major copy."""
+
+
+@operator
+def reshape(x: ArrayLike, shape: Shape, *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape, as a view where possible. One size may be -1."""
+
+
+@operator
+def transpose(x: ArrayLike, axes: Axes | None = None) -> Tensor:
+    """A view with the axes in that order, or reversed."""
+
+
+@operator
+def permute_dims(x: ArrayLike, axes: Axes) -> Tensor:
+    """A view with the axes in that order."""
+
+
+@operator
+def matrix_transpose(x: ArrayLike) -> Tensor:
+    """A view with the last two axes swapped."""
+
+
+@operator
+def swapaxes(x: ArrayLike, axis1: int, axis2: int) -> Tensor:
+    """A view with two axes swapped."""
+
+
+@operator
+def squeeze(x: ArrayLike, axis: Axes | None = None) -> Tensor:
+    """A view without those axes of size 1, or without any."""
+
+
+@operator
+def expand_dims(x: ArrayLike, axis: int = 0) -> Tensor:
+    """A view with a new axis of size 1."""
+
+
+@operator
+def broadcast_to(x: ArrayLike, shape: Shape) -> Tensor:
+    """A read-only view that repeats `x` to fill the shape."""
+
+
+@operator
+def flip(x: ArrayLike, *, axis: Axes | None = None) -> Tensor:
+    """A view that runs backwards along those axes, or along all."""
+
+
+@operator
+def diagonal(x: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """A writable view of a diagonal, which becomes the last axis."""
+
+
+@operator
+def split(x: ArrayLike, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """Views of that many equal parts, or of the parts between those positions."""
+
+
+@operator
+def take(x: ArrayLike, indices: ArrayLike, *, axis: int | None = None) -> Tensor:
+    """The elements at `indices` along the axis, or in row-major order."""
+
+
+@operator
+def concat(
+    arrays: Sequence[ArrayLike], *, axis: int | None = 0, out: Tensor | None = None
+) -> Tensor:
+    """The arrays joined along an axis, or flattened and joined if it is None."""
+
+
+@operator
+def stack(arrays: Sequence[ArrayLike], *, axis: int = 0) -> Tensor:
+    """The arrays joined along a new axis."""
+
+
+@operator
+def tril(x: ArrayLike, *, k: int = 0) -> Tensor:
+    """A copy with zeros above the `k`th diagonal of the last two axes."""
+
+
+@operator
+def triu(x: ArrayLike, *, k: int = 0) -> Tensor:
+    """A copy with zeros below the `k`th diagonal of the last two axes."""
+
+
+def concatenate(
+    arrays: Sequence[ArrayLike], axis: int | None = 0, out: Tensor | None = None
+) -> Tensor:
+    """NumPy's spelling of `concat`."""
+    return concat(arrays, axis=axis, out=out)
+
+
+def unstack(x: ArrayLike, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """A view for each position along the axis."""
+    return tuple(ops.unstack(x, axis))

@@ -1,0 +1,20 @@
+"""What happens once, when the package is imported."""
+
+import atexit
+import os
+
+from keyrail import _core, _plugins, _tensor
+
+
+def start() -> None:
+    atexit.register(_core.close_releases)
+    os.register_at_fork(after_in_child=_core.restart_releases)
+    _tensor.add_methods()
+    _tensor.add_device_tests()
+    _plugins.load_entry_points()
+    if device := os.environ.get("KEYRAIL_DEFAULT_DEVICE"):
+        try:
+            _core.set_default_device(device)
+        except (ValueError, _core.DeviceError) as error:
+            error.add_note(f"The environment sets KEYRAIL_DEFAULT_DEVICE={device}.")
+            raise

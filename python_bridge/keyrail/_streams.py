@@ -1,0 +1,98 @@
+"""Streams and events. On a synchronous device, such as the CPU, they work and have no effect."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Self
+
+from keyrail import _core
+from keyrail.typing import DeviceLike
+
+# What each open `with stream:` of this thread has to put back.
+_displaced: ContextVar[tuple[_core.Object, ...]] = ContextVar("displaced", default=())
+
+
+class Stream:
+    """A queue of work on one device. `with stream:` makes it the current one on this thread."""
+
+    def __init__(self, device: DeviceLike | None = None) -> None:
+        self.device = _core.resolve_device(device)
+        self._handle = _core.new_stream(self.device)
+
+    def __enter__(self) -> Self:
+        previous = _core.current_stream(self.device)
+        _core.set_stream(self._handle)
+        _displaced.set((*_displaced.get(), previous))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        *outer, previous = _displaced.get()
+        _displaced.set(tuple(outer))
+        _core.set_stream(previous)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and self._handle == other._handle
+
+    def __hash__(self) -> int:
+        return hash(self._handle)
+
+    def __repr__(self) -> str:
+        return f"<Stream on {self.device}>"
+
+    def record_event(self, event: Event | None = None) -> Event:
+        """Marks the end of the work queued so far, with `event` or with a new one."""
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        """Makes later work on this stream wait for the event."""
+        event.wait(self)
+
+    def wait_stream(self, stream: Stream) -> None:
+        """Makes later work on this stream wait for the work queued on `stream` so far."""
+        self.wait_event(stream.record_event())
+
+    def query(self) -> bool:
+        """Whether the work queued so far is done."""
+        return self.record_event().query()
+
+    def synchronize(self) -> None:
+        """Waits until the work queued so far is done."""
+        self.record_event().synchronize()
+
+
+def current_stream(device: DeviceLike | None = None) -> Stream:
+    """The stream on which this thread queues work for the device."""
+    stream = Stream.__new__(Stream)
+    stream.device = _core.resolve_device(device)
+    stream._handle = _core.current_stream(stream.device)
+    return stream
+
+
+class Event:
+    """A point in a stream. Until it is recorded, it counts as done."""
+
+    def __init__(self) -> None:
+        self.device: _core.Device | None = None
+        self._handle: _core.Object | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        """Marks the end of the work queued so far on `stream`, or on the current stream."""
+        stream = stream or current_stream(self.device)
+        self._handle = _core.record_event(stream._handle)
+        self.device = stream.device
+
+    def wait(self, stream: Stream | None = None) -> None:
+        """Makes later work on `stream`, or on the current stream, wait for the event."""
+        if self._handle is not None:
+            _core.wait_event((stream or current_stream(self.device))._handle, self._handle)
+
+    def query(self) -> bool:
+        """Whether the work before the event is done."""
+        return self._handle is None or _core.event_done(self._handle)
+
+    def synchronize(self) -> None:
+        """Waits until the work before the event is done."""
+        if self._handle is not None:
+            _core.synchronize_event(self._handle)

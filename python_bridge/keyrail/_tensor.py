@@ -1,0 +1,142 @@
+"""The methods of Tensor that are operators, and those that need not be quick."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from keyrail import _core, _printing
+from keyrail._core import Tensor
+from keyrail._ops import ops
+
+_METHODS = (
+    *("all", "any", "argmax", "argmin", "max", "mean", "min", "sum"),
+    *("astype", "contiguous", "copy", "item", "take", "type_as"),
+    *("as_strided", "diagonal", "reshape", "squeeze", "swapaxes", "transpose", "unfold"),
+    *("unsqueeze", "copy_", "fill_"),
+)
+# These take their integers spread out too: `x.reshape(4, 1)`.
+_VARIADIC = ("reshape", "transpose", "transpose_")
+
+
+def _parts(x: Tensor) -> Tensor:
+    """The real and imaginary parts of a complex tensor, along a new last axis."""
+    return x[..., None].view(_core.float32 if x.dtype is _core.complex64 else _core.float64)
+
+
+def real(self: Tensor) -> Tensor:
+    """A view of the real parts."""
+    return _parts(self)[..., 0] if self.dtype.kind == "c" else self
+
+
+def imag(self: Tensor) -> Tensor:
+    """A view of the imaginary parts; read-only zeros for a real dtype."""
+    if self.dtype.kind == "c":
+        return _parts(self)[..., 1]
+    zeros: Tensor = ops.broadcast_to(ops.zeros((), self.dtype, self.device), self.shape)
+    return zeros
+
+
+def ravel(self: Tensor) -> Tensor:
+    """The elements along one axis, as a view where possible."""
+    return self.contiguous().reshape(self.size)
+
+
+def flatten(self: Tensor) -> Tensor:
+    """A copy of the elements along one axis."""
+    return self.reshape(self.size, copy=True)
+
+
+def _to_numpy(x: Tensor, copy: bool) -> Any:
+    import numpy
+
+    if x.dtype is _core.bfloat16:
+        try:
+            bfloat16 = __import__("ml_dtypes").bfloat16
+        except ImportError:
+            message = "numpy: NumPy has no bfloat16; install ml_dtypes, or use x.astype(kr.float32)"
+            raise TypeError(message) from None
+        return _to_numpy(x.view(_core.uint16), copy).view(bfloat16)
+    if copy:
+        return numpy.frombuffer(_core.read_bytes(x), x.dtype.name).reshape(x.shape)
+    return numpy.asarray(memoryview(x))
+
+
+def numpy(self: Tensor) -> Any:
+    """A NumPy array that shares its memory on the CPU, and is a copy from elsewhere."""
+    return _to_numpy(self, copy=not self.is_cpu)
+
+
+def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
+    # NumPy asks only after the buffer protocol has failed, and drops the reason for that.
+    if not self.is_cpu:
+        raise TypeError(f"asarray: the tensor is on {self.device}; use x.numpy() to copy it")
+    array = _to_numpy(self, copy=bool(copy))
+    if dtype is None or array.dtype == dtype:
+        return array
+    if copy is False:
+        raise ValueError(f"asarray: going from {self.dtype} to {dtype} needs a copy")
+    return array.astype(dtype)
+
+
+def __complex__(self: Tensor) -> complex:
+    if self.size != 1:
+        raise TypeError(f"complex: needs a tensor with one element, not one of shape {self.shape}")
+    return complex(self.item())
+
+
+def __format__(self: Tensor, spec: str) -> str:
+    if spec and self.ndim != 0:
+        raise TypeError(f"format: {spec!r} needs a 0-d tensor, not one of shape {self.shape}")
+    return format(self.item(), spec) if spec else str(self)
+
+
+def __contains__(self: Tensor, value: Any) -> bool:
+    matches: object = self == value
+    return isinstance(matches, Tensor) and bool(matches.any())
+
+
+def __copy__(self: Tensor) -> Tensor:
+    return self.copy()
+
+
+def __deepcopy__(self: Tensor, memo: object) -> Tensor:
+    return self.copy()
+
+
+def __reduce_ex__(self: Tensor, protocol: object) -> NoReturn:
+    raise TypeError("pickle: tensors cannot be pickled yet; pickle x.numpy() instead")
+
+
+def add_methods() -> None:
+    in_place = [
+        op.name
+        for op in ops
+        if op.plugin == "ops" and op.name.endswith("_") and op.name not in (*_METHODS, "where_")
+    ]
+    for name in (*_METHODS, *in_place):
+        _core.make_method(name, name, name in _VARIADIC)
+    _core.make_method("view_dtype", "view", False)
+
+    methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
+    methods += [__copy__, __deepcopy__, __reduce_ex__]
+    attributes = {method.__name__: method for method in methods} | {
+        "real": property(real),
+        "imag": property(imag),
+        "__repr__": _printing.describe,
+        "__str__": _printing.show,
+        # Makes NumPy's operators step aside, so that `array + tensor` is a tensor.
+        "__array_priority__": 1000.0,
+    }
+    for name, value in attributes.items():
+        setattr(Tensor, name, value)
+
+
+def add_device_tests() -> None:
+    """Adds `is_NAME` for each kind of device. Fake tensors can be on the built-in kinds anywhere."""
+
+    def test_for(kind: str) -> property:
+        return property(lambda self: self.device.type == kind, doc=f"Whether it is on {kind}.")
+
+    for kind in ("cpu", "cuda", "mtia", *_core.list_device_types()):
+        if not hasattr(Tensor, f"is_{kind}"):
+            setattr(Tensor, f"is_{kind}", test_for(kind))

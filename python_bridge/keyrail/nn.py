@@ -1,0 +1,92 @@
+"""Layers and activations of neural networks, as functions."""
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from keyrail._core import Tensor
+from keyrail._ops import operator
+from keyrail.typing import ArrayLike
+
+__all__ = [
+    "embedding",
+    "erf",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "relu",
+    "scaled_dot_product_attention",
+    "sigmoid",
+    "silu",
+    "softmax",
+]
+
+
+@operator
+def relu(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`maximum(x, 0)`."""
+
+
+@operator
+def sigmoid(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+
+
+@operator
+def silu(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`x * sigmoid(x)`."""
+
+
+@operator
+def erf(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The error function of each element."""
+
+
+@operator
+def gelu(x: ArrayLike, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
+    """`x` times the normal distribution function of `x`. `approximate` is "none" or "tanh"."""
+
+
+@operator
+def softmax(x: ArrayLike, axis: int = -1) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along the axis."""
+
+
+@operator
+def log_softmax(x: ArrayLike, axis: int = -1) -> Tensor:
+    """`log(softmax(x, axis))`, without its underflow."""
+
+
+@operator
+def layer_norm(
+    x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Gives the last axis mean 0 and variance 1, then scales by `weight` and adds `bias`."""
+
+
+@operator
+def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
+
+
+@operator
+def embedding(input: ArrayLike, weight: ArrayLike) -> Tensor:
+    """The rows of `weight` at the indices in `input`."""
+
+
+@operator
+def scaled_dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale + attn_mask) @ value`.
+
+    A bool mask is true where a query may attend. `is_causal` lets query i see keys 0 to i.
+    `scale` defaults to `1 / sqrt(query.shape[-1])`. `dropout_p` must be 0.
+    """

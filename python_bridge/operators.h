@@ -1,0 +1,13 @@
+// Python functions and tensor methods made from operators.
+#pragma once
+
+#include "python_bridge/state.h"
+
+namespace keyrail::python {
+
+// With no `doc` they take the operator's own.
+PyRef NewFunction(State& state, const KrOp* op, const char* name, const char* doc,
+                  PyObject* module_name);
+void AddTensorMethod(State& state, const KrOp* op, const char* name, bool variadic);
+
+}  // namespace keyrail::python
