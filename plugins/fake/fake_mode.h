@@ -1,0 +1,74 @@
+// One instance of fake mode: which tensors are its own, and the twins of those that are not.
+#pragma once
+
+#include <cstddef>
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "keyrail/sdk/call.h"
+
+namespace keyrail::fake {
+
+// Set once, when the plugin loads.
+inline const KrKey* twins_key = nullptr;
+inline const KrKey* fake_key = nullptr;
+
+inline bool IsFake(const KrTensor* tensor) { return (tensor->keys & fake_key->mask) != 0; }
+
+// Remembers a twin for each original without keeping the original alive.
+template <typename T>
+class TwinTable {
+ public:
+  // Null until it is assigned. The reference lasts until the next call.
+  Ref<T>& operator[](T* original) {
+    if (entries_.size() >= sweep_at_) {
+      absl::erase_if(entries_, [](const auto& entry) { return entry.second.original.expired(); });
+      sweep_at_ = 2 * entries_.size() + kMinSweep;
+    }
+    const auto [entry, added] = entries_.try_emplace(original);
+    if (added) entry->second.original = WeakRef<T>(original);
+    return entry->second.twin;
+  }
+
+ private:
+  static constexpr size_t kMinSweep = 64;
+
+  struct Entry {
+    WeakRef<T> original;  // Also keeps the key's address from being reused.
+    Ref<T> twin;
+  };
+
+  absl::flat_hash_map<const T*, Entry> entries_;
+  size_t sweep_at_ = kMinSweep;
+};
+
+class FakeMode {
+ public:
+  static constexpr char kTypeName[] = "fake mode";
+
+  // An isolated mode treats the fakes of other modes like real tensors, so that nothing done in it
+  // shows outside. It serves one trace, and remembers the original of each twin for it.
+  explicit FakeMode(bool isolated) : isolated_(isolated) {}
+
+  bool Owns(KrTensor* tensor);
+  // Makes a tensor with no data one of this mode's fakes.
+  void Adopt(KrTensor* tensor);
+  // The tensor itself if the mode owns it; otherwise the same fake each time.
+  Tensor Twin(KrTensor* tensor);
+  // A new fake that shares its storage with the twin.
+  Tensor Alias(KrTensor* tensor);
+  // Null unless this mode is isolated and made `twin` in `Twin`.
+  Tensor Original(KrTensor* twin);
+
+ private:
+  KrStorage* TwinStorage(KrStorage* original);
+  Tensor NewFake(KrStorage* storage, const KrTensor* like);
+
+  const bool isolated_;
+  std::mutex mutex_;
+  TwinTable<KrTensor> tensors_;
+  TwinTable<KrStorage> storages_;
+  absl::flat_hash_map<const KrTensor*, std::pair<Tensor, Tensor>> twins_and_originals_;
+};
+
+}  // namespace keyrail::fake

@@ -1,0 +1,171 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <thread>
+#include <vector>
+
+#include "keyrail/sdk/plugin.h"
+
+namespace keyrail {
+namespace {
+
+constinit const Op kNewMode("fake::new_mode");
+constinit const Op kTwin("fake::twin");
+constinit const Op kOriginal("fake::original");
+constinit const Op kAdd("add");
+constinit const Op kAddInPlace("add_");
+constinit const Op kCopyInto("copy_");
+constinit const Op kItem("item");
+constinit const Op kLiteral("literal");
+constinit const Op kOnes("ones");
+constinit const Op kTranspose("transpose");
+constinit const Op kTransposeInPlace("transpose_");
+
+class InFakeMode {
+ public:
+  explicit InFakeMode(bool isolated = false) : mode_(kNewMode.Invoke(isolated)) {}
+  const Value& mode() const { return mode_; }
+
+ private:
+  Value mode_;
+  ModeScope twins_{GetKey("fake_twins"), mode_->as.object};
+  ModeScope fake_{GetKey("fake"), mode_->as.object};
+};
+
+Tensor Ones(Sizes shape, const char* device = "cpu") {
+  return kOnes(SizeList(shape), kr_dtype(KR_DTYPE_FLOAT64), GetDevice(device));
+}
+
+MATCHER_P(FailsWith, code, "") {
+  try {
+    arg();
+  } catch (const Error& error) {
+    *result_listener << error.Text();
+    return error.code() == code;
+  }
+  return false;
+}
+
+class FakeTest : public testing::Test {
+ protected:
+  static void SetUpTestSuite() {
+    api = keyrail_get_api(KR_ABI_VERSION);
+    Check(api->plugin_load_default());
+  }
+};
+
+TEST_F(FakeTest, AFakeIsOnItsPretendedDeviceAndHasNoData) {
+  const InFakeMode in_mode;
+  const Tensor sum = kAdd(Ones(SizeVector{1 << 20, 1}, "cuda:1"), Ones({}));
+  const Tensor huge = kAdd(sum, kTranspose(sum));
+  EXPECT_EQ(huge->device, GetDevice("cuda:1"));
+  EXPECT_EQ(huge->numel, int64_t{1} << 40);
+  EXPECT_FALSE(HasData(huge.get()));
+}
+
+TEST_F(FakeTest, AWriteReachesOnlyTheTwin) {
+  const Tensor real = Ones(SizeVector{1});
+  const uint64_t version = real->storage->version;
+  const InFakeMode in_mode;
+  const Tensor twin = kTwin(in_mode.mode(), real);
+  const uint64_t twin_version = twin->storage->version;
+  EXPECT_EQ(kAddInPlace(real, 1).get(), real.get());
+  EXPECT_EQ(*DataOf<double>(real.get()), 1);
+  EXPECT_EQ(real->storage->version, version);
+  EXPECT_EQ(twin->storage->version, twin_version + 1);
+  EXPECT_THAT([&] { kTransposeInPlace(real); }, FailsWith(KR_ERROR_RUNTIME));
+}
+
+TEST_F(FakeTest, TwinsOfDeadTensorsAreDropped) {
+  const Value mode = kNewMode.Invoke();
+  std::vector<WeakRef<KrTensor>> twins;
+  twins.reserve(1000);
+  for (int i = 0; i < 1000; ++i) twins.emplace_back(kTwin(mode, Ones({})).get());
+  EXPECT_GT(std::ranges::count_if(twins, &WeakRef<KrTensor>::expired), 900);
+}
+
+TEST_F(FakeTest, ThreadsAgreeOnATwin) {
+  const Value mode = kNewMode.Invoke();
+  const Tensor real = Ones({});
+  std::vector<Tensor> twins(4);
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(twins.size());
+    for (Tensor& twin : twins) threads.emplace_back([&] { twin = kTwin(mode, real); });
+  }
+  for (const Tensor& twin : twins) EXPECT_EQ(twin.get(), twins[0].get());
+}
+
+TEST_F(FakeTest, AnIsolatedModeTreatsOtherFakesAsReal) {
+  const Tensor outer = kTwin(kNewMode.Invoke(), Ones(SizeVector{2}));
+  EXPECT_EQ(kTwin(kNewMode.Invoke(false), outer).get(), outer.get());
+  const Value isolated = kNewMode.Invoke(true);
+  const Tensor twin = kTwin(isolated, outer);
+  EXPECT_NE(twin->storage, outer->storage);
+  EXPECT_EQ(kOriginal(isolated, twin).get(), outer.get());
+}
+
+TEST_F(FakeTest, ALiteralIsKnownUntilSomethingUnknownIsWritten) {
+  const Tensor data = Ones({});
+  const InFakeMode in_mode;
+  const Tensor literal = kLiteral(data, GetDevice("cuda"));
+  kAddInPlace(kTranspose(literal), 2);
+  EXPECT_EQ(kItem.Invoke(kAdd(literal, literal))->as.f, 6);
+  EXPECT_EQ(*DataOf<double>(data.get()), 1);
+  kCopyInto(kTranspose(literal), Ones({}, "cuda"));
+  EXPECT_THAT([&] { kItem.Invoke(literal); }, FailsWith(KR_ERROR_DATA_DEPENDENT));
+}
+
+TEST_F(FakeTest, AStrangersOperatorNeedsOnlyItsRule) {
+  const Registrar registrar;
+  registrar.Define("stranger::twice(Tensor x) -> Tensor");
+  registrar.Register(KR_ROLE_RULE, "stranger::twice", nullptr,
+                     kKernel<[](KrCall& call, const KrValue* args, KrValue* results) {
+                       results[0] =
+                           NewResult(call, KR_DTYPE_INT8, SizeVector{2 * args[0].as.tensor->numel});
+                     }>);
+  const Tensor data = Ones(SizeVector{3});
+  const InFakeMode in_mode;
+  // The operand is known, but the host has no kernel to compute with.
+  const Tensor result = Op("stranger::twice")(kLiteral(data));
+  EXPECT_EQ(result->numel, 6);
+  EXPECT_FALSE(HasData(result.get()));
+}
+
+// Why fake mode could not tell the device of this operator's results; empty if it can.
+std::string MissingDeviceTag(const KrOp* op) {
+  const std::span params(op->schema->args, op->schema->num_args);
+  const auto any = [&](auto&& test) { return std::ranges::any_of(params, test); };
+  if (HasTag(op, KR_OP_SERVICE)) return "";
+  if (any([](const KrParam& param) { return param.type == KR_TYPE_DEVICE; }) &&
+      !HasTag(op, KR_OP_DEVICE_ARGUMENT)) {
+    return "has a device argument";
+  }
+  const bool takes_tensors = any([](const KrParam& param) {
+    return param.type == KR_TYPE_TENSOR || param.type == KR_TYPE_OPERAND;
+  });
+  return takes_tensors || HasTag(op, KR_OP_FACTORY) ? "" : "has no tensor argument";
+}
+
+TEST_F(FakeTest, EveryOperatorSaysWhereItsResultsGo) {
+  Value ops;
+  Check(api->op_list(ops.Out()));
+  ASSERT_GT(ops->count, 100);
+  for (const KrValue& op : ItemsOf(*ops)) {
+    EXPECT_EQ(MissingDeviceTag(op.as.op), "") << op.as.op->schema->text;
+  }
+}
+
+TEST_F(FakeTest, AnOperatorWithNoDeviceTagWouldBeFound) {
+  const Registrar registrar;
+  for (const char* schema :
+       {"untagged::send(Tensor x, Device to) -> Tensor", "untagged::make(int count) -> Tensor"}) {
+    const KrRegistration definition = registrar.Define(schema);
+    EXPECT_NE(MissingDeviceTag(api->op_find(Registrar::NameIn(schema).c_str())), "") << schema;
+    api->unregister(definition);
+  }
+}
+
+}  // namespace
+}  // namespace keyrail

@@ -1,0 +1,87 @@
+#include "plugins/fake/known_values.h"
+
+#include <vector>
+
+namespace keyrail::fake {
+namespace {
+
+// Shadows outlive modes, as fakes do, so their attachment has an immortal owner.
+struct ShadowSlot {
+  static constexpr char kTypeName[] = "known values";
+};
+
+KrObject* Slot() {
+  static KrObject* const owner = MakeObject<ShadowSlot>().Release();
+  return owner;
+}
+
+bool IsKnown(KrTensor* tensor) { return GetAttachment(tensor->storage, Slot())->tag != KR_NONE; }
+
+bool OperandsAreKnown(const KrCall& call, const KrValue* args) {
+  if (HasTag(call.op, KR_OP_LITERAL)) return true;
+  if (HasTag(call.op, KR_OP_RANDOM)) return false;
+  bool any = false;
+  bool all = true;
+  ForEachTensor(ArgsOf(call, args), [&](KrTensor* tensor) {
+    any = true;
+    all = all && (HasData(tensor) || IsKnown(tensor));
+  });
+  return any && all;
+}
+
+Tensor ShadowOf(KrTensor* tensor) {
+  if (HasData(tensor)) return Tensor::Share(tensor);
+  const Value shadow = GetAttachment(tensor->storage, Slot());
+  Tensor view;
+  Check(api->tensor_view(shadow->as.storage, &tensor->layout, 0, view.Out()));
+  return view;
+}
+
+void RunOnShadows(const KrCall& call, const KrValue* args, KrValue* results) {
+  Arguments shadows;
+  for (const KrValue& arg : ArgsOf(call, args)) {
+    shadows.Append(arg.tag == KR_DEVICE ? Value::Adopt(kr_device(api->device_host()))
+                                        : MapTensors(arg, ShadowOf));
+  }
+  const ExcludeScope no_modes(~uint64_t{0});
+  Continue(call, shadows.data(), results);
+}
+
+// False if the host has no way to run the operator. Any other error is eager's too.
+bool TryRunOnShadows(const KrCall& call, const KrValue* args, KrValue* results) {
+  try {
+    RunOnShadows(call, args, results);
+    return true;
+  } catch (const Error& error) {
+    if (error.code() != KR_ERROR_NOT_IMPLEMENTED && error.code() != KR_ERROR_DEVICE) throw;
+    return false;
+  }
+}
+
+}  // namespace
+
+bool ComputeKnownValues(const KrCall& call, const KrValue* args, const KrValue* results) {
+  if (!OperandsAreKnown(call, args)) return false;
+  bool small = true;
+  std::vector<KrTensor*> fakes;
+  ForEachTensor(std::span(results, call.num_results), [&](KrTensor* fake) {
+    small = small && Known(Size(fake->numel) <= kMaxKnownElements);
+    fakes.push_back(fake);
+  });
+  Results computed(call.num_results);
+  if (!small || !TryRunOnShadows(call, args, computed.data())) return false;
+  size_t next = 0;
+  ForEachTensor(computed.span(), [&](KrTensor* real) {
+    // One rule laid out both, so the bytes lie alike.
+    SetAttachment(fakes.at(next++)->storage, Slot(), kr_storage(real->storage));
+  });
+  return true;
+}
+
+void ForgetKnownValues(KrStorage* storage) { SetAttachment(storage, Slot(), kr_none()); }
+
+bool ReadKnownValues(const KrCall& call, const KrValue* args, KrValue* results) {
+  return OperandsAreKnown(call, args) && TryRunOnShadows(call, args, results);
+}
+
+}  // namespace keyrail::fake

@@ -1,0 +1,38 @@
+#include "plugins/proxy/graph.h"
+
+#include <algorithm>
+
+namespace keyrail::proxy {
+
+void Graph::PlanLifetimes() {
+  std::vector<bool> needed(values.size());
+  for (const ValueId output : outputs) needed[output] = true;
+  std::vector<ValueId> dying;
+  const auto note = [&](ValueId id) {
+    if (!needed[id]) dying.push_back(id);
+    needed[id] = true;
+  };
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    dying.clear();
+    ForEachReference(node->results, note);
+    ForEachReference(node->args, note);
+    const std::span<ValueId> last_uses = Allocate<ValueId>(dying.size());
+    std::ranges::copy(dying, last_uses.begin());
+    node->last_uses = last_uses;
+  }
+  // Only a call that failed, or that needed no node, can have captured such a tensor.
+  for (Source& source : sources) {
+    if (!needed[source.value] && source.same_as == kNobody) source.tensor = nullptr;
+  }
+}
+
+void Graph::Visit(KrVisitor visitor, void* context) const {
+  for (const Source& source : sources) {
+    if (source.tensor) visitor(AsObject(source.tensor.get()), context);
+  }
+  for (const Value& value : held) {
+    if (value->tag == KR_OBJECT) visitor(value->as.object, context);
+  }
+}
+
+}  // namespace keyrail::proxy

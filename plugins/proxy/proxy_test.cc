@@ -1,0 +1,216 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <numeric>
+#include <thread>
+#include <vector>
+
+#include "keyrail/sdk/plugin.h"
+
+namespace keyrail {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+using Tensors = std::vector<Tensor>;
+
+constinit const Op kAdd("add");
+constinit const Op kAddInPlace("add_");
+constinit const Op kConcat("concat");
+constinit const Op kItem("item");
+constinit const Op kLiteral("literal");
+constinit const Op kReadData("read_data");
+constinit const Op kSum("sum");
+
+// 1, 2, ..., count, made out of any mode's sight.
+Tensor Sequence(int64_t count) {
+  Tensor tensor = NewTensor(api->device_host(), MakeLayout(KR_DTYPE_FLOAT64, SizeVector{count}));
+  std::iota(DataOf<double>(tensor.get()), DataOf<double>(tensor.get()) + count, 1.0);
+  return tensor;
+}
+
+Tensor Part(const Tensor& base, int64_t offset, int64_t count) {
+  return NewView(base.get(), MakeLayout(KR_DTYPE_FLOAT64, SizeVector{count}, {}, offset));
+}
+
+std::vector<double> Elements(const Tensor& tensor) {
+  return {DataOf<double>(tensor.get()), DataOf<double>(tensor.get()) + tensor->numel};
+}
+
+Value ListOf(const Tensors& tensors) {
+  return Value::List(tensors.size(), [&](size_t i) { return tensors[i]; });
+}
+
+Tensor Replay(const Value& graph, const Tensors& inputs) {
+  const Value outputs = Op("proxy::run").Invoke(graph, ListOf(inputs));
+  return Tensor::Share(outputs->as.items[0].as.tensor);
+}
+
+// The parameter says whether to trace in fake mode.
+class ProxyTest : public testing::TestWithParam<bool> {
+ protected:
+  static void SetUpTestSuite() {
+    api = keyrail_get_api(KR_ABI_VERSION);
+    Check(api->plugin_load_default());
+  }
+
+  static Value MakeGraph(const std::function<Tensor(const Tensors&)>& f, const Tensors& inputs) {
+    if (!GetParam()) return Record(f, inputs, inputs);
+    const Value mode = Op("fake::new_mode").Invoke(true);
+    const ModeScope twins(GetKey("fake_twins"), mode->as.object);
+    const ModeScope fake(GetKey("fake"), mode->as.object);
+    Tensors stand_ins;
+    for (const Tensor& input : inputs) stand_ins.push_back(Op("fake::alias")(mode, input));
+    return Record(f, inputs, stand_ins);
+  }
+
+ private:
+  static Value Record(const std::function<Tensor(const Tensors&)>& f, const Tensors& inputs,
+                      const Tensors& stand_ins) {
+    const Value trace = Op("proxy::new_trace").Invoke(ListOf({}));
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Op("proxy::add_input").Invoke(trace, inputs[i], stand_ins[i], Concat("x", i).c_str());
+    }
+    const ModeScope tracing(GetKey("proxy"), trace->as.object);
+    Op("proxy::set_outputs").Invoke(trace, ListOf({f(stand_ins)}));
+    return Op("proxy::finish").Invoke(trace);
+  }
+};
+
+TEST_P(ProxyTest, ReplaysListsLiteralsAndCapturedTensors) {
+  const Tensor captured = Sequence(1);
+  const Value graph = MakeGraph(
+      [&](const Tensors& x) {
+        const Tensor literal = kAddInPlace(kLiteral(Sequence(2)), x[0]);
+        return kConcat(ListOf({literal, captured}));
+      },
+      {Sequence(2)});
+  kAddInPlace(captured, 6);
+  for (int i = 0; i < 2; ++i) {
+    EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence(2), 10)})), ElementsAre(12, 14, 7));
+  }
+  EXPECT_EQ(StringOf(*Op("proxy::text").Invoke(graph)),
+            "def graph(x0: float64[2]):\n"
+            "    c0: float64[2] = [1.0, 2.0]\n"
+            "    c1: float64[1]  # captured\n"
+            "    v0: float64[2] = literal(c0)\n"
+            "    v1: float64[2] = add_(v0, x0)\n"
+            "    v2: float64[3] = concat([v1, c1])\n"
+            "    return v2");
+}
+
+TEST_P(ProxyTest, GuardsAliasingBeforeItWrites) {
+  const Value graph = MakeGraph([](const Tensors& x) { return kAddInPlace(x[0], x[1]); },
+                                {Sequence(2), Sequence(2)});
+  const Tensor base = Sequence(4);
+  EXPECT_THAT([&] { Replay(graph, {Part(base, 0, 2), Part(base, 1, 2)}); },
+              ThrowsMessage<Error>(HasSubstr("x1 overlaps x0 at a distance of 8 bytes")));
+  Replay(graph, {Part(base, 0, 2), Part(base, 2, 2)});
+  EXPECT_THAT(Elements(base), ElementsAre(4, 6, 3, 4));
+}
+
+TEST_P(ProxyTest, FollowsAnAliasThatNoCallMade) {
+  const Value graph = MakeGraph(
+      [](const Tensors& x) {
+        const Tensor doubled = kAdd(x[0], x[0]);
+        const Tensor alias = Part(doubled, 1, 2);
+        alias->keys = doubled->keys;
+        return kSum(alias);
+      },
+      {Sequence(3)});
+  EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence(3), 1)})), ElementsAre(14));
+}
+
+TEST_P(ProxyTest, AReadIsCheckedOrRefused) {
+  for (const Op* read : {&kItem, &kReadData}) {
+    const auto trace = [&] {
+      return MakeGraph(
+          [&](const Tensors& x) {
+            read->Invoke(x[0]);
+            return x[0];
+          },
+          {Sequence(1)});
+    };
+    if (GetParam()) {
+      EXPECT_THAT(trace, ThrowsMessage<Error>(HasSubstr("not known")));
+      continue;
+    }
+    const Value graph = trace();
+    EXPECT_THAT(Elements(Replay(graph, {Sequence(1)})), ElementsAre(1));
+    EXPECT_THAT([&] { Replay(graph, {kAdd(Sequence(1), 1)}); },
+                ThrowsMessage<Error>(HasSubstr("the graph assumes that")));
+  }
+}
+
+TEST_P(ProxyTest, ALongGraphHoldsTwoValuesAtATime) {
+  constexpr int64_t kSize = 1000;
+  const Value graph = MakeGraph(
+      [](const Tensors& x) {
+        Tensor y = x[0];
+        for (int i = 0; i < 20'000; ++i) y = kAdd(y, 1);
+        return y;
+      },
+      {Sequence(kSize)});
+  const Tensors inputs = {Sequence(kSize)};
+  KrMemoryStats stats{};
+  stats.size = sizeof(stats);
+  api->memory_reset_peak(api->device_host());
+  Check(api->memory_stats(api->device_host(), &stats));
+  const uint64_t before = stats.allocated_bytes;
+  EXPECT_EQ(Elements(Replay(graph, inputs))[0], 20'001);
+  Check(api->memory_stats(api->device_host(), &stats));
+  EXPECT_LT(stats.peak_bytes - before, 3 * kSize * sizeof(double));
+}
+
+TEST_P(ProxyTest, ThreadsShareAGraph) {
+  const Tensor captured = Sequence(1);
+  const Value graph =
+      MakeGraph([&](const Tensors& x) { return kConcat(ListOf({kAdd(x[0], captured), x[0]})); },
+                {Sequence(1)});
+  std::vector<std::jthread> threads;
+  threads.reserve(4);
+  for (int t = 0; t < 4; ++t) {
+    threads.emplace_back([&graph, t] {
+      for (int i = 0; i < 200; ++i) {
+        EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence(1), t)})), ElementsAre(t + 2, t + 1));
+      }
+    });
+  }
+}
+
+TEST_P(ProxyTest, KeepsAliveOnlyWhatItCaptured) {
+  Tensor input = Sequence(2);
+  Tensor captured = Sequence(2);
+  Tensor refused = Sequence(3);
+  const WeakRef<KrStorage> weak[] = {WeakRef(input->storage), WeakRef(captured->storage),
+                                     WeakRef(refused->storage)};
+  Value graph = MakeGraph(
+      [&](const Tensors& x) {
+        EXPECT_THROW(kAdd(x[0], refused), Error);
+        return kAdd(x[0], captured);
+      },
+      {input});
+  input = captured = refused = nullptr;
+  EXPECT_TRUE(weak[0].expired());
+  EXPECT_FALSE(weak[1].expired());
+  EXPECT_TRUE(weak[2].expired());
+  graph = Value();
+  EXPECT_TRUE(weak[1].expired());
+}
+
+TEST_P(ProxyTest, ServicesRefuseBadArguments) {
+  const Value graph = MakeGraph([](const Tensors& x) { return x[0]; }, {Sequence(1)});
+  EXPECT_THAT([&] { Replay(graph, {}); }, ThrowsMessage<Error>(HasSubstr("there are 0")));
+  EXPECT_THAT([&] { Op("proxy::node").Invoke(graph, 0); },
+              ThrowsMessage<Error>(HasSubstr("no node 0")));
+  EXPECT_THAT([&] { Op("proxy::finish").Invoke(graph); },
+              ThrowsMessage<Error>(HasSubstr("expected a trace")));
+}
+
+INSTANTIATE_TEST_SUITE_P(, ProxyTest, testing::Bool(),
+                         [](const auto& info) { return info.param ? "Fake" : "Real"; });
+
+}  // namespace
+}  // namespace keyrail

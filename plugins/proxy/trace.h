@@ -1,0 +1,75 @@
+// One instance of the proxy key: records the calls that pass through it.
+//
+// A traced tensor carries the number of its present value as an attachment, and so does the storage
+// of one that the trace saw being made. The trace holds neither alive.
+#pragma once
+
+#include <mutex>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "plugins/proxy/graph.h"
+
+namespace keyrail::proxy {
+
+class Trace {
+ public:
+  static constexpr char kTypeName[] = "trace";
+
+  // `hidden_from` are the instances of the modes that are suspended while this trace really runs
+  // the function. They would miss its writes, and could not tell where its results came from.
+  explicit Trace(std::span<const KrValue> hidden_from);
+  ~Trace();
+
+  // The function receives `stand_in`: the tensor itself, or a fake in its place.
+  void AddInput(KrTensor* tensor, KrTensor* stand_in, std::string_view label);
+  // Says that the function may also reach this input otherwise, which no call would show.
+  void Tie(KrTensor* input);
+  void Record(const KrCall& call, const KrValue* args, KrValue* results);
+  void SetOutputs(std::span<const KrValue> outputs);
+  // Gives the graph. The caller has dropped the function's results by now.
+  Object Finish();
+
+ private:
+  // A source as it was when the trace first met it.
+  struct Origin {
+    Tensor original;  // The program's tensor.
+    Storage storage;  // The one that calls see, which in fake mode is a twin.
+  };
+
+  Graph& graph();
+  KrObject* self() { return ObjectOf(this); }
+
+  ValueId Resolve(KrTensor* tensor);
+  ValueId ResolveStranger(KrTensor* tensor);
+  ValueId RecordAlias(KrTensor* alias, ValueId base);
+  ValueId AddValue(const KrTensor* tensor, int32_t producer, int32_t source);
+  Source& AddSource(Source::Kind kind, KrTensor* original, const KrTensor* seen);
+  ValueId AddResult(KrTensor* result, int32_t source);
+  void MarkStorage(KrStorage* storage, ValueId id);
+  std::string UniqueName(std::string_view label);
+
+  template <typename TermOf>
+  KrValue MakeTerm(const KrValue& value, TermOf& term_of);
+  std::span<const KrValue> MakeArguments(const KrOp* op, std::span<const KrValue> args);
+  void AddNode(const KrOp* op, std::span<const KrValue> args, const KrValue* results);
+  template <typename Visit>
+  void ForEachSource(const KrValue& term, Visit&& visit);
+  template <typename Visit>
+  void ForEachWrittenSource(const KrOp* op, std::span<const KrValue> args, Visit&& visit);
+
+  void RefuseSplitLayouts();
+  void RecordPlacements();
+  void Detach();
+
+  std::mutex mutex_;  // Never held during a call to the keys below.
+  Object graph_;      // Null once it is finished.
+  Object fake_mode_;  // The one that was on when the trace began.
+  std::vector<Value> hidden_from_;
+  std::vector<Origin> origins_;
+  absl::flat_hash_set<std::string> names_;
+};
+
+}  // namespace keyrail::proxy

@@ -1,0 +1,176 @@
+"""How a graph's Python arguments and results correspond to its flat lists of tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from keyrail import _tree
+from keyrail._core import Device, DType, GuardError, Tensor, asarray
+
+if TYPE_CHECKING:
+    from inspect import Signature
+
+_PLAIN_TYPES = (type(None), int, float, complex, str, bytes, DType, Device, type)
+
+
+class Arguments:
+    """The structure of the traced call, and its arguments that are not tensors."""
+
+    def __init__(self, signature: Signature | None, args: tuple[Any, ...], kwargs: dict[str, Any]):
+        self._signature = signature
+        leaves, self.spec = self.flatten(args, kwargs)
+        self.labels = self._labels(self.spec)
+        self.others = {i: leaf for i, leaf in enumerate(leaves) if not _is_array(leaf)}
+        # The usual call needs no flattening.
+        self._flat_types = None
+        if self.spec == _tree.flatten(((None,) * len(leaves), {}))[1] and not self.others:
+            self._flat_types = [Tensor] * len(leaves)
+
+    def flatten(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], _tree.Spec]:
+        if kwargs and self._signature is not None:
+            try:
+                bound = self._signature.bind(*args, **kwargs)
+            except TypeError:
+                pass  # The function, or the comparison of structures, will complain.
+            else:
+                args, kwargs = bound.args, bound.kwargs
+        return _tree.flatten((args, kwargs))
+
+    def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Tensor]:
+        """Checks everything but the tensors, and returns those."""
+        if not kwargs and [type(arg) for arg in args] == self._flat_types:
+            return args
+        leaves, spec = self.flatten(args, kwargs)
+        if spec != self.spec:
+            raise GuardError(
+                f"the graph assumes that it is called as {self._outline(self.spec)}, "
+                f"but it is called as {self._outline(spec)}"
+            )
+        tensors = []
+        for i, leaf in enumerate(leaves):
+            if i in self.others:
+                if not _same_argument(self.others[i], leaf):
+                    raise GuardError(
+                        f"the graph assumes that {self._guard(i)}, but it is {_show(leaf)}"
+                    )
+            elif isinstance(leaf, Tensor):
+                tensors.append(leaf)
+            elif _is_array(leaf):
+                tensors.append(asarray(leaf))
+            else:
+                raise GuardError(
+                    f"the graph assumes that {self.labels[i]} is a tensor, but it is {_show(leaf)}"
+                )
+        return tensors
+
+    def guards(self) -> list[str]:
+        return [self._guard(i) for i in self.others]
+
+    def _guard(self, index: int) -> str:
+        value = self.others[index]
+        return f"{self.labels[index]} {'==' if _is_value(value) else 'is'} {_show(value)}"
+
+    def _labels(self, spec: _tree.Spec) -> list[str]:
+        assert spec is not None
+        positional, named = spec[2]
+        assert positional is not None and named is not None
+        names = self._positional_names(len(positional[2])) + list(named[1] or ())
+        specs = positional[2] + named[2]
+        return [path for pair in zip(specs, names, strict=True) for path in _tree.paths(*pair)]
+
+    def _positional_names(self, count: int) -> list[str]:
+        names: list[str] = []
+        rest = "args"
+        for parameter in self._signature.parameters.values() if self._signature else ():
+            if parameter.kind == parameter.VAR_POSITIONAL:
+                rest = parameter.name
+            elif parameter.kind < parameter.VAR_POSITIONAL:
+                names.append(parameter.name)
+        return names[:count] + [f"{rest}[{i}]" for i in range(count - len(names))]
+
+    def _outline(self, spec: _tree.Spec) -> str:
+        args, kwargs = _tree.unflatten(spec, [_Blank()] * len(self._labels(spec)))
+        return f"({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
+
+
+class Results:
+    """The structure of what the function returned, and its results that are not tensors."""
+
+    def __init__(self, leaves: list[Any], spec: _tree.Spec, arguments: Arguments):
+        self._spec = spec
+        self._others = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
+        for i, leaf in self._others.items():
+            if not _is_plain(leaf) and all(leaf is not arg for arg in arguments.others.values()):
+                # It might hold tensors, which no replay would renew.
+                path = list(_tree.paths(spec, "result"))[i]
+                raise TypeError(
+                    f"make_graph: {path} is a {type(leaf).__name__}; a traced function returns "
+                    "tensors and plain values, in tuples, lists and dicts"
+                )
+
+    def build(self, tensors: Sequence[Tensor]) -> Any:
+        if self._spec is None and tensors:
+            return tensors[0]
+        return _tree.unflatten(self._spec, merge(tensors, self._others))
+
+
+def merge(tensors: Iterable[Tensor], others: dict[int, Any]) -> list[Any]:
+    """Returns all the leaves, from the tensors and the other leaves by position."""
+    leaves: list[Any] = list(tensors)
+    for position, leaf in others.items():
+        leaves.insert(position, leaf)
+    return leaves
+
+
+def signature_of(function: Callable[..., Any]) -> Signature | None:
+    import inspect  # Here, since it takes longer to import than Keyrail.
+
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+
+
+class _Blank:
+    def __repr__(self) -> str:
+        return "_"
+
+
+def _is_numpy(value: object, kind: str) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, getattr(numpy, kind))
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, Tensor) or _is_numpy(value, "ndarray")
+
+
+def _is_plain(value: object) -> bool:
+    from enum import Enum
+
+    return isinstance(value, (*_PLAIN_TYPES, Enum, range)) or _is_numpy(value, "generic")
+
+
+def _is_value(value: object) -> bool:
+    """Whether an equal object would do as well as this one."""
+    return _is_plain(value) or isinstance(value, (slice, frozenset))
+
+
+def _same_argument(traced: object, given: object) -> bool:
+    if traced is given:
+        return True
+    if type(traced) is not type(given) or not _is_value(traced):
+        return False
+    if isinstance(traced, (float, complex, slice)) or _is_numpy(traced, "generic"):
+        return repr(traced) == repr(given)  # It tells 0.0 from -0.0, and lets NaN equal NaN.
+    return traced == given
+
+
+def _show(value: object) -> str:
+    if _is_value(value):
+        return repr(value)
+    return "a tensor" if _is_array(value) else f"the {type(value).__name__} at {id(value):#x}"

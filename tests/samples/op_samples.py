@@ -1,0 +1,105 @@
+"""Random calls of any operator, good and bad, drawn from its schema alone."""
+
+import random
+import re
+
+import numpy as np
+
+import keyrail as kr
+
+DTYPES = ["float32"] * 3 + ["float64", "int64", "int64", "int8", "uint8", "bool", "complex64"]
+PARAMETER = re.compile(r"(\w+)(\([^)]*\))?(\[\])?(\?)? \w+(=.*)?")
+
+
+class Sample:
+    """The arguments of one call, in schema order. `data_seed` changes only the elements."""
+
+    def __init__(self, op, seed, data_seed=0):
+        self._random = random.Random(f"{op.name} {seed}")
+        self._data = np.random.default_rng([seed, data_seed])
+        self._shape = self._new_shape()
+        self._dtype = self._random.choice(DTYPES)
+        self.tensors = []
+        self.args = [self._parameter(text) for text in _parameters(op.schema)]
+
+    def _new_shape(self):
+        rank = self._random.choice([0, 1, 1, 2, 2, 2, 3])
+        if self._chance(0.4):
+            return [self._random.choice([1, 2, 3])] * rank
+        return self._random.choices([0, 1, 2, 3], [1, 4, 6, 6], k=rank)
+
+    def _chance(self, probability):
+        return self._random.random() < probability
+
+    def _parameter(self, text):
+        kind, _, is_list, optional, default = PARAMETER.fullmatch(text).groups()
+        if optional and self._chance(0.5):
+            return None
+        make = getattr(self, f"_make_{kind.lower()}")
+        if kind == "str" and self._chance(0.8):
+            return default.strip('="')
+        if not is_list:
+            return make()
+        if kind == "SymInt" and self._chance(0.5):
+            return self._random.sample(self._shape, len(self._shape))
+        count = len(self._shape) if self._chance(0.5) else self._random.randint(0, 2)
+        return [make() for _ in range(count)]
+
+    def _make_tensor(self):
+        if self.tensors and self._chance(0.1):
+            return self._random.choice(self.tensors)
+        shape = self._random.choices([self._shape, self._shape[-1:], self._new_shape()], [6, 2, 1])[
+            0
+        ]
+        dtype = self._dtype if self._chance(0.7) else self._random.choice(DTYPES)
+        steps = self._random.choices([1, 2, -1], [4, 1, 1], k=len(shape))
+        order = list(range(len(shape)))
+        if self._chance(0.3):
+            self._random.shuffle(order)
+        sizes = [shape[axis] * abs(steps[axis]) for axis in order]
+        base = kr.asarray(np.array(self._data.integers(0, 2, sizes) * self._scale(dtype), dtype))
+        tensor = base.transpose([order.index(axis) for axis in range(len(shape))])
+        tensor = tensor[(*(slice(None, None, step) for step in steps), ...)]
+        self.tensors.append(kr.broadcast_to(tensor, shape) if self._chance(0.05) else tensor)
+        return self.tensors[-1]
+
+    def _scale(self, dtype):
+        return self._data.uniform(0.5, 2) if dtype.startswith(("float", "complex")) else 1
+
+    def _make_operand(self):
+        return self._make_tensor() if self._chance(0.75) else self._make_scalar()
+
+    def _make_scalar(self):
+        return self._random.choice([0, 1, 2, 3, -1, 300, 0.5, 2.0, True, 1j])
+
+    def _make_int(self):
+        return self._random.choice([-1, -1, 0, 0, 0, 1, 1, 2, -2, 3])
+
+    def _make_symint(self):
+        return self._random.choice([-1, 0, 0, 1, 1, 1, 2, 3])
+
+    _make_any = _make_symint
+
+    def _make_float(self):
+        return self._random.choice([0.0, 0.0, 0.5])
+
+    def _make_bool(self):
+        return self._chance(0.5)
+
+    def _make_str(self):
+        return self._random.choice(["tanh", "nonsense"])
+
+    def _make_dtype(self):
+        return getattr(kr, self._random.choice(DTYPES))
+
+    def _make_device(self):
+        return kr.Device("cpu")
+
+    def _make_index(self):
+        bounds = [self._random.choice([None, self._make_int()]) for _ in range(3)]
+        return self._random.choice([self._make_int(), slice(*bounds), slice(None), None, ...])
+
+
+def _parameters(schema):
+    inside = schema[schema.index("(") + 1 : schema.index(") ->")]
+    return [text for text in re.split(r", (?![^[]*\])", inside) if text not in ("", "*")]
