@@ -17,14 +17,17 @@ struct Picks {
   int64_t Offset(int64_t i) const { return (indices[i] + (indices[i] < 0 ? size : 0)) * stride; }
 };
 
-void CheckIndices(const Picks& picks, int64_t count, int axis) {
+// Unsigned indices that look negative as int64_t are huge.
+void CheckIndices(const Picks& picks, int64_t count, bool is_signed, int axis) {
+  const auto outside = [low = is_signed ? -picks.size : 0, high = picks.size](int64_t index) {
+    return index < low || index >= high;
+  };
   ParallelFor(count, 2, [&](int64_t begin, int64_t end) {
-    const int64_t size = picks.size;
-    const auto outside = [size](int64_t index) { return index < -size || index >= size; };
     if (std::none_of(picks.indices + begin, picks.indices + end, outside)) return;
     // Whichever thread gets here, the message names the first.
-    Fail(KR_ERROR_INDEX, "index ", *std::find_if(picks.indices, picks.indices + end, outside),
-         " is out of range for axis ", axis, " of size ", size);
+    const int64_t index = *std::find_if(picks.indices, picks.indices + end, outside);
+    Fail(KR_ERROR_INDEX, "index ", is_signed ? Concat(index) : Concat(static_cast<uint64_t>(index)),
+         " is out of range for axis ", axis, " of size ", picks.size);
   });
 }
 
@@ -40,7 +43,7 @@ void Gather(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const Tensor indices = RowMajor(args[1].as.tensor, KR_DTYPE_INT64);
   const int64_t count = indices->numel;
   const Picks picks = {DataOf<int64_t>(indices.get()), in->dl.shape[axis], ByteStride(in, axis)};
-  CheckIndices(picks, count, axis);
+  CheckIndices(picks, count, DTypeOf(args[1].as.tensor) != KR_DTYPE_UINT64, axis);
 
   // Each index picks a slice, which is a stack of matrices.
   Nest<1> before;

@@ -13,6 +13,9 @@ constexpr int64_t kStreamDepth = 8 * 1024;
 // A b this small stays in the first-level cache however it lies.
 constexpr int64_t kSmallBytes = 16 * 1024;
 constexpr int64_t kEnoughTasks = 16;
+// The columns of c in a task. One that makes its own copy of a should be wide.
+constexpr int64_t kNarrowTask = 64;
+constexpr int64_t kWideTask = 256;
 
 // Every integer dtype, and bool, takes its result from the low bits of a 64-bit one.
 KrDType ProductDType(KrDType dtype) {
@@ -22,6 +25,18 @@ KrDType ProductDType(KrDType dtype) {
 // The size, a multiple of `unit`, of the fewest equal parts of `count` that are within `limit`.
 int64_t EvenPart(int64_t count, int64_t limit, int64_t unit = 1) {
   return count <= limit ? count : CeilDiv(CeilDiv(count, CeilDiv(count, limit)), unit) * unit;
+}
+
+// Null unless one of the streaming loops suits.
+ProductLoop StreamFor(const ProductLoops& loops, const Matrix& c, const Matrix& b) {
+  if (c.rows > kFewRows || b.dtype != c.dtype) return nullptr;
+  if (b.HasDenseRows() && b.cols > loops.panel_cols) return loops.stream_rows;
+  return b.row_stride == ItemSize(b.dtype) ? loops.stream_columns : nullptr;
+}
+
+bool PrefersGeneral(const ProductLoops& loops, int64_t rows, const Matrix& b) {
+  return loops.panel == nullptr ||
+         (loops.general != nullptr && std::min({rows, b.rows, b.cols}) >= 32);
 }
 
 Product BlockOf(const Product& whole, int64_t row, int64_t col, int64_t rows, int64_t cols) {
@@ -38,9 +53,10 @@ void ShareResult(const Product& first, const Nest<3>& batch) {
   if (c.rows <= kFewRows) {
     width = EvenPart(c.cols, std::clamp<int64_t>(c.cols / kEnoughTasks, 64, 2048), 64);
   } else {
-    // Each task stages a for itself, so then they should be wide.
-    const bool staged = !first.a.HasDenseRowsOf(ProductDType(c.dtype));
-    width = std::min<int64_t>(c.cols, staged || KindOf(c.dtype) == Kind::kComplex ? 256 : 64);
+    const KrDType dtype = ProductDType(c.dtype);
+    const bool copies_a = !first.a.HasDenseRowsOf(dtype) ||
+                          PrefersGeneral(ActiveLoops().product[dtype], c.rows, first.b);
+    width = std::min(c.cols, copies_a ? kWideTask : kNarrowTask);
     while (height > 96 &&
            batch.count() * CeilDiv(c.cols, width) * CeilDiv(c.rows, height) < kEnoughTasks / 2) {
       height = EvenPart(height, CeilDiv(height, 2), 6);
@@ -55,8 +71,9 @@ void ShareResult(const Product& first, const Nest<3>& batch) {
           const auto [to_c, to_a, to_b] = batch.OffsetsAt(i / tasks);
           const Product product = {c.Shifted(to_c), first.a.Shifted(to_a), first.b.Shifted(to_b),
                                    first.bias};
-          multiplier.Run(
-              BlockOf(product, i % tasks / across * height, i % across * width, height, width));
+          const int64_t col = i % across * width;
+          multiplier.Run(BlockOf(product, i % tasks / across * height, col, height, width),
+                         col + width < c.cols ? product.b.Cols(col + width, width) : Matrix{});
         }
       });
 }
@@ -86,40 +103,48 @@ int64_t ProductWork(int64_t rows, int64_t depth, int64_t cols) {
   return (depth + 1) * cols * (1 + rows / 8);
 }
 
-void Multiplier::Run(const Product& product) {
+void Multiplier::Run(const Product& product, const Matrix& next_b) {
   const Matrix c = StageOutput(product.c, ProductDType(product.c.dtype), c_);
   const bool biased = product.bias.data != nullptr;
   if (biased) CopyMatrix(c, product.bias);
   if (product.a.cols > 0) {
-    AddProduct(c, product.a, product.b, biased);
+    AddProduct(c, product.a, product.b, biased, next_b);
   } else if (!biased) {
     FillWithZeros(c);
   }
   FinishOutput(product.c, c);
 }
 
-void Multiplier::AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+void Multiplier::AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
+                            const Matrix& next_b) {
   const KrDType dtype = c.dtype;
   const ProductLoops& loops = ActiveLoops().product[dtype];
-  ProductLoop stream = nullptr;
-  if (c.rows <= kFewRows && b.dtype == dtype) {
-    if (b.row_stride == ItemSize(dtype)) stream = loops.stream_columns;
-    if (b.HasDenseRows() && b.cols > loops.panel_cols) stream = loops.stream_rows;
-  }
-  const bool pack = !b.HasDenseRowsOf(dtype) ||
-                    (c.rows > 3 * kFewRows && b.rows * std::abs(b.row_stride) > kSmallBytes &&
-                     b.row_stride > loops.panel_cols * ItemSize(dtype));
+  const ProductLoop stream = StreamFor(loops, c, b);
+  const bool general = PrefersGeneral(loops, c.rows, b);
+  // Every few rows of a pass over the panel again, so it should not be spread thinly in the cache.
+  const bool spread = !general && c.rows > kFewRows &&
+                      b.rows * std::abs(b.row_stride) > kSmallBytes &&
+                      std::abs(b.row_stride) > loops.panel_cols * ItemSize(dtype);
+  const bool pack = spread || !b.HasDenseRowsOf(dtype);
+  const int64_t width = general ? kWideTask : (pack ? loops.panel_cols : b.cols);
   const int64_t depth = EvenPart(b.rows, stream != nullptr ? kStreamDepth : kPanelDepth, 16);
   for (int64_t k = 0; k < b.rows; k += depth, accumulate = true) {
     const Matrix left = StageInput(a.Cols(k, depth), dtype, a_);
-    const Matrix right = b.Rows(k, depth);
-    if (stream != nullptr || !pack) {
-      (stream != nullptr ? stream : loops.panel)(c, left, right, accumulate);
+    if (stream != nullptr) {
+      stream(c, left, b.Rows(k, depth), accumulate);
       continue;
     }
-    for (int64_t col = 0; col < c.cols; col += loops.panel_cols) {
-      const Matrix panel = DenseCopy(right.Cols(col, loops.panel_cols), dtype, b_);
-      loops.panel(c.Cols(col, loops.panel_cols), left, panel, accumulate);
+    for (int64_t col = 0; col < c.cols; col += width) {
+      Matrix right = b.Block(k, col, depth, width);
+      if (pack) right = DenseCopy(right, dtype, b_);
+      if (general) {
+        loops.general(c.Cols(col, width), left, right, accumulate);
+        continue;
+      }
+      const Matrix upcoming = col + width < b.cols ? b.Block(k, col + width, depth, width)
+                              : k + depth < b.rows ? b.Block(k + depth, 0, depth, width)
+                                                   : next_b.Block(0, 0, depth, width);
+      loops.panel(c.Cols(col, width), left, right, accumulate, upcoming);
     }
   }
 }

@@ -17,10 +17,12 @@ struct Product {
 // Multiplies on the calling thread, and keeps its working memory from one product to the next.
 class Multiplier {
  public:
-  void Run(const Product& product);
+  // `next_b` is a hint: the b of the product that will follow.
+  void Run(const Product& product, const Matrix& next_b = {});
 
  private:
-  void AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
+  void AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
+                  const Matrix& next_b);
 
   Scratch a_;
   Scratch b_;

@@ -1,5 +1,6 @@
 // Matrix products from a private, statically linked OpenBLAS. Nobody else in the process sees it.
 #include "cblas.h"
+#include "hwy/detect_targets.h"
 #include "plugins/cpu/loops/per_target.h"
 
 // The linker sends OpenBLAS here when it looks up OPENBLAS_NUM_THREADS. With one thread it starts
@@ -17,6 +18,16 @@ bool SuitsBlas(const Matrix& m) {
 
 blasint Leading(const Matrix& m) { return m.rows == 1 ? m.cols : m.row_stride / ItemSize(m.dtype); }
 
+// Real factors are passed by value, and complex ones by address.
+template <typename T>
+auto Factor(const T& factor) {
+  if constexpr (kIsComplex<T>) {
+    return &factor;
+  } else {
+    return factor;
+  }
+}
+
 template <typename T, auto kGemm>
 void Multiply(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
   if (!SuitsBlas(c) || !SuitsBlas(a)) {
@@ -30,17 +41,19 @@ void Multiply(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate
   } else {
     const T one = 1;
     const T keep = accumulate ? 1 : 0;
-    kGemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, c.rows, c.cols, a.cols, &one, a.data,
-          Leading(a), b.data, Leading(b), &keep, c.data, Leading(c));
+    kGemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, c.rows, c.cols, a.cols, Factor(one),
+          a.At<T>(0), Leading(a), b.At<T>(0), Leading(b), Factor(keep), c.At<T>(0), Leading(c));
   }
 }
 
 }  // namespace
 
-void AddBlasLoops(Loops& loops) {
-  constexpr int64_t kPanelCols = 256;
-  loops.product[KR_DTYPE_COMPLEX64] = {Multiply<std::complex<float>, cblas_cgemm>, kPanelCols};
-  loops.product[KR_DTYPE_COMPLEX128] = {Multiply<std::complex<double>, cblas_zgemm>, kPanelCols};
+void AddBlasLoops(int64_t target, Loops& loops) {
+  loops.product[KR_DTYPE_COMPLEX64].general = Multiply<std::complex<float>, cblas_cgemm>;
+  loops.product[KR_DTYPE_COMPLEX128].general = Multiply<std::complex<double>, cblas_zgemm>;
+  if (target == HWY_AVX2 || target == HWY_AVX3) return;  // Our own panels measure faster there.
+  loops.product[KR_DTYPE_FLOAT32].general = Multiply<float, cblas_sgemm>;
+  loops.product[KR_DTYPE_FLOAT64].general = Multiply<double, cblas_dgemm>;
 }
 
 }  // namespace keyrail::cpu

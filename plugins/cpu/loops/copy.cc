@@ -71,6 +71,9 @@ HWY_NOINLINE void CopyRows(const Matrix to, const Matrix from, int64_t nbytes) {
       std::memcpy(target, source, nbytes);
       continue;
     }
+    // The processor does not foresee short rows that lie far apart.
+    const uint8_t* ahead = from.At<uint8_t>(std::min(row + 16, to.rows - 1));
+    for (int64_t i = 0; i < nbytes; i += 64) __builtin_prefetch(ahead + i);
     const Tag<uint8_t> d;
     const int64_t last = nbytes - kLanes<uint8_t>;
     for (int64_t i = 0; i < last; i += kLanes<uint8_t>) {

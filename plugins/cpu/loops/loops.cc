@@ -12,9 +12,10 @@ const std::vector<Loops>& SupportedLoops() {
       Loops& loops = all->emplace_back();
       loops.target = hwy::TargetName(target);
       AddScalarLoops(loops);
-      AddBlasLoops(loops);
-      for (const auto add : {AddArithmeticLoops, AddComparisonLoops, AddElementaryLoops,
-                             AddCopyLoops, AddFoldLoops, AddProductLoops, AddLayerLoops}) {
+
+      for (const auto add :
+           {AddArithmeticLoops, AddComparisonLoops, AddElementaryLoops, AddCopyLoops, AddFoldLoops,
+            AddProductLoops, AddLayerLoops, AddBlasLoops}) {
         add(target, loops);
       }
     }

@@ -76,11 +76,15 @@ inline constexpr int64_t kMaxFoldedRows = 16;
 using ProductLoop = void (*)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
 
 struct ProductLoops {
-  ProductLoop panel;   // For a `b` that is in the cache.
+  // For a `b` that is in the cache. Meanwhile it fetches `upcoming`, which may be empty.
+  void (*panel)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
+                const Matrix& upcoming);
   int64_t panel_cols;  // The width of `b` that suits it best.
-  // These two read `b` from memory just once, for an `a` of few rows. They may be null.
+  // These two read `b` from memory just once, for an `a` of few rows.
   ProductLoop stream_rows;
   ProductLoop stream_columns;  // `b` has dense columns.
+  // Takes large products, and all of them if there is no `panel`.
+  ProductLoop general;
 };
 
 // Each works on one row. `out` and `in` do not overlap.
@@ -119,7 +123,8 @@ inline const Loops& ActiveLoops() { return *active_loops.load(std::memory_order_
 
 // Each file of loops fills in its own. `target` is one of Highway's.
 void AddScalarLoops(Loops& loops);
-void AddBlasLoops(Loops& loops);
+
+void AddBlasLoops(int64_t target, Loops& loops);
 void AddArithmeticLoops(int64_t target, Loops& loops);
 void AddComparisonLoops(int64_t target, Loops& loops);
 void AddElementaryLoops(int64_t target, Loops& loops);

@@ -2,6 +2,7 @@
 #define HWY_TARGET_INCLUDE "plugins/cpu/loops/product.cc"
 #include "hwy/foreach_target.h"
 // Headers that are compiled for each target have to follow that one.
+
 #include "plugins/cpu/loops/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -12,10 +13,51 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 
-// The top left kRows by kVectors of c. `place` is that of a vector at the start of a row.
+// Asks memory for a matrix a little at a time, so that it arrives while the arithmetic goes on.
+class Prefetcher {
+ public:
+  HWY_INLINE Prefetcher() {}
+  // It will be through after `steps` steps.
+  Prefetcher(const Matrix& matrix, int64_t steps) {
+    if (matrix.cols == 0) return;
+    const Matrix lines = matrix.HasDenseRows() ? matrix : matrix.Transposed();
+    if (!lines.HasDenseRows()) return;
+    line_ = lines.data;
+    stride_ = lines.row_stride;
+    length_ = lines.cols * ItemSize(lines.dtype);
+    lines_left_ = lines.rows;
+    wait_ = 1;
+    period_ = std::max<int64_t>(1, steps / (lines.rows * ((length_ + kBurst - 1) / kBurst)));
+  }
+
+  HWY_INLINE void Step() {
+    if (HWY_LIKELY(--wait_ != 0)) return;
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kBurst; i += 64) __builtin_prefetch(line_ + done_ + i, 0, /*to L2*/ 2);
+    if ((done_ += kBurst) >= length_) {
+      if (--lines_left_ == 0) return;
+      done_ = 0;
+      line_ += stride_;
+    }
+    wait_ = period_;
+  }
+
+ private:
+  static constexpr int kBurst = 256;  // In bytes.
+
+  int64_t wait_ = 0;  // From 0 it counts down for ever.
+  int64_t period_ = 0;
+  const std::byte* line_ = nullptr;
+  int64_t stride_ = 0;
+  int64_t length_ = 0;
+  int64_t done_ = 0;
+  int64_t lines_left_ = 0;
+};
+
+// kRows by kVectors of c, from `row` and the vector at `place`.
 template <typename T, int kRows, int kVectors, typename Place>
 HWY_INLINE void MultiplyTile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t row,
-                             Place place, bool accumulate) {
+                             Place place, bool accumulate, Prefetcher& prefetcher) {
   const Tag<T> d;
   Vec<T> sums[kRows][kVectors];
   const T* a_rows[kRows];
@@ -25,10 +67,13 @@ HWY_INLINE void MultiplyTile(const Matrix& c, const Matrix& a, const Matrix& b, 
     KEYRAIL_UNROLL
     for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(d);
   }
-  for (int64_t k = 0; k < b.rows; ++k) {
+  const std::byte* line = b.data;
+  for (int64_t k = 0; k < b.rows; ++k, line += b.row_stride) {
+    if constexpr (kVectors > 1) prefetcher.Step();
     Vec<T> b_row[kVectors];
     KEYRAIL_UNROLL
-    for (int j = 0; j < kVectors; ++j) b_row[j] = place.Load(d, b.At<T>(k) + j * kLanes<T>);
+    for (int j = 0; j < kVectors; ++j)
+      b_row[j] = place.Load(d, reinterpret_cast<const T*>(line) + j * kLanes<T>);
     KEYRAIL_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const Vec<T> factor = hn::Set(d, a_rows[i][k]);
@@ -47,22 +92,28 @@ HWY_INLINE void MultiplyTile(const Matrix& c, const Matrix& a, const Matrix& b, 
 }
 
 template <typename T, int kVectors, typename Place>
-HWY_NOINLINE void MultiplyStrip(const Matrix& product, const Matrix& a, const Matrix& b,
-                                Place place, bool accumulate) {
-  const Matrix c = product;  // A copy cannot alias the stores, so it stays in registers.
+HWY_NOINLINE void MultiplyStrip(const Matrix& product, const Matrix& a, const Matrix& panel,
+                                Place place, bool accumulate, Prefetcher prefetcher = {}) {
+  // Copies cannot alias the stores, so they stay in registers, and need no index there.
+  const int64_t offset = std::exchange(place.index, 0) * sizeof(T);
+  const Matrix c = product.Shifted(offset);
+  const Matrix b = panel.Shifted(offset);
   int64_t row = 0;
   for (; row + kTileRows <= c.rows; row += kTileRows) {
-    MultiplyTile<T, kTileRows, kVectors>(c, a, b, row, place, accumulate);
+    MultiplyTile<T, kTileRows, kVectors>(c, a, b, row, place, accumulate, prefetcher);
   }
-  for (; row + 2 <= c.rows; row += 2) MultiplyTile<T, 2, kVectors>(c, a, b, row, place, accumulate);
-  if (row < c.rows) MultiplyTile<T, 1, kVectors>(c, a, b, row, place, accumulate);
+  for (; row + 2 <= c.rows; row += 2)
+    MultiplyTile<T, 2, kVectors>(c, a, b, row, place, accumulate, prefetcher);
+  if (row < c.rows) MultiplyTile<T, 1, kVectors>(c, a, b, row, place, accumulate, prefetcher);
 }
 
 template <typename T>
-void MultiplyPanel(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+void MultiplyPanel(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
+                   const Matrix& upcoming) {
   int64_t col = 0;
   for (; col + kTileVectors * kLanes<T> <= c.cols; col += kTileVectors * kLanes<T>) {
-    MultiplyStrip<T, kTileVectors>(c, a, b, Whole{col}, accumulate);
+    const Prefetcher prefetcher(upcoming, (c.rows + kTileRows - 1) / kTileRows * b.rows);
+    MultiplyStrip<T, kTileVectors>(c, a, b, Whole{col}, accumulate, prefetcher);
   }
   for (; col + kLanes<T> <= c.cols; col += kLanes<T>) {
     MultiplyStrip<T, 1>(c, a, b, Whole{col}, accumulate);

@@ -99,7 +99,8 @@ void AddScalarLoops(Loops& loops) {
   AddComplexLoops<std::complex<float>>(loops);
   AddComplexLoops<std::complex<double>>(loops);
   AddIntegerPowers(loops, Unsigned());
-  loops.product[KR_DTYPE_INT64] = loops.product[KR_DTYPE_UINT64] = {MultiplyIntegers, 64};
+  loops.product[KR_DTYPE_INT64].general = MultiplyIntegers;
+  loops.product[KR_DTYPE_UINT64].general = MultiplyIntegers;
 }
 
 }  // namespace keyrail::cpu
