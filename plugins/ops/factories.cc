@@ -1,0 +1,149 @@
+// Operators that make tensors from nothing.
+
+#include <cmath>
+
+#include "keyrail/sdk/element.h"
+#include "keyrail/sdk/format.h"
+#include "plugins/ops/assign.h"
+#include "plugins/ops/calls.h"
+#include "plugins/ops/definition.h"
+#include "plugins/ops/promotion.h"
+
+namespace keyrail::ops {
+namespace {
+
+void EmptyRule(KrCall& call, const KrValue* args, KrValue* results) {
+  results[0] = NewResult(call, DTypeOr(args[1], KR_DTYPE_FLOAT64), SizeVector::Of(args[0]));
+}
+
+template <int kValue>
+void FillWith(KrCall&, const KrValue*, KrValue* results) {
+  Assign(results[0].as.tensor, kr_int(kValue));
+}
+
+void FullRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrDType dtype = DTypeOr(args[2], DefaultDType(args[1]));
+  CheckNumberFits(args[1], dtype);
+  results[0] = NewResult(call, dtype, SizeVector::Of(args[0]));
+}
+
+void Full(KrCall&, const KrValue* args, KrValue* results) { Assign(results[0].as.tensor, args[1]); }
+
+// The arguments are the model, the factory's own apart from the shape, a dtype and a device.
+template <const Op& kFactory>
+void Like(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrTensor* model = args[0].as.tensor;
+  const SizeList shape(ShapeOf(model));
+  KrValue forwarded[KR_MAX_ARGS];
+  std::copy_n(args, call.num_args, forwarded);
+  forwarded[0] = shape;
+  KrValue& dtype = forwarded[call.num_args - 2];
+  KrValue& device = forwarded[call.num_args - 1];
+  if (dtype.tag == KR_NONE) dtype = kr_dtype(DTypeOf(model));
+  if (device.tag == KR_NONE) device = kr_device(model->device);
+  Check(api->call(kFactory.get(), forwarded, call.num_args, results));
+}
+
+struct Range {
+  KrValue start;
+  KrValue stop;
+  KrValue step;
+
+  [[noreturn]] void Reject(const char* why) const {
+    Fail(KR_ERROR_VALUE, "the range from ", FormatValue(start), " to ", FormatValue(stop), " by ",
+         FormatValue(step), " ", why);
+  }
+};
+
+Size SymbolicLength(const Range& range) {
+  const Size step = Size::Of(range.step);
+  if (!Require(step != 0)) range.Reject("has a step of zero");
+  const bool up = Guard(step > 0);
+  const Size distance =
+      Size::Of(up ? range.stop : range.start) - Size::Of(up ? range.start : range.stop);
+  const Size stride = up ? step : -step;
+  return Max((distance + stride - 1) / stride, 0);
+}
+
+// Exact over the whole range of int64 and uint64.
+Size WholeLength(const Range& range, KrDType dtype) {
+  const auto wide = [](const KrValue& v) { return v.tag == KR_UINT ? __int128_t{v.as.u} : v.as.i; };
+  const __int128_t step = wide(range.step);
+  if (step == 0) range.Reject("has a step of zero");
+  const __int128_t length =
+      (wide(range.stop) - wide(range.start) + step - (step > 0 ? 1 : -1)) / step;
+  if (length <= 0) return 0;
+  if (length > -KR_SIZE_MIN) range.Reject("is too long");
+  const __int128_t last = wide(range.start) + (length - 1) * step;
+  CheckNumberFits(range.start, dtype);
+  CheckNumberFits(
+      last < 0 ? kr_int(static_cast<int64_t>(last)) : kr_uint(static_cast<uint64_t>(last)), dtype);
+  return static_cast<int64_t>(length);
+}
+
+Size FloatLength(const Range& range) {
+  const auto real = [](KrValue value) {
+    if (IsSymbolic(value)) Check(value.as.sym->table->specialize(value.as.sym, &value));
+    return NumberAs<double>(value);
+  };
+  const double step = real(range.step);
+  if (step == 0) range.Reject("has a step of zero");
+  const double distance = real(range.stop) - real(range.start);
+  const double length = std::ceil(distance / step);
+  if (std::isnan(length)) range.Reject("has no length");
+  if (length > 0x1p62) range.Reject("is too long");
+  // A step so large that the quotient vanishes still leaves the start.
+  const bool nonempty = step > 0 ? distance > 0 : distance < 0;
+  return nonempty ? static_cast<int64_t>(std::max(length, 1.0)) : 0;
+}
+
+void ArangeRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const bool from_zero = args[1].tag == KR_NONE;
+  const Range range = {from_zero ? kr_int(0) : args[0], from_zero ? args[0] : args[1], args[2]};
+  KrDType natural = KR_DTYPE_INT64;
+  bool symbolic = false;
+  for (const KrValue& number : {range.start, range.stop, range.step}) {
+    natural = PromoteWithNumber(natural, number);
+    symbolic |= IsSymbolic(number);
+  }
+  const KrDType dtype = DTypeOr(args[3], natural);
+  CheckKind(natural, kReals);
+  CheckKind(dtype, kAnyKind & ~kBools);
+  const Size length = !IsInteger(natural) ? FloatLength(range)
+                      : symbolic          ? SymbolicLength(range)
+                                          : WholeLength(range, dtype);
+  results[0] = NewResult(call, dtype, SizeVector{length});
+}
+
+}  // namespace
+
+void DefineFactories(const Registrar& registrar) {
+  const auto schema = [](const char* head) {
+    return Concat(head, ", *, DType? dtype=None, Device? device=None) -> Tensor");
+  };
+  const auto factory = [&](const char* head, const char* doc, KrKernel rule, KrKernel generic) {
+    Define(registrar, {schema(head).c_str(), doc, KR_OP_FACTORY | KR_OP_DEVICE_ARGUMENT, 0, rule,
+                       nullptr, generic});
+  };
+  factory("empty(SymInt[] shape", "A tensor of uninitialised elements.", kKernel<EmptyRule>,
+          kKernel<DoNothing>);
+  factory("zeros(SymInt[] shape", "A tensor of zeros.", kKernel<EmptyRule>, kKernel<FillWith<0>>);
+  factory("ones(SymInt[] shape", "A tensor of ones.", kKernel<EmptyRule>, kKernel<FillWith<1>>);
+  factory("full(SymInt[] shape, Scalar fill_value", "A tensor of one value.", kKernel<FullRule>,
+          kKernel<Full>);
+  factory("arange(Scalar start, Scalar? stop=None, Scalar step=1",
+          "start, start + step, ... up to but not including stop. One number alone is the stop.",
+          kKernel<ArangeRule>, nullptr);
+
+  const auto like = [&](const char* head, const char* doc, KrKernel decomposition) {
+    Define(registrar,
+           {schema(head).c_str(), doc, KR_OP_DEVICE_ARGUMENT, 0, nullptr, decomposition});
+  };
+  like("empty_like(Tensor x", "empty, with x's shape, dtype and device.", kKernel<Like<kEmpty>>);
+  like("zeros_like(Tensor x", "zeros, with x's shape, dtype and device.", kKernel<Like<kZeros>>);
+  like("ones_like(Tensor x", "ones, with x's shape, dtype and device.", kKernel<Like<kOnes>>);
+  like("full_like(Tensor x, Scalar fill_value", "full, with x's shape, dtype and device.",
+       kKernel<Like<kFull>>);
+}
+
+}  // namespace keyrail::ops

@@ -1,0 +1,176 @@
+// Layers of neural networks: normalisation and attention.
+
+#include <cmath>
+#include <limits>
+
+#include "keyrail/sdk/format.h"
+#include "plugins/ops/calls.h"
+#include "plugins/ops/definition.h"
+#include "plugins/ops/promotion.h"
+#include "plugins/ops/shapes.h"
+
+namespace keyrail::ops {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// The dtype in which a layer gives its result, from its first `count` arguments.
+KrDType LayerType(const KrValue* args, size_t count) {
+  const KrDType dtype = ResultType({args, count});
+  CheckKind(dtype, kReals);
+  return ToInexact(dtype);
+}
+
+Tensor SumAlong(const Tensor& x, const KrValue& axis) {
+  return kSum(x, kr_list(&axis, 1), kr_none(), true);
+}
+
+Tensor MaxAlong(const Tensor& x, const KrValue& axis) { return kMax(x, kr_list(&axis, 1), true); }
+
+bool IsEmpty(const Tensor& x) { return Guard(Size(x->numel) == 0); }
+
+void SoftmaxRule(KrCall& call, const KrValue* args, KrValue* results) {
+  NormalizeAxis(args[1].as.i, RankOf(args[0].as.tensor));
+  MarkPromoted(call, 0b1, LayerType(args, 1));
+  results[0] = NewResult(call, call.promoted_dtype, ShapeOf(args[0].as.tensor));
+}
+
+template <bool kLogarithm>
+Tensor Softmax(const KrValue* args) {
+  const KrDType dtype = LayerType(args, 1);
+  const Tensor x = CastTo(args[0].as.tensor, Widened(dtype));
+  if (IsEmpty(x)) return kCast(x, kr_dtype(dtype));
+  const Tensor shifted = kSubtract(x, MaxAlong(x, args[1]));
+  const Tensor powers = kExp(shifted);
+  const Tensor total = SumAlong(powers, args[1]);
+  return CastTo((kLogarithm ? kSubtract(shifted, kLog(total)) : kDivide(powers, total)).get(),
+                dtype);
+}
+
+void LayerNormRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const Sizes shape = ShapeOf(args[0].as.tensor);
+  if (shape.size() == 0) Fail(KR_ERROR_VALUE, "cannot normalise a tensor of shape ()");
+  for (const int i : {1, 2}) {
+    const KrTensor* given = TensorOf(args[i]);
+    if (given != nullptr && !Require(Equal(ShapeOf(given), shape.last(1)))) {
+      Fail(KR_ERROR_VALUE, "the ", call.op->schema->args[i].name, " has shape ", ShapeOf(given),
+           ", and an input of shape ", shape, " needs ", shape.last(1));
+    }
+  }
+  MarkPromoted(call, 0b111, LayerType(args, 3));
+  results[0] = NewResult(call, call.promoted_dtype, shape);
+}
+
+Tensor LayerNorm(const KrValue* args) {
+  const KrDType dtype = LayerType(args, 3);
+  const Tensor x = CastTo(args[0].as.tensor, Widened(dtype));
+  const auto mean = [&](const Tensor& values) {
+    return kDivide(SumAlong(values, kr_int(-1)), ShapeOf(x.get()).last(1)[0]);
+  };
+  const Tensor centred = kSubtract(x, mean(x));
+  Tensor y = kDivide(centred, kSqrt(kAdd(mean(kMultiply(centred, centred)), args[3])));
+  if (args[1].tag != KR_NONE) y = kMultiply(y, args[1]);
+  if (args[2].tag != KR_NONE) y = kAdd(y, args[2]);
+  return CastTo(y.get(), dtype);
+}
+
+struct AttentionArguments {
+  KrValue query, key, value, mask, dropout, causal, scale;
+
+  static AttentionArguments Of(const KrValue* a) {
+    return {a[0], a[1], a[2], a[3], a[4], a[5], a[6]};
+  }
+};
+
+void AttentionRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const auto given = AttentionArguments::Of(args);
+  const Sizes q = ShapeOf(given.query.as.tensor);
+  const Sizes k = ShapeOf(given.key.as.tensor);
+  const Sizes v = ShapeOf(given.value.as.tensor);
+  const auto reject = [&](const char* why) {
+    Fail(KR_ERROR_VALUE, "query, key and value have shapes ", q, ", ", k, " and ", v, ": ", why);
+  };
+  if (q.size() < 2 || k.size() < 2 || v.size() < 2) reject("each needs at least two dimensions");
+  if (!Require(q.last(2)[1] == k.last(2)[1])) reject("query and key differ in their last size");
+  if (!Require(k.last(2)[0] == v.last(2)[0])) reject("key and value differ in length");
+  SizeVector shape(q.first(q.size() - 2));
+  if (!BroadcastWith(shape, k.first(k.size() - 2)) ||
+      !BroadcastWith(shape, v.first(v.size() - 2))) {
+    reject("the batch dimensions do not broadcast");
+  }
+  shape.push_back(q.last(2)[0]);
+  shape.push_back(k.last(2)[0]);
+
+  if (const KrTensor* mask = TensorOf(given.mask)) {
+    if (DTypeOf(mask) != KR_DTYPE_BOOL && KindOf(DTypeOf(mask)) != Kind::kFloat) {
+      Fail(KR_ERROR_TYPE, "attn_mask must be bool or floating-point, not ",
+           DTypeName(DTypeOf(mask)));
+    }
+    if (!BroadcastsTo(ShapeOf(mask), shape)) {
+      Fail(KR_ERROR_VALUE, "attn_mask of shape ", ShapeOf(mask),
+           " does not broadcast to the scores' shape ", Sizes(shape));
+    }
+  }
+  if (given.dropout.as.f != 0) {
+    Fail(KR_ERROR_NOT_IMPLEMENTED, "dropout_p must be 0, not ", FormatValue(given.dropout));
+  }
+  shape[shape.size() - 1] = v.last(2)[1];
+  MarkPromoted(call, 0b111, LayerType(args, 3));
+  results[0] = NewResult(call, call.promoted_dtype, shape);
+}
+
+Tensor Attention(const KrValue* args) {
+  const auto given = AttentionArguments::Of(args);
+  const KrDType dtype = LayerType(args, 3);
+  const auto widen = [&](const KrValue& x) { return CastTo(x.as.tensor, Widened(dtype)); };
+  const int64_t width =
+      std::max<int64_t>(ShapeOf(given.query.as.tensor).last(1)[0].Specialize(), 1);
+  const double scale =
+      given.scale.tag == KR_FLOAT ? given.scale.as.f : 1 / std::sqrt(static_cast<double>(width));
+
+  Tensor scores =
+      kMultiply(kMatmul(widen(given.query), kSwapaxes(widen(given.key), -1, -2)), scale);
+  if (const KrTensor* mask = TensorOf(given.mask)) {
+    scores = DTypeOf(mask) == KR_DTYPE_BOOL ? kWhere(mask, scores, -kInfinity)
+                                            : kAdd(scores, widen(given.mask));
+  }
+  if (given.causal.as.i != 0) {
+    scores = kWhere(OffDiagonal(scores.get(), kLessEqual, 0), scores, -kInfinity);
+  }
+  Tensor weights = kSoftmax(scores, -1);
+  if (given.mask.tag != KR_NONE && !IsEmpty(scores)) {
+    weights = kWhere(kEqual(MaxAlong(scores, kr_int(-1)), -kInfinity), 0.0, weights);
+  }
+  return CastTo(kMatmul(weights, widen(given.value)).get(), dtype);
+}
+
+}  // namespace
+
+void DefineLayers(const Registrar& registrar) {
+  Define(registrar, {.schema = "softmax(Tensor x, int axis=-1) -> Tensor",
+                     .doc = "exp(x) / sum(exp(x)) along an axis, with no overflow.",
+                     .rule = kKernel<SoftmaxRule>,
+                     .decomposition = kReturns<Softmax<false>>});
+  Define(registrar, {.schema = "log_softmax(Tensor x, int axis=-1) -> Tensor",
+                     .doc = "log(softmax(x)), with no underflow.",
+                     .rule = kKernel<SoftmaxRule>,
+                     .decomposition = kReturns<Softmax<true>>});
+  Define(
+      registrar,
+      {.schema =
+           "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor",
+       .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis.",
+       .rule = kKernel<LayerNormRule>,
+       .decomposition = kReturns<LayerNorm>});
+  Define(
+      registrar,
+      {.schema = "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
+                 "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *, "
+                 "float? scale=None) -> Tensor",
+       .doc = "softmax(query @ key.mT * scale + attn_mask) @ value. A bool mask says what may be "
+              "seen; with is_causal, query i sees keys 0 to i. A row that sees nothing is zero.",
+       .rule = kKernel<AttentionRule>,
+       .decomposition = kReturns<Attention>});
+}
+
+}  // namespace keyrail::ops

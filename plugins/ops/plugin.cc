@@ -1,0 +1,31 @@
+// The ops plugin: every built-in operator's schema, shape rule and decomposition.
+
+#include "plugins/ops/definition.h"
+
+namespace keyrail::ops {
+
+void Define(const Registrar& registrar, const Definition& definition) {
+  registrar.Define(definition.schema, definition.doc, definition.tags, definition.derive);
+  const std::string name = Registrar::NameIn(definition.schema);
+  if (definition.rule != nullptr) {
+    registrar.Register(KR_ROLE_RULE, name.c_str(), nullptr, definition.rule);
+  }
+  if (definition.decomposition != nullptr) {
+    registrar.Register(KR_ROLE_DECOMPOSITION, name.c_str(), nullptr, definition.decomposition);
+  }
+  if (definition.generic != nullptr) {
+    registrar.DeviceKernel(name.c_str(), nullptr, KR_ALL_ARGS, definition.generic,
+                           KR_KERNEL_RAW_OPERANDS | definition.generic_flags);
+  }
+}
+
+}  // namespace keyrail::ops
+
+KEYRAIL_PLUGIN("ops", registrar) {
+  using namespace keyrail::ops;
+  for (const auto define :
+       {DefineCopies, DefineFactories, DefineHostReads, DefineIndexing, DefineJoining, DefineLayers,
+        DefinePointwise, DefineProducts, DefineReductions, DefineReshaping, DefineViews}) {
+    define(registrar);
+  }
+}
