@@ -1,0 +1,136 @@
+"""Installs Keyrail as a user would, then uses it with the source gone. Run `.ci/run wheel`.
+
+The source goes through the sdist and a git repository, so one build tries both.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import elf
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+TOOLCHAIN = Path(sys.prefix)
+STRICT = ["-Wall", "-Wextra", "-Werror"]
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, **options).stdout
+
+
+def other_python():
+    """Prefers the system's Python, since conda's brings its own libstdc++ along."""
+    system = Path("/usr/bin/python3")
+    if system.exists() and "True" in run(
+        system, "-c", "import sys; print(sys.version_info >= (3, 11))"
+    ):
+        return system
+    return Path(run(ROOT / "tools/environment", "old_numpy").strip(), "bin/python")
+
+
+def repository_from_sdist(scratch):
+    build = "import backend, sys; print(backend.build_sdist(sys.argv[1]))"
+    sdist = run(sys.executable, "-B", "-c", build, scratch, cwd=ROOT / "tools/wheel").strip()
+    with tarfile.open(scratch / sdist) as archive:
+        archive.extractall(scratch, filter="data")
+    source = scratch / sdist.removesuffix(".tar.gz")
+    git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    run(*git, "init", "--quiet")
+    run(*git, "add", ".")
+    run(*git, "commit", "--quiet", "--no-gpg-sign", "--message=The sdist")
+    return source
+
+
+class Installation:
+    def __init__(self, venv):
+        self.venv = venv
+        [self.package] = venv.glob("lib/python*/site-packages/keyrail")
+        [self.dist_info] = self.package.parent.glob("keyrail-*.dist-info")
+        self.bundled = list(self.package.with_name("keyrail.libs").iterdir())
+
+    def run(self, program, *arguments, **env):
+        return run(self.venv / "bin" / program, *arguments, cwd=self.venv, env=env)
+
+    def evaluate(self, expression, **env):
+        program = f"import json, keyrail as kr; print(json.dumps({expression}))"
+        return json.loads(self.run("python", "-c", program, **env))
+
+    def include_dir(self):
+        return Path(self.run("keyrail", "include-dir").strip())
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    venv = tmp_path_factory.mktemp("a venv")
+    run(other_python(), "-m", "venv", "--without-pip", venv)
+    with tempfile.TemporaryDirectory() as scratch:
+        source = repository_from_sdist(Path(scratch))
+        pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+        run(*pip, "install", "--no-index", "--no-cache-dir", f"git+{source.as_uri()}")
+    return Installation(venv)
+
+
+def test_is_one_abi3_wheel_with_no_dependencies(installed):
+    assert "Tag: cp311-abi3-manylinux_" in (installed.dist_info / "WHEEL").read_text()
+    assert set(installed.package.parent.glob("*.dist-info")) == {installed.dist_info}
+    assert (installed.package / "py.typed").exists()
+    assert (installed.package / "_core.pyi").exists()
+
+
+def test_computes(installed):
+    # The product is large enough to go to the BLAS, and exp goes to the vector math.
+    product = "kr.ones((300, 200), dtype=kr.float32) @ kr.ones((200, 100), dtype=kr.float32)"
+    assert installed.evaluate(f"kr.sum({product}).item()") == 300 * 200 * 100
+    assert installed.evaluate("kr.exp(kr.zeros(64)).tolist()") == [1.0] * 64
+
+
+def test_traces(installed):
+    graph = "kr.make_graph(kr.functionalize(lambda x: x.copy().add_(1)))(kr.zeros(2))"
+    assert installed.evaluate(f"{graph}(kr.ones(2)).tolist()") == [2.0, 2.0]
+
+
+def test_loads_every_plugin(installed):
+    folders = {build.parent.name for build in ROOT.glob("plugins/*/BUILD.bazel")}
+    assert installed.evaluate("{p.name: p.error for p in kr.plugins()}") == dict.fromkeys(folders)
+    listing = installed.run("keyrail", "plugins")
+    assert all(name in listing for name in folders)
+
+
+def test_needs_nothing_from_the_toolchain(installed):
+    maps = installed.evaluate("[kr.ones(1).tolist(), open('/proc/self/maps').read()]")[1]
+    assert "libkeyrail.so" in maps
+    assert str(TOOLCHAIN) not in maps
+    for library in [*installed.package.rglob("*.so"), *installed.bundled]:
+        assert all(folder.startswith("$ORIGIN") for folder in elf.search_path(library)), library
+        assert os.fsencode(TOOLCHAIN / "lib") + b"\0" not in library.read_bytes(), library
+
+
+def test_has_a_notice_for_each_bundled_library(installed):
+    licenses = installed.dist_info / "licenses"
+    notice = (licenses / "NOTICE").read_text()
+    for library in installed.bundled:
+        project = library.name.split("-")[0].split("_")[0]
+        assert f"({project})" in notice, f"NOTICE does not cover {library.name}"
+    for text in ROOT.glob("third_party/licenses/*"):
+        assert (licenses / text.relative_to(ROOT)).read_bytes() == text.read_bytes()
+
+
+def test_runs_a_device_compiled_against_its_headers(installed, tmp_path):
+    compiler = [TOOLCHAIN / "bin/cc", "-std=c11", "-pedantic", *STRICT, "-shared", "-fPIC"]
+    source = Path(__file__).with_name("outside_device.c")
+    run(*compiler, "-I", installed.include_dir(), source, "-o", tmp_path / "outside.so")
+    result = "[(y := kr.ones(3, device='outside') + 1).is_outside, y.tolist()]"
+    assert installed.evaluate(result, KEYRAIL_PLUGIN_PATH=tmp_path) == [True, [2.0, 2.0, 2.0]]
+
+
+def test_has_the_whole_sdk(installed):
+    headers = [header.name for header in ROOT.glob("core/sdk/keyrail/sdk/*.h")]
+    assert headers
+    source = "".join(f'#include "keyrail/sdk/{header}"\n' for header in headers)
+    compiler = [TOOLCHAIN / "bin/g++", "-std=c++20", "-fsyntax-only", "-xc++"]
+    run(*compiler, "-I", installed.include_dir(), "-", input=source)
