@@ -5,6 +5,7 @@
 
 #include "core/device.h"
 #include "core/execute.h"
+#include "core/staging.h"
 #include "core/tensor.h"
 #include "keyrail/sdk/call.h"
 
@@ -88,12 +89,26 @@ Value Upload(const KrTensor* tensor, const KrDevice* device) {
   return MakeView(storage.get(), tensor->layout);
 }
 
+// The strided copies that any device can do with its own copy of bytes.
+bool CopyAsBytes(const KrTensor* to, const KrValue& source) {
+  Tensor from = Tensor::Share(TensorOf(source));
+  if (!from && to->numel == 1) from = RowMajorCopy(source, HostDevice(), DTypeOf(to), {});
+  if (!from || DTypeOf(to) != DTypeOf(from.get()) || to->numel != from->numel ||
+      !IsContiguous(to) || !IsContiguous(from.get())) {
+    return false;
+  }
+  CopyBytes(to->storage, to->dl.byte_offset, from->storage, from->dl.byte_offset,
+            to->numel * to->itemsize);
+  return true;
+}
+
 }  // namespace
 
 void FallBack(const DispatchTable& table, const KrCall& call, const KrValue* args, KrValue* results,
               const std::string& reason) {
   const Schema& schema = *table.schema;
   if (IsHost(call.device) || HostDevice() == nullptr) Fail(KR_ERROR_NOT_IMPLEMENTED, reason);
+  if ((schema.tags & KR_OP_HOST_COPY) != 0 && CopyAsBytes(args[0].as.tensor, args[1])) return;
   if (!ThisThread().context.fallback_allowed) {
     Fail(KR_ERROR_DEVICE, reason, ", and falling back to ", HostDevice()->label,
          " is switched off");

@@ -123,8 +123,6 @@ void Assign(KrTensor* to, const KrValue& source) {
                                                StridesOf(from).last(rank), from->layout.offset))));
   } else if (from != nullptr && from->device != to->device) {
     AssignAcrossDevices(to, from);
-  } else if (from != nullptr && !IsHost(to->device) && AreRowMajorTwins(to, from)) {
-    CopyBytes(to, from);  // Every device can do this much by itself.
   } else {
     kStridedCopy.Invoke(to, source);
   }
