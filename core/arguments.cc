@@ -25,22 +25,25 @@ bool Gather(const KrValue& value, uint32_t tags, uint32_t item_tags, ArgumentSum
       [[fallthrough]];
     case KR_LIST:
       for (const KrValue& item : ItemsOf(value)) {
-        const bool plain = item.tag <= KR_FLOAT && ((item_tags >> item.tag) & 1) != 0;
-        if (!plain && !Gather(item, item_tags, item_tags, summary)) return false;
+        if (!Gather(item, item_tags, item_tags, summary)) return false;
       }
       return true;
     default:
-      summary.has_symbols |= IsSymbolic(value);
+      if (IsSymbolic(value)) summary.flags |= kHasSymbols;
       return true;
   }
 }
 
 }  // namespace
 
-ArgumentSummary SummarizeOther(const KrParam& param, const KrValue& arg, ArgumentSummary summary) {
-  if (!Gather(arg, param.tags, param.item_tags, summary)) {
-    Fail(KR_ERROR_TYPE, "argument '", param.name, "' must be ", PrintType(param.type, param.flags),
-         ", not ", FormatValue(arg));
+ArgumentSummary SummarizeInDepth(const KrSchema& schema, const KrValue* args) {
+  ArgumentSummary summary;
+  for (int i = 0; i < schema.num_args; ++i) {
+    const KrParam& param = schema.args[i];
+    if (!Gather(args[i], param.tags, param.item_tags, summary)) {
+      Fail(KR_ERROR_TYPE, "argument '", param.name, "' must be ",
+           PrintType(param.type, param.flags), ", not ", FormatValue(args[i]));
+    }
   }
   return summary;
 }
@@ -58,10 +61,9 @@ void FillDefaults(const KrSchema& schema, const KrValue* args, int num_args, KrV
   }
 }
 
-void CheckResultTypes(const KrSchema& schema, const KrValue* results) {
+void CheckResultTypesInDepth(const KrSchema& schema, const KrValue* results) {
   for (int i = 0; i < schema.num_results; ++i) {
     const KrParam& param = schema.results[i];
-    if (results[i].tag == KR_TENSOR && (param.tags & (1U << KR_TENSOR)) != 0) continue;
     ArgumentSummary unused;
     if (!Gather(results[i], param.tags, param.item_tags, unused)) {
       Fail(KR_ERROR_TYPE, "a kernel gave ", FormatValue(results[i]), " for result ", i,

@@ -18,6 +18,7 @@ class Attachments {
 
   static Attachments& Of(KrObject* tensor_or_storage);
 
+  bool ever_set() const { return slots_.load(std::memory_order_relaxed) != nullptr; }
   void Set(KrObject* owner, const KrValue& value);
   KrValue Get(const KrObject* owner) const;
   void Visit(KrVisitor visitor, void* context) const;

@@ -1,5 +1,6 @@
 #include "core/dispatch.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "absl/cleanup/cleanup.h"
@@ -33,7 +34,9 @@ template <typename Body>
     const DispatchTable& table = TableOf(op);
     num_results = table.schema->num_results;
     if (num_results > 0) results[0] = kr_none();
-    for (int i = 1; i < num_results; ++i) results[i].tag = KR_NONE;
+    if (num_results > 1) [[unlikely]] {
+      std::fill_n(results, num_results, kr_none());
+    }
     body(thread, table);
     return nullptr;
   } catch (const std::exception&) {
@@ -76,7 +79,7 @@ template <typename Body>
   const Context& context = thread.context;
   const uint64_t keys =
       (summary.keys | context.pushed | context.included) & ~context.excluded & table.handled_keys;
-  if (keys != 0) {
+  if (keys != 0) [[unlikely]] {
     if (table.expands) {
       ExpandWithKeys(thread.context, table, summary.keys & keys, args, results);
     } else {

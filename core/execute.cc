@@ -13,7 +13,8 @@
 namespace keyrail::core {
 namespace {
 
-std::span<const Kernel* const> KernelsFor(const DispatchTable& table, const KrDevice* device) {
+inline std::span<const Kernel* const> KernelsFor(const DispatchTable& table,
+                                                 const KrDevice* device) {
   CheckDevice(device);
   const auto slot = static_cast<size_t>(Impl(device).kind->slot);
   // The device may have loaded after this call took its table.
@@ -42,14 +43,9 @@ bool NothingToCompute(const Schema& schema, const KrValue* args, const KrValue* 
   return empty;
 }
 
-// After the rule, if there is one: a device's kernel, else the decomposition, else the host.
-void Compute(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results) {
-  const std::span<const Kernel* const> kernels = KernelsFor(table, call.device);
-  if (table.rule != nullptr && NothingToCompute(*table.schema, args, results)) [[unlikely]] {
-    ForEachTensor({results, static_cast<size_t>(call.num_results)}, AllocateResult);
-    return;
-  }
-  Refusal refusal;
+// A device's kernel, else the decomposition, else the host.
+void TryInTurn(std::span<const Kernel* const> kernels, Refusal& refusal, const DispatchTable& table,
+               HostCall& call, const KrValue* args, KrValue* results) {
   for (const Kernel* kernel : kernels) {
     if (Accepts(*kernel, table, call, args, results, refusal) &&
         Launch(*kernel, table, call, args, results, refusal)) {
@@ -61,6 +57,17 @@ void Compute(const DispatchTable& table, HostCall& call, const KrValue* args, Kr
   } else {
     FallBack(table, call, args, results, refusal.Text(call));
   }
+}
+
+// Follows the rule, if there is one.
+void Compute(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results) {
+  const std::span<const Kernel* const> kernels = KernelsFor(table, call.device);
+  if (table.rule != nullptr && NothingToCompute(*table.schema, args, results)) [[unlikely]] {
+    ForEachTensor({results, static_cast<size_t>(call.num_results)}, AllocateResult);
+    return;
+  }
+  Refusal refusal;
+  TryInTurn(kernels, refusal, table, call, args, results);
 }
 
 // Counts one write on each storage that a call changed, however many inner calls it took.
@@ -210,6 +217,14 @@ void ExecuteOn(const KrDevice* device, const DispatchTable& table, const KrValue
     if ((tags & KR_OP_VIEW) != 0) return;
   }
   Compute(table, call, args, results);
+}
+
+void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& call,
+                       const KrValue* args, KrValue* results) {
+  if (error->code != KR_ERROR_DECLINED) ThrowFrom(*table.direct_kernel, error);
+  Refusal refusal;
+  refusal.declined.reset(error);
+  TryInTurn(KernelsFor(table, call.device).subspan(1), refusal, table, call, args, results);
 }
 
 void ExecuteUnusual(const KrDevice* device, const DispatchTable& table, const KrValue* args,

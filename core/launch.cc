@@ -13,9 +13,6 @@
 namespace keyrail::core {
 namespace {
 
-// From this many elements, in arguments and results together, a kernel counts as long.
-constexpr uint64_t kLongKernelElements = 1 << 16;
-
 bool IsPromoted(const KrCall& call, int index) { return ((call.promoted_args >> index) & 1) != 0; }
 
 std::span<const KrValue> ResultsOf(const KrCall& call, const KrValue* results) {

@@ -9,6 +9,9 @@
 
 namespace keyrail::core {
 
+// From this many elements, in arguments and results together, a kernel counts as long.
+inline constexpr uint64_t kLongKernelElements = 1 << 16;
+
 // Why the last kernel did not take a call. Costs nothing until it is asked for.
 struct Refusal {
   struct Free {
@@ -28,10 +31,7 @@ bool AcceptsInDetail(const Kernel& kernel, const DispatchTable& table, const KrC
 // Whether the kernel was registered for these dtypes and arguments.
 inline bool Accepts(const Kernel& kernel, const DispatchTable& table, const KrCall& call,
                     const KrValue* args, const KrValue* results, Refusal& refusal) {
-  // KR_ALL_ARGS is the largest unsigned number.
-  const bool knows_all =
-      static_cast<uint32_t>(kernel.num_args) >= static_cast<uint32_t>(call.num_args);
-  return (kernel.dtypes == 0 && knows_all) ||
+  return kernel.TakesEveryCall(call.num_args) ||
          AcceptsInDetail(kernel, table, call, args, results, refusal);
 }
 

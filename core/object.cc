@@ -24,7 +24,7 @@ bool IsSoleOwner([[maybe_unused]] const KrObject* object) {
 #endif
 }
 
-void DropWeak(ThreadState& thread, KrObject* object) {
+inline void DropWeak(ThreadState& thread, KrObject* object) {
   if (__atomic_load_n(&object->weak, __ATOMIC_ACQUIRE) != 1 &&
       __atomic_sub_fetch(&object->weak, 1, __ATOMIC_ACQ_REL) != 0) {
     return;
@@ -38,7 +38,7 @@ void DropWeak(ThreadState& thread, KrObject* object) {
   }
 }
 
-void DestroyNow(ThreadState& thread, KrObject* object) {
+inline void DestroyNow(ThreadState& thread, KrObject* object) {
   if (object->type->destroy != nullptr) object->type->destroy(object);
   DropWeak(thread, object);
 }
@@ -53,7 +53,7 @@ void DestroyNow(ThreadState& thread, KrObject* object) {
 }
 
 // Deep in a chain of destructors, leaves the object to the outermost one.
-void Destroy(KrObject* object) {
+[[gnu::noinline]] void Destroy(KrObject* object) {
   ThreadState& thread = ThisThread();
   if (thread.destroy_depth >= kMaxDestroyDepth && Defer(thread, object)) [[unlikely]] {
     return;
@@ -66,6 +66,13 @@ void Destroy(KrObject* object) {
     DestroyNow(thread, next);
   }
   --thread.destroy_depth;
+}
+
+// Drops a strong reference, and says whether it was the last.
+inline bool DropStrong(KrObject* object) {
+  if (!IsSoleOwner(object)) return __atomic_sub_fetch(&object->strong, 1, __ATOMIC_ACQ_REL) == 0;
+  __atomic_store_n(&object->strong, 0, __ATOMIC_RELAXED);
+  return true;
 }
 
 }  // namespace
@@ -85,13 +92,22 @@ KrObject* NewObject(const KrObjectType* type, uint64_t payload_bytes) {
 }
 
 void Release(KrObject* object) {
-  if (object == nullptr) return;
-  if (IsSoleOwner(object)) {
-    __atomic_store_n(&object->strong, 0, __ATOMIC_RELAXED);
-  } else if (__atomic_sub_fetch(&object->strong, 1, __ATOMIC_ACQ_REL) != 0) {
+  if (object == nullptr || !DropStrong(object)) return;
+  // Most deaths are of a plain tensor and its storage, which can start no chain of destructors.
+  ThreadState* thread = current_thread;
+  if (thread == nullptr || object->type != &kTensorType ||
+      !Impl(reinterpret_cast<KrTensor*>(object)).HoldsOnlyItsStorage()) {
+    Destroy(object);
     return;
   }
-  Destroy(object);
+  KrStorage* storage = reinterpret_cast<KrTensor*>(object)->storage;
+  DropWeak(*thread, object);
+  if (storage == nullptr || !DropStrong(&storage->object)) return;
+  if (Impl(storage).attachments.ever_set()) {
+    Destroy(&storage->object);
+  } else {
+    DestroyNow(*thread, &storage->object);
+  }
 }
 
 void WeakRetain(KrObject* object) { __atomic_fetch_add(&object->weak, 1, __ATOMIC_RELAXED); }

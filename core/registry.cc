@@ -84,6 +84,31 @@ void AddHandlers(const KernelList& kernels, DispatchTable& table) {
   }
 }
 
+void FindDirectKernel(DispatchTable& table) {
+  const Schema& schema = *table.schema;
+  const KrDevice* host = HostDevice();
+  if (host == nullptr || table.expands || schema.device_arg >= 0 ||
+      (schema.tags & (KR_OP_MUTATES | KR_OP_DYNAMIC_SHAPE | KR_OP_FACTORY)) != 0) {
+    return;
+  }
+  if ((schema.tags & KR_OP_VIEW) != 0) {
+    if (table.rule != nullptr) table.direct_device = host;
+    return;
+  }
+  const std::vector<const Kernel*>& kernels = table.device_kernels[Impl(host).kind->slot];
+  if (kernels.empty() ||
+      (table.rule != nullptr ? !schema.returns_one_tensor : schema.num_results > 0)) {
+    return;
+  }
+  const Kernel& kernel = *kernels.front();
+  const bool takes_operands = table.rule == nullptr || kernel.Has(KR_KERNEL_RAW_OPERANDS);
+  if (takes_operands && kernel.TakesEveryCall(schema.num_args) &&
+      !kernel.Has(KR_KERNEL_CONTIGUOUS | KR_KERNEL_MAKES_RESULTS)) {
+    table.direct_device = host;
+    table.direct_kernel = &kernel;
+  }
+}
+
 std::unique_ptr<DispatchTable> BuildTable(const KrOp* op) {
   auto table = std::make_unique<DispatchTable>();
   table->op = op;
@@ -115,6 +140,7 @@ std::unique_ptr<DispatchTable> BuildTable(const KrOp* op) {
   const bool service = (op->schema->tags & KR_OP_SERVICE) != 0;
   if (service) table->handled_keys = 0;
   table->expands = table->decomposition != nullptr && (service || table->rule == nullptr);
+  FindDirectKernel(*table);
   return table;
 }
 

@@ -25,6 +25,9 @@ struct Kernel : KrKernelDef {
   }
 
   bool Has(uint32_t flag) const { return (flags & flag) != 0; }
+  bool TakesEveryCall(int32_t schema_args) const {
+    return dtypes == 0 && (num_args == KR_ALL_ARGS || num_args >= schema_args);
+  }
 
   const std::string target_name;
   const char* plugin = nullptr;
@@ -41,6 +44,10 @@ struct DispatchTable {
   const Kernel* generic_kernel = nullptr;  // The newest for every device.
   // By device slot: its own kernels, then those for every device, each newest first.
   std::vector<std::vector<const Kernel*>> device_kernels;
+  // The host device, if calls there can take the short way: the rule, one allocation, and then
+  // `direct_kernel`, with nothing to adapt and nothing to choose. A view has no kernel.
+  const KrDevice* direct_device = nullptr;
+  const Kernel* direct_kernel = nullptr;
   const KeyOrder* key_order = nullptr;
   const Kernel* handlers[kMaxKeys] = {};
 };

@@ -28,15 +28,12 @@ void CheckWritable(const Schema& schema, const KrValue* args) {
   }
 }
 
-void RunRule(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results) {
-  if (table.rule == nullptr) [[unlikely]] {
-    Fail(KR_ERROR_NOT_IMPLEMENTED, "the operator has no shape rule");
-  }
-  RunKernel(*table.rule, call, args, results);
-  for (int i = 0; i < call.num_results; ++i) {
-    const KrParam& param = table.schema->results[i];
-    if (param.type == KR_TYPE_TENSOR && ((param.tags >> (results[i].tag & 31)) & 1) == 0)
-        [[unlikely]] {
+void FailWithoutRule() { Fail(KR_ERROR_NOT_IMPLEMENTED, "the operator has no shape rule"); }
+
+void CheckRuleResults(const Schema& schema, const KrValue* results) {
+  for (int i = 0; i < schema.num_results; ++i) {
+    const KrParam& param = schema.results[i];
+    if (param.type == KR_TYPE_TENSOR && ((param.tags >> (results[i].tag & 31)) & 1) == 0) {
       Fail(KR_ERROR_TYPE, "the shape rule gave no ", PrintType(param.type, param.flags),
            " for result ", i);
     }

@@ -31,8 +31,18 @@ inline void RunKernel(const Kernel& kernel, KrCall& call, const KrValue* args, K
 // Fails if the operator writes to a tensor that is read-only or overlaps itself.
 void CheckWritable(const Schema& schema, const KrValue* args);
 
+[[noreturn]] void FailWithoutRule();
+void CheckRuleResults(const Schema& schema, const KrValue* results);
+
 // Leaves every result that the schema calls a tensor set.
-void RunRule(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results);
+inline void RunRule(const DispatchTable& table, HostCall& call, const KrValue* args,
+                    KrValue* results) {
+  if (table.rule == nullptr) FailWithoutRule();
+  RunKernel(*table.rule, call, args, results);
+  if (!table.schema->returns_one_tensor || results[0].tag != KR_TENSOR) {
+    CheckRuleResults(*table.schema, results);
+  }
+}
 
 KrSize UnknownSize(const KrCall& call, KrSize min, KrSize max);
 

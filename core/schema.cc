@@ -274,6 +274,8 @@ Schema::Schema(SchemaSpec parsed, uint64_t given_tags)
   }
   args = params.data();
   results = params.data() + num_args;
+  returns_one_tensor =
+      num_results == 1 && results[0].type == KR_TYPE_TENSOR && results[0].tags == Bits(KR_TENSOR);
 }
 
 }  // namespace keyrail::core

@@ -42,7 +42,8 @@ struct Schema : KrSchema {
   const std::string printed;
   std::vector<KrParam> params;  // Arguments, then results.
   uint32_t mutated_args = 0;    // One bit each.
-  int device_arg = -1;          // The one that decides, with KR_OP_DEVICE_ARGUMENT.
+  bool returns_one_tensor = false;
+  int device_arg = -1;  // The one that decides, with KR_OP_DEVICE_ARGUMENT.
 };
 
 }  // namespace keyrail::core

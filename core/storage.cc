@@ -91,13 +91,6 @@ void CopyThrough(const KrDevice* device, KrStorage* to, uint64_t to_offset, KrSt
 
 const KrObjectType kStorageType = {sizeof(KrObjectType), "storage", DestroyStorage, VisitStorage};
 
-Storage NewDatalessStorage(const KrDevice* device, KrSize nbytes) {
-  void* memory = ThisThread().storages.Take(sizeof(StorageImpl));
-  RetainSize(nbytes);
-  return Storage::Adopt(new (memory) StorageImpl(
-      {ObjectHead(&kStorageType), nullptr, device, nbytes, 0, 0, KR_STORAGE_NO_DATA, 0}));
-}
-
 Storage NewStorage(const KrDevice* device, KrSize nbytes, uint32_t flags) {
   if (device == nullptr) Fail(KR_ERROR_DEVICE, "no device is loaded");
   if (Known(Size(nbytes) < 0)) Fail(KR_ERROR_VALUE, "a storage cannot have ", nbytes, " bytes");

@@ -7,7 +7,9 @@
 
 #include "core/allocator.h"
 #include "core/attachments.h"
+#include "core/object.h"
 #include "core/stream.h"
+#include "core/thread_state.h"
 #include "keyrail/sdk/size.h"
 
 namespace keyrail::core {
@@ -25,7 +27,8 @@ struct MemoryOwner {
 };
 
 struct StorageImpl : KrStorage {
-  explicit StorageImpl(const KrStorage& fields) : KrStorage(fields) {}
+  StorageImpl(const KrDevice* where, KrSize size)
+      : KrStorage{ObjectHead(&kStorageType), nullptr, where, size, 0, 0, KR_STORAGE_NO_DATA, 0} {}
 
   MemoryOwner owner;
   std::atomic<int32_t> pins = 0;
@@ -43,7 +46,11 @@ inline void ReleaseSize(KrSize size) {
   if (kr_size_is_symbolic(size)) api->release(kr_size_symbol(size)->owner);
 }
 
-Storage NewDatalessStorage(const KrDevice* device, KrSize nbytes);
+inline Storage NewDatalessStorage(const KrDevice* device, KrSize nbytes) {
+  void* memory = ThisThread().storages.Take(sizeof(StorageImpl));
+  RetainSize(nbytes);
+  return Storage::Adopt(new (memory) StorageImpl(device, nbytes));
+}
 Storage NewStorage(const KrDevice* device, KrSize nbytes, uint32_t flags = 0);
 Storage NewTwinStorage(const KrStorage& original);
 

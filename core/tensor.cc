@@ -1,6 +1,7 @@
 #include "core/tensor.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <memory>
 
 #include "core/object.h"
@@ -28,60 +29,70 @@ struct Extent {
        " is too large: its size in bytes overflows");
 }
 
-bool HasSymbols(const KrLayout& layout) {
-  const auto any = [&](const KrSize* sizes) {
-    return sizes != nullptr && std::any_of(sizes, sizes + layout.ndim, kr_size_is_symbolic);
-  };
-  return any(layout.shape) || any(layout.strides) || kr_size_is_symbolic(layout.offset);
-}
+// Every byte count that can be derived from a valid layout fits in 62 bits, so the rest of the
+// runtime needs no overflow checks.
+constexpr int64_t kMaxBytes = -(KR_SIZE_MIN + 1);
 
-[[gnu::noinline]] Extent MeasureSymbolic(const KrLayout& layout, KrSize* shape, KrSize* strides) {
-  if (!HasSymbols(layout)) FailTooLarge(layout);
+// Validates any layout, symbolic or empty ones too, and copies its shape and strides.
+Extent Measure(const KrLayout& layout, KrSize* shape, KrSize* strides) try {
+  const int64_t limit = kMaxBytes / ItemSize(layout.dtype);
+  bool symbolic = false;
+  const auto checked = [&](Size size) {
+    symbolic |= size.is_symbolic();
+    if (!size.is_symbolic() && std::abs(size.raw()) > limit) FailTooLarge(layout);
+    return size;
+  };
+  checked(layout.offset);
   Size numel = 1;
   Size dense = 1;
   Size lowest = 0;
   Size highest = 0;
+  bool contiguous = true;
   for (int i = layout.ndim - 1; i >= 0; --i) {
-    const Size size = shape[i] = layout.shape[i];
+    const Size size = checked(shape[i] = layout.shape[i]);
+    const Size stride =
+        checked(strides[i] = layout.strides != nullptr ? layout.strides[i] : dense.raw());
     if (!Require(size >= 0)) FailTooLarge(layout);
-    const Size stride = strides[i] = layout.strides != nullptr ? layout.strides[i] : dense.raw();
-    (Known(stride < 0) ? lowest : highest) += (size - 1) * stride;
+    contiguous &= size.raw() == 1 || stride.raw() == dense.raw();
+    (Known(stride < 0) ? lowest : highest) += Max(size - 1, 0) * stride;
     numel *= size;
-    dense *= Max(size, 1);
+    dense = checked(dense * Max(size, 1));
   }
+  checked(highest - lowest + 1);
   if (layout.strides == nullptr) highest = numel - 1;
-  return {numel.raw(), lowest.raw(), highest.raw(), KR_TENSOR_SYMBOLIC};
+  if (symbolic) return {numel.raw(), lowest.raw(), highest.raw(), KR_TENSOR_SYMBOLIC};
+  if (numel.raw() == 0) return {0, 0, -1, KR_TENSOR_CONTIGUOUS};
+  return {numel.raw(), lowest.raw(), highest.raw(),
+          contiguous ? uint32_t{KR_TENSOR_CONTIGUOUS} : 0};
+} catch (const Error& error) {
+  if (error.code() == KR_ERROR_VALUE) FailTooLarge(layout);
+  throw;
 }
 
-// Validates a layout, and copies its shape and strides. Every byte count that can be derived from
-// a layout that passes fits in 62 bits, so the rest of the runtime needs no overflow checks.
-[[gnu::always_inline]] inline Extent Measure(const KrLayout& layout, KrSize* shape,
-                                             KrSize* strides) {
-  // Item sizes are powers of two.
-  const int64_t limit = -(KR_SIZE_MIN + 1) >> __builtin_ctz(ItemSize(layout.dtype));
+// The same for the everyday layout, which has elements, no symbols, and numbers so far from the
+// limits that little needs checking. False for any other.
+[[gnu::always_inline]] inline bool MeasureEveryday(const KrLayout& layout, KrSize* shape,
+                                                   KrSize* strides, Extent& extent) {
+  constexpr int kBits = 48;
   int64_t dense = 1;
-  int64_t reach[2] = {0, 0};  // Forwards and backwards.
-  bool empty = false;
-  bool contiguous = true;
-  bool unusual = layout.offset < -limit || layout.offset > limit;
-  for (int i = layout.ndim - 1; i >= 0 && !unusual; --i) {
+  int64_t lowest = 0;
+  int64_t highest = 0;
+  int64_t gaps = 0;
+  for (int64_t i = layout.ndim - 1; i >= 0; --i) {
     const int64_t size = shape[i] = layout.shape[i];
     const int64_t stride = strides[i] = layout.strides != nullptr ? layout.strides[i] : dense;
-    unusual = size < 0 || stride < -limit || stride > limit;
-    empty |= size == 0;
-    if (size <= 1) continue;
-    contiguous &= stride == dense;
-    int64_t step = 0;
-    int64_t& total = reach[stride < 0 ? 1 : 0];
-    unusual |= __builtin_mul_overflow(dense, size, &dense) ||
-               __builtin_mul_overflow(size - 1, stride, &step) ||
-               __builtin_add_overflow(total, step, &total);
+    int64_t reach = 0;
+    if (size <= 0 || __builtin_mul_overflow(size, stride, &reach) ||
+        static_cast<uint64_t>(reach >> kBits) + 1 > 1) {
+      return false;
+    }
+    if (size == 1) continue;
+    (stride < 0 ? lowest : highest) += reach - stride;
+    gaps |= stride ^ dense;
+    if (__builtin_mul_overflow(dense, size, &dense)) return false;
   }
-  if (unusual || dense > limit || reach[0] >= limit || reach[1] <= reach[0] - limit) [[unlikely]] {
-    return MeasureSymbolic(layout, shape, strides);
-  }
-  if (empty) return {0, 0, -1, KR_TENSOR_CONTIGUOUS};
-  return {dense, reach[1], reach[0], contiguous ? uint32_t{KR_TENSOR_CONTIGUOUS} : 0};
+  extent = {dense, lowest, highest, gaps == 0 ? uint32_t{KR_TENSOR_CONTIGUOUS} : 0};
+  return (dense | layout.offset) >> kBits == 0;
 }
 
 template <typename Visit>
@@ -104,47 +115,66 @@ void VisitTensor(KrObject* self, KrVisitor visitor, void* context) {
   Attachments::Of(self).Visit(visitor, context);
 }
 
-// A tensor with its layout set and no storage yet.
-[[gnu::always_inline]] inline Tensor StartTensor(const KrLayout& layout, Extent& extent) {
-  const int ndim = layout.ndim;
-  if (ndim < 0 || ndim > KR_MAX_RANK) [[unlikely]] {
-    Fail(KR_ERROR_VALUE, "a tensor has 0 to 64 dimensions, not ", ndim);
-  }
-  if (!IsDType(layout.dtype)) [[unlikely]] {
-    Fail(KR_ERROR_TYPE, "there is no dtype number ", layout.dtype);
-  }
-  auto* impl = new (ThisThread().tensors.Take(sizeof(TensorImpl))) TensorImpl;
-  impl->object = ObjectHead(&kTensorType);
-  impl->layout = {ndim, layout.dtype, impl->inline_sizes, nullptr, layout.offset};
-  impl->storage = nullptr;
-  impl->keys = 0;
-  impl->flags = 0;
-  impl->itemsize = ItemSize(layout.dtype);
-  impl->binding = nullptr;
-  Tensor tensor = Tensor::Adopt(impl);
-
-  KrSize* shape =
-      ndim <= TensorImpl::kInlineRank ? impl->inline_sizes : new KrSize[size_t{2} * ndim];
-  impl->layout.shape = shape;
-  impl->layout.strides = shape + ndim;
-  extent = Measure(layout, shape, shape + ndim);
-  impl->numel = extent.numel;
-  impl->flags = extent.flags;
-  impl->dl.ndim = ndim;
-  impl->dl.dtype = ToDLDataType(layout.dtype);
-  if ((extent.flags & KR_TENSOR_SYMBOLIC) != 0) [[unlikely]] {
-    ForEachSize(*impl, RetainSize);
-    impl->dl.shape = impl->dl.strides = nullptr;
-    impl->dl.byte_offset = 0;
-  } else {
-    impl->dl.shape = shape;
-    impl->dl.strides = shape + ndim;
-    impl->dl.byte_offset = layout.offset * impl->itemsize;
-  }
+[[gnu::always_inline]] inline TensorImpl* NewBlankTensor() {
+  auto* tensor = new (ThisThread().tensors.Take(sizeof(TensorImpl))) TensorImpl;
+  tensor->object = ObjectHead(&kTensorType);
+  tensor->layout.shape = tensor->inline_sizes;
+  tensor->storage = nullptr;
+  tensor->keys = 0;
+  tensor->flags = 0;
+  tensor->binding = nullptr;
   return tensor;
 }
 
-void Bind(KrTensor& tensor, KrStorage* owned) {
+// `sizes` holds the shape, then the strides.
+[[gnu::always_inline]] inline void SetLayout(KrTensor& tensor, const KrLayout& layout,
+                                             KrSize* sizes, const Extent& extent) {
+  const int ndim = layout.ndim;
+  const KrDType dtype = layout.dtype;
+  const KrSize offset = layout.offset;
+  const DTypeInfo& info = kDTypes[dtype];
+  tensor.layout = {ndim, dtype, sizes, sizes + ndim, offset};
+  tensor.numel = extent.numel;
+  tensor.flags = extent.flags;
+  tensor.itemsize = info.itemsize;
+  tensor.dl.ndim = ndim;
+  tensor.dl.dtype = ToDLDataType(dtype);
+  tensor.dl.shape = sizes;
+  tensor.dl.strides = sizes + ndim;
+  tensor.dl.byte_offset = static_cast<uint64_t>(offset) * info.itemsize;
+}
+
+// Gives a blank tensor the layout if it is an everyday one.
+[[gnu::always_inline]] inline bool SetEverydayLayout(TensorImpl& tensor, const KrLayout& layout,
+                                                     Extent& extent) {
+  KrSize* sizes = tensor.inline_sizes;
+  if (static_cast<uint32_t>(layout.ndim) > TensorImpl::kInlineRank || !IsDType(layout.dtype) ||
+      !MeasureEveryday(layout, sizes, sizes + layout.ndim, extent)) [[unlikely]] {
+    return false;
+  }
+  SetLayout(tensor, layout, sizes, extent);
+  return true;
+}
+
+Extent SetAnyLayout(TensorImpl& tensor, const KrLayout& layout) {
+  const int ndim = layout.ndim;
+  if (ndim < 0 || ndim > KR_MAX_RANK)
+    Fail(KR_ERROR_VALUE, "a tensor has 0 to 64 dimensions, not ", ndim);
+  if (!IsDType(layout.dtype)) Fail(KR_ERROR_TYPE, "there is no dtype number ", layout.dtype);
+  KrSize* sizes =
+      ndim <= TensorImpl::kInlineRank ? tensor.inline_sizes : new KrSize[size_t{2} * ndim];
+  tensor.layout.shape = sizes;
+  const Extent extent = Measure(layout, sizes, sizes + ndim);
+  SetLayout(tensor, layout, sizes, extent);
+  if ((extent.flags & KR_TENSOR_SYMBOLIC) != 0) {
+    ForEachSize(tensor, RetainSize);
+    tensor.dl.shape = tensor.dl.strides = nullptr;
+    tensor.dl.byte_offset = 0;
+  }
+  return extent;
+}
+
+inline void Bind(KrTensor& tensor, KrStorage* owned) {
   tensor.storage = owned;
   tensor.device = owned->device;
   tensor.dl.data = owned->data;
@@ -155,6 +185,33 @@ void Bind(KrTensor& tensor, KrStorage* owned) {
   Fail(KR_ERROR_VALUE, "a view of shape ", ShapeOf(view), ", strides ", StridesOf(view),
        " and offset ", Size(view->layout.offset), " reaches outside its storage of ",
        Size(storage.nbytes) / view->itemsize, " elements");
+}
+
+// Returns the size of a storage that just holds it.
+[[gnu::noinline]] KrSize SetAnyLayoutOfNew(TensorImpl& tensor, const KrLayout& layout) {
+  const Extent extent = SetAnyLayout(tensor, layout);
+  if (Known(Size(layout.offset) + extent.lowest < 0)) {
+    Fail(KR_ERROR_VALUE, "strides ", StridesOf(&tensor), " reach back before offset ",
+         Size(layout.offset));
+  }
+  return ((Size(layout.offset) + extent.highest + 1) * tensor.itemsize).raw();
+}
+
+inline bool IsInside(const KrTensor& view, const Extent& extent, const KrStorage& storage) {
+  const int64_t offset = view.layout.offset;
+  return offset + extent.lowest >= 0 &&
+         (extent.numel == 0 || (offset + extent.highest + 1) * view.itemsize <= storage.nbytes);
+}
+
+[[gnu::noinline]] void SetAnyLayoutOfView(TensorImpl& view, const KrLayout& layout,
+                                          const KrStorage& storage) {
+  const Extent extent = SetAnyLayout(view, layout);
+  if ((view.flags & KR_TENSOR_SYMBOLIC) == 0 && !kr_size_is_symbolic(storage.nbytes)) {
+    if (!IsInside(view, extent, storage)) FailOutside(&view, storage);
+  } else if ((storage.flags & KR_STORAGE_NO_DATA) == 0) {
+    Fail(KR_ERROR_DATA_DEPENDENT, "a tensor with data cannot have symbolic sizes");
+  }
+  // The rules of views keep symbolic layouts in bounds; proving it again would only add guards.
 }
 
 }  // namespace
@@ -174,31 +231,27 @@ Tensor MakeTensor(const KrDevice* device, const KrLayout& layout, uint32_t stora
   if (device == nullptr) [[unlikely]] {
     Fail(KR_ERROR_DEVICE, "no device is loaded");
   }
+  Tensor tensor = Tensor::Adopt(NewBlankTensor());
+  TensorImpl& impl = Impl(tensor.get());
   Extent extent;
-  Tensor tensor = StartTensor(layout, extent);
-  const Size nbytes = (Size(layout.offset) + extent.highest + 1) * tensor->itemsize;
-  Bind(*tensor.get(), NewDatalessStorage(device, nbytes.raw()).Release());
-  if (Known(Size(layout.offset) + extent.lowest < 0)) FailOutside(tensor.get(), *tensor->storage);
-  if ((storage_flags & KR_STORAGE_NO_DATA) == 0) AllocateResult(tensor.get());
+  const KrSize nbytes = SetEverydayLayout(impl, layout, extent) && extent.lowest == 0
+                            ? (impl.layout.offset + extent.highest + 1) * impl.itemsize
+                            : SetAnyLayoutOfNew(impl, layout);
+  Bind(impl, NewDatalessStorage(device, nbytes).Release());
+  if ((storage_flags & KR_STORAGE_NO_DATA) == 0) AllocateResult(&impl);
   return tensor;
 }
 
 Tensor MakeView(KrStorage* storage, const KrLayout& layout, uint32_t flags) {
+  Tensor view = Tensor::Adopt(NewBlankTensor());
+  TensorImpl& impl = Impl(view.get());
   Extent extent;
-  Tensor view = StartTensor(layout, extent);
-  if ((view->flags & KR_TENSOR_SYMBOLIC) != 0 || kr_size_is_symbolic(storage->nbytes))
-      [[unlikely]] {
-    // The rules of views keep symbolic layouts in bounds; proving it again would only add guards.
-    if ((storage->flags & KR_STORAGE_NO_DATA) == 0) {
-      Fail(KR_ERROR_DATA_DEPENDENT, "a tensor with data cannot have symbolic sizes");
-    }
-  } else if (layout.offset + extent.lowest < 0 ||
-             (extent.numel > 0 && (layout.offset + extent.highest + 1) * view->itemsize >
-                                      storage->nbytes)) [[unlikely]] {
-    FailOutside(view.get(), *storage);
+  if (!SetEverydayLayout(impl, layout, extent) || !IsInside(impl, extent, *storage)) [[unlikely]] {
+    SetAnyLayoutOfView(impl, layout, *storage);
   }
-  view->flags |= flags & KR_TENSOR_READ_ONLY;
-  Bind(*view.get(), Storage::Share(storage).Release());
+  impl.flags |= flags & KR_TENSOR_READ_ONLY;
+  kr_retain(&storage->object);
+  Bind(impl, storage);
   return view;
 }
 

@@ -12,6 +12,11 @@ extern const KrObjectType kTensorType;
 struct TensorImpl : KrTensor {
   static constexpr int kInlineRank = 6;
 
+  bool HoldsOnlyItsStorage() const {
+    return !attachments.ever_set() && (flags & KR_TENSOR_SYMBOLIC) == 0 &&
+           layout.shape == inline_sizes;
+  }
+
   Attachments attachments;
   KrSize inline_sizes[2 * kInlineRank];  // The shape, then the strides, unless the rank is higher.
 };

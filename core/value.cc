@@ -14,6 +14,19 @@ KrObject* HeldObject(const KrValue& value) {
   return IsSymbolic(value) ? value.as.sym->owner : nullptr;
 }
 
+[[gnu::noinline]] void DropOther(KrValue old) {
+  if (KrObject* held = HeldObject(old)) {
+    Release(held);
+  } else if (HasItems(old)) {
+    for (KrValue item : ItemsOf(old)) DropValue(&item);
+    delete[] old.as.items;
+  } else if (old.tag == KR_STRING) {
+    delete[] old.as.chars;
+  } else if (old.tag == KR_COMPLEX) {
+    delete[] old.as.parts;
+  }
+}
+
 }  // namespace
 
 KrValue NewList(uint32_t count) { return kr_list(new KrValue[count](), count); }
@@ -42,16 +55,7 @@ KrValue CopyValue(const KrValue& value) {
 
 void DropValue(KrValue* value) {
   const KrValue old = std::exchange(*value, kr_none());
-  if (KrObject* held = HeldObject(old)) {
-    Release(held);
-  } else if (HasItems(old)) {
-    for (KrValue item : ItemsOf(old)) DropValue(&item);
-    delete[] old.as.items;
-  } else if (old.tag == KR_STRING) {
-    delete[] old.as.chars;
-  } else if (old.tag == KR_COMPLEX) {
-    delete[] old.as.parts;
-  }
+  old.tag == KR_TENSOR ? Release(old.as.object) : DropOther(old);
 }
 
 void VisitValue(const KrValue& value, KrVisitor visitor, void* context) {

@@ -65,6 +65,10 @@ KrDType PromoteWithNumber(KrDType dtype, const KrValue& number) {
 
 KrDType ResultType(std::span<const KrValue> operands) {
   KrDType dtype = KR_DTYPE_NONE;
+  // Floats go first: float16 holds both int8 and uint8, but not the int16 that they promote to.
+  ForEachTensor(operands, [&](const KrTensor* tensor) {
+    if (IsInexact(DTypeOf(tensor))) dtype = Promote(dtype, DTypeOf(tensor));
+  });
   ForEachTensor(operands, [&](const KrTensor* tensor) { dtype = Promote(dtype, DTypeOf(tensor)); });
   for (const KrValue& operand : operands) {
     if (operand.tag != KR_TENSOR && operand.tag != KR_LIST && operand.tag != KR_NONE) {

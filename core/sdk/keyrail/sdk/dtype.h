@@ -52,9 +52,9 @@ constexpr DLDataType ToDLDataType(KrDType dtype) {
 
 // KR_DTYPE_NONE if there is no such dtype.
 constexpr KrDType FromDLDataType(DLDataType type) {
-  for (KrDType dtype = 1; dtype < kNumDTypes; ++dtype) {
-    const DLDataType candidate = ToDLDataType(dtype);
-    if (candidate.code == type.code && candidate.bits == type.bits && type.lanes == 1) return dtype;
+  // From the widest down, since floats are the commonest.
+  for (KrDType dtype = kNumDTypes - 1; dtype > 0 && type.lanes == 1; --dtype) {
+    if (kDTypes[dtype].dl_code == type.code && ItemSize(dtype) * 8 == type.bits) return dtype;
   }
   return KR_DTYPE_NONE;
 }

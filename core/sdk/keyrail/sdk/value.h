@@ -86,13 +86,25 @@ inline KrTensor* TensorOf(const KrValue& value) {
   return value.tag == KR_TENSOR ? value.as.tensor : nullptr;
 }
 
+namespace internal {
+
+template <typename Visit>
+[[gnu::noinline]] void ForEachTensorInList(const KrValue& list, Visit& visit) {
+  for (const KrValue& item : ItemsOf(list)) {
+    if (item.tag == KR_TENSOR) visit(item.as.tensor);
+    if (item.tag == KR_LIST) ForEachTensorInList(item, visit);
+  }
+}
+
+}  // namespace internal
+
 // Calls `visit(KrTensor*)` on a tensor, or on each one in a list.
 template <typename Visit>
-void ForEachTensor(const KrValue& value, Visit&& visit) {
+inline void ForEachTensor(const KrValue& value, Visit&& visit) {
   if (value.tag == KR_TENSOR) {
     visit(value.as.tensor);
   } else if (value.tag == KR_LIST) {
-    for (const KrValue& item : ItemsOf(value)) ForEachTensor(item, visit);
+    internal::ForEachTensorInList(value, visit);
   }
 }
 

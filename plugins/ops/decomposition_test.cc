@@ -1,0 +1,89 @@
+// The CPU has its own kernel for most operators that can be decomposed. Other devices rely on the
+// decompositions, so they have to agree with it.
+
+#include <set>
+
+#include "core/testing/host.h"
+
+namespace keyrail::test {
+namespace {
+
+// Values of both signs, between -4 and 4.
+Tensor Wave(const SizeVector& shape, KrDType dtype) {
+  const Tensor phase = Op("multiply")(Sequence(shape, KR_DTYPE_INT64), 37);
+  return Op("cast")(Op("divide")(Op("subtract")(Op("bitwise_and")(phase, 63), 32), 8),
+                    kr_dtype(dtype));
+}
+
+class Decompositions : public testing::TestWithParam<KrDType> {
+ protected:
+  template <typename... Args>
+  void Compare(const char* name, const Args&... given) {
+    SCOPED_TRACE(name);
+    compared_.insert(name);
+    const KrOp* op = Op(name).get();
+    std::vector<KrValue> args = {Borrow(given)...};
+    while (std::ssize(args) < op->schema->num_args) {
+      args.push_back(op->schema->args[args.size()].default_value);
+    }
+    Value result;
+    Check(api->decompose(op, args.data(), result.Out()));
+    const Tensor decomposed = result.TakeTensor();
+    const Tensor direct = Op(name)(given...);
+    EXPECT_EQ(DTypeOf(decomposed.get()), DTypeOf(direct.get()));
+    EXPECT_EQ(Numbers(ShapeOf(decomposed.get())), Numbers(ShapeOf(direct.get())));
+    const int width = ItemSize(DTypeOf(direct.get()));
+    const double tolerance = width == 2 ? 0.07 : (width == 4 ? 1e-5 : 1e-12);
+    EXPECT_THAT(Elements(decomposed),
+                testing::Pointwise(testing::NanSensitiveDoubleNear(tolerance), Elements(direct)));
+  }
+
+  std::set<std::string> compared_;
+};
+
+TEST_P(Decompositions, AgreeWithTheCpu) {
+  const KrDType dtype = GetParam();
+  for (const int64_t rows : {3, 0}) {
+    const Tensor x = Wave({2, rows, 5}, dtype);
+    const Tensor row = Wave({5}, dtype);
+    for (const char* name : {"relu", "sigmoid", "silu", "gelu", "isnan", "softmax", "log_softmax",
+                             "layer_norm", "mean", "all", "any", "tril", "triu"}) {
+      Compare(name, x);
+    }
+    Compare("gelu", x, "tanh");
+    Compare("softmax", x, 1);
+    Compare("mean", x, Borrow({kr_int(0), kr_int(-1)}), true);
+    Compare("layer_norm", x, row, row, 0.5);
+    Compare("linear", x, Wave({4, 5}, dtype), Wave({4}, dtype));
+
+    const char* attention = "scaled_dot_product_attention";
+    const Tensor keys = Wave({4, 5}, dtype);
+    const Tensor values = Wave({2, 4, 3}, dtype);
+    const Tensor first_row_blind = Op("greater")(Sequence({rows, 4}), 5);
+    Compare(attention, x, keys, values);
+    Compare(attention, keys, x, x);
+    Compare(attention, x, keys, values, kr_none(), 0.0, true, 0.3);
+    Compare(attention, x, keys, values, first_row_blind);
+    Compare(attention, x, keys, values, Wave({4}, KR_DTYPE_FLOAT32));
+  }
+
+  Value ops;
+  Check(api->op_list(ops.Out()));
+  for (const KrValue& op : ItemsOf(*ops)) {
+    Value kernels;
+    Check(api->op_kernels(op.as.op, kernels.Out()));
+    std::set<int64_t> roles;
+    for (const KrValue& kernel : ItemsOf(*kernels)) roles.insert(kernel.as.items[0].as.i);
+    if (roles.contains(KR_ROLE_RULE) && roles.contains(KR_ROLE_DECOMPOSITION)) {
+      EXPECT_THAT(compared_, testing::Contains(op.as.op->name));
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Decompositions,
+                         testing::Values(KR_DTYPE_FLOAT64, KR_DTYPE_FLOAT32, KR_DTYPE_FLOAT16,
+                                         KR_DTYPE_INT16),
+                         [](const auto& each) { return DTypeName(each.param); });
+
+}  // namespace
+}  // namespace keyrail::test
