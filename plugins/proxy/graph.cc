@@ -20,9 +20,10 @@ void Graph::PlanLifetimes() {
     std::ranges::copy(dying, last_uses.begin());
     node->last_uses = last_uses;
   }
-  // Only a call that failed, or that needed no node, can have captured such a tensor.
+  // A call that failed may have captured a tensor that neither a node nor a guard needs.
   for (Source& source : sources) {
-    if (!needed[source.value] && source.same_as == kNobody) source.tensor = nullptr;
+    const bool has_guards = source.uses_offset || source.same_as != kNobody;
+    if (!needed[source.value] && !has_guards) source.tensor = nullptr;
   }
 }
 

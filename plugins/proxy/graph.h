@@ -92,8 +92,9 @@ struct Source {
   // An earlier source that was this very tensor, and stands for it in every node.
   int32_t same_as = kNobody;
   bool written = false;
-  bool relaid = false;  // By an in-place view operator.
-  bool uses_offset = false;
+  bool relaid = false;       // By an in-place view operator.
+  bool uses_offset = false;  // Then it also needs a storage of at least `storage_bytes`.
+  KrSize storage_bytes = 0;
   Placement placement;  // Kept only if the graph depends on it.
 };
 

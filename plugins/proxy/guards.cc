@@ -30,6 +30,9 @@ std::string StridesGuard(const Source& source, const ValueInfo& info) {
 std::string OffsetGuard(const Source& source, const ValueInfo& info) {
   return Concat(source.label, ".storage_offset() == ", info.layout.offset);
 }
+std::string StorageGuard(const Source& source) {
+  return Concat("the storage of ", source.label, " has at least ", source.storage_bytes, " bytes");
+}
 std::string WritableGuard(const Source& source) {
   return Concat("not ", source.label, ".readonly");
 }
@@ -71,6 +74,9 @@ void CheckMetadata(const Source& source, const ValueInfo& info, const KrTensor* 
   if (source.uses_offset) {
     if (tensor->layout.offset != info.layout.offset) {
       Violated(OffsetGuard(source, info), "it is ", Size(tensor->layout.offset));
+    }
+    if (Guard(Size(tensor->storage->nbytes) < source.storage_bytes)) {
+      Violated(StorageGuard(source), "it has ", Size(tensor->storage->nbytes));
     }
     // A trace that records this call inherits the assumption.
     if (api->keys_active() != 0) kNoteOffset.Invoke(tensor);
@@ -177,7 +183,10 @@ std::vector<std::string> DescribeGuards(const Graph& graph) {
     lines.push_back(DeviceGuard(source, info));
     lines.push_back(ShapeGuard(source, info));
     if (info.layout.ndim > 0) lines.push_back(StridesGuard(source, info));
-    if (source.uses_offset) lines.push_back(OffsetGuard(source, info));
+    if (source.uses_offset) {
+      lines.push_back(OffsetGuard(source, info));
+      lines.push_back(StorageGuard(source));
+    }
     if (source.written) lines.push_back(WritableGuard(source));
     if (graph.sources.size() == 1) continue;
     if (source.relaid) lines.push_back(DistinctGuard(source));

@@ -45,6 +45,42 @@ bool NamesDevice(std::span<const KrValue> args) {
   return std::ranges::any_of(args, [](const KrValue& arg) { return arg.tag == KR_DEVICE; });
 }
 
+// Whether the call might have succeeded on other data. Fake mode's refusal to read does not count:
+// printing a tensor catches that.
+bool DependsOnData(const Error& error, const KrCall& call, const KrValue* args) {
+  if (error.code() == KR_ERROR_DATA_DEPENDENT) return false;
+  Results unused(call.num_results);
+  KrError* by_rule = api->infer(call.op, args, nullptr, unused.data());
+  return by_rule == nullptr || Error(by_rule).code() != error.code();
+}
+
+// A captured tensor that only the graph still holds was not simply there before the call.
+void RefuseTemporaries(const Graph& graph) {
+  std::vector<bool> returned(graph.sources.size());
+  for (const ValueId output : graph.outputs) {
+    if (graph.values[output].source != kNobody) returned[graph.values[output].source] = true;
+  }
+  for (size_t i = 0; i < graph.sources.size(); ++i) {
+    const Source& source = graph.sources[i];
+    const KrTensor* tensor = source.kind == Source::Kind::kCaptured ? source.tensor.get() : nullptr;
+    if (tensor == nullptr || kr_use_count(&tensor->object) > 1 ||
+        kr_use_count(&tensor->storage->object) > 1) {
+      continue;
+    }
+    if ((tensor->storage->flags & KR_STORAGE_IMPORTED) == 0) {
+      Fail(KR_ERROR_RUNTIME, "the function used ", FormatValue(Borrow(tensor)),
+           ", which no traced call made and nothing holds now: it came from another thread, or "
+           "from Python state that the function replaced; update such state in place");
+    }
+    // Nothing here can tell whether each call would import new memory or the same.
+    if (source.written || returned[i]) {
+      Fail(KR_ERROR_RUNTIME, "the function ", source.written ? "wrote to " : "returned ",
+           FormatValue(Borrow(tensor)),
+           ", whose memory it imported itself; import it outside the function, or use a copy");
+    }
+  }
+}
+
 }  // namespace
 
 Trace::Trace(std::span<const KrValue> hidden_from)
@@ -78,6 +114,7 @@ Source& Trace::AddSource(Source::Kind kind, KrTensor* original, const KrTensor* 
   const auto index = static_cast<int32_t>(g.sources.size());
   Source source{};
   source.kind = kind;
+  source.storage_bytes = original->storage->nbytes;
   source.value = AddValue(original, kNobody, index);
   if (kind != Source::Kind::kInput) {
     source.name = source.label = Concat("c", index - g.num_inputs);
@@ -297,7 +334,15 @@ void Trace::Record(const KrCall& call, const KrValue* args, KrValue* results) {
     });
   }
   lock.unlock();
-  Continue(call, args, results);
+  KrError* failure = api->call(call.op, args, call.num_args, results);
+  if (failure != nullptr) {
+    Error error(failure);
+    if (DependsOnData(error, call, args)) {
+      lock.lock();
+      data_error_ = error.Text();
+    }
+    Throw(error.Release());
+  }
   lock.lock();
   AddNode(call.op, terms, results);
 }
@@ -360,19 +405,15 @@ void Trace::Detach() {
 Object Trace::Finish() {
   const std::lock_guard lock(mutex_);
   Graph& g = graph();
+  if (!data_error_.empty()) {
+    Fail(KR_ERROR_DATA_DEPENDENT, "the function caught an error that depends on data, so a graph ",
+         "would be wrong for other data: ", data_error_);
+  }
   g.PlanLifetimes();
   RecordPlacements();
   RefuseSplitLayouts();
   Detach();
-  for (const Source& source : g.sources) {
-    // Was the memory new in this call, or is it the same in each? Nothing here can tell.
-    if (source.written && source.tensor && kr_use_count(AsObject(source.tensor.get())) == 1 &&
-        kr_use_count(AsObject(source.tensor->storage)) == 1) {
-      Fail(KR_ERROR_RUNTIME, "cannot trace a write to ", FormatValue(Borrow(source.tensor)),
-           ", whose memory the function imported itself; import it outside the function to keep "
-           "the writes, or write to a copy");
-    }
-  }
+  RefuseTemporaries(g);
   return std::move(graph_);
 }
 

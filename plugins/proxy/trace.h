@@ -70,6 +70,7 @@ class Trace {
   std::vector<Value> hidden_from_;
   std::vector<Origin> origins_;
   absl::flat_hash_set<std::string> names_;
+  std::string data_error_;  // The last error that a kernel raised and its rule would not have.
 };
 
 }  // namespace keyrail::proxy

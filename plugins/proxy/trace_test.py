@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -90,7 +91,9 @@ def test_literals_and_factories_are_fresh_at_each_replay(mode):
 
 
 @both_modes
-def test_a_write_to_memory_imported_inside_is_refused(mode):
+def test_memory_imported_inside_can_only_be_read(mode):
+    with pytest.raises(RuntimeError, match="imported itself"):
+        kr.make_graph(lambda: kr.asarray(np.zeros(2))[1:], mode)()
     with pytest.raises(RuntimeError, match="imported itself"):
         kr.make_graph(lambda x: kr.asarray(np.zeros(2)).add_(x), mode)(seq(2))
     graph = kr.make_graph(lambda x: x + np.ones(2), mode)(seq(2))
@@ -136,6 +139,44 @@ def test_python_effects_that_a_graph_cannot_repeat_are_refused(mode):
         kr.make_graph(lambda cache: cache.append(cache[0] + 1), mode)([seq(2)])
     with pytest.raises(RuntimeError, match="changed a list or a dict"):
         kr.make_graph(lambda state: state.update(x=state["x"] + 1), mode)({"x": seq(2)})
+
+
+@both_modes
+def test_state_that_is_replaced_and_not_updated_is_refused(mode):
+    state = [seq(2)]
+
+    def f(x):
+        state[0] = state[0] + x
+
+    with pytest.raises(RuntimeError, match="update such state in place"):
+        kr.make_graph(f, mode)(seq(2))
+
+
+@both_modes
+def test_a_result_from_another_thread_is_refused(mode):
+    def f(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(kr.exp, x).result() + 1
+
+    with pytest.raises(RuntimeError, match="another thread"):
+        kr.make_graph(f, mode)(seq(2))
+
+
+def test_catching_an_error_is_refused_if_it_depends_on_data():
+    def f(x, indices):
+        try:
+            return kr.take(x, indices, axis=0)
+        except (IndexError, TypeError):
+            return x * 0
+
+    with pytest.raises(kr.DataDependentError, match="caught an error"):
+        kr.make_graph(f, "real")(seq(2), kr.asarray([5]))
+    assert op_names(kr.make_graph(f, "real")(seq(2), kr.asarray([0.5]))) == ["multiply"]
+
+
+def test_a_fake_trace_can_print_its_tensors(capsys):
+    assert op_names(kr.make_graph(lambda x: print(x + 1))(seq(2))) == ["add"]
+    assert "shape=(2,)" in capsys.readouterr().out
 
 
 def test_an_input_that_is_also_captured():
@@ -215,7 +256,7 @@ def test_fake_inputs_trace_and_replay(mode):
     w = seq(2)
     with kr.fake_mode():
         cpu, cuda = kr.ones(2), kr.ones(2, device="cuda")
-    assert kr.make_graph(lambda x: x + w, "fake")(cpu)(seq(2)).tolist() == [2, 4]
+    assert kr.make_graph(lambda x: x + w, mode)(cpu)(seq(2)).tolist() == [2, 4]
     graph = kr.make_graph(lambda x: x + kr.ones_like(x), mode)(cuda)
     with kr.fake_mode():
         result = graph(cuda)

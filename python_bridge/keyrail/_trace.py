@@ -38,13 +38,14 @@ def make_graph(
     def trace(*args: Any, **kwargs: Any) -> Graph:
         arguments = Arguments(signature, args, kwargs)
         inputs = arguments.tensors(args, kwargs)
+        # Fakes that have left their mode would each turn on one that the trace cannot follow.
+        real = mode == "real" and (any_active(FAKE_KEYS) or not any(x.is_fake for x in inputs))
         with Scope() as scope:
-            begin = _begin_fake if mode == "fake" else _begin_real
-            instance, stand_ins = begin(scope, inputs)
+            instance, stand_ins = (_begin_real if real else _begin_fake)(scope, inputs)
             labels = [s for i, s in enumerate(arguments.labels) if i not in arguments.others]
             for declared in zip(inputs, stand_ins, labels, strict=True):
                 ops.proxy.add_input(instance, *declared)
-            if mode == "real":
+            if real:
                 for tensor in _reachable(inputs, [f, *arguments.others.values()]):
                     ops.proxy.tie(instance, tensor)
             scope.push(["proxy"], instance)
@@ -64,11 +65,7 @@ def _begin_fake(scope: Scope, inputs: Sequence[Tensor]) -> tuple[_core.Object, S
 
 
 def _begin_real(scope: Scope, inputs: Sequence[Tensor]) -> tuple[_core.Object, Sequence[Tensor]]:
-    suspended = scope.suspend(RECORDING_KEYS)
-    if not any_active(FAKE_KEYS) and any(tensor.is_fake for tensor in inputs):
-        # They would each turn on a mode of their own, whose twins the trace could not follow.
-        scope.push(FAKE_KEYS, ops.fake.new_mode(False))
-    return ops.proxy.new_trace(suspended), inputs
+    return ops.proxy.new_trace(scope.suspend(RECORDING_KEYS)), inputs
 
 
 def _run(

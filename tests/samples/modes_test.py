@@ -5,7 +5,13 @@ from op_samples import Sample
 
 import keyrail as kr
 
-OPERATORS = [op for op in kr.ops if not op.tags & {"service", "shares_data"}]
+# The twin of a composite has no shape rule. No mode needs it, since the composite expands first.
+WITHOUT_RULE = {"fill_.pure"}
+OPERATORS = [
+    op for op in kr.ops if not op.tags & {"service", "shares_data"} and op.name not in WITHOUT_RULE
+]
+# Their kernels can refuse values that no rule can see.
+KERNELS_THAT_REFUSE = {"gather", "take", "embedding", "pow"}
 GOOD_CALLS = 12
 MAX_SEEDS = 3000
 ERRORS = (ValueError, TypeError, IndexError, OverflowError, NotImplementedError, ZeroDivisionError)
@@ -49,9 +55,6 @@ def caller(op):
 def depends_on_data(op, eager):
     """Whether a kernel, and not the rule, refused the call."""
     return isinstance(eager, tuple) and op.name.split(".")[0].rstrip("_") in KERNELS_THAT_REFUSE
-
-
-KERNELS_THAT_REFUSE = {"gather", "take", "embedding", "pow"}
 
 
 @pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
