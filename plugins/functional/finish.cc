@@ -34,13 +34,8 @@ Tensor ViewLike(const Piece& base, const KrTensor* tensor) {
   if (view.get() == base.value.get()) view = ops.slice(view, ListValue({}));
   if (!view || view->storage != base.value->storage ||
       ReadOnlyFlag(view.get()) > ReadOnlyFlag(tensor)) {
-    view = base.value;
-    if (DTypeOf(tensor) != base.frame.dtype) {
-      view = ops.view_dtype(ops.as_strided(view, Borrow({kr_int(0)}), Borrow({kr_int(1)}), 0),
-                            kr_dtype(DTypeOf(tensor)));
-    }
-    view = ops.as_strided(view, SizeList(ShapeOf(tensor)), SizeList(StridesOf(tensor)),
-                          Size(tensor->layout.offset));
+    view = ops.as_strided(AsDType(base.value, DTypeOf(tensor)), SizeList(ShapeOf(tensor)),
+                          SizeList(StridesOf(tensor)), Size(tensor->layout.offset));
   }
   if (ReadOnlyFlag(view.get()) < ReadOnlyFlag(tensor)) {
     view = ops.broadcast_to(view, SizeList(ShapeOf(tensor)));
@@ -94,17 +89,17 @@ void Mode::WriteBack() {
   // All the values come first, so that the writes end the graph.
   std::vector<Update> updates;
   for (Source& source : sources_) {
-    const auto read = [&](const Region& region) {
-      return ReadOutside(source, region, INT_MAX).first;
-    };
-    if (source.written) updates.push_back({&source, std::nullopt, read(source.region)});
-    if (!source.strays) continue;
-    const Region stray = Region::Flat(source.region.dtype, source.WholeElements(*source.strays));
-    updates.push_back({&source, stray, read(stray)});
+    if (source.written) {
+      updates.push_back({&source, std::nullopt, ReadWritten(source, source.region).first});
+    }
+    if (source.strays) {
+      const Region stray = source.Covering(*source.strays);
+      updates.push_back({&source, stray, ReadWritten(source, stray).first});
+    }
   }
   for (const Update& update : updates) {
     Tensor target = update.source->tensor;
-    if (update.stray) target = AsStrided(target.get(), *update.stray, kAliasingViews);
+    if (update.stray) target = AsStrided(target, *update.stray, kAliasingViews);
     // The program's writes have been counted.
     const uint64_t version = target->storage->version;
     kCopyInto(target, update.value);
@@ -123,7 +118,7 @@ Piece Mode::Materialize(Block& block, std::span<const Tensor> tensors) {
       break;
     }
   }
-  return {frame, WithStrides(ReadOwn(block, frame, INT_MAX), frame)};
+  return {frame, WithStrides(ReadOwn(block, frame), frame)};
 }
 
 void Mode::SettleStorage(KrStorage* storage, std::span<const Tensor> tensors,
@@ -173,7 +168,7 @@ void Mode::Finish() {
   std::vector<std::pair<Source*, Tensor>> final_layouts;
   for (Source& source : sources_) {
     KrTensor* tensor = source.tensor.get();
-    if (!source.relaid || source.has_its_layout()) continue;
+    if (source.has_its_layout()) continue;
     final_layouts.emplace_back(&source, NewView(tensor, tensor->layout));
     Check(api->tensor_set_view(tensor, tensor->storage, &source.as_found->layout,
                                ReadOnlyFlag(source.as_found.get())));

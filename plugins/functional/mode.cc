@@ -1,9 +1,9 @@
 #include "plugins/functional/mode.h"
 
+#include "plugins/functional/route.h"
+
 namespace keyrail::functional {
 namespace {
-
-constinit const Op kNoteOffset("note_offset");
 
 template <typename T, typename Target>
 T* Attached(Target* target, const KrObject* owner) {
@@ -11,10 +11,8 @@ T* Attached(Target* target, const KrObject* owner) {
   return slot->tag == KR_OBJECT ? TryUnwrap<T>(slot->as.object) : nullptr;
 }
 
-// One view operator of the program's never costs more than one below.
-int MaxViews(const TensorState& state, const Block* block) {
-  return state.depth == 1 && (block == nullptr || !block->written) ? 1 : INT_MAX;
-}
+// A view keeps the states before it alive, and is derived from them by recursion.
+constexpr int kLongestChain = 8;
 
 }  // namespace
 
@@ -46,23 +44,59 @@ Block* Mode::OwnBlock(KrTensor* tensor) {
 
 TensorState* Mode::FindState(KrTensor* tensor) { return Attached<TensorState>(tensor, self()); }
 
-TensorState& Mode::NewState(KrTensor* tensor, Source* source, int depth) {
-  const Object state = MakeObject<TensorState>(source, depth);
-  SetAttachment(tensor, self(), Borrow(state));
-  return Unwrap<TensorState>(state.get());
+TensorState& Mode::NewState(KrTensor* tensor, TensorState state) {
+  const Object object = MakeObject<TensorState>(std::move(state));
+  SetAttachment(tensor, self(), Borrow(object));
+  return Unwrap<TensorState>(object.get());
 }
 
 TensorState& Mode::StateOf(KrTensor* tensor) {
   if (TensorState* state = FindState(tensor)) return *state;
-  if (OwnBlock(tensor) != nullptr) return NewState(tensor, nullptr, 0);
-  sources_.push_back({Tensor::Share(tensor), NewView(tensor, tensor->layout), Region::Of(tensor)});
-  return NewState(tensor, &sources_.back(), 0);
+  const Region region = Region::Of(tensor);
+  if (OwnBlock(tensor) != nullptr) return NewState(tensor, {nullptr, region});
+  sources_.push_back({Tensor::Share(tensor), NewView(tensor, tensor->layout), region});
+  return NewState(tensor, {&sources_.back(), region});
 }
 
-void Mode::Remember(Block& block, TensorState& state, Tensor value) {
-  block.readers.Add(ObjectOf(&state));
+// With no `base`, it is a view of a result.
+void Mode::MakeView(KrTensor* view, TensorState* base) {
+  TensorState state{nullptr, Region::Of(view), 1};
+  if (base != nullptr) {
+    state.source = base->source;
+    state.depth = std::min(base->depth, kLongestChain) + 1;
+    if (base->depth > 0 && base->depth < kLongestChain)
+      state.parent = Object::Share(ObjectOf(base));
+  }
+  NewState(view, std::move(state));
+}
+
+// With no block, the value is of outside memory as the mode found it.
+void Mode::Remember(Block* block, TensorState& state, Tensor value) {
+  if (block != nullptr) {
+    block->readers.Add(ObjectOf(&state));
+  } else if (value.get() == state.source->tensor.get()) {
+    return;  // Its layout may yet change.
+  }
   state.value = std::move(value);
-  state.value_predates_blocks = false;
+  state.value_predates_blocks = block == nullptr;
+}
+
+// The value of a view of a piece that has not been written, or null if it is not inside. Each view
+// operator of the program's costs at most one below, however many views share it.
+Tensor Mode::Derive(const Piece& whole, Block* block, TensorState& view) {
+  if (view.value) return view.value;
+  Tensor value;
+  TensorState* parent = TryUnwrap<TensorState>(view.parent.get());
+  // A parent that repeats elements may be far too large to copy.
+  if (parent != nullptr && !IsOneView(whole.frame, view.region) && IsNested(parent->region) &&
+      Holds(parent->region, view.region)) {
+    if (Tensor base = Derive(whole, block, *parent)) {
+      value = Extract({parent->region, std::move(base)}, view.region, ops_, /*max_views=*/1);
+    }
+  }
+  if (!value) value = Extract(whole, view.region, ops_, view.depth == 1 ? 1 : INT_MAX);
+  if (value) Remember(block, view, value);
+  return value;
 }
 
 void Mode::AddResult(KrTensor* tensor, Tensor value) {
@@ -73,23 +107,19 @@ void Mode::AddResult(KrTensor* tensor, Tensor value) {
 }
 
 void Mode::AddView(KrTensor* view, KrTensor* base) {
-  const TensorState* state = OwnBlock(base) != nullptr ? FindState(base) : &StateOf(base);
-  NewState(view, state != nullptr ? state->source : nullptr,
-           state != nullptr ? std::min(state->depth, 1) + 1 : 1);
+  MakeView(view, OwnBlock(base) != nullptr ? FindState(base) : &StateOf(base));
   tensors_.Add(view);
 }
 
 void Mode::Relay(KrTensor* tensor, const KrTensor* view) {
-  TensorState& state = StateOf(tensor);
+  TensorState& before = StateOf(tensor);
   Check(api->tensor_set_view(tensor, view->storage, &view->layout,
                              view->flags & KR_TENSOR_READ_ONLY));
-  state.value = nullptr;
-  state.depth = std::min(state.depth, 1) + 1;
-  if (state.source != nullptr && state.source->tensor.get() == tensor) state.source->relaid = true;
+  MakeView(tensor, &before);
 }
 
 void Mode::NoteOffset(KrTensor* tensor) {
-  if (Source* source = StateOf(tensor).source) kNoteOffset.Invoke(PieceOf(*source).value);
+  if (Source* source = StateOf(tensor).source) NoteOffset(*source);
 }
 
 bool Mode::AreSame(KrTensor* a, KrTensor* b) {
@@ -103,27 +133,20 @@ Tensor Mode::Read(KrTensor* tensor) {
     return state->value;
   }
   if (Block* block = OwnBlock(tensor)) {
-    const Region region = Region::Of(tensor);
-    if (Same(region, block->piece.frame)) return block->piece.value;
+    if (Same(Region::Of(tensor), block->piece.frame)) return block->piece.value;
     if (state == nullptr) state = &StateOf(tensor);
-    Remember(*block, *state, ReadOwn(*block, region, MaxViews(*state, block)));
+    if (block->written || !Derive(block->piece, block, *state)) {
+      Remember(block, *state, ReadOwn(*block, state->region));
+    }
     return state->value;
   }
-  if (state == nullptr && blocks_.empty()) return Tensor::Share(tensor);
 
-  const Region region = Region::Of(tensor);
-  if (BlocksIn(tensor->storage, region.span()).empty()) {
-    if (state == nullptr) return Tensor::Share(tensor);
-    if (state->value) return state->value;
+  if (blocks_.empty() || BlocksIn(tensor->storage, Region::Of(tensor).span()).empty()) {
+    return state != nullptr ? ReadUnwritten(*state) : Tensor::Share(tensor);
   }
   if (state == nullptr) state = &StateOf(tensor);
-  auto [value, block] = ReadOutside(*state->source, region, MaxViews(*state, nullptr));
-  if (block != nullptr) {
-    Remember(*block, *state, value);
-  } else if (value.get() != state->source->tensor.get()) {  // Whose layout may yet change.
-    state->value = value;
-    state->value_predates_blocks = true;
-  }
+  auto [value, block] = ReadWritten(*state->source, state->region);
+  Remember(block, *state, value);
   return value;
 }
 
@@ -148,12 +171,12 @@ void Mode::Write(KrTensor* tensor, const KrValue& operand, bool spare) {
   block->ForgetReaders();
   if (spare && block->piece.value.get() != TensorOf(operand) &&
       Matches(operand, region, tensor->device)) {
-    Remember(*block, StateOf(tensor), Tensor::Share(operand.as.tensor));
+    Remember(block, StateOf(tensor), Tensor::Share(operand.as.tensor));
   }
 }
 
-Tensor Mode::ReadOwn(Block& block, const Region& region, int max_views) {
-  if (Tensor value = Extract(block.piece, region, ops_, max_views)) return value;
+Tensor Mode::ReadOwn(Block& block, const Region& region) {
+  if (Tensor value = Extract(block.piece, region, ops_)) return value;
   Flatten(block, region);
   return Extract(block.piece, region, ops_);
 }

@@ -29,14 +29,15 @@ struct Source {
   Tensor as_found;  // An alias that keeps the layout, whatever in-place views do to `tensor`.
   Region region;    // Of `as_found`.
   bool can_stand_in = false;  // The keys below take `as_found` for `tensor`.
-  bool relaid = false;
   bool written = false;
   std::optional<Span> strays{};  // Covers the writes that `copy_` into the tensor cannot carry.
 
   // False after an in-place view, this instance's or an inner one's.
   bool has_its_layout() const;
-  // The least span of whole elements of the tensor's dtype that contains `span`.
-  Span WholeElements(Span span) const;
+  // The bytes that elements of the tensor's dtype can reach.
+  Span reach() const;
+  // The least flat region that covers a span of the storage: in the tensor's dtype if possible.
+  Region Covering(Span span) const;
 };
 
 // Bytes whose contents are one value.
@@ -57,9 +58,11 @@ struct Block {
 struct TensorState {
   static constexpr char kTypeName[] = "functional tensor state";
 
-  Source* source = nullptr;  // The tensor is this one, or a view of it. Null on an own storage.
-  int depth = 0;             // How many view operators it took to make.
-  Tensor value;              // Until the next write to its block.
+  Source* source;  // The tensor is this one, or a view of it. Null on an own storage.
+  Region region;
+  int depth = 0;    // How many view operators it took to make.
+  Object parent{};  // The state of the view that this is a view of, in a short chain.
+  Tensor value{};   // Until the next write to its block.
   bool value_predates_blocks = false;
 };
 
@@ -109,23 +112,26 @@ class Mode {
   KrObject* self() { return ObjectOf(this); }
   Block* OwnBlock(KrTensor* tensor);
   TensorState* FindState(KrTensor* tensor);
-  TensorState& NewState(KrTensor* tensor, Source* source, int depth);
+  TensorState& NewState(KrTensor* tensor, TensorState state);
+  void MakeView(KrTensor* view, TensorState* base);
   TensorState& StateOf(KrTensor* tensor);
-  void Remember(Block& block, TensorState& state, Tensor value);
+  static void Remember(Block* block, TensorState& state, Tensor value);
+  Tensor Derive(const Piece& whole, Block* block, TensorState& view);
 
-  Tensor ReadOwn(Block& block, const Region& region, int max_views);
+  Tensor ReadOwn(Block& block, const Region& region);
   void WriteOwn(Block& block, const Region& region, const KrValue& operand, bool spare);
   void Flatten(Block& block, const Region& region);
 
   // outside.cc
   Piece PieceOf(Source& source);
+  void NoteOffset(Source& source);
   Piece Load(Source& source, Span span);
   const void* SpaceOf(const KrStorage* storage) const;
   std::ranges::subrange<Blocks::iterator> BlocksIn(const KrStorage* storage, Span span);
   Block& Merge(Source& source, const Region& region, Span span);
-  Tensor ReadUnwritten(Source& source, const Region& region, int max_views);
-  // Also gives the block that the value came from, if any.
-  std::pair<Tensor, Block*> ReadOutside(Source& source, const Region& region, int max_views);
+  Tensor ReadUnwritten(TensorState& state);
+  // Of a region that meets a block. Also gives the block.
+  std::pair<Tensor, Block*> ReadWritten(Source& source, const Region& region);
   Block& WriteOutside(Source& source, const Region& region, const KrValue& operand, bool spare);
 
   // finish.cc

@@ -6,14 +6,9 @@
 namespace keyrail::functional {
 namespace {
 
-int64_t StartOf(const KrStorage* storage) { return static_cast<int64_t>(storage->address); }
+constinit const Op kNoteOffset("note_offset");
 
-// The bytes that elements of the source's dtype can reach.
-Span Reach(const Source& source) {
-  const KrStorage* storage = source.as_found->storage;
-  const int64_t nbytes = Size(storage->nbytes).Specialize();
-  return {StartOf(storage), StartOf(storage) + nbytes - nbytes % source.region.itemsize()};
-}
+int64_t StartOf(const KrStorage* storage) { return static_cast<int64_t>(storage->address); }
 
 // Whether a write to the region can be made on the source's value, and copied back from there.
 bool Carries(const Source& source, const Region& region) {
@@ -28,10 +23,18 @@ bool Source::has_its_layout() const {
                (Size(tensor->layout.offset) == as_found->layout.offset));
 }
 
-Span Source::WholeElements(Span span) const {
+Span Source::reach() const {
+  const int64_t start = StartOf(as_found->storage);
+  const int64_t nbytes = Size(as_found->storage->nbytes).Specialize();
+  return {start, start + nbytes - nbytes % region.itemsize()};
+}
+
+Region Source::Covering(Span span) const {
+  if (!reach().Contains(span)) return Region::Flat(KR_DTYPE_UINT8, span);
   const int64_t start = StartOf(as_found->storage);
   const int64_t mask = region.itemsize() - 1;
-  return {start + ((span.begin - start) & ~mask), start + ((span.end - start + mask) & ~mask)};
+  return Region::Flat(region.dtype, {start + ((span.begin - start) & ~mask),
+                                     start + ((span.end - start + mask) & ~mask)});
 }
 
 Piece Mode::PieceOf(Source& source) {
@@ -42,13 +45,15 @@ Piece Mode::PieceOf(Source& source) {
   return {source.region, source.as_found};
 }
 
+void Mode::NoteOffset(Source& source) { kNoteOffset.Invoke(PieceOf(source).value); }
+
 // What the span held when the function was called.
 Piece Mode::Load(Source& source, Span span) {
-  const Region frame = Region::Flat(source.region.dtype, source.WholeElements(span));
+  const Region frame = source.Covering(span);
   const Piece piece = PieceOf(source);
   const bool fills = IsNested(source.region) && Guard(source.region.numel() == frame.numel()) &&
                      Holds(piece.frame, frame);
-  return {frame, fills ? Extract(piece, frame, ops_) : AsStrided(piece.value.get(), frame, ops_)};
+  return {frame, fills ? Extract(piece, frame, ops_) : AsStrided(piece.value, frame, ops_)};
 }
 
 const void* Mode::SpaceOf(const KrStorage* storage) const {
@@ -83,7 +88,7 @@ Block& Mode::Merge(Source& source, const Region& region, Span span) {
   }
 
   Piece flat;
-  if (Reach(source).Contains(whole)) {
+  if (source.reach().Contains(whole)) {
     flat.frame = Region::Flat(unit.dtype(), whole);
     flat.value = Extract(Load(source, whole), flat.frame, ops_);
   } else {
@@ -113,20 +118,23 @@ Block& Mode::Merge(Source& source, const Region& region, Span span) {
   return block;
 }
 
-Tensor Mode::ReadUnwritten(Source& source, const Region& region, int max_views) {
+Tensor Mode::ReadUnwritten(TensorState& state) {
+  Source& source = *state.source;
   const Piece piece = PieceOf(source);
-  if (Tensor value = Extract(piece, region, ops_, max_views)) return value;
-  if (region.dtype == source.region.dtype) return AsStrided(piece.value.get(), region, ops_);
-  return Extract(Load(source, region.span()), region, ops_);
+  if (Tensor value = Derive(piece, nullptr, state)) return value;
+  Remember(nullptr, state,
+           state.region.dtype == source.region.dtype
+               ? AsStrided(piece.value, state.region, ops_)
+               : Extract(Load(source, state.region.span()), state.region, ops_));
+  return state.value;
 }
 
-std::pair<Tensor, Block*> Mode::ReadOutside(Source& source, const Region& region, int max_views) {
-  const Span span = region.span();
-  const auto blocks = BlocksIn(source.as_found->storage, span);
-  if (blocks.empty()) return {ReadUnwritten(source, region, max_views), nullptr};
-  Block* block = &blocks.front().second;
+std::pair<Tensor, Block*> Mode::ReadWritten(Source& source, const Region& region) {
+  Block* block = &BlocksIn(source.as_found->storage, region.span()).front().second;
+  // The keys below may never see this source, but what they do see relies on where it lies.
+  if (block->source != &source && !source.written) NoteOffset(source);
   if (Tensor value = Extract(block->piece, region, ops_)) return {std::move(value), block};
-  block = &Merge(source, region, span);
+  block = &Merge(source, region, region.span());
   return {Extract(block->piece, region, ops_), block};
 }
 

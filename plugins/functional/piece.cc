@@ -210,7 +210,7 @@ Tensor Extract(const Piece& piece, const Region& region, const ViewOps& ops, int
   if (ops.alias && HasStrides(piece.value.get(), piece.frame)) {
     Region moved = region;
     moved.address += Region::Of(piece.value.get()).address - piece.frame.address;
-    return AsStrided(piece.value.get(), moved, ops);
+    return AsStrided(piece.value, moved, ops);
   }
   const Region& packed = *route->packed;
   return kStridedGather(Regroup(piece.value, *route, ops), SizeList(packed.shape()),
@@ -253,10 +253,22 @@ void Overlay(Piece& piece, const Piece& part, const ViewOps& ops) {
   }
 }
 
-Tensor AsStrided(const KrTensor* tensor, const Region& region, const ViewOps& ops) {
+Tensor AsDType(Tensor tensor, KrDType dtype) {
+  if (DTypeOf(tensor.get()) == dtype) return tensor;
+  const Tensor nothing =
+      kAliasingViews.as_strided(tensor, Borrow({kr_int(0)}), Borrow({kr_int(1)}), 0);
+  return kAliasingViews.view_dtype(nothing, kr_dtype(dtype));
+}
+
+Tensor AsStrided(const Tensor& tensor, const Region& region, const ViewOps& ops) {
+  if (!ops.alias && DTypeOf(tensor.get()) != region.dtype) {
+    Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot remove views that reach the end of a storage of ",
+         Size(tensor->storage->nbytes), " bytes from a tensor of dtype ",
+         DTypeName(DTypeOf(tensor.get())));
+  }
   const Size offset = region.address - static_cast<KrSize>(tensor->storage->address);
-  return ops.as_strided(tensor, SizeList(region.shape()), SizeList(region.strides()),
-                        offset / region.itemsize());
+  return ops.as_strided(AsDType(tensor, region.dtype), SizeList(region.shape()),
+                        SizeList(region.strides()), offset / region.itemsize());
 }
 
 bool Matches(const KrValue& operand, const Region& region, const KrDevice* device) {

@@ -44,8 +44,11 @@ void Overlay(Piece& piece, const Piece& part, const ViewOps& ops);
 // Whether the operand is a tensor that could stand for the region of `device` as it is.
 bool Matches(const KrValue& operand, const Region& region, const KrDevice* device);
 
-// A region, in the tensor's own dtype, of the storage that the tensor lies in.
-Tensor AsStrided(const KrTensor* tensor, const Region& region, const ViewOps& ops);
+// Some tensor of that dtype on the same storage, for `as_strided` to start from.
+Tensor AsDType(Tensor tensor, KrDType dtype);
+
+// Any region of the tensor's storage. Only aliasing views can change the dtype.
+Tensor AsStrided(const Tensor& tensor, const Region& region, const ViewOps& ops);
 
 // Whether a tensor of the region's shape has its strides too.
 bool HasStrides(const KrTensor* tensor, const Region& region);

@@ -208,7 +208,7 @@ void AnyOperator(Mode& mode, const KrCall& call, const KrValue* args, KrValue* r
   if (HasTag(call.op, KR_OP_SHARES_DATA)) {
     Fail(KR_ERROR_BUFFER, "cannot share the memory of ", FormatValue(args[0]),
          " inside a functionalized function, which does not keep it up to date; read the values "
-         "with item() or tolist(), or return the tensor");
+         "with item(), tolist() or np.array(), or return the tensor");
   }
   if (HasTag(call.op, KR_OP_USES_OFFSET)) {
     if (call.num_results == 0 && !HasTag(call.op, KR_OP_MUTATES)) {

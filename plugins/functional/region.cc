@@ -183,6 +183,7 @@ std::optional<Placement> Locate(const Region& frame, const Region& region) {
 }
 
 bool Holds(const Region& frame, const Region& region) {
+  if (Guard((frame.numel() == 0) | (region.numel() == 0))) return false;
   const KrDType unit = region.itemsize() < frame.itemsize() ? region.dtype : frame.dtype;
   const Region forwards = Unreversed(Narrowed(frame, unit, false));
   return Locate(Coalesced(Permuted(forwards, MemoryOrder(forwards))), Narrowed(region, unit, false))

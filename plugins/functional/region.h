@@ -89,7 +89,7 @@ struct Placement {
 // Both have elements, of the same size. None if the region cannot be so described.
 std::optional<Placement> Locate(const Region& frame, const Region& region);
 
-// Whether the frame has every byte of the region. It may say no of a frame that is not nested.
+// Whether the region has bytes, all in the frame. It may say no of a frame that is not nested.
 bool Holds(const Region& frame, const Region& region);
 
 // Finds the widest dtype whose elements tile some regions, counting from one origin.

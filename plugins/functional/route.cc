@@ -212,4 +212,13 @@ std::optional<Route> FindRoute(const Region& frame, const Region& region, int ma
   return FindRegroupingRoute(frame, region, max_length);
 }
 
+bool IsOneView(const Region& frame, const Region& region) {
+  if (frame.dtype != region.dtype || Guard((frame.numel() == 0) | (region.numel() == 0)) ||
+      std::ranges::any_of(region.axes, &Axis::is_broadcast)) {
+    return false;
+  }
+  const std::optional<Route> route = FindRoute(frame, region, 1);
+  return route && !route->packed;
+}
+
 }  // namespace keyrail::functional

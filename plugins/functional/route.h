@@ -44,4 +44,7 @@ struct Route {
 // resort rather than more than `max_length` steps. None if the frame does not hold the region.
 std::optional<Route> FindRoute(const Region& frame, const Region& region, int max_length);
 
+// Whether at most one slice, transposition or reshape leads from the frame to the region.
+bool IsOneView(const Region& frame, const Region& region);
+
 }  // namespace keyrail::functional

@@ -49,6 +49,16 @@ def test_a_view_is_one_node(view):
     assert operators(f, matrix(), remove=AND_VIEWS) == [copy, "sum"]
 
 
+def test_views_share_the_views_that_they_came_from():
+    def f(x):
+        q, k, v = x.reshape((4, 3, 2)).transpose(1, 2, 0)
+        return (q * k * v).sum()
+
+    expected = "view transpose slice slice multiply slice multiply sum"
+    assert operators(f, matrix()) == expected.split()
+    assert operators(lambda x: f(x + 1), matrix()) == ["add", *expected.split()]
+
+
 WRITES = {
     "x[1:3, ::-2] = 0": ["slice_scatter"],
     "x[1] = y": ["slice_scatter"],
@@ -287,6 +297,31 @@ def test_a_graph_relies_on_an_offset_only_if_the_function_does(way):
     absolute = way.prepare(lambda x: x.as_strided((2,), (1,), 0) * 1, b[:4])
     with pytest.raises(kr.GuardError, match="offset"):
         absolute(b[4:])
+
+
+@pytest.mark.parametrize("way", TRACED, ids=str)
+def test_a_graph_relies_on_a_captured_tensor_that_it_reads_through_an_input(way):
+    b = seq(4)
+    captured = b[1:3]
+    graph = way.prepare(lambda p: p.add_(1) + captured, b[1:3])
+    with pytest.raises(kr.GuardError, match="overlaps"):
+        graph(seq(2))
+
+
+@pytest.mark.parametrize("way", [EAGER, *FUNCTIONAL, *TRACED], ids=str)
+def test_bytes_beyond_the_last_whole_element(way):
+    def make_inputs():
+        return (kr.ones((10,), dtype=kr.uint8)[:8].view(kr.int64),)
+
+    def f(x):
+        x.view(kr.uint8).as_strided((2,), (1,), 8).add_(1)
+
+    if AND_VIEWS in way.removals:
+        with pytest.raises(NotImplementedError, match="storage of 10 bytes"):
+            way.run(f, make_inputs)
+    else:
+        _, (x,) = way.run(f, make_inputs)
+        assert x.view(kr.uint8).as_strided((3,), (1,), 7).tolist() == [1, 2, 2]
 
 
 # ---- Errors

@@ -72,6 +72,9 @@ class World:
     def peek(self, tensor):
         self.peeks.append(describe(tensor))
 
+    def memory(self):
+        return [buffer.tolist() for buffer in self.buffers.values()]
+
     def fill(self, seed):
         for name, data in programs.buffers(seed).items():
             self.buffers[name][:] = data
@@ -91,7 +94,7 @@ class Outcome:
 
         returned = prepared(*world.arguments)
         tensors = [*world.outside, *returned, *world.escaped]
-        self.memory = [buffer.tolist() for buffer in world.buffers.values()]
+        self.memory = world.memory()
         self.tensors = [describe(tensor) for tensor in tensors]
         self.identities = partition(tensors, lambda a, b: a is b)
         self.storages = partition(tensors, kr.shares_storage)
@@ -133,7 +136,8 @@ def moved(arguments, seed):
     tensors = []
     for x in arguments:
         storage = kr.asarray(memory[rng.integers(len(memory))]).view(x.dtype)
-        tensor = storage.as_strided(x.shape, x.stride(), x.storage_offset() + int(rng.integers(3)))
+        shift = int(rng.integers(3)) * 8 // x.dtype.itemsize  # Every dtype stays aligned.
+        tensor = storage.as_strided(x.shape, x.stride(), x.storage_offset() + shift)
         tensors.append(kr.broadcast_to(tensor, x.shape) if x.readonly else tensor)
     return tensors, memory
 
@@ -143,6 +147,8 @@ def check_on_moved_inputs(program, code, way, seed):
     worlds = [World(program, code, traced=True) for _ in range(2)]
     (inputs, memory), (eager_inputs, eager_memory) = (moved(w.arguments, seed) for w in worlds)
     graph = way.prepare(worlds[0].f, *worlds[0].arguments)
+    for world in worlds:
+        world.fill(seed=0)
     try:
         results = graph(*inputs)
     except kr.GuardError:
@@ -150,6 +156,7 @@ def check_on_moved_inputs(program, code, way, seed):
         return False
     expected = worlds[1].f(*eager_inputs)
     assert memory.tolist() == eager_memory.tolist()
+    assert worlds[0].memory() == worlds[1].memory()
     assert [t.tolist() for t in results] == [t.tolist() for t in expected]
     assert [describe(t) for t in inputs] == [describe(t) for t in eager_inputs]
     return True
@@ -183,6 +190,7 @@ def test_graphs_hold_wherever_their_guards_do():
     answers = []
     for seed in SEEDS:
         with generated(seed) as (program, code):
-            if not program.captures and "refused" not in str(program):
+            # What eager refuses may depend on where the inputs lie.
+            if not program.relays_captured and "refused" not in str(program):
                 answers += [check_on_moved_inputs(program, code, way, seed) for way in TRACED]
     assert sum(answers) > len(answers) / 4
