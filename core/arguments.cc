@@ -10,12 +10,21 @@ namespace {
 
 constexpr uint32_t kSliceParts = (1U << KR_NONE) | (1U << KR_INT) | (1U << KR_SYM_INT);
 
+inline void Add(const KrTensor& tensor, ArgumentSummary& summary) {
+  summary.keys |= tensor.keys;
+  summary.storage_flags |= tensor.storage->flags;
+  if (summary.device != tensor.device) {
+    summary.several_devices |= summary.device != nullptr;
+    summary.device = tensor.device;
+  }
+}
+
 // Returns false if the value does not have one of `tags`, or is malformed.
 bool Gather(const KrValue& value, uint32_t tags, uint32_t item_tags, ArgumentSummary& summary) {
   if (value.tag >= 32 || ((tags >> value.tag) & 1) == 0) return false;
   switch (value.tag) {
     case KR_TENSOR:
-      summary.Add(*value.as.tensor);
+      Add(*value.as.tensor, summary);
       return true;
     case KR_DTYPE:
       return IsDType(value.as.i);
@@ -29,18 +38,21 @@ bool Gather(const KrValue& value, uint32_t tags, uint32_t item_tags, ArgumentSum
       }
       return true;
     default:
-      if (IsSymbolic(value)) summary.flags |= kHasSymbols;
+      if (IsSymbolic(value)) summary.has_symbols = true;
       return true;
   }
 }
 
 }  // namespace
 
-ArgumentSummary SummarizeInDepth(const KrSchema& schema, const KrValue* args) {
+ArgumentSummary Summarize(const KrSchema& schema, const KrValue* args) {
   ArgumentSummary summary;
   for (int i = 0; i < schema.num_args; ++i) {
     const KrParam& param = schema.args[i];
-    if (!Gather(args[i], param.tags, param.item_tags, summary)) {
+    if (args[i].tag == KR_TENSOR && (param.tags & (1U << KR_TENSOR)) != 0) {
+      Add(*args[i].as.tensor, summary);
+    } else if (!IsPlainValue(args[i], param.tags, param.item_tags) &&
+               !Gather(args[i], param.tags, param.item_tags, summary)) {
       Fail(KR_ERROR_TYPE, "argument '", param.name, "' must be ",
            PrintType(param.type, param.flags), ", not ", FormatValue(args[i]));
     }

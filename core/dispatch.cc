@@ -44,7 +44,7 @@ template <typename Body>
   }
 }
 
-[[gnu::noinline]] void Expand(const DispatchTable& table, const KrValue* args, KrValue* results) {
+void Expand(const DispatchTable& table, const KrValue* args, KrValue* results) {
   if (table.decomposition == nullptr) {
     Fail(KR_ERROR_NOT_IMPLEMENTED, "the operator has no decomposition");
   }
@@ -73,13 +73,18 @@ template <typename Body>
   CheckResultTypes(*table.schema, results);
 }
 
-[[gnu::always_inline]] inline void Dispatch(ThreadState& thread, const DispatchTable& table,
-                                            const KrValue* args, KrValue* results) {
+[[gnu::noinline]] void Dispatch(ThreadState& thread, const DispatchTable& table,
+                                const KrValue* args, int num_args, KrValue* results) {
+  KrValue with_defaults[KR_MAX_ARGS];
+  if (num_args != table.schema->num_args) {
+    FillDefaults(*table.schema, args, num_args, with_defaults);
+    args = with_defaults;
+  }
   const ArgumentSummary summary = Summarize(*table.schema, args);
   const Context& context = thread.context;
   const uint64_t keys =
       (summary.keys | context.pushed | context.included) & ~context.excluded & table.handled_keys;
-  if (keys != 0) [[unlikely]] {
+  if (keys != 0) {
     if (table.expands) {
       ExpandWithKeys(thread.context, table, summary.keys & keys, args, results);
     } else {
@@ -92,21 +97,15 @@ template <typename Body>
   }
 }
 
-[[gnu::noinline]] void DispatchWithDefaults(ThreadState& thread, const DispatchTable& table,
-                                            const KrValue* args, int num_args, KrValue* results) {
-  KrValue all[KR_MAX_ARGS];
-  FillDefaults(*table.schema, args, num_args, all);
-  Dispatch(thread, table, all, results);
-}
-
 }  // namespace
 
 KrError* Call(const KrOp* op, const KrValue* args, int32_t num_args, KrValue* results) {
   return Enter(op, results, [=](ThreadState& thread, const DispatchTable& table) {
-    if (num_args == table.schema->num_args) [[likely]] {
-      Dispatch(thread, table, args, results);
-    } else {
-      DispatchWithDefaults(thread, table, args, num_args, results);
+    const Context& context = thread.context;
+    if (num_args != table.schema->num_args || table.direct_device == nullptr ||
+        ((context.pushed | context.included) & ~context.excluded) != 0 ||
+        !TryExecuteDirect(table, args, num_args, results)) {
+      Dispatch(thread, table, args, num_args, results);
     }
   });
 }

@@ -34,16 +34,35 @@ void ExecuteUnusual(const KrDevice* device, const DispatchTable& table, const Kr
 void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& call,
                        const KrValue* args, KrValue* results);
 
-[[gnu::always_inline]] inline void ExecuteDirect(const DispatchTable& table, uint64_t elements,
-                                                 const KrValue* args, KrValue* results) {
-  HostCall call(table, table.direct_device);
+// The short way, for a table that has a `direct_device`, on a thread with no active key. Returns
+// false, having done nothing, unless the arguments are valid, on that device, real, and keyless.
+[[gnu::always_inline]] inline bool TryExecuteDirect(const DispatchTable& table, const KrValue* args,
+                                                    int num_args, KrValue* results) {
+  const KrDevice* device = table.direct_device;
+  uint64_t elements = 0;
+  const KrParam* param = table.schema->args;
+  for (const KrValue *arg = args, *end = args + num_args; arg != end; ++arg, ++param) {
+    if (arg->tag == KR_TENSOR && (param->tags & (1U << KR_TENSOR)) != 0) [[likely]] {
+      const KrTensor& tensor = *arg->as.tensor;
+      if (tensor.device != device || tensor.keys != 0 ||
+          (tensor.storage->flags & (KR_STORAGE_NO_DATA | kStorageMoved)) != 0) [[unlikely]] {
+        return false;
+      }
+      elements += tensor.numel;
+    } else if (!IsPlainValue(*arg, param->tags, param->item_tags)) {
+      return false;
+    }
+  }
+  if (elements == 0) return false;  // With no tensor, the default device decides.
+
+  HostCall call(table, device);
   const Kernel* kernel = table.direct_kernel;
   if (table.rule != nullptr) {
     RunRule(table, call, args, results);
-    if (kernel == nullptr) return;
+    if (kernel == nullptr) return true;
     KrTensor* result = results[0].as.tensor;
     AllocateResult(result);
-    if (result->numel == 0) return;
+    if (result->numel == 0) return true;
     elements += result->numel;
   }
   if (elements >= kLongKernelElements) Yield();
@@ -51,20 +70,16 @@ void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& cal
   if (KrError* error = kernel->kernel(&call, args, results)) [[unlikely]] {
     RecoverFromDirect(error, table, call, args, results);
   }
+  return true;
 }
 
-[[gnu::always_inline]] inline void Execute(ThreadState& thread, const DispatchTable& table,
-                                           const ArgumentSummary& summary, const KrValue* args,
-                                           KrValue* results) {
+inline void Execute(ThreadState& thread, const DispatchTable& table, const ArgumentSummary& summary,
+                    const KrValue* args, KrValue* results) {
   const BelowAllKeys below(thread.context);
-  const bool usual = (summary.flags & (KR_STORAGE_NO_DATA | kStorageMoved | kHasSymbols)) == 0;
-  if (usual && summary.any_device == summary.every_device &&
-      summary.any_device == reinterpret_cast<uintptr_t>(table.direct_device)) [[likely]] {
-    ExecuteDirect(table, summary.elements, args, results);
-  } else {
-    (usual ? ExecuteOn : ExecuteUnusual)(DeviceOfCall(*table.schema, args, summary), table, args,
-                                         results);
-  }
+  const bool usual =
+      !summary.has_symbols && (summary.storage_flags & (KR_STORAGE_NO_DATA | kStorageMoved)) == 0;
+  (usual ? ExecuteOn : ExecuteUnusual)(DeviceOfCall(*table.schema, args, summary), table, args,
+                                       results);
 }
 
 }  // namespace keyrail::core

@@ -35,7 +35,7 @@ TEST(Schema, FaultsComeWithTheirPosition) {
       {"f(Tensr x) -> ()", "position 2: 'Tensr' is not a type"},
       {"f(Tensor) -> ()", "position 8: expected the argument's name"},
       {"f(int a, int a) -> ()", "position 13: there are two arguments 'a'"},
-      {"f(int a=1.5) -> ()", "position 8: 1.5 is not a int"},
+      {"f(int a=1.5) -> ()", "position 8: 1.5 does not have the type int"},
       {"f(int a=1, int b) -> ()", "position 16: 'b' needs a default, like the argument before it"},
       {"f(str a='x) -> ()", "position 8: the string does not end"},
       {"f(Tensor x) -> Tensor(a)", "position 15: no argument is a Tensor(a)"},

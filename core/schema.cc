@@ -163,7 +163,7 @@ class Parser {
     param.default_text = text_.substr(begin, at_ - begin);
     mark_ = begin;
     if (!fits || (AcceptedTags(param) & Bits(param.default_value->tag)) == 0) {
-      Reject(param.default_text, " is not a ", PrintType(param.type, param.flags));
+      Reject(param.default_text, " does not have the type ", PrintType(param.type, param.flags));
     }
   }
 
