@@ -56,7 +56,8 @@ void ShareResult(const Product& first, const Nest<3>& batch) {
     const KrDType dtype = ProductDType(c.dtype);
     const bool copies_a = !first.a.HasDenseRowsOf(dtype) ||
                           PrefersGeneral(ActiveLoops().product[dtype], c.rows, first.b);
-    width = std::min(c.cols, copies_a ? kWideTask : kNarrowTask);
+    const int64_t wide = kWideTask * std::clamp<int64_t>(c.cols / (4 * kWideTask), 1, 4);
+    width = std::min(c.cols, copies_a ? wide : kNarrowTask);
     while (height > 96 &&
            batch.count() * CeilDiv(c.cols, width) * CeilDiv(c.rows, height) < kEnoughTasks / 2) {
       height = EvenPart(height, CeilDiv(height, 2), 6);

@@ -15,11 +15,12 @@ constexpr int64_t kEnoughTasks = 32;
 
 bool Locates(Fold fold) { return fold == Fold::kArgMax || fold == Fold::kArgMin; }
 
-// Narrow integers are widened, so that they need no loops of their own. Sums still wrap rightly.
+// Most narrow integers are widened, so that they need no loops of their own. Sums still wrap.
 KrDType FoldDType(Fold fold, KrDType dtype) {
   if (IsInexact(dtype) || dtype == KR_DTYPE_UINT64) return ComputeDType(dtype);
-  const bool fits = ItemSize(dtype) < 4 || dtype == KR_DTYPE_INT32;
-  return fits && fold != Fold::kSum ? KR_DTYPE_INT32 : KR_DTYPE_INT64;
+  if (fold == Fold::kSum) return KR_DTYPE_INT64;
+  if ((dtype == KR_DTYPE_BOOL || dtype == KR_DTYPE_UINT8) && !Locates(fold)) return KR_DTYPE_UINT8;
+  return ItemSize(dtype) < 4 || dtype == KR_DTYPE_INT32 ? KR_DTYPE_INT32 : KR_DTYPE_INT64;
 }
 
 // Equal rows of partial results in one block of memory.

@@ -93,13 +93,28 @@ TYPED_TEST(Elementary, PowerIsWithinFourUlp) {
   const auto power = [](Exact a, Exact b) { return std::pow(a, b); };
   std::vector<TypeParam> bases = Arguments<TypeParam>(2);
   std::vector<TypeParam> exponents = Arguments<TypeParam>(3);
-  for (const TypeParam exponent : {2, 3})
+  for (const TypeParam exponent : {2.0, 3.0, -1.0, 0.5})
     ExpectAccurate<TypeParam>("pow", Map::kPow, power, bases, {exponent});
   for (int i = 0; i < 33 * 33; ++i) {  // Every pair of special values.
     bases.push_back(bases[i / 33]);
     exponents.push_back(exponents[i % 33]);
   }
   ExpectAccurate<TypeParam>("pow", Map::kPow, power, bases, exponents);
+}
+
+// Its tail is too small to matter, so the error counts against x itself.
+TEST(Gelu, IsAsCloseAsFloatsNearItsArgumentAre) {
+  const std::vector<float> x = Arguments<float>(5);
+  for (const Loops& loops : SupportedLoops()) {
+    std::vector<float> out(x.size());
+    const void* in[] = {x.data()};
+    loops.map(Map::kGelu, KR_DTYPE_FLOAT32)(out.data(), in, 0, x.size());
+    for (size_t i = 0; i < x.size(); ++i) {
+      if (!std::isnormal(x[i])) continue;
+      ASSERT_NEAR(out[i], std::erfc(-x[i] * M_SQRT1_2) / 2 * x[i], std::abs(x[i]) * 0x1p-23)
+          << x[i];
+    }
+  }
 }
 
 // Every 16-bit pattern, small numbers, halfway cases, and random bits.

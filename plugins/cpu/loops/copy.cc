@@ -27,6 +27,26 @@ HWY_NOINLINE void CopyOneByOne(Matrix to, Matrix from) {
   }
 }
 
+// `to` has dense rows, and those of `from` take every kStep-th element, or run backwards.
+template <typename T, int kStep>
+HWY_NOINLINE void CopyStepped(const Matrix to, const Matrix from) {
+  const Tag<T> d;
+  // A vector also reads the gap after its last element, which the last of a row does not have.
+  const int64_t cols = (to.cols - 1) / kLanes<T> * kLanes<T>;
+  for (int64_t row = 0; row < to.rows; ++row) {
+    for (int64_t col = 0; col < cols; col += kLanes<T>) {
+      const T* source = from.At<T>(row) + col * kStep;
+      Vec<T> v[4];
+      if constexpr (kStep == -1) v[0] = hn::Reverse(d, hn::LoadU(d, source - (kLanes<T> - 1)));
+      if constexpr (kStep == 2) hn::LoadInterleaved2(d, source, v[0], v[1]);
+      if constexpr (kStep == 3) hn::LoadInterleaved3(d, source, v[0], v[1], v[2]);
+      if constexpr (kStep == 4) hn::LoadInterleaved4(d, source, v[0], v[1], v[2], v[3]);
+      hn::StoreU(v[0], d, to.At<T>(row) + col);
+    }
+  }
+  CopyOneByOne<T>(to.Cols(cols, to.cols), from.Cols(cols, to.cols));
+}
+
 // `to` has dense rows and `from` dense columns.
 template <typename T>
 void Transpose(const Matrix to, const Matrix from) {
@@ -72,7 +92,7 @@ HWY_NOINLINE void CopyRows(const Matrix to, const Matrix from, int64_t nbytes) {
       continue;
     }
     // The processor does not foresee short rows that lie far apart.
-    const uint8_t* ahead = from.At<uint8_t>(std::min(row + 16, to.rows - 1));
+    const uint8_t* ahead = from.At<uint8_t>(std::min(row + 8, to.rows - 1));
     for (int64_t i = 0; i < nbytes; i += 64) __builtin_prefetch(ahead + i);
     const Tag<uint8_t> d;
     const int64_t last = nbytes - kLanes<uint8_t>;
@@ -95,6 +115,20 @@ void FillRows(const Matrix to, const Matrix from) {
   }
 }
 
+// The quickest way to make dense rows of those of `from`, which are not.
+template <typename T>
+auto GatherFor(const Matrix& from) -> void (*)(Matrix, Matrix) {
+  const int64_t step = from.col_stride / int64_t{sizeof(T)};
+  if (step == 0) return FillRows<T>;
+  if constexpr (sizeof(T) >= 4) {
+    if (step == -1) return CopyStepped<T, -1>;
+    if (step == 2) return CopyStepped<T, 2>;
+    if (step == 3) return CopyStepped<T, 3>;
+    if (step == 4) return CopyStepped<T, 4>;
+  }
+  return from.row_stride == sizeof(T) ? Transpose<T> : CopyOneByOne<T>;
+}
+
 template <typename T>
 void Copy(const Matrix& to, const Matrix& from) {
   constexpr int64_t kSize = sizeof(T);
@@ -104,10 +138,7 @@ void Copy(const Matrix& to, const Matrix& from) {
     if (from.col_stride == kSize) return CopyRows(to, from, to.cols * kSize);
     // Complex numbers are aligned only as their parts are, which vectors of T may not assume.
     if constexpr (std::is_integral_v<T>) {
-      if (KindOf(to.dtype) != Kind::kComplex) {
-        if (from.col_stride == 0) return FillRows<T>(to, from);
-        if (from.row_stride == kSize) return Transpose<T>(to, from);
-      }
+      if (KindOf(to.dtype) != Kind::kComplex) return GatherFor<T>(from)(to, from);
     }
   }
   CopyOneByOne<T>(to, from);
@@ -118,11 +149,12 @@ constexpr int kRun = 64;
 
 template <typename To, typename From>
 HWY_INLINE void ConvertRun(Stored<To>* HWY_RESTRICT to, const Stored<From>* HWY_RESTRICT from) {
-  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && sizeof(To) > 1) {
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
+                !std::is_same_v<To, bool>) {
     int large = 0;
     for (int i = 0; i < kRun; ++i) large |= std::abs(from[i]) < From{0x1p31} ? 0 : 1;
     if (large == 0) {
-      for (int i = 0; i < kRun; ++i) to[i] = static_cast<int32_t>(from[i]);
+      for (int i = 0; i < kRun; ++i) to[i] = static_cast<To>(static_cast<int32_t>(from[i]));
       return;
     }
   }
@@ -169,6 +201,7 @@ void AddLoops(Loops& loops) {
     loops.copy[dtype] = kBySize[std::countr_zero<unsigned>(ItemSize(dtype))];
   }
   AddConversionsTo<bool>(loops, Types<int32_t, int64_t, float, double>());
+  AddConversionsTo<uint8_t>(loops, Types<bool, float>());
   AddConversionsTo<int32_t>(loops, Types<bool, int8_t, uint8_t, int16_t, int64_t, float, double>());
   AddConversionsTo<int64_t>(loops, Types<bool, int8_t, uint8_t, int32_t, float, double>());
   AddConversionsTo<float>(loops, Types<bool, int8_t, uint8_t, int16_t, int32_t, int64_t, double>());

@@ -13,6 +13,11 @@ KEYRAIL_VECTOR_OP(Sqrt, (D, V x), hn::Sqrt(x));
 KEYRAIL_VECTOR_OP(Square, (D, V x), hn::Mul(x, x));
 KEYRAIL_VECTOR_OP(Cube, (D, V x), hn::Mul(hn::Mul(x, x), x));
 
+KEYRAIL_VECTOR_OP(Reciprocal, (D d, V x), hn::Div(hn::Set(d, 1), x));
+// Unlike a square root, it is 0 for -0 and infinity for -infinity.
+KEYRAIL_VECTOR_OP(PowerOfAHalf, (D d, V x),
+                  hn::Abs(hn::IfThenElse(hn::IsInf(x), hn::Inf(d), hn::Sqrt(x))));
+
 struct Sigmoid {
   template <typename D, typename V>
   static HWY_INLINE V Apply(D d, V x) {
@@ -24,12 +29,24 @@ struct Sigmoid {
 
 KEYRAIL_VECTOR_OP(Silu, (D d, V x), hn::Mul(x, Sigmoid::Apply(d, x)));
 
+// x times the normal distribution function of x.
 struct Gelu {
+  // A weighted minimax fit of log(erfc(t / sqrt(2))) / t up to 6, beyond which it keeps falling.
+  // The tail that it gives is within 1e-8 of the true one, at a third of the cost of erf.
+  static constexpr std::array kLogTail = {
+      -2.01475707e-08, 5.94256846e-07, -7.52722917e-06, 5.21578077e-05, -0.00018954312,
+      -1.17151121e-05, 0.004832434,    -0.0363625623,   -0.318303138,   -0.79788512};
+
   template <typename D, typename V>
   static HWY_INLINE V Apply(D d, V x) {
     const V half = hn::Set(d, 0.5);
-    const V erf = Erf::Apply(d, hn::Mul(x, hn::Set(d, M_SQRT1_2)));
-    return hn::Mul(x, hn::MulAdd(erf, half, half));
+    if constexpr (sizeof(hn::TFromD<D>) == 4) {
+      const V t = hn::Abs(x);
+      const V tail = hn::Mul(half, Exp::Apply(d, hn::Mul(t, Polynomial(d, t, kLogTail))));
+      return hn::Mul(x, hn::IfThenElse(hn::Lt(x, hn::Zero(d)), tail, hn::Sub(hn::Set(d, 1), tail)));
+    } else {
+      return hn::Mul(x, hn::MulAdd(Erf::Apply(d, hn::Mul(x, hn::Set(d, M_SQRT1_2))), half, half));
+    }
   }
 };
 
@@ -46,8 +63,11 @@ struct GeluTanh {
 template <typename T>
 void Power(void* out, const void* const* in, uint32_t repeated, int64_t count) {
   const T exponent = (repeated & 2) != 0 ? *static_cast<const T*>(in[1]) : 0;
-  const MapLoop loop =
-      exponent == 2 ? LoopOf<Square, T>() : (exponent == 3 ? LoopOf<Cube, T>() : LoopOf<Pow, T>());
+  MapLoop loop = LoopOf<Pow, T>();
+  if (exponent == 2) loop = LoopOf<Square, T>();
+  if (exponent == 3) loop = LoopOf<Cube, T>();
+  if (exponent == -1) loop = LoopOf<Reciprocal, T>();
+  if (exponent == 0.5) loop = LoopOf<PowerOfAHalf, T>();
   loop(out, in, repeated, count);
 }
 

@@ -135,6 +135,8 @@ void AddLoops(Loops& loops) {
   loops.fold(Fold::kSum, KR_DTYPE_UINT64) = kFold<Sum, uint64_t>;
   loops.fold(Fold::kSum, KR_DTYPE_FLOAT32) = kFold<Sum, float>;
   loops.fold(Fold::kSum, KR_DTYPE_FLOAT64) = kFold<Sum, double>;
+  loops.fold(Fold::kMax, KR_DTYPE_UINT8) = kFold<Extreme<true>, uint8_t>;
+  loops.fold(Fold::kMin, KR_DTYPE_UINT8) = kFold<Extreme<false>, uint8_t>;
   AddExtremes<int32_t, int64_t, uint64_t, float, double>(loops);
 }
 

@@ -1,4 +1,8 @@
 // Memory, indexing and services.
+#include <unistd.h>
+
+#include <filesystem>
+
 #include "plugins/cpu/tests/support.h"
 
 namespace keyrail::cpu {
@@ -60,6 +64,20 @@ TEST_P(Device, ReportsAnAllocationThatCannotBeMet) {
   EXPECT_TRUE(
       Fails(KR_ERROR_MEMORY, "bytes", [] { Op("empty")(Borrow({kr_int(int64_t{1} << 58)})); }));
 }
+
+#ifndef __SANITIZE_THREAD__  // It has a thread of its own.
+TEST_P(Device, KeepsOpenBlasFromStartingThreads) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // The child is a fresh process.
+  const auto count_threads = [&] {
+    Op("cpu::set_num_threads").Invoke(1);
+    const Tensor x = Random(KR_DTYPE_COMPLEX64, {200, 200});
+    Op("matmul")(x, x);
+    _exit(std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task")));
+  };
+  setenv("OPENBLAS_NUM_THREADS", "2", 1);
+  EXPECT_EXIT(count_threads(), testing::ExitedWithCode(1), "");
+}
+#endif
 
 TEST_P(Device, OffersServices) {
   Op("cpu::set_num_threads").Invoke(5);

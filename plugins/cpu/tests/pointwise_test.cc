@@ -161,6 +161,18 @@ TEST_P(Pointwise, TransposesEveryItemSize) {
   }
 }
 
+TEST_P(Pointwise, CopiesSmallSteps) {
+  for (const KrDType dtype : {KR_DTYPE_FLOAT32, KR_DTYPE_INT64}) {
+    for (const int64_t step : {-1, 2, 3, 4, 5}) {
+      const Tensor base =
+          Dense(dtype, Tabulate({63 * std::abs(step) + 1}, [](int64_t i) { return i; }));
+      const KrValue slice[] = {kr_none(), kr_none(), kr_int(step)};
+      const Tensor x = Op("slice")(base, Borrow({kr_slice(slice)}));
+      EXPECT_TRUE(Matches(Op("copy")(x), Read(x, {64})));
+    }
+  }
+}
+
 TEST_P(Pointwise, UpdatesALargeViewInPlace) {
   const Tensor x = Random(KR_DTYPE_FLOAT16, {300, 301});
   const Tensor row = Random(KR_DTYPE_INT8, {301});

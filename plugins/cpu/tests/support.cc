@@ -163,7 +163,7 @@ Tensor KernelTest::Scattered(KrDType dtype, const Array& array) {
   int64_t span = 1;
   int64_t offset = 0;
   for (const size_t axis : inner_first) {
-    strides[axis] = span * (stepped ? OneOf<int64_t>({1, 1, 2, -1}) : 1);
+    strides[axis] = span * (stepped ? OneOf<int64_t>({1, 1, 1, 2, 3, -1}) : 1);
     if (strides[axis] < 0) offset += (shape[axis] - 1) * span;
     span = std::abs(strides[axis]) * shape[axis];
   }
