@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 import keyrail as kr
 
-Array = NDArray[np.float32]
+Array = NDArray[np.floating]
 
 TOKENS, WIDTH, HEADS, CAPACITY = 4, 32, 2, 8
 CACHE_SHAPE = (2, HEADS, CAPACITY, WIDTH // HEADS)  # Keys, then values.
@@ -33,9 +33,9 @@ def numpy_block(x: Array, cache: Array, weights: dict[str, Array]) -> Array:
     """The same block in NumPy."""
 
     def norm(x: Array) -> Array:
-        return np.asarray(
-            (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-        )
+        centred: Array = x - x.mean(-1, keepdims=True)
+        deviation: Array = np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return centred / deviation
 
     count = x.shape[0]
     qkv = (norm(x) @ weights["qkv"]).reshape(count, 3, HEADS, -1).transpose(1, 2, 0, 3)
@@ -43,7 +43,7 @@ def numpy_block(x: Array, cache: Array, weights: dict[str, Array]) -> Array:
     scores = np.tril(np.exp(qkv[0] @ qkv[1].mT / (WIDTH // HEADS) ** 0.5))
     mixed = scores / scores.sum(-1, keepdims=True) @ qkv[2]
     x = x + mixed.swapaxes(0, 1).reshape(count, WIDTH) @ weights["out"]
-    return x + np.maximum(norm(x) @ weights["up"], 0) @ weights["down"]
+    return x + (norm(x) @ weights["up"]).clip(min=0) @ weights["down"]
 
 
 def compare(name: str, actual: Array, expected: Array) -> None:

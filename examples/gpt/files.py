@@ -66,7 +66,7 @@ class Safetensors:
         if self.data_start + end > self.size:
             raise ValueError(f"it is cut short, before the end of {name}")
 
-        # The bytes go straight into Keyrail's memory, which is aligned and uses huge pages.
+        # The bytes go straight into Keyrail's memory. In a mapped file they could be misaligned.
         data = kr.empty(end - begin, dtype=kr.uint8)
         self.file.seek(self.data_start + begin)
         self.file.readinto(data)

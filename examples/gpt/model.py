@@ -24,13 +24,13 @@ FIXED_SETTINGS = {
 
 @dataclass(frozen=True)
 class Config:
+    epsilon: float
     layers: int
     heads: int
     width: int
     mlp_width: int
     positions: int
     vocabulary: int
-    epsilon: float
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -47,7 +47,7 @@ class Config:
             if settings["n_embd"] % settings["n_head"]:
                 raise ValueError("n_embd is not a multiple of n_head")
             epsilon = float(settings.get("layer_norm_epsilon", 1e-5))
-            return cls(*[settings[name] for name in sizes], epsilon=epsilon)
+            return cls(epsilon, *[settings[name] for name in sizes])
 
 
 class Weights:
