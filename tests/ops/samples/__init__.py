@@ -1,0 +1,9 @@
+"""Sample calls, valid and invalid, for every operator, each with a reference written in NumPy.
+
+To cover a new operator, write a generator of `call(...)` and `invalid(...)` under `@samples_for`.
+"""
+
+from . import copies, factories, indexing, layers, pointwise, reductions, views  # noqa: F401
+from .spec import SPECS, Sample, Spec
+
+__all__ = ["SPECS", "Sample", "Spec"]
