@@ -57,9 +57,11 @@ from keyrail._devices import (
     set_num_threads,
     synchronize,
 )
+from keyrail._dtypes import can_cast, finfo, iinfo, isdtype, result_type
 from keyrail._fake import FakeMode, fake_mode
 from keyrail._functional import functionalize
 from keyrail._graph import Graph
+from keyrail._inspection import __array_api_version__, __array_namespace_info__
 from keyrail._manipulation import (
     astype,
     broadcast_to,
@@ -139,6 +141,8 @@ __all__ = [
     "PluginError",
     "Stream",
     "Tensor",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
     "add",
     "all",
@@ -157,6 +161,7 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "broadcast_to",
+    "can_cast",
     "complex128",
     "complex64",
     "concat",
@@ -175,6 +180,7 @@ __all__ = [
     "expand_dims",
     "fallback_counts",
     "fake_mode",
+    "finfo",
     "flip",
     "float16",
     "float32",
@@ -187,11 +193,13 @@ __all__ = [
     "get_num_threads",
     "greater",
     "greater_equal",
+    "iinfo",
     "inf",
     "int16",
     "int32",
     "int64",
     "int8",
+    "isdtype",
     "isnan",
     "less",
     "less_equal",
@@ -222,6 +230,7 @@ __all__ = [
     "pow",
     "reset_peak_memory",
     "reshape",
+    "result_type",
     "set_default_device",
     "set_num_threads",
     "shares_storage",

@@ -3,7 +3,7 @@
 from builtins import bool as _bool
 from collections.abc import Callable, Iterator
 from os import PathLike
-from types import EllipsisType
+from types import EllipsisType, ModuleType
 from typing import Any, Self, SupportsIndex, TypeAlias, final
 
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape, SupportsDLPack
@@ -182,6 +182,8 @@ class Tensor:
         self, dtype: DTypeLike, *, copy: _bool = True, device: DeviceLike | None = None
     ) -> Tensor:
         """A copy with that dtype. With `copy=False` it is itself if nothing changes."""
+    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:
+        """The tensor on that device; itself if it is there already."""
     def type_as(self, other: Tensor) -> Tensor:
         """The tensor with the dtype and device of `other`."""
     def copy(self) -> Tensor:
@@ -334,6 +336,7 @@ class Tensor:
     def __len__(self) -> int: ...
     def __hash__(self) -> int: ...
     def __iter__(self) -> Iterator[Tensor]: ...
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
     def __contains__(self, value: ArrayLike, /) -> _bool: ...
     def __getitem__(self, index: _Index | tuple[_Index, ...], /) -> Tensor: ...

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from keyrail import _core, _printing
 from keyrail._core import Tensor
+from keyrail._inspection import __array_namespace__, to_device
 from keyrail._ops import ops
 
 _METHODS = (
@@ -118,6 +119,7 @@ def add_methods() -> None:
     _core.make_method("view_dtype", "view", False)
 
     methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
+    methods += [__array_namespace__, to_device]
     methods += [__copy__, __deepcopy__, __reduce_ex__]
     attributes = {method.__name__: method for method in methods} | {
         "real": property(real),
