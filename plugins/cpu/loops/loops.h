@@ -43,6 +43,40 @@ enum class Map {
   kGelu,
   kGeluTanh,
   kWhere,
+  kSin,
+  kCos,
+  kTan,
+  kAsin,
+  kAcos,
+  kAtan,
+  kAtan2,
+  kSinh,
+  kCosh,
+  kAsinh,
+  kAcosh,
+  kAtanh,
+  kExpm1,
+  kLog1p,
+  kLog2,
+  kLog10,
+  kLogAddExp,
+  kHypot,
+  kFloor,
+  kCeil,
+  kTrunc,
+  kRound,
+  kSign,
+  kSignBit,
+  kCopySign,
+  kIsInf,
+  kIsFinite,
+  kClip,
+  kShiftLeft,
+  kShiftRight,
+  kFloorDivide,
+  kRemainder,
+  kNextAfter,
+  kConj,
   kCount,
 };
 
@@ -123,11 +157,14 @@ inline const Loops& ActiveLoops() { return *active_loops.load(std::memory_order_
 
 // Each file of loops fills in its own. `target` is one of Highway's.
 void AddScalarLoops(Loops& loops);
+void AddScalarMathLoops(Loops& loops);
 
 void AddBlasLoops(int64_t target, Loops& loops);
 void AddArithmeticLoops(int64_t target, Loops& loops);
 void AddComparisonLoops(int64_t target, Loops& loops);
 void AddElementaryLoops(int64_t target, Loops& loops);
+void AddTranscendentalLoops(int64_t target, Loops& loops);
+void AddPiecewiseLoops(int64_t target, Loops& loops);
 void AddCopyLoops(int64_t target, Loops& loops);
 void AddFoldLoops(int64_t target, Loops& loops);
 void AddProductLoops(int64_t target, Loops& loops);

@@ -126,18 +126,20 @@ struct Log {
   }
 };
 
-// Defines `Op::Apply` by SLEEF's function `name` of one or two vectors, accurate to 1 ULP. sleef.h
-// declares only what the whole file's instruction set allows, so this has its own declarations.
+// Defines `Op::Apply` by SLEEF's function `name` of one or two vectors, accurate to `tenths` of an
+// ULP. sleef.h declares only what the whole file's instruction set allows, so this has its own
+// declarations.
 #undef KEYRAIL_SLEEF_OP
 #if HWY_TARGET == HWY_AVX3
-#define KEYRAIL_SLEEF_OP(Op, name, arity) \
-  KEYRAIL_SLEEF(Op, Sleef_##name##f16_u10avx512f, Sleef_##name##d8_u10avx512f, arity)
+#define KEYRAIL_SLEEF_OP(Op, name, arity, tenths)                                              \
+  KEYRAIL_SLEEF(Op, Sleef_##name##f16_u##tenths##avx512f, Sleef_##name##d8_u##tenths##avx512f, \
+                arity)
 #elif HWY_TARGET == HWY_AVX2
-#define KEYRAIL_SLEEF_OP(Op, name, arity) \
-  KEYRAIL_SLEEF(Op, Sleef_##name##f8_u10avx2, Sleef_##name##d4_u10avx2, arity)
+#define KEYRAIL_SLEEF_OP(Op, name, arity, tenths) \
+  KEYRAIL_SLEEF(Op, Sleef_##name##f8_u##tenths##avx2, Sleef_##name##d4_u##tenths##avx2, arity)
 #else
-#define KEYRAIL_SLEEF_OP(Op, name, arity) \
-  KEYRAIL_SLEEF(Op, Sleef_##name##f4_u10, Sleef_##name##d2_u10, arity)
+#define KEYRAIL_SLEEF_OP(Op, name, arity, tenths) \
+  KEYRAIL_SLEEF(Op, Sleef_##name##f4_u##tenths, Sleef_##name##d2_u##tenths, arity)
 #endif
 #define KEYRAIL_RAW_1(T) decltype(Vec<T>().raw)
 #define KEYRAIL_RAW_2(T) KEYRAIL_RAW_1(T), KEYRAIL_RAW_1(T)
@@ -153,8 +155,8 @@ struct Log {
     }                                                                                    \
   }
 
-KEYRAIL_SLEEF_OP(Erf, erf, 1);
-KEYRAIL_SLEEF_OP(Pow, pow, 2);
+KEYRAIL_SLEEF_OP(Erf, erf, 1, 10);
+KEYRAIL_SLEEF_OP(Pow, pow, 2, 10);
 
 }  // namespace keyrail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
