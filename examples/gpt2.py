@@ -1,6 +1,7 @@
 """Continues a prompt with GPT-2, and prints the text as it comes."""
 
 import argparse
+import signal
 import sys
 from itertools import takewhile
 from pathlib import Path
@@ -41,6 +42,9 @@ def main() -> None:
     except (BadModelError, ValueError) as error:
         sys.exit(f"gpt2: {error}")
 
+    # Ctrl-C, or a reader such as `head` that has had enough, ends the text with no traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     print(arguments.prompt, end="", flush=True)
     for text in tokenizer.decode(takewhile(lambda token: token != tokenizer.end_of_text, tokens)):
         print(text, end="", flush=True)
