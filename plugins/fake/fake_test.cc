@@ -1,14 +1,13 @@
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
-
 #include <algorithm>
 #include <thread>
 #include <vector>
 
-#include "keyrail/sdk/plugin.h"
+#include "core/testing/host.h"
 
-namespace keyrail {
+namespace keyrail::test {
 namespace {
+
+using testing::HasSubstr;
 
 constinit const Op kNewMode("fake::new_mode");
 constinit const Op kTwin("fake::twin");
@@ -37,25 +36,7 @@ Tensor Ones(Sizes shape, const char* device = "cpu") {
   return kOnes(SizeList(shape), kr_dtype(KR_DTYPE_FLOAT64), GetDevice(device));
 }
 
-MATCHER_P(FailsWith, code, "") {
-  try {
-    arg();
-  } catch (const Error& error) {
-    *result_listener << error.Text();
-    return error.code() == code;
-  }
-  return false;
-}
-
-class FakeTest : public testing::Test {
- protected:
-  static void SetUpTestSuite() {
-    api = keyrail_get_api(KR_ABI_VERSION);
-    Check(api->plugin_load_default());
-  }
-};
-
-TEST_F(FakeTest, AFakeIsOnItsPretendedDeviceAndHasNoData) {
+TEST(FakeTest, AFakeIsOnItsPretendedDeviceAndHasNoData) {
   const InFakeMode in_mode;
   const Tensor sum = kAdd(Ones(SizeVector{1 << 20, 1}, "cuda:1"), Ones({}));
   const Tensor huge = kAdd(sum, kTranspose(sum));
@@ -64,7 +45,7 @@ TEST_F(FakeTest, AFakeIsOnItsPretendedDeviceAndHasNoData) {
   EXPECT_FALSE(HasData(huge.get()));
 }
 
-TEST_F(FakeTest, AWriteReachesOnlyTheTwin) {
+TEST(FakeTest, AWriteReachesOnlyTheTwin) {
   const Tensor real = Ones(SizeVector{1});
   const uint64_t version = real->storage->version;
   const InFakeMode in_mode;
@@ -74,10 +55,10 @@ TEST_F(FakeTest, AWriteReachesOnlyTheTwin) {
   EXPECT_EQ(*DataOf<double>(real.get()), 1);
   EXPECT_EQ(real->storage->version, version);
   EXPECT_EQ(twin->storage->version, twin_version + 1);
-  EXPECT_THAT([&] { kTransposeInPlace(real); }, FailsWith(KR_ERROR_RUNTIME));
+  EXPECT_THAT(ErrorOf(KR_ERROR_RUNTIME, [&] { kTransposeInPlace(real); }), HasSubstr("outside"));
 }
 
-TEST_F(FakeTest, TwinsOfDeadTensorsAreDropped) {
+TEST(FakeTest, TwinsOfDeadTensorsAreDropped) {
   const Value mode = kNewMode.Invoke();
   std::vector<WeakRef<KrTensor>> twins;
   twins.reserve(1000);
@@ -85,7 +66,7 @@ TEST_F(FakeTest, TwinsOfDeadTensorsAreDropped) {
   EXPECT_GT(std::ranges::count_if(twins, &WeakRef<KrTensor>::expired), 900);
 }
 
-TEST_F(FakeTest, ThreadsAgreeOnATwin) {
+TEST(FakeTest, ThreadsAgreeOnATwin) {
   const Value mode = kNewMode.Invoke();
   const Tensor real = Ones({});
   std::vector<Tensor> twins(4);
@@ -97,7 +78,7 @@ TEST_F(FakeTest, ThreadsAgreeOnATwin) {
   for (const Tensor& twin : twins) EXPECT_EQ(twin.get(), twins[0].get());
 }
 
-TEST_F(FakeTest, AnIsolatedModeTreatsOtherFakesAsReal) {
+TEST(FakeTest, AnIsolatedModeTreatsOtherFakesAsReal) {
   const Tensor outer = kTwin(kNewMode.Invoke(), Ones(SizeVector{2}));
   EXPECT_EQ(kTwin(kNewMode.Invoke(false), outer).get(), outer.get());
   const Value isolated = kNewMode.Invoke(true);
@@ -106,7 +87,7 @@ TEST_F(FakeTest, AnIsolatedModeTreatsOtherFakesAsReal) {
   EXPECT_EQ(kOriginal(isolated, twin).get(), outer.get());
 }
 
-TEST_F(FakeTest, ALiteralIsKnownUntilSomethingUnknownIsWritten) {
+TEST(FakeTest, ALiteralIsKnownUntilSomethingUnknownIsWritten) {
   const Tensor data = Ones({});
   const InFakeMode in_mode;
   const Tensor literal = kLiteral(data, GetDevice("cuda"));
@@ -114,10 +95,11 @@ TEST_F(FakeTest, ALiteralIsKnownUntilSomethingUnknownIsWritten) {
   EXPECT_EQ(kItem.Invoke(kAdd(literal, literal))->as.f, 6);
   EXPECT_EQ(*DataOf<double>(data.get()), 1);
   kCopyInto(kTranspose(literal), Ones({}, "cuda"));
-  EXPECT_THAT([&] { kItem.Invoke(literal); }, FailsWith(KR_ERROR_DATA_DEPENDENT));
+  EXPECT_THAT(ErrorOf(KR_ERROR_DATA_DEPENDENT, [&] { kItem.Invoke(literal); }),
+              HasSubstr("not known"));
 }
 
-TEST_F(FakeTest, AStrangersOperatorNeedsOnlyItsRule) {
+TEST(FakeTest, AStrangersOperatorNeedsOnlyItsRule) {
   const Registrar registrar;
   registrar.Define("stranger::twice(Tensor x) -> Tensor");
   registrar.Register(KR_ROLE_RULE, "stranger::twice", nullptr,
@@ -148,7 +130,7 @@ std::string MissingDeviceTag(const KrOp* op) {
   return takes_tensors || HasTag(op, KR_OP_FACTORY) ? "" : "has no tensor argument";
 }
 
-TEST_F(FakeTest, EveryOperatorSaysWhereItsResultsGo) {
+TEST(FakeTest, EveryOperatorSaysWhereItsResultsGo) {
   Value ops;
   Check(api->op_list(ops.Out()));
   ASSERT_GT(ops->count, 100);
@@ -157,7 +139,7 @@ TEST_F(FakeTest, EveryOperatorSaysWhereItsResultsGo) {
   }
 }
 
-TEST_F(FakeTest, AnOperatorWithNoDeviceTagWouldBeFound) {
+TEST(FakeTest, AnOperatorWithNoDeviceTagWouldBeFound) {
   const Registrar registrar;
   for (const char* schema :
        {"untagged::send(Tensor x, Device to) -> Tensor", "untagged::make(int count) -> Tensor"}) {
@@ -168,4 +150,4 @@ TEST_F(FakeTest, AnOperatorWithNoDeviceTagWouldBeFound) {
 }
 
 }  // namespace
-}  // namespace keyrail
+}  // namespace keyrail::test

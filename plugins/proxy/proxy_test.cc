@@ -1,14 +1,10 @@
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
-
 #include <functional>
-#include <numeric>
 #include <thread>
 #include <vector>
 
-#include "keyrail/sdk/plugin.h"
+#include "core/testing/host.h"
 
-namespace keyrail {
+namespace keyrail::test {
 namespace {
 
 using testing::ElementsAre;
@@ -24,19 +20,8 @@ constinit const Op kLiteral("literal");
 constinit const Op kReadData("read_data");
 constinit const Op kSum("sum");
 
-// 1, 2, ..., count, made out of any mode's sight.
-Tensor Sequence(int64_t count) {
-  Tensor tensor = NewTensor(api->device_host(), MakeLayout(KR_DTYPE_FLOAT64, SizeVector{count}));
-  std::iota(DataOf<double>(tensor.get()), DataOf<double>(tensor.get()) + count, 1.0);
-  return tensor;
-}
-
 Tensor Part(const Tensor& base, int64_t offset, int64_t count) {
-  return NewView(base.get(), MakeLayout(KR_DTYPE_FLOAT64, SizeVector{count}, {}, offset));
-}
-
-std::vector<double> Elements(const Tensor& tensor) {
-  return {DataOf<double>(tensor.get()), DataOf<double>(tensor.get()) + tensor->numel};
+  return NewView(base.get(), MakeLayout(KR_DTYPE_FLOAT32, SizeVector{count}, {}, offset));
 }
 
 Value ListOf(const Tensors& tensors) {
@@ -51,11 +36,6 @@ Tensor Replay(const Value& graph, const Tensors& inputs) {
 // The parameter says whether to trace in fake mode.
 class ProxyTest : public testing::TestWithParam<bool> {
  protected:
-  static void SetUpTestSuite() {
-    api = keyrail_get_api(KR_ABI_VERSION);
-    Check(api->plugin_load_default());
-  }
-
   static Value MakeGraph(const std::function<Tensor(const Tensors&)>& f, const Tensors& inputs) {
     if (!GetParam()) return Record(f, inputs, inputs);
     const Value mode = Op("fake::new_mode").Invoke(true);
@@ -80,33 +60,33 @@ class ProxyTest : public testing::TestWithParam<bool> {
 };
 
 TEST_P(ProxyTest, ReplaysListsLiteralsAndCapturedTensors) {
-  const Tensor captured = Sequence(1);
+  const Tensor captured = Sequence({1});
   const Value graph = MakeGraph(
       [&](const Tensors& x) {
-        const Tensor literal = kAddInPlace(kLiteral(Sequence(2)), x[0]);
+        const Tensor literal = kAddInPlace(kLiteral(Sequence({2})), x[0]);
         return kConcat(ListOf({literal, captured}));
       },
-      {Sequence(2)});
+      {Sequence({2})});
   kAddInPlace(captured, 6);
   for (int i = 0; i < 2; ++i) {
-    EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence(2), 10)})), ElementsAre(12, 14, 7));
+    EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence({2}), 10)})), ElementsAre(12, 14, 7));
   }
   EXPECT_EQ(StringOf(*Op("proxy::text").Invoke(graph)),
-            "def graph(x0: float64[2]):\n"
-            "    c0: float64[2] = [1.0, 2.0]\n"
-            "    c1: float64[1]  # captured\n"
-            "    v0: float64[2] = literal(c0)\n"
-            "    v1: float64[2] = add_(v0, x0)\n"
-            "    v2: float64[3] = concat([v1, c1])\n"
+            "def graph(x0: float32[2]):\n"
+            "    c0: float32[2] = [1.0, 2.0]\n"
+            "    c1: float32[1]  # captured\n"
+            "    v0: float32[2] = literal(c0)\n"
+            "    v1: float32[2] = add_(v0, x0)\n"
+            "    v2: float32[3] = concat([v1, c1])\n"
             "    return v2");
 }
 
 TEST_P(ProxyTest, GuardsAliasingBeforeItWrites) {
   const Value graph = MakeGraph([](const Tensors& x) { return kAddInPlace(x[0], x[1]); },
-                                {Sequence(2), Sequence(2)});
-  const Tensor base = Sequence(4);
+                                {Sequence({2}), Sequence({2})});
+  const Tensor base = Sequence({4});
   EXPECT_THAT([&] { Replay(graph, {Part(base, 0, 2), Part(base, 1, 2)}); },
-              ThrowsMessage<Error>(HasSubstr("x1 overlaps x0 at a distance of 8 bytes")));
+              ThrowsMessage<Error>(HasSubstr("x1 overlaps x0 at a distance of 4 bytes")));
   Replay(graph, {Part(base, 0, 2), Part(base, 2, 2)});
   EXPECT_THAT(Elements(base), ElementsAre(4, 6, 3, 4));
 }
@@ -119,8 +99,8 @@ TEST_P(ProxyTest, FollowsAnAliasThatNoCallMade) {
         alias->keys = doubled->keys;
         return kSum(alias);
       },
-      {Sequence(3)});
-  EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence(3), 1)})), ElementsAre(14));
+      {Sequence({3})});
+  EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence({3}), 1)})), ElementsAre(14));
 }
 
 TEST_P(ProxyTest, AReadIsCheckedOrRefused) {
@@ -131,17 +111,87 @@ TEST_P(ProxyTest, AReadIsCheckedOrRefused) {
             read->Invoke(x[0]);
             return x[0];
           },
-          {Sequence(1)});
+          {Sequence({1})});
     };
     if (GetParam()) {
       EXPECT_THAT(trace, ThrowsMessage<Error>(HasSubstr("not known")));
       continue;
     }
     const Value graph = trace();
-    EXPECT_THAT(Elements(Replay(graph, {Sequence(1)})), ElementsAre(1));
-    EXPECT_THAT([&] { Replay(graph, {kAdd(Sequence(1), 1)}); },
+    EXPECT_THAT(Elements(Replay(graph, {Sequence({1})})), ElementsAre(1));
+    EXPECT_THAT([&] { Replay(graph, {kAdd(Sequence({1}), 1)}); },
                 ThrowsMessage<Error>(HasSubstr("the graph assumes that")));
   }
+}
+
+TEST_P(ProxyTest, AStrangersOperatorWithSeveralResultsIsOneNode) {
+  const Registrar registrar;
+  const KrRegistration made[] = {
+      registrar.Define("stranger::fan(Tensor x) -> (Tensor[], Tensor)"),
+      RegisterBody(KR_ROLE_RULE, "stranger::fan", nullptr,
+                   [](KrCall& call, const KrValue* args, KrValue* results) {
+                     const auto like = [&](size_t /*index*/) {
+                       const KrTensor* x = args[0].as.tensor;
+                       return Value::Adopt(NewResult(call, DTypeOf(x), ShapeOf(x)));
+                     };
+                     results[0] = Value::List(2, like).Release();
+                     results[1] = like(0).Release();
+                   }),
+      RegisterBody(KR_ROLE_DEVICE, "stranger::fan", "cpu",
+                   [](KrCall& /*call*/, const KrValue* args, KrValue* results) {
+                     float next = *DataOf<float>(args[0].as.tensor);
+                     ForEachTensor({results, 2}, [&](KrTensor* y) { *DataOf<float>(y) = ++next; });
+                   })};
+  const Value graph = MakeGraph(
+      [](const Tensors& x) {
+        Results fanned(2);
+        const KrValue operand = Borrow(x[0]);
+        Check(api->call(api->op_find("stranger::fan"), &operand, 1, fanned.data()));
+        return kConcat(Borrow({fanned[1], fanned[0].as.items[1]}));
+      },
+      {Sequence({1})});
+  EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence({1}), 9)})), ElementsAre(13, 12));
+  EXPECT_THAT(StringOf(*Op("proxy::text").Invoke(graph)), HasSubstr("concat([v0_2, v0_1])"));
+  for (const KrRegistration registration : made) api->unregister(registration);
+}
+
+TEST_P(ProxyTest, ASizeThatDependsOnDataIsCheckedOrRefused) {
+  const Registrar registrar;
+  const KrRegistration made[] = {
+      registrar.Define("stranger::that_many(Tensor count) -> Tensor", "", KR_OP_DYNAMIC_SHAPE),
+      RegisterBody(KR_ROLE_RULE, "stranger::that_many", nullptr,
+                   [](KrCall& call, const KrValue* /*args*/, KrValue* results) {
+                     KrSize size = 0;
+                     Check(api->unknown_size(&call, 0, 9, &size));
+                     results[0] = NewResult(call, KR_DTYPE_FLOAT32, SizeVector{size});
+                   }),
+      RegisterBody(KR_ROLE_DEVICE, "stranger::that_many", "cpu",
+                   [](KrCall& /*call*/, const KrValue* args, KrValue* results) {
+                     const auto size = static_cast<int64_t>(*DataOf<float>(args[0].as.tensor));
+                     Check(api->result_allocate(results[0].as.tensor, &size));
+                   })};
+  const auto trace = [] {
+    return MakeGraph([](const Tensors& x) { return Op("stranger::that_many")(x[0]); },
+                     {Sequence({1})});
+  };
+  if (GetParam()) {
+    EXPECT_THAT(ErrorOf(KR_ERROR_DATA_DEPENDENT, trace), HasSubstr("depends on data"));
+  } else {
+    const Value graph = trace();
+    EXPECT_EQ(Replay(graph, {Sequence({1})})->numel, 1);
+    EXPECT_THAT(ErrorOf(KR_ERROR_GUARD, [&] { Replay(graph, {kAdd(Sequence({1}), 2)}); }),
+                HasSubstr("shape == (1,), but it gave float32[3]"));
+  }
+  for (const KrRegistration registration : made) api->unregister(registration);
+}
+
+TEST_P(ProxyTest, ReplaysOnAnotherDevice) {
+  const auto on_toy = [](const Tensor& x) { return Op("transfer")(x, GetDevice("toy")); };
+  const Value graph = MakeGraph([](const Tensors& x) { return kAdd(x[0], kLiteral(Sequence({}))); },
+                                {on_toy(Sequence({2}))});
+  const Tensor result = Replay(graph, {on_toy(kAdd(Sequence({2}), 5))});
+  EXPECT_EQ(result->device, GetDevice("toy"));
+  EXPECT_THAT(Elements(result), ElementsAre(7, 8));
 }
 
 TEST_P(ProxyTest, ALongGraphHoldsTwoValuesAtATime) {
@@ -152,8 +202,8 @@ TEST_P(ProxyTest, ALongGraphHoldsTwoValuesAtATime) {
         for (int i = 0; i < 20'000; ++i) y = kAdd(y, 1);
         return y;
       },
-      {Sequence(kSize)});
-  const Tensors inputs = {Sequence(kSize)};
+      {Sequence({kSize})});
+  const Tensors inputs = {Sequence({kSize})};
   KrMemoryStats stats{};
   stats.size = sizeof(stats);
   api->memory_reset_peak(api->device_host());
@@ -161,29 +211,29 @@ TEST_P(ProxyTest, ALongGraphHoldsTwoValuesAtATime) {
   const uint64_t before = stats.allocated_bytes;
   EXPECT_EQ(Elements(Replay(graph, inputs))[0], 20'001);
   Check(api->memory_stats(api->device_host(), &stats));
-  EXPECT_LT(stats.peak_bytes - before, 3 * kSize * sizeof(double));
+  EXPECT_LT(stats.peak_bytes - before, 3 * kSize * sizeof(float));
 }
 
 TEST_P(ProxyTest, ThreadsShareAGraph) {
-  const Tensor captured = Sequence(1);
+  const Tensor captured = Sequence({1});
   const Value graph =
       MakeGraph([&](const Tensors& x) { return kConcat(ListOf({kAdd(x[0], captured), x[0]})); },
-                {Sequence(1)});
+                {Sequence({1})});
   std::vector<std::jthread> threads;
   threads.reserve(4);
   for (int t = 0; t < 4; ++t) {
     threads.emplace_back([&graph, t] {
       for (int i = 0; i < 200; ++i) {
-        EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence(1), t)})), ElementsAre(t + 2, t + 1));
+        EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence({1}), t)})), ElementsAre(t + 2, t + 1));
       }
     });
   }
 }
 
 TEST_P(ProxyTest, KeepsAliveOnlyWhatItCaptured) {
-  Tensor input = Sequence(2);
-  Tensor captured = Sequence(2);
-  Tensor refused = Sequence(3);
+  Tensor input = Sequence({2});
+  Tensor captured = Sequence({2});
+  Tensor refused = Sequence({3});
   const WeakRef<KrStorage> weak[] = {WeakRef(input->storage), WeakRef(captured->storage),
                                      WeakRef(refused->storage)};
   Value graph = MakeGraph(
@@ -201,7 +251,7 @@ TEST_P(ProxyTest, KeepsAliveOnlyWhatItCaptured) {
 }
 
 TEST_P(ProxyTest, ServicesRefuseBadArguments) {
-  const Value graph = MakeGraph([](const Tensors& x) { return x[0]; }, {Sequence(1)});
+  const Value graph = MakeGraph([](const Tensors& x) { return x[0]; }, {Sequence({1})});
   EXPECT_THAT([&] { Replay(graph, {}); }, ThrowsMessage<Error>(HasSubstr("there are 0")));
   EXPECT_THAT([&] { Op("proxy::node").Invoke(graph, 0); },
               ThrowsMessage<Error>(HasSubstr("no node 0")));
@@ -213,4 +263,4 @@ INSTANTIATE_TEST_SUITE_P(, ProxyTest, testing::Bool(),
                          [](const auto& info) { return info.param ? "Fake" : "Real"; });
 
 }  // namespace
-}  // namespace keyrail
+}  // namespace keyrail::test
