@@ -13,6 +13,10 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 
+// Sums start afresh after this many products. Rounding errors grow with the length of a chain, and
+// whole rows would make a float32 model's results twice as far off.
+constexpr int64_t kChain = 64;
+
 // Asks memory for a matrix a little at a time, so that it arrives while the arithmetic goes on.
 class Prefetcher {
  public:
@@ -59,34 +63,39 @@ template <typename T, int kRows, int kVectors, typename Place>
 HWY_INLINE void MultiplyTile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t row,
                              Place place, bool accumulate, Prefetcher& prefetcher) {
   const Tag<T> d;
-  Vec<T> sums[kRows][kVectors];
   const T* a_rows[kRows];
   KEYRAIL_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    a_rows[i] = a.At<T>(row + i);
-    KEYRAIL_UNROLL
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(d);
-  }
+  for (int i = 0; i < kRows; ++i) a_rows[i] = a.At<T>(row + i);
   const std::byte* line = b.data;
-  for (int64_t k = 0; k < b.rows; ++k, line += b.row_stride) {
-    if constexpr (kVectors > 1) prefetcher.Step();
-    Vec<T> b_row[kVectors];
-    KEYRAIL_UNROLL
-    for (int j = 0; j < kVectors; ++j)
-      b_row[j] = place.Load(d, reinterpret_cast<const T*>(line) + j * kLanes<T>);
+  for (int64_t k = 0; k < b.rows; accumulate = true) {
+    Vec<T> sums[kRows][kVectors];
     KEYRAIL_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const Vec<T> factor = hn::Set(d, a_rows[i][k]);
       KEYRAIL_UNROLL
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, b_row[j], sums[i][j]);
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(d);
     }
-  }
-  KEYRAIL_UNROLL
-  for (int i = 0; i < kRows; ++i) {
+    for (const int64_t end = std::min(k + kChain, b.rows); k < end; ++k, line += b.row_stride) {
+      if constexpr (kVectors > 1) prefetcher.Step();
+      Vec<T> b_row[kVectors];
+      KEYRAIL_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        b_row[j] = place.Load(d, reinterpret_cast<const T*>(line) + j * kLanes<T>);
+      }
+      KEYRAIL_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const Vec<T> factor = hn::Set(d, a_rows[i][k]);
+        KEYRAIL_UNROLL
+        for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, b_row[j], sums[i][j]);
+      }
+    }
+    T* out = c.At<T>(row);
     KEYRAIL_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      T* out = c.At<T>(row + i) + j * kLanes<T>;
-      place.Store(accumulate ? hn::Add(sums[i][j], place.Load(d, out)) : sums[i][j], d, out);
+    for (int i = 0; i < kRows; ++i, out += c.row_stride / int64_t{sizeof(T)}) {
+      KEYRAIL_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        if (accumulate) sums[i][j] = hn::Add(sums[i][j], place.Load(d, out + j * kLanes<T>));
+        place.Store(sums[i][j], d, out + j * kLanes<T>);
+      }
     }
   }
 }

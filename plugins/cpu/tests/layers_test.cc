@@ -88,6 +88,15 @@ TEST_P(Layers, LinearTakesWeightsEitherWayWhateverTheThreads) {
   }
 }
 
+// Added in one chain, these equal terms would be about 80 epsilons off.
+TEST_P(Layers, MatmulKeepsItsChainsOfSumsShort) {
+  const Tensor b = Dense(KR_DTYPE_FLOAT32, Tabulate({1024, 83}, [](int64_t) { return 0.1; }));
+  for (const int64_t rows : {1, 9}) {
+    const Tensor a = Dense(KR_DTYPE_FLOAT32, Tabulate({rows, 1024}, [](int64_t) { return 1; }));
+    EXPECT_TRUE(Matches(Op("matmul")(a, b), Multiplied(Read(a), Read(b)), 8));
+  }
+}
+
 TEST_P(Layers, SoftmaxTakesAnyAxis) {
   for (int trial = 0; trial < 40; ++trial) {
     const Tensor x = Random(AnyFloat(), AnyShape(1, 3, 9000), 8);
