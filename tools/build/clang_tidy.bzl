@@ -19,7 +19,7 @@ def _compile_flags(ctx, toolchain, features, context, action):
     variables = cc_common.create_compile_variables(
         cc_toolchain = toolchain,
         feature_configuration = features,
-        user_compile_flags = attr.copts,
+        user_compile_flags = [flag for option in attr.copts for flag in ctx.tokenize(option)],
         quote_include_directories = context.quote_includes,
         include_directories = depset(transitive = [context.includes, context.system_includes]),
         preprocessor_defines = depset(attr.local_defines, transitive = [context.defines]),
