@@ -4,14 +4,24 @@ tools/bazel run //tests/peers:gpt2_real_weights_test -- -s
 """
 
 import pytest
+import torch
 from examples.gpt import GPT2, Tokenizer, download
 from gpt2_checks import MODES, assert_same_model, assert_same_tokens
 from transformers import GPT2LMHeadModel, GPT2Tokenizer
 
+import keyrail as kr
+
 PROMPTS = {
     "short": "The railway reached the coast in",
-    "long": " ".join(f"Train {n} leaves platform {n * n % 11} at {n % 24}:15." for n in range(24)),
+    "paragraph": (
+        "For most of the century the valley had one road, and in winter it had none. The farmers "
+        "took their wool down to the harbour by mule, sold it for whatever the merchants offered, "
+        "and carried salt and iron back. When surveyors came in 1871 to mark out a railway, few "
+        "people believed that it would be built, and fewer still that it would pay. It took nine "
+        "years, four tunnels and a viaduct of eleven arches. On the morning that the line opened,"
+    ),
 }
+TIMETABLE = " ".join(f"Train {n} leaves platform {n * n % 11} at {n % 24}:15." for n in range(24))
 
 
 @pytest.fixture(scope="module")
@@ -34,3 +44,16 @@ def test_logits_and_greedy_tokens(folder, models, prompt, mode):
     tokens = Tokenizer(folder).encode(PROMPTS[prompt])
     error = assert_same_model(*models, tokens, mode)
     print(f"{mode}, {len(tokens)} tokens and 32 more: the logits differ by at most {error:.1e}")
+
+
+@torch.inference_mode()
+def test_a_text_that_magnifies_rounding(folder, models):
+    """On this one PyTorch's own float32 is over 1e-3 from its float64, so that is the measure."""
+    ours, theirs = models
+    tokens = Tokenizer(folder).encode(TIMETABLE)
+    exact = GPT2LMHeadModel.from_pretrained(folder).double()(torch.tensor([tokens])).logits[0]
+    logits = ours.logits(ours(kr.asarray(tokens), ours.new_cache(len(tokens))))
+    our_error = (torch.from_dlpack(logits) - exact).abs().max()
+    their_error = (theirs(torch.tensor([tokens])).logits[0] - exact).abs().max()
+    print(f"{len(tokens)} tokens: {our_error:.1e} from float64, and PyTorch {their_error:.1e}")
+    assert our_error < 1.5 * their_error
