@@ -37,14 +37,12 @@ PyRef AsInteger(PyObject* object) {
   return PyRef::AdoptUnless(PyNumber_Index(object), PyExc_TypeError);
 }
 
-bool IsListOrTuple(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
-
 const KrDevice* FirstDevice(const State& state, std::span<PyObject* const> objects) {
   for (PyObject* object : objects) {
     if (object == nullptr) continue;
     if (IsTensor(state, object)) return TensorIn(object)->device;
     for (Py_ssize_t i = 0; IsListOrTuple(object) && i < Py_SIZE(object); ++i) {
-      PyObject* item = (PyList_Check(object) ? PyList_GetItem : PyTuple_GetItem)(object, i);
+      PyObject* item = ItemAt(object, i);
       if (IsTensor(state, item)) return TensorIn(item)->device;
     }
   }
@@ -61,6 +59,13 @@ KrValue IntegerValue(PyObject* integer) {
   if (PyErr_Occurred() == nullptr) return kr_uint(large);
   PyErr_Clear();
   return kr_none();
+}
+
+void ClearBadSlice() {
+  if (!PyErr_ExceptionMatches(PyExc_TypeError) && !PyErr_ExceptionMatches(PyExc_ValueError)) {
+    ThrowPythonError();
+  }
+  PyErr_Clear();
 }
 
 KrValue* Converter::AllocateOnHeap(size_t count) {
@@ -98,7 +103,7 @@ KrValue Converter::ConvertList(PyObject* object, const KrParam& param) {
   KrValue* items = Allocate(count);
   for (Py_ssize_t i = 0; i < count; ++i) {
     PyObject* item = PyTuple_GetItem(tuple, i);
-    if (!ConvertQuickly(state_, item, items[i]) || ((param.item_tags >> items[i].tag) & 1) == 0) {
+    if (!ConvertQuickly(state_, item, items[i]) || !Accepts(param.item_tags, items[i].tag)) {
       items[i] = ConvertItem(item, param);
     }
   }
@@ -108,9 +113,7 @@ KrValue Converter::ConvertList(PyObject* object, const KrParam& param) {
 KrValue Converter::ConvertItems(std::span<PyObject* const> objects, const KrParam& param) {
   KrValue* items = Allocate(objects.size());
   for (size_t i = 0; i < objects.size(); ++i) {
-    if (!ConvertQuickly(state_, objects[i], items[i]) || items[i].tag != KR_INT) {
-      items[i] = ConvertItem(objects[i], param);
-    }
+    items[i] = ConvertItem(objects[i], param);
   }
   return ListValue({items, objects.size()});
 }
@@ -158,7 +161,7 @@ KrValue Converter::ConvertItem(PyObject* object, const KrParam& param) {
     case KR_TYPE_OP:
     case KR_TYPE_OBJECT: {
       const KrValue* value = ValueInHandle(object);
-      if (value == nullptr || (((param.tags | param.item_tags) >> value->tag) & 1) == 0) break;
+      if (value == nullptr || !Accepts(param.tags | param.item_tags, value->tag)) break;
       return *value;
     }
     default:
@@ -244,7 +247,7 @@ bool Converter::ConvertIndex(PyObject* object, KrValue& value) {
     value = ConvertSlice(object);
   } else if (object == Py_None || object == Py_Ellipsis) {
     value = object == Py_None ? kr_none() : kr_ellipsis();
-  } else if (!ConvertQuickly(state_, object, value) || value.tag != KR_INT) {
+  } else if (!ConvertSmallInteger(object, value)) {
     const PyRef integer = AsInteger(object);
     if (!integer) return false;
     value = IntegerValue(integer.get());
@@ -253,23 +256,11 @@ bool Converter::ConvertIndex(PyObject* object, KrValue& value) {
   return true;
 }
 
-// The limited API's quick way to read a slice fills in its defaults, so they are taken out again.
 KrValue Converter::ConvertSlice(PyObject* slice) {
-  Py_ssize_t start = 0;
-  Py_ssize_t stop = 0;
-  Py_ssize_t step = 0;
-  if (PySlice_Unpack(slice, &start, &stop, &step) < 0) [[unlikely]] {
-    if (!PyErr_ExceptionMatches(PyExc_TypeError) && !PyErr_ExceptionMatches(PyExc_ValueError)) {
-      ThrowPythonError();
-    }
-    PyErr_Clear();
-    return ConvertSliceExactly(slice);  // For an error that quotes the bad part.
-  }
   KrValue* parts = Allocate(3);
-  parts[0] = start == (step > 0 ? 0 : PY_SSIZE_T_MAX) ? kr_none() : kr_int(start);
-  parts[1] = stop == (step > 0 ? PY_SSIZE_T_MAX : PY_SSIZE_T_MIN) ? kr_none() : kr_int(stop);
-  parts[2] = step == 1 ? kr_none() : kr_int(step);
-  return kr_slice(parts);
+  if (UnpackSlice(slice, parts)) return kr_slice(parts);
+  ClearBadSlice();
+  return ConvertSliceExactly(slice);  // For an error that quotes the bad part.
 }
 
 KrValue Converter::ConvertSliceExactly(PyObject* slice) {

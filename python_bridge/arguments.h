@@ -9,22 +9,44 @@
 
 namespace keyrail::python {
 
-// The commonest cases, which need no storage: a tensor, a float, and an int that fits 64 bits.
+inline bool Accepts(uint32_t tags, KrTag tag) { return ((tags >> tag) & 1) != 0; }
+
+// False unless it is a plain int that fits 64 bits.
+[[gnu::always_inline]] inline bool ConvertSmallInteger(PyObject* object, KrValue& value) {
+  if (!PyLong_CheckExact(object)) return false;
+  int overflow;
+  value = kr_int(PyLong_AsLongLongAndOverflow(object, &overflow));
+  return overflow == 0;
+}
+
+// The commonest cases, which need no storage: a tensor, a float, and such an int.
 [[gnu::always_inline]] inline bool ConvertQuickly(const State& state, PyObject* object,
                                                   KrValue& value) {
   if (IsTensor(state, object)) {
     value = kr_tensor(TensorIn(object));
-  } else if (PyLong_CheckExact(object)) {
-    int overflow = 0;
-    value = kr_int(PyLong_AsLongLongAndOverflow(object, &overflow));
-    return overflow == 0;
   } else if (PyFloat_CheckExact(object)) {
     value = kr_float(PyFloat_AsDouble(object));
   } else {
-    return false;
+    return ConvertSmallInteger(object, value);
   }
   return true;
 }
+
+// Fills in the start, stop and step. False, with a Python error set, if one is not valid. The
+// limited API's quick way to read a slice supplies their defaults, so those are taken out again.
+[[gnu::always_inline]] inline bool UnpackSlice(PyObject* slice, KrValue* parts) {
+  Py_ssize_t start;
+  Py_ssize_t stop;
+  Py_ssize_t step;
+  if (PySlice_Unpack(slice, &start, &stop, &step) < 0) return false;
+  parts[0] = start == (step > 0 ? 0 : PY_SSIZE_T_MAX) ? kr_none() : kr_int(start);
+  parts[1] = stop == (step > 0 ? PY_SSIZE_T_MAX : PY_SSIZE_T_MIN) ? kr_none() : kr_int(stop);
+  parts[2] = step == 1 ? kr_none() : kr_int(step);
+  return true;
+}
+
+// After UnpackSlice failed. Throws if the error was not about the slice, such as an interrupt.
+void ClearBadSlice();
 
 // A Python int as a KR_INT or a KR_UINT, or none if it fits neither.
 KrValue IntegerValue(PyObject* integer);
@@ -38,7 +60,7 @@ class Converter {
 
   KrValue Convert(PyObject* object, const KrParam& param) {
     KrValue value;
-    if (ConvertQuickly(state_, object, value) && ((param.tags >> value.tag) & 1) != 0) return value;
+    if (ConvertQuickly(state_, object, value) && Accepts(param.tags, value.tag)) return value;
     return ConvertSlowly(object, param);
   }
 
@@ -93,6 +115,67 @@ struct CallArguments {
 
   Py_ssize_t num_keywords() const { return keywords != nullptr ? Py_SIZE(keywords) : 0; }
   std::string_view keyword(Py_ssize_t i) const { return TextOf(PyTuple_GetItem(keywords, i)); }
+};
+
+// Converts positional arguments that need no checks beyond their types, and nothing kept alive.
+class QuickArguments {
+ public:
+  // False for any other call, a wrong one included: Converter then decides.
+  [[gnu::always_inline]] bool Convert(const State& state, const KrSchema& schema, PyObject* self,
+                                      const CallArguments& call, Positions positions) {
+    const KrParam* param = schema.args;
+    const KrParam* const end = param + schema.num_args;
+    KrValue* value = values_;
+    if (self != nullptr) {
+      *value++ = kr_tensor(TensorIn(self));
+      ++param;
+    }
+    Py_ssize_t taken = 0;
+    if (positions == Positions::kSpread && call.num_positional > 1) {
+      taken = call.num_positional;
+      if (!ConvertIntegers(taken, [&](int i) { return call.objects[i]; }, *value++)) return false;
+      ++param;
+    }
+    for (; taken < call.num_positional; ++taken, ++param, ++value) {
+      if (param == end || (param->flags & KR_PARAM_KEYWORD) != 0 ||
+          !ConvertOne(state, call.objects[taken], *param, *value)) {
+        return false;
+      }
+    }
+    for (; param != end; ++param) {
+      if ((param->flags & KR_PARAM_DEFAULT) == 0) return false;
+      *value++ = param->default_value;
+    }
+    return true;
+  }
+
+  const KrValue* values() const { return values_; }
+
+ private:
+  [[gnu::always_inline]] bool ConvertOne(const State& state, PyObject* object, const KrParam& param,
+                                         KrValue& value) {
+    if ((param.flags & KR_PARAM_LIST) == 0) {
+      return ConvertQuickly(state, object, value) && Accepts(param.tags, value.tag);
+    }
+    if (param.type != KR_TYPE_INT && param.type != KR_TYPE_SYM_INT) return false;
+    if (!PyTuple_CheckExact(object)) return ConvertIntegers(1, [&](int) { return object; }, value);
+    return ConvertIntegers(
+        Py_SIZE(object), [&](int i) { return PyTuple_GetItem(object, i); }, value);
+  }
+
+  template <typename Item>
+  [[gnu::always_inline]] bool ConvertIntegers(Py_ssize_t count, Item&& item, KrValue& list) {
+    if (count > std::ssize(integers_) || std::exchange(integers_used_, true)) return false;
+    for (int i = 0; i < count; ++i) {
+      if (!ConvertSmallInteger(item(i), integers_[i])) return false;
+    }
+    list = kr_list(integers_, count);
+    return true;
+  }
+
+  KrValue values_[KR_MAX_ARGS];
+  KrValue integers_[8];
+  bool integers_used_ = false;
 };
 
 // Matches arguments to `names`, of which the first `max_positional` may be passed by position and

@@ -59,6 +59,13 @@ PyObject* InPlace(PyObject* self, PyObject* other) {
   return Apply(StateOfTensor(self), schema != nullptr ? schema->in_place : kOp.get(), self, other);
 }
 
+// It takes no numbers, so anything else has to become a tensor first.
+PyObject* Matmul(PyObject* a, PyObject* b) {
+  if (Py_TYPE(a) == Py_TYPE(b)) return Apply(StateOfTensor(a), kMatmul.get(), a, b);
+  State& state = StateOfEither(a, b);
+  return Boundary(state, "matmul", [&] { return ApplySlowly(state, kMatmul.get(), a, b); });
+}
+
 PyObject* InPlaceMatmul(PyObject* self, PyObject* other) {
   State& state = StateOfTensor(self);
   return Boundary(state, "matmul", [&] {
@@ -142,7 +149,7 @@ void AddArithmeticSlots(std::vector<PyType_Slot>& slots) {
                                 Slot(Py_nb_multiply, Binary<kMultiply>),
                                 Slot(Py_nb_true_divide, Binary<kDivide>),
                                 Slot(Py_nb_power, Power<Binary<kPow>>),
-                                Slot(Py_nb_matrix_multiply, Binary<kMatmul>),
+                                Slot(Py_nb_matrix_multiply, Matmul),
                                 Slot(Py_nb_and, Binary<kAnd>),
                                 Slot(Py_nb_or, Binary<kOr>),
                                 Slot(Py_nb_xor, Binary<kXor>),

@@ -102,7 +102,7 @@ PyRef Convert(State& state, PyObject* object, const ArrayRequest& request, int d
 Source Classify(State& state, PyObject* object) {
   if (IsTensor(state, object)) return Source::kTensor;
   if (PyFloat_CheckExact(object) || PyLong_Check(object)) return Source::kNumber;
-  if (PyList_Check(object) || PyTuple_Check(object)) return Source::kSequence;
+  if (IsListOrTuple(object)) return Source::kSequence;
   if (object == Py_None || PyUnicode_Check(object)) return Source::kOther;
   if (PyObject_CheckBuffer(object)) {
     return IsNumPyScalar(state, object) ? Source::kNumPyScalar : Source::kArray;

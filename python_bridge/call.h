@@ -36,7 +36,7 @@ PyRef ResultsToPython(State& state, KrValue* results, int count);
 
 // With C++ values as arguments.
 template <typename... Args>
-PyRef Call(State& state, const Op& op, const Args&... args) {
+[[gnu::always_inline]] inline PyRef Call(State& state, const Op& op, const Args&... args) {
   const KrValue values[] = {Borrow(args)...};
   return Dispatch(state, op.get(), values, sizeof...(args));
 }
@@ -45,6 +45,18 @@ PyRef Call(State& state, const Op& op, const Args&... args) {
 // operator's out form.
 PyRef CallAsWritten(State& state, const KrOp* op, PyObject* self, const CallArguments& call,
                     Positions positions);
+
+// The same, with a short cut for the usual call: no keywords, and only tensors, plain numbers and
+// one list of integers.
+[[gnu::always_inline]] inline PyRef CallQuickly(State& state, const KrOp* op, PyObject* self,
+                                                const CallArguments& call, Positions positions) {
+  QuickArguments args;
+  if (call.keywords == nullptr && op->schema != nullptr &&
+      args.Convert(state, *op->schema, self, call, positions)) [[likely]] {
+    return Dispatch(state, op, args.values(), op->schema->num_args);
+  }
+  return CallAsWritten(state, op, self, call, positions);
+}
 
 inline PyRef CallInOrder(State& state, const KrOp* op, std::span<PyObject* const> objects) {
   return CallAsWritten(state, op, nullptr, {objects.data(), std::ssize(objects), nullptr},

@@ -1,7 +1,8 @@
 #include <cstring>
 #include <iterator>
 
-#include "python_bridge/state.h"
+#include "keyrail/sdk/format.h"
+#include "python_bridge/objects.h"
 
 namespace keyrail::python {
 
@@ -36,6 +37,20 @@ void AddErrorClasses(State& state, PyObject* module) {
                                   "A graph's inputs are not what it was traced for.");
   errors[KR_ERROR_DATA_DEPENDENT] = define("keyrail.DataDependentError", PyExc_RuntimeError,
                                            "The program needs values that a mode does not have.");
+}
+
+std::string Quote(PyObject* object) {
+  if (IsTensor(object)) return "the tensor " + FormatValue(kr_tensor(TensorIn(object)));
+  // The repr of nested lists can take for ever, and that of a tensor reads its data.
+  bool simple = !IsListOrTuple(object) || Py_SIZE(object) <= 8;
+  for (Py_ssize_t i = 0; simple && IsListOrTuple(object) && i < Py_SIZE(object); ++i) {
+    simple = !IsListOrTuple(ItemAt(object, i)) && !IsTensor(ItemAt(object, i));
+  }
+  const PyRef repr = simple ? PyRef::AdoptUnless(PyObject_ASCII(object), PyExc_Exception) : PyRef();
+  const std::string_view text = repr ? TextOf(repr.get()) : "";
+  const bool telling = !text.empty() && text.find('\n') == text.npos &&
+                       (!text.starts_with('<') || PyType_Check(object));
+  return telling && text.size() <= 60 ? std::string(text) : "an object of type " + TypeName(object);
 }
 
 void RaiseCurrentError(State& state, const char* name) {

@@ -273,12 +273,8 @@ KrDType FindDType(PyObject* object) {
 
 KrDType ToDType(PyObject* object) {
   const KrDType dtype = FindDType(object);
-  if (dtype == KR_DTYPE_NONE) {
-    const bool is_type = PyType_Check(object);
-    Fail(KR_ERROR_TYPE,
-         is_type ? std::string(TextOf(PyRef::Adopt(PyObject_Repr(object)).get())) : Quote(object),
-         " is not a dtype that Keyrail has");
-  }
+  if (dtype == KR_DTYPE_NONE)
+    Fail(KR_ERROR_TYPE, Quote(object), " is not a dtype that Keyrail has");
   return dtype;
 }
 
@@ -288,9 +284,15 @@ const KrDevice* ToDevice(PyObject* object) {
   if (!PyUnicode_Check(object)) {
     Fail(KR_ERROR_TYPE, "a device is a Device or a string such as 'cpu', not ", Quote(object));
   }
-  const std::string_view label = TextOf(object);
-  if (label.find('\0') != label.npos) Fail(KR_ERROR_VALUE, Quote(object), " is not a device");
-  return GetDevice(label.data());
+  return GetDevice(ToName(object));
+}
+
+const char* ToName(PyObject* object) {
+  if (!PyUnicode_Check(object)) Fail(KR_ERROR_TYPE, "expected a string, not ", Quote(object));
+  if (TextOf(object).find('\0') != std::string_view::npos) {
+    Fail(KR_ERROR_VALUE, Quote(object), " holds a NUL");
+  }
+  return PyUnicode_AsUTF8AndSize(object, nullptr);
 }
 
 }  // namespace keyrail::python

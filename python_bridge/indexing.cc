@@ -20,8 +20,7 @@ class Index {
     items_ = converter_.Allocate(count_);
     for (Py_ssize_t i = 0; i < count_; ++i) {
       PyObject* item = is_tuple ? PyTuple_GetItem(key, i) : key;
-      // A 0-d tensor could be read as an integer, but as an array it stays inside a trace.
-      if (IsTensor(state, item) || !converter_.ConvertIndex(item, items_[i])) AddArray(item, i);
+      if (!converter_.ConvertIndex(item, items_[i])) AddArray(item, i);
     }
   }
 
@@ -36,7 +35,7 @@ class Index {
   }
 
   void Write(const KrTensor* x, PyObject* source) {
-    if (array_ && !ReadArrayAsInteger()) {
+    if (array_) {
       Fail(KR_ERROR_NOT_IMPLEMENTED, "writing through an array of indices is not supported yet");
     }
     const Source kind = Classify(state_, source);
@@ -75,19 +74,13 @@ class Index {
       Fail(KR_ERROR_INDEX, "an index is made of integers, slices, an ellipsis, None and integer ",
            "arrays, not ", Quote(item));
     }
-    if (array_ && RankOf(TensorIn(array)) == 0) {
-      converter_.ConvertIndex(array.get(), items_[place]);
-      return;
-    }
-    if (array_ && !ReadArrayAsInteger()) {
+    if (array_) {
       Fail(KR_ERROR_NOT_IMPLEMENTED, "indexing with more than one array is not supported yet");
     }
     array_ = std::move(array);
     array_place_ = place;
     items_[place] = kr_slice(kWholeAxis);
   }
-
-  bool ReadArrayAsInteger() { return converter_.ConvertIndex(array_.get(), items_[array_place_]); }
 
   [[gnu::noinline]] PyRef Gather(const KrTensor* x) {
     if (IsHost(TensorIn(array_)->device)) {
@@ -132,9 +125,21 @@ class Index {
   Converter converter_;
 };
 
+[[gnu::noinline]] PyRef Read(State& state, const KrTensor* x, PyObject* key) {
+  return Index(state, key).Read(x);
+}
+
 PyObject* GetItem(PyObject* self, PyObject* key) {
   State& state = StateOfTensor(self);
-  return Boundary(state, "getitem", [&] { return Index(state, key).Read(TensorIn(self)); });
+  return Boundary(state, "getitem", [&] {
+    if (PySlice_Check(key)) {  // The commonest index needs none of the machinery.
+      KrValue parts[3];
+      const KrValue slice = kr_slice(parts);
+      if (UnpackSlice(key, parts)) return Call(state, kSlice, TensorIn(self), kr_list(&slice, 1));
+      ClearBadSlice();
+    }
+    return Read(state, TensorIn(self), key);
+  });
 }
 
 int SetItem(PyObject* self, PyObject* key, PyObject* value) {
@@ -161,8 +166,7 @@ PyObject* GetRow(PyObject* self, Py_ssize_t row) {
     return PyErr_Format(PyExc_IndexError, "getitem: index %zd is out of range", row);
   }
   State& state = StateOfTensor(self);
-  return Boundary(state, "getitem",
-                  [&] { return Index(state, NewInt(row).get()).Read(TensorIn(self)); });
+  return Boundary(state, "getitem", [&] { return Read(state, TensorIn(self), NewInt(row).get()); });
 }
 
 PyObject* Iterate(PyObject* self) {

@@ -10,13 +10,6 @@ namespace {
 
 // ---- Arguments
 
-const char* ToName(PyObject* object) {
-  if (!PyUnicode_Check(object)) Fail(KR_ERROR_TYPE, "expected a string, not ", Quote(object));
-  const std::string_view text = TextOf(object);
-  if (text.find('\0') != text.npos) Fail(KR_ERROR_VALUE, Quote(object), " holds a NUL");
-  return text.data();
-}
-
 const KrOp* ToDefinedOp(PyObject* name) {
   const KrOp* op = api->op_find(ToName(name));
   if (op == nullptr) Fail(KR_ERROR_PLUGIN, "no plugin defines the operator ", Quote(name));

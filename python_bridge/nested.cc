@@ -32,7 +32,7 @@ T CheckedElement(const KrValue& number, KrDType dtype) {
   }
   if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
     const bool is_float = number.tag == KR_FLOAT;
-    const double end = static_cast<double>(std::numeric_limits<T>::max() / 2 + 1) * 2;
+    const double end = std::ldexp(1.0, std::numeric_limits<T>::digits);
     const bool fits =
         is_float ? std::trunc(number.as.f) >= (std::is_signed_v<T> ? -end : 0) && number.as.f < end
                  : IntegerFits(number, dtype);
@@ -67,7 +67,7 @@ class Flattener {
   }
 
   PyRef Build(KrDType dtype) {
-    if (dtype == KR_DTYPE_NONE) dtype = CommonDType();
+    if (dtype == KR_DTYPE_NONE) dtype = common_dtype_;
     if (huge_integer_ && !IsInexact(dtype) && dtype != KR_DTYPE_BOOL) {
       Fail(KR_ERROR_OVERFLOW, Quote(huge_integer_.get()), " does not fit in ", DTypeName(dtype));
     }
@@ -129,24 +129,17 @@ class Flattener {
 
   void Add(Value number, KrDType dtype) {
     numbers_.push_back(std::move(number));
-    dtypes_ |= KR_DTYPE_BIT(dtype);
-  }
-
-  // From the widest kind down, since NumPy's promotion is not associative.
-  KrDType CommonDType() const {
-    KrDType common = KR_DTYPE_NONE;
-    for (KrDType dtype = kNumDTypes - 1; dtype > 0; --dtype) {
-      if ((dtypes_ & KR_DTYPE_BIT(dtype)) == 0) continue;
-      common = common == KR_DTYPE_NONE ? dtype : Promote(common, dtype);
-    }
-    return common != KR_DTYPE_NONE ? common : KR_DTYPE_FLOAT64;
+    if ((dtypes_seen_ & KR_DTYPE_BIT(dtype)) != 0) return;
+    common_dtype_ = dtypes_seen_ == 0 ? dtype : Promote(common_dtype_, dtype);
+    dtypes_seen_ |= KR_DTYPE_BIT(dtype);
   }
 
   State& state_;
   SizeVector shape_;
   bool shape_known_ = false;
   std::vector<Value> numbers_;
-  uint64_t dtypes_ = 0;
+  uint64_t dtypes_seen_ = 0;
+  KrDType common_dtype_ = KR_DTYPE_FLOAT64;
   PyRef huge_integer_;
 };
 

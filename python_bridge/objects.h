@@ -23,6 +23,7 @@ struct HandleObject {
 inline bool IsTensor(const State& state, PyObject* object) {
   return Py_TYPE(object) == state.tensor_type;
 }
+bool IsTensor(PyObject* object);  // Slower, for where the state is not at hand.
 inline KrTensor* TensorIn(PyObject* tensor) {
   return reinterpret_cast<TensorObject*>(tensor)->tensor;
 }
@@ -31,7 +32,7 @@ inline State& StateOfTensor(PyObject* tensor) {
   return *reinterpret_cast<TensorObject*>(tensor)->state;
 }
 // For a binary slot, which does not know which operand is the tensor.
-State& StateOfEither(PyObject* a, PyObject* b);
+inline State& StateOfEither(PyObject* a, PyObject* b) { return StateOfTensor(IsTensor(a) ? a : b); }
 
 inline bool IsFake(const KrTensor* tensor) {
   static const KrKey* const key = GetKey("fake");
@@ -39,10 +40,12 @@ inline bool IsFake(const KrTensor* tensor) {
 }
 
 // The tensor's object, which is made if it has none.
-inline PyRef Wrap(State& state, Tensor tensor) {
+[[gnu::always_inline]] inline PyRef Wrap(State& state, Tensor tensor) {
   auto* bound = static_cast<TensorObject*>(tensor->binding);
   if (bound != nullptr && bound->state == &state) return PyRef::Share(&bound->head);
-  auto* self = static_cast<TensorObject*>(PyObject_Malloc(sizeof(TensorObject)));
+  auto* self = static_cast<TensorObject*>(state.num_spare_objects > 0
+                                              ? state.spare_objects[--state.num_spare_objects]
+                                              : PyObject_Malloc(sizeof(TensorObject)));
   if (self == nullptr) throw std::bad_alloc();
   PyObject_Init(&self->head, state.tensor_type);
   if (bound == nullptr) tensor->binding = self;
@@ -63,6 +66,9 @@ KrDType FindDType(PyObject* object);  // KR_DTYPE_NONE for anything else.
 KrDType ToDType(PyObject* object);
 // Takes a Device or its label.
 const KrDevice* ToDevice(PyObject* object);
+
+// A str as a C string, which lasts as long as the str.
+const char* ToName(PyObject* object);
 
 // Makes a type and adds it to the module.
 PyTypeObject* AddType(PyObject* module, const char* name, int size, PyType_Slot* slots,

@@ -77,8 +77,7 @@ PyObject* CallFunction(PyObject* self, PyObject* const* args, Py_ssize_t count,
                        PyObject* keywords) {
   State& state = StateOf(self);
   return Boundary(state, OpIn(self)->name, [&] {
-    return CallAsWritten(state, OpIn(self), nullptr, {args, count, keywords},
-                         Positions::kAsInSchema);
+    return CallQuickly(state, OpIn(self), nullptr, {args, count, keywords}, Positions::kAsInSchema);
   });
 }
 
@@ -106,7 +105,7 @@ PyObject* CallWithTuple(PyObject* self, PyObject* args, PyObject* keywords) {
   State& state = StateOfTensor(self);
   const OperatorMethod& method = state.methods[index];
   return Boundary(state, method.op->name, [&] {
-    return CallAsWritten(state, method.op, self, {args, count, keywords}, method.positions);
+    return CallQuickly(state, method.op, self, {args, count, keywords}, method.positions);
   });
 }
 
@@ -189,6 +188,7 @@ PyRef NewFunction(State& state, const KrOp* op, const char* name, const char* do
 
 void AddTensorMethod(State& state, const KrOp* op, const char* name, bool variadic) {
   const KrSchema& schema = SchemaOf(op);
+  if (schema.num_args == 0) Fail(KR_ERROR_TYPE, op->name, " takes no tensor");
   if (state.num_methods == kMaxOperatorMethods) Fail(KR_ERROR_RUNTIME, "too many tensor methods");
   if (variadic && (schema.num_args < 2 || (schema.args[1].flags & KR_PARAM_LIST) == 0)) {
     Fail(KR_ERROR_TYPE, "the second argument of ", op->name, " is not a list");

@@ -85,7 +85,7 @@ inline PyRef None() { return PyRef::Share(Py_None); }
 inline PyRef NewBool(bool truth) { return PyRef::Share(truth ? Py_True : Py_False); }
 inline PyRef NewInt(int64_t number) { return PyRef::Adopt(PyLong_FromLongLong(number)); }
 inline PyRef NewString(std::string_view text) {
-  return PyRef::Adopt(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape"));
+  return PyRef::Adopt(PyUnicode_DecodeUTF8(text.data(), text.size(), "surrogateescape"));
 }
 inline PyRef NewStringOrNone(const char* text) {
   return text != nullptr ? NewString(text) : None();
@@ -105,12 +105,21 @@ PyRef NewList(Py_ssize_t size, Make&& make) {
   return list;
 }
 
-// The UTF-8 of a str. It ends in a NUL, and lasts as long as the str.
+// The UTF-8 of a str, which lasts as long as the str.
 inline std::string_view TextOf(PyObject* text) {
   Py_ssize_t size = 0;
   const char* chars = PyUnicode_AsUTF8AndSize(text, &size);
   if (chars == nullptr) ThrowPythonError();
   return {chars, static_cast<size_t>(size)};
+}
+
+inline bool IsListOrTuple(PyObject* object) {
+  return PyTuple_Check(object) || PyList_Check(object);
+}
+
+// Borrowed, from a list or a tuple.
+inline PyObject* ItemAt(PyObject* sequence, Py_ssize_t i) {
+  return PyList_Check(sequence) ? PyList_GetItem(sequence, i) : PyTuple_GetItem(sequence, i);
 }
 
 // Empty if there is no such attribute.
@@ -120,14 +129,6 @@ inline PyRef FindAttribute(PyObject* object, const char* name) {
 
 inline std::string TypeName(PyObject* object) {
   return std::string(TextOf(PyRef::Adopt(PyType_GetName(Py_TYPE(object))).get()));
-}
-
-// An object as an error message quotes it: its repr if that is short, and otherwise its type.
-inline std::string Quote(PyObject* object) {
-  const PyRef repr = PyRef::AdoptUnless(PyObject_ASCII(object), PyExc_Exception);
-  const std::string_view text = repr ? TextOf(repr.get()) : "<";
-  if (text.size() <= 60 && !text.starts_with('<')) return std::string(text);
-  return "an object of type " + TypeName(object);
 }
 
 template <typename Function>

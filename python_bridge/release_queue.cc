@@ -36,12 +36,12 @@ void ReleaseQueue::WakeThread() {
     };
     thread_started_ = pthread_create(&thread_, nullptr, serve, this) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    if (thread_started_) pthread_setname_np(thread_, "keyrail-release");
   }
   sem_post(&work_);
 }
 
 void ReleaseQueue::Serve() {
-  pthread_setname_np(pthread_self(), "keyrail-release");
   PyThreadState* thread = PyThreadState_New(interpreter_);
   if (thread == nullptr) return;
   while (!closed_) {

@@ -51,6 +51,10 @@ struct State {
   PyTypeObject* producer_type = nullptr;
   FastFunction producer_function = nullptr;
 
+  // The memory of dead tensor objects. Most live for one expression, so a few are enough.
+  void* spare_objects[16] = {};
+  size_t num_spare_objects = 0;
+
   ReleaseQueue releases;
   std::deque<Definition> definitions;
   OperatorMethod methods[kMaxOperatorMethods] = {};
@@ -62,6 +66,9 @@ inline State& StateOfModule(PyObject* module) {
 }
 
 void AddErrorClasses(State& state, PyObject* module);
+
+// An object as an error message quotes it: its repr if that is short, and otherwise its type.
+std::string Quote(PyObject* object);
 
 // Call only inside a catch block. `name` stands in for the operator if the error names none.
 [[gnu::cold]] void RaiseCurrentError(State& state, const char* name);

@@ -20,7 +20,11 @@ void Dealloc(PyObject* object) {
   if (tensor->binding == self) tensor->binding = nullptr;
   if (self->weak_references != nullptr) PyObject_ClearWeakRefs(object);
   PyTypeObject* type = Py_TYPE(object);
-  PyObject_Free(object);
+  if (state.num_spare_objects < std::size(state.spare_objects)) {
+    state.spare_objects[state.num_spare_objects++] = object;
+  } else {
+    PyObject_Free(object);
+  }
   Py_DECREF(type);
   state.releases.DrainAfter([&] { api->release(&tensor->object); });
 }
@@ -107,9 +111,8 @@ PyObject* To(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* 
 
 }  // namespace
 
-State& StateOfEither(PyObject* a, PyObject* b) {
-  const bool first = PyType_GetSlot(Py_TYPE(a), Py_tp_dealloc) == reinterpret_cast<void*>(Dealloc);
-  return StateOfTensor(first ? a : b);
+bool IsTensor(PyObject* object) {
+  return PyType_GetSlot(Py_TYPE(object), Py_tp_dealloc) == reinterpret_cast<void*>(Dealloc);
 }
 
 void AddTensorType(State& state, PyObject* module) {

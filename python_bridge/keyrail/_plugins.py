@@ -72,12 +72,18 @@ def _entry_points() -> Iterator[tuple[str, str]]:
 
 
 def _resolve(target: str) -> str:
-    """The path that `module:attribute` holds, or returns if it is a function."""
-    import importlib
+    """Finds `package:FILE.so`, or the path that `module:attribute` holds or returns."""
+    import importlib.util
 
-    module, _, attributes = target.partition("[")[0].partition(":")
-    found: Any = importlib.import_module(module.strip())
-    for name in filter(None, attributes.strip().split(".")):
+    module, _, attributes = map(str.strip, target.partition("[")[0].partition(":"))
+    if attributes.endswith(".so"):
+        # The package is not imported, so it may be the very one that is importing Keyrail.
+        spec = importlib.util.find_spec(module)
+        if spec is None or not spec.submodule_search_locations:
+            raise ModuleNotFoundError(f"there is no package named {module!r}")
+        return os.path.join(next(iter(spec.submodule_search_locations)), attributes)
+    found: Any = importlib.import_module(module)
+    for name in filter(None, attributes.split(".")):
         found = getattr(found, name)
     return os.fsdecode(found() if callable(found) else found)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from keyrail import _core
@@ -14,35 +14,59 @@ _WIDTH = 80
 _MOST_ELEMENTS = 1000  # A larger tensor shows only the edges of each axis.
 _EDGE = 3
 _IMPLIED_DTYPES = (_core.bool, _core.int64, _core.float64, _core.complex128)
-# The significant digits that are worth showing, by the size of a real number.
-_DIGITS = {2: 4, 4: 7, 8: 16}
 _MOST_DECIMALS = 8
+# The significant bits of each narrow float, and the exponent of its smallest normal number.
+_FORMATS = {
+    _core.float16: (11, -13),
+    _core.bfloat16: (8, -125),
+    _core.float32: (24, -125),
+    _core.complex64: (24, -125),
+}
 
 
-def _real_formatter(values: list[float], itemsize: int, sign: str = "") -> Callable[[float], str]:
-    """Formats all the values with the same number of decimals: the fewest that lose nothing."""
-    finite = [value for value in values if math.isfinite(value)]
-    sizes = [abs(value) for value in finite if value] or [1.0]
+def _shortest(value: float, dtype: DType) -> float:
+    """The number with the fewest digits that rounds to `value` in the dtype, or in its parts."""
+    if dtype not in _FORMATS or not value or not math.isfinite(value):
+        return value
+    bits, least_exponent = _FORMATS[dtype]
+    fraction, exponent = math.frexp(abs(value))
+    above = math.ldexp(0.5, max(exponent, least_exponent) - bits)  # Half the gap to a neighbour.
+    below = above / 2 if fraction == 0.5 and exponent > least_exponent else above
+    candidates = (float(f"{value:.{digits}g}") for digits in range(1, 18))
+    return next(short for short in candidates if -below < abs(short) - abs(value) < above)
+
+
+def _format_reals(values: list[float], dtype: DType, sign: str = "", unit: str = "") -> list[str]:
+    """The values with their points aligned, and no more digits than they need."""
+    values = [_shortest(value, dtype) for value in values]
+    sizes = [abs(value) for value in values if value and math.isfinite(value)] or [1.0]
     scientific = max(sizes) >= 1e8 or min(sizes) < 1e-4 or max(sizes) / min(sizes) > 1e3
-    style = "e" if scientific else "f"
 
-    def needed(value: float) -> int:
-        rounded = float(f"{value:.{_DIGITS[itemsize]}g}")
-        digits = f"{rounded:.{_MOST_DECIMALS}{style}}".partition("e")[0]
+    def decimals(value: float) -> int:
+        digits = f"{value:.{_MOST_DECIMALS}{'e' if scientific else 'f'}}".partition("e")[0]
         return len(digits.partition(".")[2].rstrip("0"))
 
-    decimals = max(map(needed, finite), default=0)
-    return lambda value: f"{value:{sign}#.{decimals}{style}}"
+    most = max(map(decimals, values))
+    if scientific:
+        return [f"{value:{sign}#.{most}e}{unit}" for value in values]
+    return [
+        f"{value:{sign}#.{decimals(value)}f}{unit}"
+        + " " * (most - decimals(value) if math.isfinite(value) else 0)
+        for value in values
+    ]
+
+
+def _aligned(words: list[str]) -> list[str]:
+    width = max(map(len, words))
+    return [word.rjust(width) for word in words]
 
 
 def _format_elements(values: list[Any], dtype: DType) -> list[str]:
-    if dtype.kind == "f":
-        return list(map(_real_formatter(values, dtype.itemsize), values))
     if dtype.kind == "c":
-        real = _real_formatter([value.real for value in values], dtype.itemsize // 2)
-        imag = _real_formatter([value.imag for value in values], dtype.itemsize // 2, "+")
-        return [f"{real(value.real)}{imag(value.imag)}j" for value in values]
-    return list(map(str, values))
+        real = _aligned(_format_reals([value.real for value in values], dtype))
+        imag = _aligned(_format_reals([value.imag for value in values], dtype, "+", "j"))
+        return [a + b for a, b in zip(real, imag, strict=True)]
+    return _aligned(_format_reals(values, dtype) if dtype.kind == "f" else list(map(str, values)))
 
 
 def _lay_out(
@@ -79,9 +103,12 @@ def _elements(x: Tensor, indent: int, comma: str) -> str | None:
         return None
     for _ in range(x.ndim):
         values = [value for row in values for value in row]
-    words = _format_elements(values, x.dtype)
-    width = max(map(len, words))
-    return _lay_out((word.rjust(width) for word in words), x.shape, cut, indent, comma)
+    if not x.ndim and not comma:  # Like a Python number, with all its digits.
+        [value] = values
+        if x.dtype.kind == "c":
+            return str(complex(_shortest(value.real, x.dtype), _shortest(value.imag, x.dtype)))
+        return str(_shortest(value, x.dtype))
+    return _lay_out(iter(_format_elements(values, x.dtype)), x.shape, cut, indent, comma)
 
 
 def describe(x: Tensor) -> str:

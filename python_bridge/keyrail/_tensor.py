@@ -132,7 +132,7 @@ def add_methods() -> None:
 
 
 def add_device_tests() -> None:
-    """Adds `is_NAME` for each kind of device. Fake tensors can be on the built-in kinds anywhere."""
+    """Adds `is_NAME` for each kind of device. Fake tensors need no plugin for the usual ones."""
 
     def test_for(kind: str) -> property:
         return property(lambda self: self.device.type == kind, doc=f"Whether it is on {kind}.")
