@@ -43,6 +43,14 @@ inline DeviceImpl& Impl(const KrDevice* device) {
   return *static_cast<DeviceImpl*>(const_cast<KrDevice*>(device));
 }
 
+// Whether its handles are addresses, which can be compared and offset. Those of OpenCL, Vulkan and
+// Metal are not, although DLPack knows these devices.
+inline bool HasAddresses(const KrDevice* device) {
+  const DLDeviceType type = device->dl.device_type;
+  return IsHost(device) || type == kDLCUDA || type == kDLCUDAManaged || type == kDLROCM ||
+         type == kDLOneAPI;
+}
+
 void DefineDevice(KrPlugin* plugin, const KrDeviceDef* def);
 const KrDevice* InternDevice(std::string_view label);
 const KrDeviceDef* FindDeviceDef(std::string_view type);

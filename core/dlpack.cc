@@ -79,6 +79,10 @@ Tensor Describe(const DLTensor& source, const KrDevice* device) {
 Tensor ImportDLTensor(const DLTensor& source, uint32_t flags, void (*release)(void*),
                       void* context) {
   const KrDevice* device = DeviceForDLPack(source.device);
+  if (!HasAddresses(device)) {
+    Fail(KR_ERROR_BUFFER, "cannot import another library's memory on ", device->label,
+         ": its handles are not addresses");
+  }
   CheckDevice(device);
   Tensor tensor = Describe(source, device);
   KrStorage* storage = tensor->storage;

@@ -126,5 +126,30 @@ TEST_F(DLPack, ExportOutlivesTheTensorAndComesBackToTheSameStorage) {
   EXPECT_FALSE(tensor);
 }
 
+TEST_F(DLPack, LongChainOfImportsIsFreedInBoundedStack) {
+  Tensor last = Import();
+  for (int i = 0; i < 200'000; ++i) {
+    KrObject* owner = &last.Release()->object;
+    Check(api->dlpack_import(
+        &source_, 0, [](void* held) { api->release(static_cast<KrObject*>(held)); }, owner,
+        last.Out()));
+  }
+  last = nullptr;
+  EXPECT_EQ(releases_, 1);
+}
+
+TEST_F(DLPack, CopyOfBytesRefusesRangesThatOverlap) {
+  const Tensor head = Import();
+  source_.data = data_ + 2;
+  const Tensor tail = Import();
+  const auto copy = [&](const Tensor& to, uint64_t offset, uint64_t nbytes) {
+    Check(api->storage_copy(to->storage, offset, head->storage, 0, nbytes));
+  };
+  EXPECT_THAT(ErrorOf(KR_ERROR_VALUE, [&] { copy(head, 4, 8); }), HasSubstr("overlap"));
+  EXPECT_THAT(ErrorOf(KR_ERROR_VALUE, [&] { copy(tail, 0, 12); }), HasSubstr("overlap"));
+  copy(tail, 0, 8);
+  EXPECT_THAT(data_, ElementsAre(1, 2, 1, 2, 5, 6));
+}
+
 }  // namespace
 }  // namespace keyrail::test

@@ -165,5 +165,73 @@ TEST(Yielding, HappensOnceAndOnlyBeforeLongWork) {
   EXPECT_EQ(yields(400), 1);
 }
 
+TEST(Writes, EmptyPartOfAJoinNeedsNoPlace) {
+  const Tensor out = Op("flip")(Op("negative")(Sequence({1})));
+  Op("concat.out")(out, Borrow({Borrow(Sequence({1})), Borrow(Sequence({0}))}));
+  EXPECT_THAT(Elements(out), ElementsAre(1));
+}
+
+TEST(Arguments, StepThatIsNeverTakenCannotOverflow) {
+  Tensor x = Sequence({3});
+  EXPECT_THAT(Elements(Op("unfold")(x, 0, 2, INT64_MAX)), ElementsAre(1, 2));
+  for (int i = 0; i < 8; ++i) x = Op("slice")(x, Borrow({Range(0, 3, 1 << 19)}));
+  EXPECT_THAT(Elements(x), ElementsAre(1));
+}
+
+TEST(Arguments, NumbersAreCloseOnlyAsFloats) {
+  EXPECT_EQ(Op("allclose").Invoke(INT64_MAX, INT64_MIN)->as.i, 0);
+  EXPECT_EQ(Op("allclose").Invoke(true, true)->as.i, 1);
+}
+
+// An asynchronous device with no memory, whose handles are serial numbers.
+class Tickets : public testing::Test {
+ protected:
+  static void SetUpTestSuite() {
+    KrDeviceDef def{};
+    def.name = "tickets";
+    def.dl_type = kDLVulkan;
+    def.allocate = [](const KrDevice*, uint64_t, void** handle) -> KrError* {
+      static uintptr_t next = 0;
+      *handle = reinterpret_cast<void*>(++next);
+      return nullptr;
+    };
+    const auto succeed = [](auto...) -> KrError* { return nullptr; };
+    const auto nothing = [](auto...) {};
+    def.free = nothing;
+    def.copy = succeed;
+    def.stream_create = succeed;
+    def.stream_destroy = nothing;
+    def.stream_wait = succeed;
+    def.event_record = succeed;
+    def.event_done = [](const KrDevice*, void*) -> int32_t { return 1; };
+    def.event_synchronize = [](const KrDevice*, void*) {
+      return api->error_new(KR_ERROR_DEVICE, "a kernel failed", nullptr);
+    };
+    def.event_destroy = nothing;
+    Registrar().Device(def);
+  }
+
+  static Tensor Bytes(int64_t count) {
+    return NewTensor(GetDevice("tickets"), MakeLayout(KR_DTYPE_UINT8, SizeVector{count}));
+  }
+};
+
+TEST_F(Tickets, HandlesAreNotTakenForAddresses) {
+  const Tensor first = Bytes(8);
+  const Tensor second = Bytes(8);
+  EXPECT_EQ(api->tensor_overlap(Part(first, 1, 8).get(), Part(second, 0, 7).get()),
+            KR_OVERLAP_NONE);
+  Tensor imported;
+  ErrorOf(KR_ERROR_BUFFER,
+          [&] { Check(api->dlpack_import(&first->dl, 0, nullptr, nullptr, imported.Out())); });
+}
+
+TEST_F(Tickets, FailureThatTheAllocatorMetIsRaisedByTheNextRead) {
+  Bytes(40 << 20);
+  const Tensor larger = Bytes(80 << 20);  // Waits for the stream, to give the first block back.
+  EXPECT_EQ(ErrorOf(KR_ERROR_DEVICE, [&] { Op("item").Invoke(Part(larger, 0, 1)); }),
+            "item: a kernel failed");
+}
+
 }  // namespace
 }  // namespace keyrail::test

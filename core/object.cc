@@ -103,7 +103,7 @@ void Release(KrObject* object) {
   KrStorage* storage = reinterpret_cast<KrTensor*>(object)->storage;
   DropWeak(*thread, object);
   if (storage == nullptr || !DropStrong(&storage->object)) return;
-  if (Impl(storage).attachments.ever_set()) {
+  if (Impl(storage).attachments.ever_set() || Impl(storage).owner.release != nullptr) {
     Destroy(&storage->object);
   } else {
     DestroyNow(*thread, &storage->object);

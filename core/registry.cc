@@ -115,7 +115,10 @@ std::unique_ptr<DispatchTable> BuildTable(const KrOp* op) {
   table->schema = static_cast<const Schema*>(op->schema);
   table->key_order = &CurrentKeyOrder();
   std::vector<const Kernel*> kernels = BuiltInKernels(*op->schema);
-  for (const auto& kernel : Impl(op).kernels) kernels.push_back(kernel.get());
+  for (const auto& kernel : Impl(op).kernels) {
+    // One that was written for a newer schema would read past the arguments.
+    if (kernel->num_args <= op->schema->num_args) kernels.push_back(kernel.get());
+  }
 
   for (const Kernel* kernel : kernels) {
     if (kernel->role == KR_ROLE_RULE) table->rule = kernel;

@@ -159,5 +159,16 @@ TEST(Registry, AttributesStack) {
   EXPECT_EQ(flops(), "1");
 }
 
+TEST(Registry, KernelForANewerSchemaIsSkipped) {
+  Registrar().Define("test::behind(int a) -> int");
+  RegisterBody(KR_ROLE_DEVICE, "test::behind", nullptr, Returning(1));
+  KrKernelDef newer{};
+  newer.op = "test::behind";
+  newer.target = "cpu";
+  newer.num_args = 2;
+  RegisterBody(newer, Returning(2));
+  EXPECT_EQ(Op("test::behind").Invoke(0)->as.i, 1);
+}
+
 }  // namespace
 }  // namespace keyrail::test

@@ -83,8 +83,22 @@ void CopyThrough(const KrDevice* device, KrStorage* to, uint64_t to_offset, KrSt
   };
   const KrLocation destination = locate(to, to_offset);
   const KrLocation source = locate(from, from_offset);
-  if (nbytes >= kLongCopyBytes || (stream && to->device != device)) Yield();
-  Check(kind.def.copy(&destination, &source, nbytes, stream ? stream->handle : nullptr));
+  const bool waits = stream && to->device != device;
+  if (waits || nbytes >= kLongCopyBytes) Yield();
+  KrError* error = kind.def.copy(&destination, &source, nbytes, stream ? stream->handle : nullptr);
+  waits ? FinishWait(device, error) : Check(error);
+}
+
+// Devices are promised that the two sides of a copy are apart.
+void CheckApart(const KrStorage& to, uint64_t to_offset, const KrStorage& from,
+                uint64_t from_offset, uint64_t nbytes) {
+  if (&to != &from && (to.device != from.device || to.address == 0 || from.address == 0)) return;
+  const uint64_t a = to.address + to_offset;
+  const uint64_t b = from.address + from_offset;
+  if (std::max(a, b) - std::min(a, b) < nbytes) {
+    Fail(KR_ERROR_VALUE, "cannot copy ", nbytes, " bytes from offset ", from_offset, " to offset ",
+         to_offset, ": the ranges overlap");
+  }
 }
 
 }  // namespace
@@ -116,9 +130,7 @@ void AllocateStorage(KrStorage* storage) {
       impl.owner.block = device.allocator.Allocate(storage->nbytes, nullptr);
     }
     storage->data = impl.owner.block->handle;
-    // Handles of a device that DLPack knows are addresses, which an import may overlap.
-    const bool addressed = IsHost(&device) || device.dl.device_type != kDLExtDev;
-    storage->address = addressed ? reinterpret_cast<uintptr_t>(storage->data) : 0;
+    storage->address = HasAddresses(&device) ? reinterpret_cast<uintptr_t>(storage->data) : 0;
   } else if (kr_size_is_symbolic(storage->nbytes)) [[unlikely]] {
     Fail(KR_ERROR_DATA_DEPENDENT, "cannot allocate a symbolic size: ", Size(storage->nbytes));
   }
@@ -164,6 +176,7 @@ void CopyBytes(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from
                uint64_t nbytes) {
   CheckRange(*to, to_offset, nbytes);
   CheckRange(*from, from_offset, nbytes);
+  CheckApart(*to, to_offset, *from, from_offset, nbytes);
   if (nbytes == 0) return;
   if (to->device == from->device || IsHost(from->device) || IsHost(to->device)) {
     const KrDevice* device = IsHost(to->device) ? from->device : to->device;

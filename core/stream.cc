@@ -35,6 +35,8 @@ constexpr KrObjectType kStreamType = {
 constexpr KrObjectType kEventType = {sizeof(KrObjectType), "event",
                                      DestroyHandle<KrEvent, &KrDeviceDef::event_destroy>, nullptr};
 
+}  // namespace
+
 void FinishWait(const KrDevice* device, KrError* error) {
   RunFinished(device);
   StreamSet& set = Impl(device).streams;
@@ -44,8 +46,6 @@ void FinishWait(const KrDevice* device, KrError* error) {
   }
   Check(error);
 }
-
-}  // namespace
 
 Stream NewStream(const KrDevice* device) {
   CheckDevice(device);

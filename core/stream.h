@@ -43,6 +43,8 @@ void SynchronizeEvent(KrEvent* event);
 void SynchronizeDevice(const KrDevice* device);
 // Waits for queued work, and keeps a failure for the program's next wait.
 void DrainStream(KrStream* stream);
+// Ends each of the program's waits. Throws its `error`, if any, or else a failure that was kept.
+void FinishWait(const KrDevice* device, KrError* error);
 
 // Runs `then`, with no lock held, at the first wait or allocation on the device after the streams
 // have passed the work that is queued now.

@@ -26,10 +26,8 @@ void ApplySlice(const KrValue* parts, Size size, Size stride, Region& region) {
   const Size stop = up ? ClampBound(parts[1], size, 0, size) : ClampBound(parts[1], size, -1, -1);
   const Size distance = Max(up ? stop - start : start - stop, 0);
   const Size length = Known(step == 1) ? distance : (distance - 1) / (up ? step : -step) + 1;
-  // A step that is never taken may be any number, even one whose stride would overflow.
-  const bool huge = Known(length <= 1) && !Known((step > -(1 << 20)) & (step < (1 << 20)));
   const bool empty = Known(length == 0);
-  region.AddAxis(length, huge || empty ? stride : stride * step);
+  region.AddAxis(length, empty ? stride : SteppedStride(stride, step, length));
   if (!empty) region.offset += start * stride;
 }
 

@@ -45,6 +45,7 @@ void Concatenate(KrCall&, const KrValue* args, KrValue* results) {
   const int axis = flat ? 0 : NormalizeAxis(args[1].as.i, RankOf(result));
   Size offset = result->layout.offset;
   ForEachTensor(args[0], [&](KrTensor* part) {
+    if (part->numel == 0) return;  // Its place may lie outside the storage.
     const Sizes strides = flat ? Sizes() : StridesOf(result);
     Assign(NewView(result, MakeLayout(DTypeOf(result), ShapeOf(part), strides, offset)).get(),
            kr_tensor(part));

@@ -134,7 +134,8 @@ Tensor Gelu(const KrValue* args) {
 void AllClose(KrCall&, const KrValue* args, KrValue* results) {
   const KrDType dtype = Promote(ResultType({args, 2}), KR_DTYPE_FLOAT64);
   const auto widen = [&](const KrValue& x) {
-    return x.tag == KR_TENSOR ? Value(CastTo(x.as.tensor, dtype)) : Value::Copy(x);
+    if (x.tag == KR_TENSOR) return Value(CastTo(x.as.tensor, dtype));
+    return Value::Copy(x.tag == KR_COMPLEX || IsSymbolic(x) ? x : kr_float(NumberAs<double>(x)));
   };
   const Value a = widen(args[0]);
   const Value b = widen(args[1]);

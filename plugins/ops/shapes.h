@@ -1,6 +1,7 @@
 // Axes, broadcasting and result layouts: what shape rules share.
 #pragma once
 
+#include <cstdlib>
 #include <span>
 
 #include "keyrail/sdk/tensor.h"
@@ -65,5 +66,14 @@ struct Region {
     return NewView(x, MakeLayout(DTypeOf(x), shape, strides, offset), flags);
   }
 };
+
+// The stride of an axis that takes every `step`th element, `length` of them. A step that is never
+// taken may be any number, even one whose stride would overflow.
+inline Size SteppedStride(Size stride, Size step, Size length) {
+  if (!Known(length <= 1)) return stride * step;
+  const bool small = Known((step > -(1 << 20)) & (step < (1 << 20))) &&
+                     (stride.is_symbolic() || std::abs(stride.raw()) < int64_t{1} << 36);
+  return small ? stride * step : stride;
+}
 
 }  // namespace keyrail::ops

@@ -103,7 +103,7 @@ Tensor Unfold(const KrValue* args) {
   Region region(x);
   region.AddAxis(size, region.strides[axis]);
   region.shape[axis] = (length - size) / step + 1;
-  region.strides[axis] *= step;
+  region.strides[axis] = SteppedStride(region.strides[axis], step, region.shape[axis]);
   return region.ViewOf(x);
 }
 
