@@ -38,7 +38,8 @@ class Prefetcher {
     if (HWY_LIKELY(--wait_ != 0)) return;
     KEYRAIL_UNROLL
     for (int i = 0; i < kBurst; i += 64) __builtin_prefetch(line_ + done_ + i, 0, /*to L2*/ 2);
-    if ((done_ += kBurst) >= length_) {
+    done_ += kBurst;
+    if (done_ >= length_) {
       if (--lines_left_ == 0) return;
       done_ = 0;
       line_ += stride_;

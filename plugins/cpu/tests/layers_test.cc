@@ -88,7 +88,7 @@ TEST_P(Layers, LinearTakesWeightsEitherWayWhateverTheThreads) {
   }
 }
 
-// Added in one chain, these equal terms would be about 80 epsilons off.
+// Added in one chain, equal terms keep rounding the same way.
 TEST_P(Layers, MatmulKeepsItsChainsOfSumsShort) {
   const Tensor b = Dense(KR_DTYPE_FLOAT32, Tabulate({1024, 83}, [](int64_t) { return 0.1; }));
   for (const int64_t rows : {1, 9}) {
