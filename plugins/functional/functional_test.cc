@@ -23,6 +23,7 @@ constinit const Op kAsStridedInPlace("as_strided_"), kCopy("copy"), kCopyInto("c
 constinit const Op kReadData("read_data"), kRestride("restride"), kShareData("share_data");
 constinit const Op kViewDType("view_dtype");
 constinit const Op kAccumulate("test::accumulate"), kEvens("test::evens"), kBumpAll("test::bump");
+constinit const Op kTwiceOut("test::twice.out");
 
 Tensor Range(int64_t count) { return kArange(count); }
 
@@ -34,7 +35,8 @@ template <typename T = int64_t>
 std::vector<T> Values(const Tensor& tensor) {
   const Tensor copy = kReadData(tensor);
   const T* data = DataOf<T>(copy.get());
-  return {data, data + copy->numel * copy->itemsize / sizeof(T)};
+  const size_t count = copy->numel * copy->itemsize / sizeof(T);
+  return {data, data + count};
 }
 
 // ---- A stranger's operators
@@ -51,6 +53,11 @@ void AccumulateRule(KrCall& call, const KrValue* args, KrValue* results) {
 
 void Bump(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
   ForEachTensor(args[0], [](KrTensor* tensor) { kAddInPlace(tensor, 1); });
+}
+
+// It has no rule, so nothing is known of its result until it has run.
+void Twice(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  results[0] = kAdd.Invoke(args[0], args[0]).Release();
 }
 
 void NoResults(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {}
@@ -108,6 +115,8 @@ class Functional : public ::testing::TestWithParam<bool> {
     registrar.Define("test::bump(Tensor(a!)[] all) -> ()");
     registrar.Register(KR_ROLE_RULE, "test::bump", nullptr, kKernel<NoResults>);
     registrar.Register(KR_ROLE_DECOMPOSITION, "test::bump", nullptr, kKernel<Bump>);
+    registrar.Define("test::twice(Tensor x) -> Tensor", nullptr, 0, KR_DERIVE_OUT);
+    registrar.DeviceKernel("test::twice", "cpu", 1, kKernel<Twice>, KR_KERNEL_MAKES_RESULTS);
     registrar.Define("test::evens(Tensor(a) x) -> Tensor(a)");
     registrar.Register(KR_ROLE_RULE, "test::evens", nullptr, kKernel<EvensRule>);
   }
@@ -142,6 +151,24 @@ TEST_P(Functional, AStrangerWritesAListOfViews) {
   const Tensor x = Range(5);
   Run([&] { kBumpAll.Invoke(Borrow({Borrow(Strided(x, 2, 1, 0)), Borrow(Strided(x, 2, 1, 3))})); });
   EXPECT_THAT(Values(x), ElementsAre(1, 2, 2, 4, 5));
+}
+
+TEST_P(Functional, RefusesOneWriteToTensorsThatOverlap) {
+  const Tensor x = Range(2);
+  const auto bump_twice = [&] { kBumpAll.Invoke(Borrow({Borrow(x), Borrow(x)})); };
+  Run([&] { EXPECT_THAT(bump_twice, ThrowsMessage<Error>(HasSubstr("may overlap"))); });
+  EXPECT_THAT(Values(x), ElementsAre(0, 1));
+}
+
+TEST_P(Functional, AnOperatorWithNoRuleIsCheckedAfterItRuns) {
+  const Tensor x = Range(4);
+  const auto too_short = [&] { kTwiceOut(x, Range(1)); };
+  EXPECT_THAT(too_short, ThrowsMessage<Error>(HasSubstr("cannot write")));
+  Run([&] {
+    kTwiceOut(Strided(x, 2, 1, 0), Strided(x, 2, 1, 2));
+    EXPECT_THAT(too_short, ThrowsMessage<Error>(HasSubstr("cannot write")));
+  });
+  EXPECT_THAT(Values(x), ElementsAre(4, 6, 2, 3));
 }
 
 TEST_P(Functional, AStrangersViewNeedsNoInverse) {

@@ -62,7 +62,7 @@ class IndexList {
 };
 
 // For the views that only some layouts allow: gives the value, or a copy if it has another layout.
-Tensor FitFor(const Op& view, Tensor value, const KrValue& argument) {
+Tensor FitFor(const Op& view, const Tensor& value, const KrValue& argument) {
   const KrValue args[] = {Borrow(value), argument};
   Results results(1);
   KrError* refusal = api->infer(view.get(), args, nullptr, results.data());
@@ -72,11 +72,11 @@ Tensor FitFor(const Op& view, Tensor value, const KrValue& argument) {
 
 Tensor Reshape(Tensor value, Sizes shape, const ViewOps& ops) {
   const SizeList sizes(shape);
-  if (!IsContiguous(value.get())) value = FitFor(kAliasingViews.view, std::move(value), sizes);
+  if (!IsContiguous(value.get())) value = FitFor(kAliasingViews.view, value, sizes);
   return ops.view(value, sizes);
 }
 
-Tensor Slice(Tensor value, const Index& index, const ViewOps& ops) {
+Tensor Slice(const Tensor& value, const Index& index, const ViewOps& ops) {
   return index.empty() ? value : ops.slice(value, IndexList(index));
 }
 
@@ -117,7 +117,7 @@ Tensor ExtractOtherDType(const Piece& piece, const Region& region, const ViewOps
   Tensor value = Extract(piece, parts, ops);
   if (!value) return nullptr;
   const KrValue dtype = kr_dtype(region.dtype);
-  value = ops.view_dtype(FitFor(kAliasingViews.view_dtype, std::move(value), dtype), dtype);
+  value = ops.view_dtype(FitFor(kAliasingViews.view_dtype, value, dtype), dtype);
   return parts.rank() == region.rank() ? value : Reshape(std::move(value), region.shape(), ops);
 }
 

@@ -243,6 +243,22 @@ def test_results_are_as_real_or_fake_as_in_eager(way):
     assert (result * 2).device == "cuda:0"
 
 
+@both_forms
+def test_writes_cross_devices(way):
+    def f(here, there):
+        there[0] = here[1]
+        there.T.copy_(here.T)
+        there.as_strided((2, 2), (7, 4), 0).copy_(here[:2, :2])
+        there.view(kr.complex128)[0] = here[0, :3]
+        there += here[0, 0]
+        here[:] = there
+        return here + 1, there + 1
+
+    with kr.fake_mode():
+        results = way.prepare(f)(matrix(), kr.ones((4, 6), device="cuda"))
+    assert [result.device for result in results] == ["cpu", "cuda:0"]
+
+
 # ---- Dtypes and layouts
 
 
