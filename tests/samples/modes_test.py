@@ -49,6 +49,8 @@ def seeds(op):
 
 
 def caller(op):
+    if op.name == "read_data":  # Its result is for the host to read, not a value of a graph.
+        return lambda x: repr(op(x).tolist())
     return lambda *args: op(*args)
 
 
