@@ -11,6 +11,8 @@ namespace {
 constinit const Op kSubtract("subtract"), kMultiply("multiply"), kDivide("divide"), kPow("pow"),
     kMatmul("matmul"), kAnd("bitwise_and"), kOr("bitwise_or"), kXor("bitwise_xor"),
     kNegative("negative"), kAbs("abs"), kInvert("bitwise_invert"), kMatmulOut("matmul.out");
+constinit const Op kFloorDivide("floor_divide"), kRemainder("remainder"), kPositive("positive"),
+    kLeftShift("bitwise_left_shift"), kRightShift("bitwise_right_shift");
 
 // In the order of Py_LT to Py_GE.
 constinit const Op kComparisons[] = {Op("less"),      Op("less_equal"), Op("equal"),
@@ -73,6 +75,12 @@ PyObject* InPlaceMatmul(PyObject* self, PyObject* other) {
     PyObject* const objects[] = {self, self, other};
     return CallInOrder(state, kMatmulOut.get(), objects);
   });
+}
+
+PyObject* DivMod(PyObject* a, PyObject* b) {
+  PyObject* quotient = Binary<kFloorDivide>(a, b);
+  if (quotient == nullptr || quotient == Py_NotImplemented) return quotient;
+  return Py_BuildValue("NN", quotient, Binary<kRemainder>(a, b));  // Null if either is.
 }
 
 template <binaryfunc kBinary>
@@ -153,6 +161,11 @@ void AddArithmeticSlots(std::vector<PyType_Slot>& slots) {
                                 Slot(Py_nb_and, Binary<kAnd>),
                                 Slot(Py_nb_or, Binary<kOr>),
                                 Slot(Py_nb_xor, Binary<kXor>),
+                                Slot(Py_nb_floor_divide, Binary<kFloorDivide>),
+                                Slot(Py_nb_remainder, Binary<kRemainder>),
+                                Slot(Py_nb_lshift, Binary<kLeftShift>),
+                                Slot(Py_nb_rshift, Binary<kRightShift>),
+                                Slot(Py_nb_divmod, DivMod),
                                 Slot(Py_nb_inplace_add, InPlace<kAdd>),
                                 Slot(Py_nb_inplace_subtract, InPlace<kSubtract>),
                                 Slot(Py_nb_inplace_multiply, InPlace<kMultiply>),
@@ -162,8 +175,12 @@ void AddArithmeticSlots(std::vector<PyType_Slot>& slots) {
                                 Slot(Py_nb_inplace_and, InPlace<kAnd>),
                                 Slot(Py_nb_inplace_or, InPlace<kOr>),
                                 Slot(Py_nb_inplace_xor, InPlace<kXor>),
+                                Slot(Py_nb_inplace_floor_divide, InPlace<kFloorDivide>),
+                                Slot(Py_nb_inplace_remainder, InPlace<kRemainder>),
+                                Slot(Py_nb_inplace_lshift, InPlace<kLeftShift>),
+                                Slot(Py_nb_inplace_rshift, InPlace<kRightShift>),
                                 Slot(Py_nb_negative, Unary<kNegative>),
-                                Slot(Py_nb_positive, Unary<kCopy>),
+                                Slot(Py_nb_positive, Unary<kPositive>),
                                 Slot(Py_nb_absolute, Unary<kAbs>),
                                 Slot(Py_nb_invert, Unary<kInvert>),
                                 Slot(Py_tp_richcompare, Compare),

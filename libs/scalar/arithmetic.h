@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 namespace keyrail::scalar {
 
@@ -15,6 +16,52 @@ constexpr uint64_t IntegerPower(uint64_t base, uint64_t exponent) {
     if ((exponent & 1) != 0) power *= base;
   }
   return power;
+}
+
+// Python's `a % b`, which has the sign of b. An integer modulo zero is 0.
+template <typename T>
+T Remainder(T a, T b) {
+  T rest;
+  if constexpr (std::is_integral_v<T>) {
+    // The lowest integer modulo -1 would trap as well.
+    if (b == 0 || (std::is_signed_v<T> && b == T(-1))) return 0;
+    rest = a % b;
+  } else {
+    rest = std::fmod(a, b);
+    if (rest == 0) return std::copysign(rest, b);
+  }
+  return rest != 0 && (rest > 0) != (b > 0) ? rest + b : rest;
+}
+
+// Python's `a // b`. An integer divided by zero is 0, and the lowest by -1 wraps to itself. With an
+// infinity it is a / b, as the array API standard prefers.
+template <typename T>
+T FloorDivide(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    if (b == 0) return 0;
+    if (std::is_signed_v<T> && b == T(-1)) return static_cast<T>(0 - static_cast<uint64_t>(a));
+    return a / b - (a % b != 0 && (a > 0) != (b > 0));
+  } else {
+    if (b == 0 || !std::isfinite(a) || !std::isfinite(b)) return a / b;
+    // a / b may round up to a whole number that b does not go into a. The remainder is exact.
+    const T rest = std::fmod(a, b);
+    const T quotient = (a - rest) / b - (rest != 0 && (rest > 0) != (b > 0));
+    const T below = std::floor(quotient);
+    return std::copysign(quotient - below > T(0.5) ? below + 1 : below, a / b);
+  }
+}
+
+// The neighbour of one float in the direction of another, on their bits, so that it serves any
+// format.
+template <typename Bits, Bits kInfinity>
+constexpr Bits NextAfter(Bits from, Bits to) {
+  constexpr Bits kSign = Bits{1} << (8 * sizeof(Bits) - 1);
+  const Bits here = from & ~kSign;
+  const Bits there = to & ~kSign;
+  if (here > kInfinity) return from;
+  if (there > kInfinity || from == to || (here | there) == 0) return to;
+  if (here == 0) return (to & kSign) | 1;
+  return ((from ^ to) & kSign) == 0 && there > here ? from + 1 : from - 1;
 }
 
 // The textbook formula, as in NumPy: C's recovery of infinities is slow and changes results.

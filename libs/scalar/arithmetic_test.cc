@@ -16,6 +16,22 @@ TEST(IntegerPower, Wraps) {
   EXPECT_EQ(static_cast<int8_t>(IntegerPower(-3, 5)), 13);  // -243 + 256
 }
 
+TEST(FloorDivide, NeverTraps) {
+  const volatile int64_t lowest = INT64_MIN;
+  for (const volatile int64_t divisor : {0, -1}) {
+    EXPECT_EQ(FloorDivide<int64_t>(lowest, divisor), divisor == 0 ? 0 : INT64_MIN);
+    EXPECT_EQ(Remainder<int64_t>(lowest, divisor), 0);
+  }
+  EXPECT_EQ(FloorDivide<uint8_t>(254, 255), 0);
+}
+
+TEST(FloorDivide, AgreesWithTheRemainder) {
+  EXPECT_EQ(FloorDivide(-7, 2), -4);
+  EXPECT_EQ(Remainder(-7, 2), 1);
+  EXPECT_EQ(FloorDivide(1.0, 0.1), 9);
+  EXPECT_EQ(Remainder(1.0, 0.1), std::fma(-9, 0.1, 1));
+}
+
 TEST(ComplexDivide, NeitherOverflowsNorUnderflowsEarly) {
   EXPECT_EQ(ComplexDivide(C(-5, 10), C(3, 4)), C(1, 2));
   EXPECT_EQ(ComplexDivide(C(-2, 11), C(4, 3)), C(1, 2));

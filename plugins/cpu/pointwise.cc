@@ -27,10 +27,13 @@ MapLoop FindLoop(Map op, KrDType dtype) {
   return {value, dtype, ComputeDType(dtype)};
 }
 
+void RunUnary(Map op, int cost, KrDType dtype, const KrValue& x, const KrValue* results) {
+  RunMap<2>(FindLoop(op, dtype), cost, {Result(results), Input(x, dtype)});
+}
+
 template <Map kOp, int kCost = kCheap>
 void Unary(KrCall& call, const KrValue* args, KrValue* results) {
-  const KrDType dtype = call.promoted_args != 0 ? call.promoted_dtype : DTypeOf(args[0].as.tensor);
-  RunMap<2>(FindLoop(kOp, dtype), kCost, {Result(results), Input(args[0], dtype)});
+  RunUnary(kOp, kCost, call.promoted_dtype, args[0], results);
 }
 
 void RunBinary(Map op, int cost, KrDType dtype, const KrValue& a, const KrValue& b,
@@ -38,9 +41,61 @@ void RunBinary(Map op, int cost, KrDType dtype, const KrValue& a, const KrValue&
   RunMap<3>(FindLoop(op, dtype), cost, {Result(results), Input(a, dtype), Input(b, dtype)});
 }
 
-template <Map kOp>
+template <Map kOp, int kCost = kCheap>
 void Binary(KrCall& call, const KrValue* args, KrValue* results) {
-  RunBinary(kOp, kCheap, call.promoted_dtype, args[0], args[1], results);
+  RunBinary(kOp, kCost, call.promoted_dtype, args[0], args[1], results);
+}
+
+void Positive(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* result = results[0].as.tensor;
+  if (DataOf<void>(result) != DataOf<void>(args[0].as.tensor)) CopyTensor(result, args[0]);
+}
+
+// For an operator that changes no number of a kind before kFirst.
+template <Map kOp, Kind kFirst>
+void UnaryFrom(KrCall& call, const KrValue* args, KrValue* results) {
+  if (KindOf(call.promoted_dtype) < kFirst) return Positive(call, args, results);
+  Unary<kOp>(call, args, results);
+}
+
+// For a test that has the same answer for every integer.
+template <Map kOp, bool kOfIntegers>
+void Classify(KrCall& call, const KrValue* args, KrValue* results) {
+  if (IsInexact(call.promoted_dtype)) return Unary<kOp>(call, args, results);
+  CopyTensor(results[0].as.tensor, kr_bool(kOfIntegers));
+}
+
+void Square(KrCall& call, const KrValue* args, KrValue* results) {
+  RunBinary(Map::kMultiply, kCheap, call.promoted_dtype, args[0], args[0], results);
+}
+
+void Reciprocal(KrCall& call, const KrValue* args, KrValue* results) {
+  RunBinary(Map::kDivide, kCheap, call.promoted_dtype, kr_int(1), args[0], results);
+}
+
+// The step depends on the dtype, so half types are not widened.
+void NextAfter(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrDType dtype = call.promoted_dtype;
+  MapInTiles<3>(ActiveLoops().map(Map::kNextAfter, dtype), kCostly,
+                {Operand(results[0].as.tensor, dtype), Operand(args[0], dtype, dtype),
+                 Operand(args[1], dtype, dtype)});
+}
+
+// The rule promotes only the bounds that can have an effect.
+void Clip(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrDType dtype = call.promoted_dtype;
+  switch (call.promoted_args) {
+    case 0b001:
+      return Positive(call, args, results);
+    case 0b011:
+      return RunBinary(Map::kMaximum, kCheap, dtype, args[0], args[1], results);
+    case 0b101:
+      return RunBinary(Map::kMinimum, kCheap, dtype, args[0], args[2], results);
+    default:
+      RunMap<4>(
+          FindLoop(Map::kClip, dtype), kCheap,
+          {Result(results), Input(args[0], dtype), Input(args[1], dtype), Input(args[2], dtype)});
+  }
 }
 
 // The 64-bit dtype that holds an integer operand exactly, or none for any other operand.
@@ -127,7 +182,7 @@ constexpr struct {
     {"negative", 1, kKernel<Unary<Map::kNegative>>},
     {"abs", 1, kKernel<Unary<Map::kAbs>>},
     {"bitwise_invert", 1, kKernel<Unary<Map::kInvert>>},
-    {"isnan", 1, kKernel<Unary<Map::kIsNan>>},
+    {"isnan", 1, kKernel<Classify<Map::kIsNan, false>>},
     {"relu", 1, kKernel<Unary<Map::kRelu>>},
     {"exp", 1, kKernel<Unary<Map::kExp, kCostly>>},
     {"log", 1, kKernel<Unary<Map::kLog, kCostly>>},
@@ -138,6 +193,47 @@ constexpr struct {
     {"silu", 1, kKernel<Unary<Map::kSilu, kCostly>>},
     {"gelu", 2, kKernel<Gelu>},
     {"where", 3, kKernel<Where>},
+    {"floor_divide", 2, kKernel<Binary<Map::kFloorDivide, kCostly>>},
+    {"remainder", 2, kKernel<Binary<Map::kRemainder, kCostly>>},
+    {"bitwise_left_shift", 2, kKernel<Binary<Map::kShiftLeft>>},
+    {"bitwise_right_shift", 2, kKernel<Binary<Map::kShiftRight>>},
+    {"logical_and", 2, kKernel<Binary<Map::kAnd>>},
+    {"logical_or", 2, kKernel<Binary<Map::kOr>>},
+    {"logical_xor", 2, kKernel<Binary<Map::kXor>>},
+    {"logical_not", 1, kKernel<Unary<Map::kInvert>>},
+    {"positive", 1, kKernel<Positive>},
+    {"square", 1, kKernel<Square>},
+    {"reciprocal", 1, kKernel<Reciprocal>},
+    {"sin", 1, kKernel<Unary<Map::kSin, kCostly>>},
+    {"cos", 1, kKernel<Unary<Map::kCos, kCostly>>},
+    {"tan", 1, kKernel<Unary<Map::kTan, kCostly>>},
+    {"asin", 1, kKernel<Unary<Map::kAsin, kCostly>>},
+    {"acos", 1, kKernel<Unary<Map::kAcos, kCostly>>},
+    {"atan", 1, kKernel<Unary<Map::kAtan, kCostly>>},
+    {"sinh", 1, kKernel<Unary<Map::kSinh, kCostly>>},
+    {"cosh", 1, kKernel<Unary<Map::kCosh, kCostly>>},
+    {"asinh", 1, kKernel<Unary<Map::kAsinh, kCostly>>},
+    {"acosh", 1, kKernel<Unary<Map::kAcosh, kCostly>>},
+    {"atanh", 1, kKernel<Unary<Map::kAtanh, kCostly>>},
+    {"expm1", 1, kKernel<Unary<Map::kExpm1, kCostly>>},
+    {"log1p", 1, kKernel<Unary<Map::kLog1p, kCostly>>},
+    {"log2", 1, kKernel<Unary<Map::kLog2, kCostly>>},
+    {"log10", 1, kKernel<Unary<Map::kLog10, kCostly>>},
+    {"atan2", 2, kKernel<Binary<Map::kAtan2, kCostly>>},
+    {"hypot", 2, kKernel<Binary<Map::kHypot, kCostly>>},
+    {"logaddexp", 2, kKernel<Binary<Map::kLogAddExp, kCostly>>},
+    {"floor", 1, kKernel<UnaryFrom<Map::kFloor, Kind::kFloat>>},
+    {"ceil", 1, kKernel<UnaryFrom<Map::kCeil, Kind::kFloat>>},
+    {"trunc", 1, kKernel<UnaryFrom<Map::kTrunc, Kind::kFloat>>},
+    {"round", 1, kKernel<UnaryFrom<Map::kRound, Kind::kFloat>>},  // Declines `decimals`.
+    {"conj", 1, kKernel<UnaryFrom<Map::kConj, Kind::kComplex>>},
+    {"sign", 1, kKernel<Unary<Map::kSign>>},
+    {"signbit", 1, kKernel<Unary<Map::kSignBit>>},
+    {"copysign", 2, kKernel<Binary<Map::kCopySign>>},
+    {"isinf", 1, kKernel<Classify<Map::kIsInf, false>>},
+    {"isfinite", 1, kKernel<Classify<Map::kIsFinite, true>>},
+    {"nextafter", 2, kKernel<NextAfter>},
+    {"clip", 3, kKernel<Clip>},
 };
 
 }  // namespace

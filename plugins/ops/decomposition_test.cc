@@ -32,10 +32,13 @@ class Decompositions : public testing::TestWithParam<KrDType> {
     const Tensor direct = Op(name)(given...);
     EXPECT_EQ(DTypeOf(decomposed.get()), DTypeOf(direct.get()));
     EXPECT_EQ(Numbers(ShapeOf(decomposed.get())), Numbers(ShapeOf(direct.get())));
-    const int width = ItemSize(DTypeOf(direct.get()));
+    const int width = ItemSize(DTypeOf(Op("real")(direct).get()));
     const double tolerance = width == 2 ? 0.07 : (width == 4 ? 1e-5 : 1e-12);
-    EXPECT_THAT(Elements(decomposed),
-                testing::Pointwise(testing::NanSensitiveDoubleNear(tolerance), Elements(direct)));
+    for (const char* part : {"real", "imag"}) {
+      EXPECT_THAT(Elements(Op(part)(decomposed)),
+                  testing::Pointwise(testing::NanSensitiveDoubleNear(tolerance),
+                                     Elements(Op(part)(direct))));
+    }
   }
 
   std::set<std::string> compared_;
@@ -49,6 +52,22 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
     for (const char* name : {"relu", "sigmoid", "silu", "gelu", "isnan", "softmax", "log_softmax",
                              "layer_norm", "mean", "all", "any", "tril", "triu"}) {
       Compare(name, x);
+    }
+    for (const char* name :
+         {"positive", "square", "reciprocal", "logical_not", "log2", "log10", "ceil", "trunc",
+          "round", "clip", "sign", "signbit", "isinf", "isfinite", "conj"}) {
+      Compare(name, x);
+      Compare(name, Op("divide")(x, Op("floor")(row)));  // With infinities and NaNs.
+    }
+    for (const char* name :
+         {"logical_and", "logical_or", "logical_xor", "logaddexp", "copysign", "clip"}) {
+      Compare(name, x, row);
+      Compare(name, x, -1);
+    }
+    Compare("clip", x, row, 2);
+    for (const char* name : {"square", "log2", "round", "sign", "isinf", "isfinite", "conj"}) {
+      const double parts[] = {0.5, -1.5};
+      Compare(name, Op("multiply")(x, kr_complex(parts)));
     }
     Compare("gelu", x, "tanh");
     Compare("softmax", x, 1);

@@ -32,11 +32,13 @@ inline void DoNothing(KrCall&, const KrValue*, KrValue*) {}
 
 // One for each family, in the file of the same name.
 void DefineCopies(const Registrar& registrar);
+void DefineElementary(const Registrar& registrar);
 void DefineFactories(const Registrar& registrar);
 void DefineHostReads(const Registrar& registrar);
 void DefineIndexing(const Registrar& registrar);
 void DefineJoining(const Registrar& registrar);
 void DefineLayers(const Registrar& registrar);
+void DefinePiecewise(const Registrar& registrar);
 void DefinePointwise(const Registrar& registrar);
 void DefineProducts(const Registrar& registrar);
 void DefineReductions(const Registrar& registrar);

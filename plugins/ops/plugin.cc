@@ -25,7 +25,8 @@ KEYRAIL_PLUGIN("ops", registrar) {
   using namespace keyrail::ops;
   for (const auto define :
        {DefineCopies, DefineFactories, DefineHostReads, DefineIndexing, DefineJoining, DefineLayers,
-        DefinePointwise, DefineProducts, DefineReductions, DefineReshaping, DefineViews}) {
+        DefineElementary, DefinePiecewise, DefinePointwise, DefineProducts, DefineReductions,
+        DefineReshaping, DefineViews}) {
     define(registrar);
   }
 }

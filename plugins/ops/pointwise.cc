@@ -1,82 +1,19 @@
-// Elementwise operators.
+// Elementwise arithmetic, comparisons, logic and activations.
+
+#include "plugins/ops/pointwise.h"
 
 #include <numbers>
 
-#include "keyrail/sdk/element.h"
 #include "keyrail/sdk/format.h"
-#include "plugins/ops/calls.h"
-#include "plugins/ops/definition.h"
-#include "plugins/ops/promotion.h"
-#include "plugins/ops/shapes.h"
 
 namespace keyrail::ops {
 namespace {
 
-// How the dtypes of the arithmetic and of the result follow from the operands' common dtype.
-enum class Typing : uint8_t {
-  kSame,
-  kInexact,    // Integers become the smallest float that holds them.
-  kQuotient,   // Integers become float64.
-  kPower,      // Bools become int8.
-  kMagnitude,  // The result is real.
-  kPredicate,  // The result is bool.
-};
-
-[[gnu::noinline]] KrValue BroadcastResult(const KrCall& call, std::span<const KrValue> operands,
-                                          KrDType dtype) {
-  const SizeVector shape = BroadcastOperands(operands);
-  return NewResult(call, dtype, shape, StridesLike(operands, shape));
-}
-
-// The common case, row-major tensors of one shape, needs no broadcasting and no ordering of axes.
-template <size_t kCount>
-KrValue PointwiseResult(const KrCall& call, std::span<const KrValue, kCount> operands,
-                        KrDType dtype) {
-  const KrTensor* first = nullptr;
-  for (const KrValue& operand : operands) {
-    const KrTensor* tensor = TensorOf(operand);
-    if (tensor == nullptr) continue;
-    if ((tensor->flags & KR_TENSOR_CONTIGUOUS) == 0 ||
-        (first != nullptr &&
-         !std::ranges::equal(ShapeOf(first), ShapeOf(tensor), {}, &Size::raw, &Size::raw))) {
-      return BroadcastResult(call, operands, dtype);
-    }
-    first = tensor;
-  }
-  return NewResult(call, dtype, first != nullptr ? ShapeOf(first) : Sizes());
-}
-
-// Integers compare exactly, even with a number that their dtype cannot hold.
-KrDType ComparisonType(KrDType dtype, const KrValue& operand) {
-  const bool whole = operand.tag == KR_INT || operand.tag == KR_UINT;
-  if (!whole || !IsInteger(dtype) || IntegerFits(operand, dtype)) return dtype;
-  return Promote(dtype, DefaultDType(operand));
-}
-
-template <int kArity, Kinds kKinds, Typing kTyping = Typing::kSame>
-void Rule(KrCall& call, const KrValue* args, KrValue* results) {
-  const std::span<const KrValue, kArity> operands(args, kArity);
-  const bool all_tensors = args[0].tag == KR_TENSOR && args[kArity - 1].tag == KR_TENSOR;
-  KrDType dtype = all_tensors
-                      ? Promote(DTypeOf(args[0].as.tensor), DTypeOf(args[kArity - 1].as.tensor))
-                      : ResultType(operands);
-  CheckKind(dtype, kKinds);
-  if (kTyping == Typing::kInexact) dtype = ToInexact(dtype);
-  if (kTyping == Typing::kQuotient && !IsInexact(dtype)) dtype = KR_DTYPE_FLOAT64;
-  if (kTyping == Typing::kPower && dtype == KR_DTYPE_BOOL) dtype = KR_DTYPE_INT8;
-  if (!all_tensors && IsInteger(dtype)) {
-    for (const KrValue& operand : operands) {
-      if (kTyping == Typing::kPredicate) dtype = ComparisonType(dtype, operand);
-      CheckNumberFits(operand, dtype);
-    }
-  }
-  if (kTyping == Typing::kPower && IsInteger(dtype) && args[1].tag == KR_INT && args[1].as.i < 0) {
+void PowRule(KrCall& call, const KrValue* args, KrValue* results) {
+  PointwiseRule<2, kAnyKind, Typing::kNumeric>(call, args, results);
+  if (IsInteger(call.promoted_dtype) && args[1].tag == KR_INT && args[1].as.i < 0) {
     Fail(KR_ERROR_VALUE, "cannot raise integers to the negative power ", args[1].as.i);
   }
-  MarkPromoted(call, (1U << kArity) - 1, dtype);
-  if (kTyping == Typing::kMagnitude) dtype = RealPartOf(dtype);
-  results[0] =
-      PointwiseResult(call, operands, kTyping == Typing::kPredicate ? KR_DTYPE_BOOL : dtype);
 }
 
 void WhereRule(KrCall& call, const KrValue* args, KrValue* results) {
@@ -94,18 +31,25 @@ void GeluRule(KrCall& call, const KrValue* args, KrValue* results) {
   if (StringOf(args[1]) != "none" && StringOf(args[1]) != "tanh") {
     Fail(KR_ERROR_VALUE, "approximate must be 'none' or 'tanh', not ", FormatValue(args[1]));
   }
-  Rule<1, kReals, Typing::kInexact>(call, args, results);
+  PointwiseRule<1, kReals, Typing::kInexact>(call, args, results);
 }
 
-// Applies `formula` in a dtype wide enough that the result is rounded once.
-template <typename Formula>
-Tensor InFloatingPoint(const KrValue& x, Formula formula) {
-  const KrDType dtype = ToInexact(DTypeOf(x.as.tensor));
-  return CastTo(formula(CastTo(x.as.tensor, Widened(dtype))).get(), dtype);
+Tensor Positive(const KrValue* args) { return kCopy(args[0]); }
+Tensor Reciprocal(const KrValue* args) { return kDivide(1, args[0]); }
+
+Tensor Square(const KrValue* args) {
+  KrTensor* x = args[0].as.tensor;
+  return kMultiply(x, CastTo(x, DTypeOf(x) == KR_DTYPE_BOOL ? KR_DTYPE_INT8 : DTypeOf(x)));
 }
 
+template <const Op& kBitwise>
+Tensor Logical(const KrValue* args) {
+  const auto [a, b] = BothAs(KR_DTYPE_BOOL, args);
+  return kBitwise(a, b);
+}
+
+Tensor LogicalNot(const KrValue* args) { return kEqual(args[0], false); }
 Tensor Relu(const KrValue* args) { return kMaximum(args[0], false); }
-Tensor IsNan(const KrValue* args) { return kNotEqual(args[0], args[0]); }
 
 Tensor Sigmoid(const KrValue* args) {
   return InFloatingPoint(args[0], [](const Tensor& x) {
@@ -147,52 +91,80 @@ void AllClose(KrCall&, const KrValue* args, KrValue* results) {
 
 }  // namespace
 
+KrValue BroadcastResult(const KrCall& call, std::span<const KrValue> operands, KrDType dtype) {
+  const SizeVector shape = BroadcastOperands(operands);
+  return NewResult(call, dtype, shape, StridesLike(operands, shape));
+}
+
+void PointwiseDefiner::operator()(const std::string& schema, const char* doc, KrKernel rule,
+                                  KrKernel decomposition) const {
+  Define(registrar, {schema.c_str(), doc, KR_OP_POINTWISE | KR_OP_HOST_SCALARS,
+                     KR_DERIVE_IN_PLACE | KR_DERIVE_OUT, rule, decomposition});
+}
+
+std::string Unary(const char* name) { return Concat(name, "(Tensor x) -> Tensor"); }
+std::string Binary(const char* name) { return Concat(name, "(Operand x1, Operand x2) -> Tensor"); }
+
+std::pair<Tensor, Tensor> BothAs(KrDType dtype, const KrValue* args) {
+  const KrDevice* device = nullptr;
+  ForEachTensor(std::span(args, 2), [&](const KrTensor* tensor) {
+    if (device == nullptr || IsHost(device)) device = tensor->device;
+  });
+  const auto convert = [&](const KrValue& operand) {
+    if (operand.tag == KR_TENSOR) return MoveTo(CastTo(operand.as.tensor, dtype).get(), device);
+    return kFull(ListValue({}), operand, kr_dtype(dtype), device ? kr_device(device) : kr_none());
+  };
+  return {convert(args[0]), convert(args[1])};
+}
+
 void DefinePointwise(const Registrar& registrar) {
-  const auto define = [&](const std::string& schema, const char* doc, KrKernel rule,
-                          KrKernel decomposition = nullptr) {
-    Define(registrar, {schema.c_str(), doc, KR_OP_POINTWISE | KR_OP_HOST_SCALARS,
-                       KR_DERIVE_IN_PLACE | KR_DERIVE_OUT, rule, decomposition});
-  };
-  const auto unary = [](const char* name) { return Concat(name, "(Tensor x) -> Tensor"); };
-  const auto binary = [](const char* name) {
-    return Concat(name, "(Operand x1, Operand x2) -> Tensor");
-  };
+  const PointwiseDefiner define{registrar};
   using enum Typing;
-  constexpr Kinds kNumbers = kAnyKind & ~kBools;
-  constexpr Kinds kBits = kBools | kIntegers;
 
-  define(binary("add"), "x1 + x2.", kKernel<Rule<2, kAnyKind>>);
-  define(binary("subtract"), "x1 - x2.", kKernel<Rule<2, kNumbers>>);
-  define(binary("multiply"), "x1 * x2.", kKernel<Rule<2, kAnyKind>>);
-  define(binary("divide"), "x1 / x2. Integers give float64.",
-         kKernel<Rule<2, kAnyKind, kQuotient>>);
-  define(binary("pow"), "x1 ** x2.", kKernel<Rule<2, kAnyKind, kPower>>);
-  define(binary("maximum"), "The larger of x1 and x2, or NaN.", kKernel<Rule<2, kReals>>);
-  define(binary("minimum"), "The smaller of x1 and x2, or NaN.", kKernel<Rule<2, kReals>>);
-  define(binary("bitwise_and"), "x1 & x2.", kKernel<Rule<2, kBits>>);
-  define(binary("bitwise_or"), "x1 | x2.", kKernel<Rule<2, kBits>>);
-  define(binary("bitwise_xor"), "x1 ^ x2.", kKernel<Rule<2, kBits>>);
-  define(binary("equal"), "x1 == x2.", kKernel<Rule<2, kAnyKind, kPredicate>>);
-  define(binary("not_equal"), "x1 != x2.", kKernel<Rule<2, kAnyKind, kPredicate>>);
-  define(binary("less"), "x1 < x2.", kKernel<Rule<2, kReals, kPredicate>>);
-  define(binary("less_equal"), "x1 <= x2.", kKernel<Rule<2, kReals, kPredicate>>);
-  define(binary("greater"), "x1 > x2.", kKernel<Rule<2, kReals, kPredicate>>);
-  define(binary("greater_equal"), "x1 >= x2.", kKernel<Rule<2, kReals, kPredicate>>);
+  define(Binary("add"), "x1 + x2.", kPointwise<2, kAnyKind>);
+  define(Binary("subtract"), "x1 - x2.", kPointwise<2, kNumbers>);
+  define(Binary("multiply"), "x1 * x2.", kPointwise<2, kAnyKind>);
+  define(Binary("divide"), "x1 / x2. Integers give float64.", kPointwise<2, kAnyKind, kQuotient>);
+  define(Binary("pow"), "x1 ** x2.", kKernel<PowRule>);
+  define(Binary("floor_divide"), "x1 // x2. An integer divided by zero is 0.",
+         kPointwise<2, kReals, kNumeric>);
+  define(Binary("remainder"), "x1 % x2, which has the sign of x2. An integer modulo zero is 0.",
+         kPointwise<2, kReals, kNumeric>);
+  define(Binary("maximum"), "The larger of x1 and x2, or NaN.", kPointwise<2, kReals>);
+  define(Binary("minimum"), "The smaller of x1 and x2, or NaN.", kPointwise<2, kReals>);
+  define(Binary("bitwise_and"), "x1 & x2.", kPointwise<2, kBits>);
+  define(Binary("bitwise_or"), "x1 | x2.", kPointwise<2, kBits>);
+  define(Binary("bitwise_xor"), "x1 ^ x2.", kPointwise<2, kBits>);
+  define(Binary("bitwise_left_shift"), "x1 << x2. A count out of range shifts every bit out.",
+         kPointwise<2, kBits, kNumeric>);
+  define(Binary("bitwise_right_shift"), "x1 >> x2. A count out of range shifts every bit out.",
+         kPointwise<2, kBits, kNumeric>);
+  define(Binary("logical_and"), "Whether both are nonzero.", kPointwise<2, kAnyKind, kLogical>,
+         kReturns<Logical<kBitwiseAnd>>);
+  define(Binary("logical_or"), "Whether either is nonzero.", kPointwise<2, kAnyKind, kLogical>,
+         kReturns<Logical<kBitwiseOr>>);
+  define(Binary("logical_xor"), "Whether just one is nonzero.", kPointwise<2, kAnyKind, kLogical>,
+         kReturns<Logical<kBitwiseXor>>);
+  define(Binary("equal"), "x1 == x2.", kPointwise<2, kAnyKind, kPredicate>);
+  define(Binary("not_equal"), "x1 != x2.", kPointwise<2, kAnyKind, kPredicate>);
+  define(Binary("less"), "x1 < x2.", kPointwise<2, kReals, kPredicate>);
+  define(Binary("less_equal"), "x1 <= x2.", kPointwise<2, kReals, kPredicate>);
+  define(Binary("greater"), "x1 > x2.", kPointwise<2, kReals, kPredicate>);
+  define(Binary("greater_equal"), "x1 >= x2.", kPointwise<2, kReals, kPredicate>);
 
-  define(unary("negative"), "-x.", kKernel<Rule<1, kNumbers>>);
-  define(unary("abs"), "The magnitude of x.", kKernel<Rule<1, kAnyKind, kMagnitude>>);
-  define(unary("bitwise_invert"), "~x.", kKernel<Rule<1, kBits>>);
-  define(unary("exp"), "e to the power x.", kKernel<Rule<1, kAnyKind, kInexact>>);
-  define(unary("log"), "The natural logarithm.", kKernel<Rule<1, kAnyKind, kInexact>>);
-  define(unary("sqrt"), "The principal square root.", kKernel<Rule<1, kAnyKind, kInexact>>);
-  define(unary("tanh"), "The hyperbolic tangent.", kKernel<Rule<1, kAnyKind, kInexact>>);
-  define(unary("erf"), "The error function.", kKernel<Rule<1, kReals, kInexact>>);
-  define(unary("isnan"), "Whether x is NaN.", kKernel<Rule<1, kAnyKind, kPredicate>>,
-         kReturns<IsNan>);
-  define(unary("relu"), "maximum(x, 0).", kKernel<Rule<1, kReals>>, kReturns<Relu>);
-  define(unary("sigmoid"), "1 / (1 + exp(-x)).", kKernel<Rule<1, kReals, kInexact>>,
+  define(Unary("negative"), "-x.", kPointwise<1, kNumbers>);
+  define(Unary("positive"), "+x.", kPointwise<1, kNumbers>, kReturns<Positive>);
+  define(Unary("square"), "x * x.", kPointwise<1, kAnyKind, kNumeric>, kReturns<Square>);
+  define(Unary("reciprocal"), "1 / x. Integers give float64.", kPointwise<1, kAnyKind, kQuotient>,
+         kReturns<Reciprocal>);
+  define(Unary("logical_not"), "Whether x is zero.", kPointwise<1, kAnyKind, kLogical>,
+         kReturns<LogicalNot>);
+  define(Unary("abs"), "The magnitude of x.", kPointwise<1, kAnyKind, kMagnitude>);
+  define(Unary("bitwise_invert"), "~x.", kPointwise<1, kBits>);
+  define(Unary("relu"), "maximum(x, 0).", kPointwise<1, kReals>, kReturns<Relu>);
+  define(Unary("sigmoid"), "1 / (1 + exp(-x)).", kPointwise<1, kReals, kInexact>,
          kReturns<Sigmoid>);
-  define(unary("silu"), "x * sigmoid(x).", kKernel<Rule<1, kReals, kInexact>>, kReturns<Silu>);
+  define(Unary("silu"), "x * sigmoid(x).", kPointwise<1, kReals, kInexact>, kReturns<Silu>);
   define(R"(gelu(Tensor x, str approximate="none") -> Tensor)",
          "x times the normal distribution function of x, or its 'tanh' approximation.",
          kKernel<GeluRule>, kReturns<Gelu>);

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from keyrail import _core, _printing
+from keyrail import _core, _elementwise, _printing
 from keyrail._core import Tensor
 from keyrail._inspection import __array_namespace__, to_device
 from keyrail._ops import ops
 
 _METHODS = (
     *("all", "any", "argmax", "argmin", "max", "mean", "min", "sum"),
+    *("clip", "conj", "round"),
     *("astype", "contiguous", "copy", "item", "take", "type_as"),
     *("as_strided", "diagonal", "reshape", "squeeze", "swapaxes", "transpose", "unfold"),
     *("unsqueeze", "copy_", "fill_"),
@@ -19,22 +21,13 @@ _METHODS = (
 _VARIADIC = ("reshape", "transpose", "transpose_")
 
 
-def _parts(x: Tensor) -> Tensor:
-    """The real and imaginary parts of a complex tensor, along a new last axis."""
-    return x[..., None].view(_core.float32 if x.dtype is _core.complex64 else _core.float64)
+def _part(view: Callable[[Tensor], Tensor]) -> property:
+    """`x.real` or `x.imag`, to which one may assign."""
 
+    def assign(self: Tensor, value: Any) -> None:
+        view(self).copy_(value)
 
-def real(self: Tensor) -> Tensor:
-    """A view of the real parts."""
-    return _parts(self)[..., 0] if self.dtype.kind == "c" else self
-
-
-def imag(self: Tensor) -> Tensor:
-    """A view of the imaginary parts; read-only zeros for a real dtype."""
-    if self.dtype.kind == "c":
-        return _parts(self)[..., 1]
-    zeros: Tensor = ops.broadcast_to(ops.zeros((), self.dtype, self.device), self.shape)
-    return zeros
+    return property(view, assign, doc=view.__doc__)
 
 
 def ravel(self: Tensor) -> Tensor:
@@ -122,8 +115,8 @@ def add_methods() -> None:
     methods += [__array_namespace__, to_device]
     methods += [__copy__, __deepcopy__, __reduce_ex__]
     attributes = {method.__name__: method for method in methods} | {
-        "real": property(real),
-        "imag": property(imag),
+        "real": _part(_elementwise.real),
+        "imag": _part(_elementwise.imag),
         "__repr__": _printing.describe,
         "__str__": _printing.show,
         # Makes NumPy's operators step aside, so that `array + tensor` is a tensor.

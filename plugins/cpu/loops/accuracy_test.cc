@@ -20,9 +20,9 @@ template <typename T>
 std::vector<T> Arguments(uint64_t seed) {
   using Limits = std::numeric_limits<T>;
   std::vector<T> all;
-  for (const T x :
-       {T(0), T(0.5), T(1), T(2), T(3), Limits::denorm_min(), Limits::min(), Limits::max(),
-        std::log(Limits::max()), Limits::infinity(), Limits::quiet_NaN()}) {
+  for (const T x : {T(0), T(0.5), T(1), T(2), T(3), Limits::denorm_min(), Limits::min(),
+                    Limits::max(), std::log(Limits::max()), std::acosh(Limits::max()) - T(0.01),
+                    Limits::infinity(), Limits::quiet_NaN()}) {
     all.insert(all.end(), {x, -x, std::nextafter(x, T(0))});
   }
   std::mt19937_64 random(seed);
@@ -34,6 +34,15 @@ std::vector<T> Arguments(uint64_t seed) {
     }
   }
   return all;
+}
+
+template <typename T>
+void AddEveryPairOfSpecialValues(std::vector<T>& x, std::vector<T>& y) {
+  constexpr int kSpecial = 36;  // With which Arguments starts.
+  for (int i = 0; i < kSpecial * kSpecial; ++i) {
+    x.push_back(x[i / kSpecial]);
+    y.push_back(y[i % kSpecial]);
+  }
 }
 
 // In units in the last place. A wrong NaN, infinity or sign of zero is infinitely wrong.
@@ -51,7 +60,7 @@ double ErrorOf(T actual, Exact exact) {
 
 template <typename T>
 void ExpectAccurate(const char* name, Map op, Exact (*exact)(Exact, Exact), const std::vector<T>& x,
-                    const std::vector<T>& y) {
+                    const std::vector<T>& y, double ulps = 4) {
   const KrDType dtype = sizeof(T) == 4 ? KR_DTYPE_FLOAT32 : KR_DTYPE_FLOAT64;
   std::vector<Exact> expected(x.size());
   for (size_t i = 0; i < x.size(); ++i) expected[i] = exact(x[i], y[i % y.size()]);
@@ -67,7 +76,8 @@ void ExpectAccurate(const char* name, Map op, Exact (*exact)(Exact, Exact), cons
     }
     std::cout << name << " " << DTypeName(dtype) << " " << loops.target << ": " << worst
               << " ULP\n";
-    EXPECT_LE(worst, 4) << name << "(" << x[at] << ", " << y[at % y.size()] << ") gave " << out[at];
+    EXPECT_LE(worst, ulps) << name << "(" << x[at] << ", " << y[at % y.size()] << ") gave "
+                           << out[at];
   }
 }
 
@@ -85,6 +95,21 @@ TYPED_TEST(Elementary, IsWithinFourUlp) {
   check("log", Map::kLog, [](Exact a, Exact) { return std::log(a); });
   check("sqrt", Map::kSqrt, [](Exact a, Exact) { return std::sqrt(a); });
   check("tanh", Map::kTanh, [](Exact a, Exact) { return std::tanh(a); });
+  check("sin", Map::kSin, [](Exact a, Exact) { return std::sin(a); });
+  check("cos", Map::kCos, [](Exact a, Exact) { return std::cos(a); });
+  check("tan", Map::kTan, [](Exact a, Exact) { return std::tan(a); });
+  check("asin", Map::kAsin, [](Exact a, Exact) { return std::asin(a); });
+  check("acos", Map::kAcos, [](Exact a, Exact) { return std::acos(a); });
+  check("atan", Map::kAtan, [](Exact a, Exact) { return std::atan(a); });
+  check("sinh", Map::kSinh, [](Exact a, Exact) { return std::sinh(a); });
+  check("cosh", Map::kCosh, [](Exact a, Exact) { return std::cosh(a); });
+  check("asinh", Map::kAsinh, [](Exact a, Exact) { return std::asinh(a); });
+  check("acosh", Map::kAcosh, [](Exact a, Exact) { return std::acosh(a); });
+  check("atanh", Map::kAtanh, [](Exact a, Exact) { return std::atanh(a); });
+  check("expm1", Map::kExpm1, [](Exact a, Exact) { return std::expm1(a); });
+  check("log1p", Map::kLog1p, [](Exact a, Exact) { return std::log1p(a); });
+  check("log2", Map::kLog2, [](Exact a, Exact) { return std::log2(a); });
+  check("log10", Map::kLog10, [](Exact a, Exact) { return std::log10(a); });
   check("erf", Map::kErf, [](Exact a, Exact) { return std::erf(a); });
   check("sigmoid", Map::kSigmoid, [](Exact a, Exact) { return 1 / (1 + std::exp(-a)); });
 }
@@ -95,11 +120,31 @@ TYPED_TEST(Elementary, PowerIsWithinFourUlp) {
   std::vector<TypeParam> exponents = Arguments<TypeParam>(3);
   for (const TypeParam exponent : {2.0, 3.0, -1.0, 0.5})
     ExpectAccurate<TypeParam>("pow", Map::kPow, power, bases, {exponent});
-  for (int i = 0; i < 33 * 33; ++i) {  // Every pair of special values.
-    bases.push_back(bases[i / 33]);
-    exponents.push_back(exponents[i % 33]);
-  }
+  AddEveryPairOfSpecialValues(bases, exponents);
   ExpectAccurate<TypeParam>("pow", Map::kPow, power, bases, exponents);
+}
+
+TYPED_TEST(Elementary, FunctionsOfAPointAreWithinFourUlp) {
+  std::vector<TypeParam> x = Arguments<TypeParam>(6);
+  std::vector<TypeParam> y = Arguments<TypeParam>(7);
+  AddEveryPairOfSpecialValues(x, y);
+  ExpectAccurate<TypeParam>(
+      "atan2", Map::kAtan2, [](Exact a, Exact b) { return std::atan2(a, b); }, x, y);
+  ExpectAccurate<TypeParam>(
+      "hypot", Map::kHypot, [](Exact a, Exact b) { return std::hypot(a, b); }, x, y);
+}
+
+TYPED_TEST(Elementary, RoundingIsExact) {
+  std::vector<TypeParam> x = Arguments<TypeParam>(8);
+  for (int i = 0; i < 64; ++i)
+    x.insert(x.end(), {i - TypeParam(31.5), std::ldexp(TypeParam(1), i) - TypeParam(0.5)});
+  const auto check = [&](const char* name, Map op, Exact (*exact)(Exact, Exact)) {
+    ExpectAccurate<TypeParam>(name, op, exact, x, {0}, /*ulps=*/0);
+  };
+  check("floor", Map::kFloor, [](Exact a, Exact) { return std::floor(a); });
+  check("ceil", Map::kCeil, [](Exact a, Exact) { return std::ceil(a); });
+  check("trunc", Map::kTrunc, [](Exact a, Exact) { return std::trunc(a); });
+  check("round", Map::kRound, [](Exact a, Exact) { return std::rint(a); });
 }
 
 // Its tail is too small to matter, so the error counts against x itself.

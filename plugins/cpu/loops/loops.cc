@@ -12,10 +12,11 @@ const std::vector<Loops>& SupportedLoops() {
       Loops& loops = all->emplace_back();
       loops.target = hwy::TargetName(target);
       AddScalarLoops(loops);
+      AddScalarMathLoops(loops);
 
-      for (const auto add :
-           {AddArithmeticLoops, AddComparisonLoops, AddElementaryLoops, AddCopyLoops, AddFoldLoops,
-            AddProductLoops, AddLayerLoops, AddBlasLoops}) {
+      for (const auto add : {AddArithmeticLoops, AddComparisonLoops, AddElementaryLoops,
+                             AddTranscendentalLoops, AddPiecewiseLoops, AddCopyLoops, AddFoldLoops,
+                             AddProductLoops, AddLayerLoops, AddBlasLoops}) {
         add(target, loops);
       }
     }

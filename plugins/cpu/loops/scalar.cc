@@ -47,7 +47,6 @@ void AddComplexLoops(Loops& loops) {
   map(Map::kExp) = kScalarMap<[](C x) { return std::exp(x); }>;
   map(Map::kLog) = kScalarMap<[](C x) { return std::log(x); }>;
   map(Map::kSqrt) = kScalarMap<[](C x) { return std::sqrt(x); }>;
-  map(Map::kTanh) = kScalarMap<[](C x) { return std::tanh(x); }>;
   map(Map::kWhere) = kScalarMap<[](uint8_t truth, C a, C b) { return truth != 0 ? a : b; }>;
   loops.fold(Fold::kSum, kDTypeOf<C>) = {SumRows<C>,
                                          [](const Matrix& in, int64_t first, Partials out) {

@@ -3,7 +3,16 @@
 To cover a new operator, write a generator of `call(...)` and `invalid(...)` under `@samples_for`.
 """
 
-from . import copies, factories, indexing, layers, pointwise, reductions, views  # noqa: F401
+from . import (  # noqa: F401
+    copies,
+    elementary,
+    factories,
+    indexing,
+    layers,
+    pointwise,
+    reductions,
+    views,
+)
 from .spec import SPECS, Sample, Spec
 
 __all__ = ["SPECS", "Sample", "Spec"]

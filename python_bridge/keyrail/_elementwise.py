@@ -1,0 +1,241 @@
+"""Elementwise functions. Operands broadcast and promote as in NumPy 2."""
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from keyrail._core import Tensor
+from keyrail._ops import operator
+from keyrail.typing import ArrayLike
+
+
+@operator
+def floor_divide(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`x1 // x2`. An integer divided by zero is 0, and with an infinity it is `x1 / x2`."""
+
+
+@operator
+def remainder(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`x1 % x2`, which has the sign of `x2`. An integer modulo zero is 0."""
+
+
+@operator
+def positive(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`+x`, which is a copy."""
+
+
+@operator
+def square(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`x * x`."""
+
+
+@operator
+def reciprocal(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`1 / x`. Integers give float64."""
+
+
+@operator
+def bitwise_left_shift(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`x1 << x2`. A count that is negative or too large shifts every bit out."""
+
+
+@operator
+def bitwise_right_shift(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`x1 >> x2`. A count that is negative or too large shifts every bit out."""
+
+
+@operator
+def logical_and(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Whether both of each pair of elements are nonzero."""
+
+
+@operator
+def logical_or(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Whether either of each pair of elements is nonzero."""
+
+
+@operator
+def logical_xor(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Whether just one of each pair of elements is nonzero."""
+
+
+@operator
+def logical_not(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Whether each element is zero."""
+
+
+@operator
+def hypot(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`sqrt(x1**2 + x2**2)`, without overflow on the way."""
+
+
+@operator
+def expm1(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`exp(x) - 1`, accurate near 0."""
+
+
+@operator
+def log1p(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`log(1 + x)`, accurate near 0."""
+
+
+@operator
+def log2(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The logarithm of each element to base 2."""
+
+
+@operator
+def log10(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The logarithm of each element to base 10."""
+
+
+@operator
+def logaddexp(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow on the way."""
+
+
+@operator
+def sin(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The sine of each element, which is in radians."""
+
+
+@operator
+def cos(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The cosine of each element, which is in radians."""
+
+
+@operator
+def tan(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The tangent of each element, which is in radians."""
+
+
+@operator
+def asin(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The inverse sine of each element, from -pi/2 to pi/2."""
+
+
+@operator
+def acos(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The inverse cosine of each element, from 0 to pi."""
+
+
+@operator
+def atan(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The inverse tangent of each element, from -pi/2 to pi/2."""
+
+
+@operator
+def atan2(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The angle of each point `(x2, x1)`, from -pi to pi."""
+
+
+@operator
+def sinh(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The hyperbolic sine of each element."""
+
+
+@operator
+def cosh(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The hyperbolic cosine of each element."""
+
+
+@operator
+def asinh(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The inverse hyperbolic sine of each element."""
+
+
+@operator
+def acosh(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The inverse hyperbolic cosine of each element."""
+
+
+@operator
+def atanh(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The inverse hyperbolic tangent of each element."""
+
+
+@operator
+def floor(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Each element rounded down, in the same dtype."""
+
+
+@operator
+def ceil(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Each element rounded up, in the same dtype."""
+
+
+@operator
+def trunc(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Each element rounded toward zero, in the same dtype."""
+
+
+@operator
+def round(x: ArrayLike, decimals: int = 0, *, out: Tensor | None = None) -> Tensor:
+    """Each element rounded to so many decimals, with ties to even, in the same dtype."""
+
+
+@operator
+def clip(
+    x: ArrayLike,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`minimum(maximum(x, min), max)`. A bound may be None. NaN propagates."""
+
+
+@operator
+def nextafter(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The float next to each element of `x1` in the direction of `x2`."""
+
+
+@operator
+def sign(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """`x / abs(x)`, or 0 where `x` is 0."""
+
+
+@operator
+def signbit(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Whether each element's sign bit is set, as it is in -0.0."""
+
+
+@operator
+def copysign(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The magnitudes of `x1` with the sign bits of `x2`."""
+
+
+@operator
+def isinf(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Whether each element, or either of its parts, is infinite."""
+
+
+@operator
+def isfinite(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """Whether each element is neither infinite nor NaN."""
+
+
+@operator
+def conj(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
+    """The complex conjugate of each element."""
+
+
+@operator
+def real(x: ArrayLike) -> Tensor:
+    """A view of the real parts; `x` itself for a real dtype."""
+
+
+@operator
+def imag(x: ArrayLike) -> Tensor:
+    """A view of the imaginary parts; read-only zeros for a real dtype."""
+
+
+# NumPy's older names.
+arcsin = asin
+arccos = acos
+arctan = atan
+arctan2 = atan2
+arcsinh = asinh
+arccosh = acosh
+arctanh = atanh
+mod = remainder
+conjugate = conj
