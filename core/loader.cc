@@ -100,6 +100,9 @@ void TryFolder(const fs::path& folder) {
 
 const KrPluginInfo& TryPlugin(const std::string& given) {
   const RegistryLock lock;
+  // Undoing the outer plugin could not undo this one.
+  if (RegisteringPlugin() != nullptr)
+    Fail(KR_ERROR_PLUGIN, "a plugin cannot load another while it registers");
   // Absolute, or dlopen would search the system's folders for a bare name.
   std::error_code no_working_directory;
   const fs::path path = fs::absolute(given, no_working_directory);

@@ -11,6 +11,8 @@ inline constexpr char kDevice[] = "cpu";
 void RegisterPointwise(const Registrar& registrar);
 void RegisterReductions(const Registrar& registrar);
 void RegisterProducts(const Registrar& registrar);
+void RegisterFactorizations(const Registrar& registrar);
+void RegisterFourier(const Registrar& registrar);
 void RegisterNormalizations(const Registrar& registrar);
 void RegisterAttention(const Registrar& registrar);
 void RegisterIndexing(const Registrar& registrar);

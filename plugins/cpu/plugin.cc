@@ -103,6 +103,8 @@ void Register(const Registrar& registrar) {
   RegisterPointwise(registrar);
   RegisterReductions(registrar);
   RegisterProducts(registrar);
+  RegisterFactorizations(registrar);
+  RegisterFourier(registrar);
   RegisterNormalizations(registrar);
   RegisterAttention(registrar);
   RegisterIndexing(registrar);

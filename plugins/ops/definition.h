@@ -34,6 +34,8 @@ inline void DoNothing(KrCall&, const KrValue*, KrValue*) {}
 void DefineCopies(const Registrar& registrar);
 void DefineElementary(const Registrar& registrar);
 void DefineFactories(const Registrar& registrar);
+void DefineFactorizations(const Registrar& registrar);
+void DefineFourier(const Registrar& registrar);
 void DefineHostReads(const Registrar& registrar);
 void DefineIndexing(const Registrar& registrar);
 void DefineJoining(const Registrar& registrar);

@@ -23,10 +23,19 @@ void Define(const Registrar& registrar, const Definition& definition) {
 
 KEYRAIL_PLUGIN("ops", registrar) {
   using namespace keyrail::ops;
-  for (const auto define :
-       {DefineCopies, DefineFactories, DefineHostReads, DefineIndexing, DefineJoining, DefineLayers,
-        DefineElementary, DefinePiecewise, DefinePointwise, DefineProducts, DefineReductions,
-        DefineReshaping, DefineViews}) {
-    define(registrar);
-  }
+  DefineCopies(registrar);
+  DefineElementary(registrar);
+  DefineFactories(registrar);
+  DefineFactorizations(registrar);
+  DefineFourier(registrar);
+  DefineHostReads(registrar);
+  DefineIndexing(registrar);
+  DefineJoining(registrar);
+  DefineLayers(registrar);
+  DefinePiecewise(registrar);
+  DefinePointwise(registrar);
+  DefineProducts(registrar);
+  DefineReductions(registrar);
+  DefineReshaping(registrar);
+  DefineViews(registrar);
 }

@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from keyrail import _startup, nn
+from keyrail import _startup, fft, linalg, nn
 from keyrail._core import (
     AxisError,
     DataDependentError,
@@ -177,6 +177,7 @@ from keyrail._math import (
 )
 from keyrail._ops import ops
 from keyrail._plugins import Plugin, load_plugin, plugins
+from keyrail._products import einsum, tensordot, vecdot
 from keyrail._streams import Event, Stream, current_stream
 from keyrail._trace import make_graph
 
@@ -249,6 +250,7 @@ __all__ = [
     "diagonal",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_cache",
     "empty_like",
@@ -258,6 +260,7 @@ __all__ = [
     "expm1",
     "fake_mode",
     "fallback_counts",
+    "fft",
     "finfo",
     "flip",
     "float16",
@@ -287,6 +290,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "load_plugin",
     "log",
     "log1p",
@@ -349,6 +353,7 @@ __all__ = [
     "take",
     "tan",
     "tanh",
+    "tensordot",
     "transpose",
     "tril",
     "triu",
@@ -358,6 +363,7 @@ __all__ = [
     "uint32",
     "uint64",
     "unstack",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",

@@ -93,6 +93,7 @@ SUITES = {
         ),
         op("gelu", "nn.gelu(a, approximate='tanh')", a=LARGE),
         op("1024x1024 matmul", "a @ b", a="normal(1024, 1024)", b="normal(1024, 1024)"),
+        op("batched matmul", "a @ b", a="normal(64, 256, 256)", b="normal(64, 256, 256)"),
         op("transposed copy", "a.T.copy()", torch="a.T.contiguous()", a=LARGE),
     ],
     "gpt2": [

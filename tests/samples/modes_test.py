@@ -12,6 +12,7 @@ OPERATORS = [
 ]
 # Their kernels can refuse values that no rule can see.
 KERNELS_THAT_REFUSE = {"gather", "take", "embedding", "pow"}
+KERNELS_THAT_REFUSE |= {"cholesky", "inv", "solve"}
 GOOD_CALLS = 12
 MAX_SEEDS = 3000
 ERRORS = (ValueError, TypeError, IndexError, OverflowError, NotImplementedError, ZeroDivisionError)

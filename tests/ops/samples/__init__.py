@@ -11,6 +11,7 @@ from . import (  # noqa: F401
     layers,
     pointwise,
     reductions,
+    transforms,
     views,
 )
 from .spec import SPECS, Sample, Spec

@@ -1,0 +1,255 @@
+"""Linear algebra. Matrices are the last two axes, and the others are batches."""
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from math import inf, prod
+from operator import index
+from typing import Literal, NamedTuple, cast
+
+from keyrail._core import LinAlgError, Tensor, asarray, float64
+from keyrail._creation import arange
+from keyrail._dtypes import finfo, isdtype
+from keyrail._manipulation import broadcast_to, matrix_transpose, stack
+from keyrail._math import matmul, where
+from keyrail._ops import operator, ops
+from keyrail._products import axes_from_start, conjugate, move_last, tensordot, vecdot
+from keyrail.typing import ArrayLike, Axes, DTypeLike
+
+__all__ = [
+    "LinAlgError",
+    "cholesky",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+class SVDResult(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+@operator
+def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Tensor:
+    """The lower triangle `L` with `L @ conj(L).mT == x`, or with `upper` its conjugate transpose."""
+
+
+@operator
+def det(x: ArrayLike, /) -> Tensor:
+    """The determinant."""
+
+
+@operator
+def eigvals(x: ArrayLike, /) -> Tensor:
+    """The eigenvalues of any square matrix, as complex numbers."""
+
+
+@operator
+def eigvalsh(x: ArrayLike, /) -> Tensor:
+    """The eigenvalues of a Hermitian matrix, from its lower triangle, in ascending order."""
+
+
+@operator
+def inv(x: ArrayLike, /) -> Tensor:
+    """The inverse. A singular matrix is a `LinAlgError`."""
+
+
+@operator
+def solve(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """The solution of `x1 @ result == x2`. `x2` is a vector only if it has one dimension."""
+
+
+@operator
+def svdvals(x: ArrayLike, /) -> Tensor:
+    """The singular values, in descending order."""
+
+
+def eig(x: ArrayLike, /) -> EigResult:
+    """The eigenvalues of any square matrix, and its eigenvectors as columns. Both are complex."""
+    return EigResult(*ops.eig(x))
+
+
+def eigh(x: ArrayLike, /) -> EigResult:
+    """`eigvalsh`, and the orthonormal eigenvectors as columns."""
+    return EigResult(*ops.eigh(x))
+
+
+def qr(x: ArrayLike, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
+    """Orthonormal columns `Q` and an upper triangle `R`, with `Q @ R == x`."""
+    return QRResult(*ops.qr(x, mode))
+
+
+def slogdet(x: ArrayLike, /) -> SlogdetResult:
+    """The sign of the determinant and the logarithm of its magnitude, with no overflow."""
+    return SlogdetResult(*ops.slogdet(x))
+
+
+def svd(x: ArrayLike, /, *, full_matrices: bool = True) -> SVDResult:
+    """The singular value decomposition, in descending order."""
+    return SVDResult(*ops.svd(x, full_matrices))
+
+
+def _matrices(name: str, x: ArrayLike) -> Tensor:
+    tensor = asarray(x)
+    if tensor.ndim < 2:
+        raise LinAlgError(f"{name}: needs matrices, not shape {tensor.shape}")
+    return tensor
+
+
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Tensor:
+    """A view of each matrix's diagonal, or of the one `offset` above it."""
+    return asarray(x).diagonal(offset, -2, -1)
+
+
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tensor:
+    """The sum of each matrix's diagonal."""
+    return diagonal(x, offset=offset).sum(-1, dtype=dtype)
+
+
+def outer(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """The matrix of every product of an element of one vector with an element of another."""
+    a, b = asarray(x1), asarray(x2)
+    if a.ndim != 1 or b.ndim != 1:
+        raise ValueError(f"outer: needs two vectors, not shapes {a.shape} and {b.shape}")
+    return a[:, None] * b
+
+
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
+    """The cross product of vectors of three elements along an axis. The other axes broadcast."""
+    a, b = (move_last(x, axes_from_start("cross", axis, x.ndim)) for x in map(asarray, (x1, x2)))
+    if a.shape[-1] != 3 or b.shape[-1] != 3:
+        raise ValueError(
+            f"cross: axis {axis} must have size 3, not {a.shape[-1]} and {b.shape[-1]}"
+        )
+    parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in [(1, 2), (2, 0), (0, 1)]]
+    return stack(parts, axis=axis)
+
+
+def matrix_power(x: ArrayLike, n: int, /) -> Tensor:
+    """`x @ x @ ...`, `n` times. A negative `n` gives that power of the inverse."""
+    base, n = _matrices("matrix_power", x), index(n)
+    if base.shape[-1] != base.shape[-2]:
+        raise LinAlgError(f"matrix_power: needs square matrices, not shape {base.shape}")
+    if n == 0:
+        count = arange(base.shape[-1], device=base.device)
+        return broadcast_to((count[:, None] == count).astype(base.dtype), base.shape).copy()
+    base = inv(base) if n < 0 else base
+    result = base.copy()
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result @ base if bit == "1" else result @ result
+    return result
+
+
+def _significant(values: Tensor, shape: tuple[int, ...], rtol: ArrayLike | None) -> Tensor:
+    """Which singular values exceed `rtol` times the largest."""
+    if rtol is None:
+        rtol = max(shape[-2:]) * finfo(values.dtype).eps
+    return values > values[..., :1] * asarray(rtol, device=values.device)[..., None]
+
+
+def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
+    """How many singular values exceed `rtol` times the largest; by default `eps * max(M, N)`."""
+    tensor = _matrices("matrix_rank", x)
+    return _significant(svdvals(tensor), tensor.shape, rtol).sum(-1)
+
+
+def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
+    """The Moore-Penrose inverse, from the singular values that `matrix_rank` counts."""
+    tensor = _matrices("pinv", x)
+    u, s, vh = svd(tensor, full_matrices=False)
+    inverses = where(_significant(s, tensor.shape, rtol), 1 / s, 0)
+    return conjugate((u * inverses[..., None, :]) @ vh).mT
+
+
+def _magnitudes(x: Tensor) -> Tensor:
+    return abs(x if isdtype(x.dtype, ("real floating", "complex floating")) else x.astype(float64))
+
+
+def _largest(sizes: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    """The largest of no magnitudes is 0."""
+    empty = prod(sizes.shape[axis] for axis in axes) == 0
+    return sizes.sum(axes, keepdims=keepdims) if empty else sizes.max(axes, keepdims=keepdims)
+
+
+def vector_norm(
+    x: ArrayLike, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2
+) -> Tensor:
+    """`sum(abs(x) ** ord) ** (1 / ord)`. `inf`, `-inf` and 0 give the max, the min and a count."""
+    sizes = _magnitudes(asarray(x))
+    dtype = sizes.dtype
+    axes = axes_from_start("vector_norm", range(sizes.ndim) if axis is None else axis, sizes.ndim)
+    if isinstance(ord, str):
+        raise ValueError(f"vector_norm: ord must be a number, not {ord!r}")
+    if ord == inf:
+        return _largest(sizes, axes, keepdims)
+    if ord == -inf:
+        return sizes.min(axes, keepdims=keepdims)
+    if ord == 0:
+        return (sizes != 0).sum(axes, keepdims=keepdims).to(dtype)
+    if dtype.itemsize == 2:  # Squares overflow a half type early.
+        sizes = sizes.astype("float32")
+    if ord == 1:
+        return sizes.sum(axes, keepdims=keepdims).to(dtype)
+    sizes **= ord
+    total = sizes.sum(axes, keepdims=keepdims)
+    return cast(Tensor, ops.sqrt(total) if ord == 2 else total ** (1 / ord)).to(dtype)
+
+
+def matrix_norm(
+    x: ArrayLike, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
+) -> Tensor:
+    """The Frobenius norm, the nuclear norm, or the one that the vector norm `ord` induces.
+
+    `ord` may be 1, 2 or `inf`; their negatives take the smallest where those take the largest.
+    """
+    tensor = _matrices("matrix_norm", x)
+    if ord == "fro":
+        norm = vector_norm(tensor, axis=(-2, -1))
+    elif ord == "nuc":
+        norm = svdvals(tensor).sum(-1)
+    elif ord in (1, -1, 2, -2, inf, -inf):
+        order = cast(float, ord)
+        along = -1 if abs(order) == inf else -2
+        sizes = svdvals(tensor) if abs(order) == 2 else _magnitudes(tensor).sum(along)
+        norm = _largest(sizes, [-1], keepdims=False) if order > 0 else sizes.min(-1)
+    else:
+        raise ValueError(f"matrix_norm: {ord!r} is not the order of a matrix norm")
+    return norm[..., None, None] if keepdims else norm

@@ -1,0 +1,188 @@
+"""Factorisations multiplied out, and the functions that Python composes against NumPy's."""
+
+from operator import attrgetter
+
+import numpy as np
+import pytest
+
+import keyrail as kr
+
+
+def normal(*shape, dtype="float64"):
+    rng = np.random.default_rng(shape)
+    values = rng.standard_normal(shape)
+    return (values + 1j * rng.standard_normal(shape) if "complex" in dtype else values).astype(
+        dtype
+    )
+
+
+def close(actual, expected):
+    actual = np.asarray(actual)
+    tolerance = 300 * np.finfo(actual.dtype).eps if actual.dtype.kind in "fc" else 0
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def orthonormal(columns):
+    columns = columns.numpy()
+    product = columns.conj().mT @ columns
+    close(product, np.broadcast_to(np.eye(columns.shape[-1]), product.shape))
+
+
+every_dtype = pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(4, 4), (2, 3, 5), (2, 5, 3), (3, 0), (0, 3), (40, 33)])
+def test_qr_and_svd(shape, dtype):
+    x = normal(*shape, dtype=dtype)
+    count = min(shape[-2:])
+    for full in [False, True]:
+        q, r = kr.linalg.qr(x, mode="complete" if full else "reduced")
+        close(q @ kr.triu(r), x)
+        close(q @ r, x)
+        u, s, vh = kr.linalg.svd(x, full_matrices=full)
+        close((u[..., :count] * s[..., None, :]) @ vh[..., :count, :], x)
+        for columns in [q, u, vh.mT]:
+            orthonormal(columns)
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(1, 1), (3, 6, 6), (20, 20)])
+def test_eigenvectors(shape, dtype):
+    x = normal(*shape, dtype=dtype)
+    values, vectors = kr.linalg.eig(x)
+    close(x @ vectors, vectors * values[..., None, :])
+    close(kr.linalg.vector_norm(vectors, axis=-2), 1)
+    close(np.sort(abs(kr.linalg.eigvals(x)).numpy()), np.sort(abs(np.linalg.eigvals(x))))
+    hermitian = x + x.conj().mT
+    values, vectors = kr.linalg.eigh(np.tril(hermitian))
+    close(hermitian @ vectors, vectors * values[..., None, :])
+    orthonormal(vectors)
+
+
+def test_errors_have_numpys_bases_and_nan_spreads():
+    assert kr.linalg.LinAlgError.__bases__ == np.linalg.LinAlgError.__bases__
+    with pytest.raises(kr.linalg.LinAlgError, match="inv: a matrix is singular"):
+        kr.linalg.inv([[[1.0]], [[0.0]]])
+    assert np.isnan(kr.linalg.solve([[np.nan, 1], [1, 2]], [1, 1]).numpy()).any()
+
+
+def test_determinant_survives_partial_products_that_overflow():
+    assert kr.linalg.det(np.diag([2.0**800, -(2.0**800), 2.0**-1000])).item() == -(2.0**600)
+
+
+def test_half_types_are_factorised_in_float32():
+    x = normal(3, 3, dtype="float16")
+    expected = np.linalg.inv(x.astype("float32")).astype("float16")
+    np.testing.assert_allclose(kr.linalg.inv(x).numpy(), expected, rtol=2e-3, strict=True)
+
+
+Z = normal(2, 3, 4, dtype="complex128")
+SQUARES = normal(2, 3, 3)
+DEFICIENT = normal(5, 2) @ normal(2, 4)
+INTEGERS = np.arange(9, dtype="int8").reshape(3, 3)
+CALLS = [
+    *[
+        ("linalg.vector_norm", [x], {"ord": order, "axis": axis, "keepdims": axis == 1})
+        for order in [2, 1, 0, 3, -1, np.inf, -np.inf]
+        for x, axis in [(Z, None), (Z, (0, 2)), (INTEGERS + 1, 1)]
+    ],
+    *[
+        ("linalg.matrix_norm", [Z], {"ord": order, "keepdims": order == 1})
+        for order in ["fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf]
+    ],
+    ("linalg.vector_norm", [normal(2, 0)], {"ord": np.inf, "axis": 1}),
+    *[("linalg.matrix_power", [SQUARES, n], {}) for n in [0, 1, 2, 5, 6, -3]],
+    ("linalg.matrix_power", [INTEGERS, 2], {}),
+    *[
+        (f"linalg.{name}", [x], {"rtol": rtol})
+        for name in ["matrix_rank", "pinv"]
+        for x, rtol in [(DEFICIENT, None), (Z, None), (Z, np.array([0.5, 1e-9]))]
+    ],
+    ("linalg.cross", [normal(2, 3, 1), normal(3, 4)], {"axis": -2}),
+    ("linalg.outer", [normal(2), normal(3)], {}),
+    ("linalg.trace", [Z], {"offset": 1}),
+    ("linalg.diagonal", [Z], {"offset": -1}),
+    ("vecdot", [Z, normal(3, 1)], {"axis": -2}),
+    *[
+        ("tensordot", [Z, normal(*shape)], {"axes": axes})
+        for shape, axes in [((3, 4, 5), 2), ((2,), 0), ((4, 2), ([0, -1], [1, 0])), ((3,), (1, 0))]
+    ],
+    *[
+        ("einsum", [subscripts, *(normal(*shape) for shape in shapes)], {})
+        for subscripts, *shapes in [
+            ("ij,jk->ik", (2, 3), (3, 4)),
+            ("ii", (3, 3)),
+            ("iij->ji", (3, 3, 2)),
+            ("ba", (2, 3)),
+            ("i,j", (2,), (3,)),
+            ("...ij,...jk", (5, 1, 2, 3), (4, 3, 2)),
+            ("i...->...", (2, 3, 4)),
+            ("bij, bjk, kl -> lbi", (2, 3, 4), (2, 4, 5), (5, 6)),
+            ("ij,ij,ij->j", (2, 3), (1, 3), (2, 1)),
+            ("ij,k->", (2, 3), (4,)),
+            (",i->i", (), (3,)),
+            ("ij,jk", (2, 0), (0, 3)),
+            ("iii", (2, 2, 2)),
+        ]
+    ],
+    ("einsum", ["ij,jk->i", INTEGERS, normal(3, 2)], {}),
+    *[
+        (f"fft.{name}", [x], options)
+        for name, x in [("fftn", Z), ("ifftn", Z), ("rfftn", Z.real), ("irfftn", Z)]
+        for options in [
+            {},
+            {"s": (5, 3), "axes": (2, 0), "norm": "ortho"},
+            {"s": (-1,), "axes": (1,)},
+        ]
+    ],
+    *[
+        (f"fft.{name}", [x], {"n": 5, "axis": 1, "norm": norm})
+        for name, x in [("hfft", Z), ("ihfft", Z.real)]
+        for norm in ["backward", "ortho", "forward"]
+    ],
+    *[
+        (f"fft.{name}", [Z], {"axes": axes})
+        for name in ["fftshift", "ifftshift"]
+        for axes in [None, 1]
+    ],
+    *[(f"fft.{name}", [n], {"d": 0.3}) for name in ["fftfreq", "rfftfreq"] for n in [1, 6, 7]],
+]
+
+
+@pytest.mark.parametrize(("name", "args", "kwargs"), CALLS, ids=[name for name, *_ in CALLS])
+def test_composed_function(name, args, kwargs):
+    expected = np.asarray(attrgetter(name)(np)(*args, **kwargs))
+    args = [kr.asarray(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
+
+    def function(*args):
+        return attrgetter(name)(kr)(*args, **kwargs)
+
+    for actual in [function(*args), kr.make_graph(kr.functionalize(function))(*args)(*args)]:
+        assert (actual.shape, str(actual.dtype)) == (expected.shape, expected.dtype.name)
+        close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "message"),
+    [
+        ("einsum", ["ij,jk", Z[0], Z[0]], "'j' has sizes 4 and 3"),
+        ("einsum", ["ii", Z[0]], r"\(3, 4\)"),
+        ("einsum", ["ij", Z], r"\(2, 3, 4\)"),
+        ("einsum", ["ij->k", Z[0]], "'k'"),
+        ("einsum", ["ij->ii", Z[0]], "'ii'"),
+        ("einsum", ["...j->j", Z], "'j'"),
+        ("einsum", ["i1", Z[0]], "'i1'"),
+        ("einsum", ["i,i", Z], "needs 2 operands"),
+        ("tensordot", [Z, Z], r"\(2, 3, 4\)"),
+        ("vecdot", [Z, SQUARES], "4 and 3"),
+        ("linalg.cross", [Z, Z], "size 3"),
+        ("linalg.outer", [Z, Z], r"\(2, 3, 4\)"),
+        ("linalg.matrix_power", [Z, 2], "square"),
+        ("fft.fftn", [Z, (2,), (0, 1)], r"s=\(2,\)"),
+        ("fft.fftfreq", [0], "not 0"),
+    ],
+)
+def test_bad_call(name, args, message):
+    with pytest.raises(ValueError, match=f"{name.split('.')[-1]}: .*{message}"):
+        attrgetter(name)(kr)(*args)
