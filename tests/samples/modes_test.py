@@ -49,8 +49,8 @@ def seeds(op):
 
 
 def caller(op):
-    if op.name == "read_data":  # Its result is for the host to read, not a value of a graph.
-        return lambda x: repr(op(x).tolist())
+    if op.name == "read_data":  # Through tolist(): a trace refuses to use its result as a tensor.
+        return lambda x: repr(x.tolist())
     return lambda *args: op(*args)
 
 
