@@ -10,6 +10,8 @@ inline constexpr char kDevice[] = "cpu";
 
 void RegisterPointwise(const Registrar& registrar);
 void RegisterReductions(const Registrar& registrar);
+void RegisterScans(const Registrar& registrar);
+void RegisterSorting(const Registrar& registrar);
 void RegisterProducts(const Registrar& registrar);
 void RegisterFactorizations(const Registrar& registrar);
 void RegisterFourier(const Registrar& registrar);

@@ -102,6 +102,8 @@ void Register(const Registrar& registrar) {
                     "Chooses the instruction set for the whole process, while no kernel runs.");
   RegisterPointwise(registrar);
   RegisterReductions(registrar);
+  RegisterScans(registrar);
+  RegisterSorting(registrar);
   RegisterProducts(registrar);
   RegisterFactorizations(registrar);
   RegisterFourier(registrar);

@@ -49,7 +49,7 @@ class Reducer {
   explicit Reducer(const Reduction& reduction)
       : job_(reduction),
         dtype_(FoldDType(job_.fold, job_.dtype)),
-        loops_(ActiveLoops().fold(job_.fold, dtype_)) {
+        loops_(job_.loops != nullptr ? *job_.loops : ActiveLoops().fold(job_.fold, dtype_)) {
     SplitAxes();
     by_rows_ = across_.size == 1 || std::abs(along_.strides[0]) <= std::abs(across_.strides[0]);
     // A transposing copy costs less than vectors that are mostly empty.
@@ -112,6 +112,8 @@ class Reducer {
     PartialRows levels;
     Scratch cast;
     Scratch staged;
+    Scratch centers;
+    Scratch squares;
   };
 
   void SplitAxes() {
@@ -159,7 +161,26 @@ class Reducer {
     if (!by_rows_) leaf = leaf.Transposed();
     if (leaf.dtype != job_.dtype) leaf = DenseCopy(leaf, job_.dtype, space.cast);
     const auto loop = by_rows_ ? loops_.rows : loops_.columns;
-    loop(StageInput(leaf, dtype_, space.staged), line * along_.size + first, out);
+    leaf = StageInput(leaf, dtype_, space.staged);
+    if (job_.deviations) leaf = SquaredDeviations(block, leaf, space);
+    loop(leaf, line * along_.size + first, out);
+  }
+
+  Matrix Results(const Block& block) const {
+    return {block.out, job_.out_dtype, 1, block.width, 0, across_.strides[1]};
+  }
+
+  Matrix SquaredDeviations(const Block& block, const Matrix& leaf, Workspace& space) const {
+    const Matrix centers = StageInput(Results(block), dtype_, space.centers);
+    const Matrix squares = NewMatrix(dtype_, leaf.rows, leaf.cols, space.squares);
+    const MapLoop subtract = ActiveLoops().map(Map::kSubtract, dtype_);
+    for (int64_t row = 0; row < leaf.rows; ++row) {
+      const void* in[] = {leaf.At(row), centers.At(0, by_rows_ ? row : 0)};
+      subtract(squares.At(row), in, by_rows_ ? 0b10 : 0, leaf.cols);
+    }
+    const void* in[] = {squares.data, squares.data};
+    ActiveLoops().map(Map::kMultiply, dtype_)(squares.data, in, 0, leaf.rows * leaf.cols);
+    return squares;
   }
 
   // It may use the workspace's levels from `level` on.
@@ -179,7 +200,7 @@ class Reducer {
       const void* in[] = {partials.values, terms};
       ActiveLoops().map(Map::kDivide, dtype_)(partials.values, in, 0b10, block.width);
     }
-    CopyMatrix({block.out, job_.out_dtype, 1, block.width, 0, across_.strides[1]},
+    CopyMatrix(Results(block),
                Locates(job_.fold)
                    ? Matrix::Dense(partials.positions, KR_DTYPE_INT64, 1, block.width)
                    : Matrix::Dense(partials.values, dtype_, 1, block.width));
@@ -204,10 +225,10 @@ class Reducer {
 }  // namespace
 
 void Reduce(const Reduction& reduction) {
-  const auto& [fold, in, axes, dtype, average, out, out_dtype] = reduction;
+  const auto& [fold, in, axes, dtype, average, out, out_dtype, loops, deviations] = reduction;
   const bool one_leaf = axes == kAllAxes && in->numel <= kLeafArea && IsContiguous(in) &&
                         DTypeOf(in) == dtype && FoldDType(fold, dtype) == dtype && !average &&
-                        (Locates(fold) || out_dtype == dtype);
+                        loops == nullptr && !deviations && (Locates(fold) || out_dtype == dtype);
   if (!one_leaf) return ReduceInTree(reduction);
   uint64_t unused_value = 0;
   const Partials partials = Locates(fold) ? Partials{&unused_value, reinterpret_cast<int64_t*>(out)}

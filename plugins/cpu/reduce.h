@@ -15,6 +15,8 @@ struct Reduction {
   bool average;        // Divides a sum by the number of its terms.
   std::byte* out;      // Row-major. It gets the positions, if the fold finds any.
   KrDType out_dtype;
+  const FoldLoops* loops = nullptr;  // Stand in for those of `fold`, on the same dtype.
+  bool deviations = false;  // Folds the squared distances from what `out` holds beforehand.
 };
 
 // The order in which elements are combined is a balanced tree that depends only on the layout.

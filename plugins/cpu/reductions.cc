@@ -4,6 +4,7 @@
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/map.h"
 #include "plugins/cpu/reduce.h"
+#include "plugins/cpu/running.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -45,6 +46,84 @@ void Any(KrCall&, const KrValue* args, KrValue* results) {
   ReduceOr(0, Fold::kMax, /*average=*/false, args, results);
 }
 
+void CountNonzero(KrCall&, const KrValue* args, KrValue* results) {
+  if (args[0].as.tensor->numel == 0) return CopyTensor(results[0].as.tensor, kr_int(0));
+  Reduce(Describe(Fold::kSum, KR_DTYPE_BOOL, args, results));
+}
+
+template <typename T>
+void MultiplyInto(Partials earlier, Partials later, int64_t count) {
+  auto* into = static_cast<T*>(earlier.values);
+  for (int64_t i = 0; i < count; ++i) {
+    RunningProduct<T> product(into[i]);
+    product.Take(static_cast<const T*>(later.values)[i]);
+    into[i] = product.value();
+  }
+}
+
+template <typename T>
+constexpr FoldLoops kProductLoops = {.rows =
+                                         [](const Matrix& in, int64_t /*first*/, Partials out) {
+                                           for (int64_t row = 0; row < in.rows; ++row) {
+                                             const T* run = in.At<T>(row);
+                                             RunningProduct<T> product(run[0]);
+                                             for (int64_t i = 1; i < in.cols; ++i)
+                                               product.Take(run[i]);
+                                             static_cast<T*>(out.values)[row] = product.value();
+                                           }
+                                         },
+                                     .columns =
+                                         [](const Matrix& in, int64_t /*first*/, Partials out) {
+                                           std::copy_n(in.At<T>(0), in.cols,
+                                                       static_cast<T*>(out.values));
+                                           for (int64_t row = 1; row < in.rows; ++row)
+                                             MultiplyInto<T>(out, {in.At(row), nullptr}, in.cols);
+                                         },
+                                     .merge = MultiplyInto<T>};
+
+void Prod(KrCall&, const KrValue* args, KrValue* results) {
+  const KrTensor* out = results[0].as.tensor;
+  if (args[0].as.tensor->numel == 0) return CopyTensor(out, kr_int(1));
+  Reduction reduction = Describe(Fold::kSum, DTypeOf(out), args, results);
+  reduction.loops =
+      VisitAccumulator(DTypeOf(out), []<typename T>(KrDType) { return &kProductLoops<T>; });
+  Reduce(reduction);
+}
+
+// Two passes, since the sum of the squares alone would lose a small spread about a large mean.
+template <bool kRoot>
+void Spread(KrCall&, const KrValue* args, KrValue* results) {
+  const KrTensor* in = args[0].as.tensor;
+  const KrTensor* out = results[0].as.tensor;
+  if (KindOf(DTypeOf(in)) == Kind::kComplex) {
+    Fail(KR_ERROR_DECLINED, "cpu has no kernel for ", DTypeName(DTypeOf(in)));
+  }
+  const int64_t count = in->numel / out->numel;
+  const double freedom = static_cast<double>(count) - args[2].as.f;
+  if (!(freedom > 0)) return CopyTensor(out, kr_float(NAN));
+  if (count == 0) return CopyTensor(out, kr_float(0));
+
+  const KrDType dtype = ComputeDType(DTypeOf(out));
+  Scratch scratch;
+  const Matrix target = Matrix::Dense(DataOf<void>(out), DTypeOf(out), 1, out->numel);
+  const Matrix wide = StageOutput(target, dtype, scratch);
+  Reduction reduction = Describe(Fold::kSum, dtype, args, results);
+  reduction.out = wide.data;
+  reduction.out_dtype = dtype;
+  reduction.average = true;
+  Reduce(reduction);
+  reduction.average = false;
+  reduction.deviations = true;
+  Reduce(reduction);
+
+  alignas(16) std::byte divisor[16];
+  StoreElement(kr_float(freedom), dtype, divisor);
+  const void* operands[] = {wide.data, divisor};
+  ActiveLoops().map(Map::kDivide, dtype)(wide.data, operands, 0b10, wide.cols);
+  if (kRoot) ActiveLoops().map(Map::kSqrt, dtype)(wide.data, operands, 0, wide.cols);
+  FinishOutput(target, wide);
+}
+
 template <Fold kFold>
 void Extreme(KrCall&, const KrValue* args, KrValue* results) {
   Reduce(Describe(kFold, DTypeOf(args[0].as.tensor), args, results));
@@ -57,7 +136,11 @@ void RegisterReductions(const Registrar& registrar) {
     registrar.DeviceKernel(op, kDevice, num_args, kernel, KR_KERNEL_RAW_OPERANDS);
   };
   add("sum", 4, kKernel<Sum>);
-  add("mean", 3, kKernel<Mean>);
+  add("prod", 4, kKernel<Prod>);
+  add("var", 4, kKernel<Spread<false>>);
+  add("std", 4, kKernel<Spread<true>>);
+  add("count_nonzero", 3, kKernel<CountNonzero>);
+  add("mean", 4, kKernel<Mean>);
   add("all", 3, kKernel<All>);
   add("any", 3, kKernel<Any>);
   add("max", 3, kKernel<Extreme<Fold::kMax>>);

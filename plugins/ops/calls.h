@@ -76,6 +76,15 @@ inline Tensor Flattened(KrTensor* x) {
   return RankOf(x) == 1 ? Tensor::Share(x) : kReshape(x, Borrow({kr_int(-1)}));
 }
 
+// The view `x[:, ..., :, item]`, with the item at `axis`.
+inline Value IndexAlong(const KrValue& x, int axis, const KrValue& item) {
+  const KrValue everything[] = {kr_none(), kr_none(), kr_none()};
+  KrValue index[KR_MAX_RANK];
+  std::fill_n(index, axis, kr_slice(everything));
+  index[axis] = item;
+  return kSlice(x, kr_list(index, axis + 1));
+}
+
 // The matrix `compare(column - row, k)` over the last two axes of `x`.
 inline Tensor OffDiagonal(const KrTensor* x, const Op& compare, int64_t k) {
   const auto count = [&](int axis) {

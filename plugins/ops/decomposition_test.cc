@@ -26,9 +26,9 @@ class Decompositions : public testing::TestWithParam<KrDType> {
     while (std::ssize(args) < op->schema->num_args) {
       args.push_back(op->schema->args[args.size()].default_value);
     }
-    Value result;
-    Check(api->decompose(op, args.data(), result.Out()));
-    const Tensor decomposed = result.TakeTensor();
+    Results results(op->schema->num_results);
+    Check(api->decompose(op, args.data(), results.data()));
+    const Tensor decomposed = results.Take(0).TakeTensor();
     const Tensor direct = Op(name)(given...);
     EXPECT_EQ(DTypeOf(decomposed.get()), DTypeOf(direct.get()));
     EXPECT_EQ(Numbers(ShapeOf(decomposed.get())), Numbers(ShapeOf(direct.get())));
@@ -71,7 +71,11 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
     }
     Compare("gelu", x, "tanh");
     Compare("softmax", x, 1);
-    Compare("mean", x, Borrow({kr_int(0), kr_int(-1)}), true);
+    for (const char* name : {"var", "std", "count_nonzero"}) Compare(name, x, Borrow({kr_int(1)}));
+    Compare("var", x, kr_none(), 1.5, true);
+    Compare("std", row, kr_none(), 5.0);
+    for (const char* name : {"unique_values", "unique_counts", "unique_inverse"}) Compare(name, x);
+    Compare("mean", x, Borrow({kr_int(0), kr_int(-1)}), kr_none(), true);
     Compare("layer_norm", x, row, row, 0.5);
     Compare("linear", x, Wave({4, 5}, dtype), Wave({4}, dtype));
 

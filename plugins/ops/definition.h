@@ -45,6 +45,8 @@ void DefinePointwise(const Registrar& registrar);
 void DefineProducts(const Registrar& registrar);
 void DefineReductions(const Registrar& registrar);
 void DefineReshaping(const Registrar& registrar);
+void DefineScans(const Registrar& registrar);
+void DefineSorting(const Registrar& registrar);
 void DefineViews(const Registrar& registrar);
 
 }  // namespace keyrail::ops

@@ -64,14 +64,6 @@ Tensor Stack(const KrValue* args) {
   return kConcat(parts, args[1]);
 }
 
-Value IndexAlong(const KrValue& x, int axis, const KrValue& item) {
-  const KrValue everything[] = {kr_none(), kr_none(), kr_none()};
-  KrValue index[KR_MAX_RANK];
-  std::fill_n(index, axis, kr_slice(everything));
-  index[axis] = item;
-  return kSlice(x, kr_list(index, axis + 1));
-}
-
 size_t CountOfParts(int64_t count) {
   if (count > INT32_MAX) Fail(KR_ERROR_MEMORY, "cannot make a list of ", count, " tensors");
   return count;

@@ -37,5 +37,7 @@ KEYRAIL_PLUGIN("ops", registrar) {
   DefineProducts(registrar);
   DefineReductions(registrar);
   DefineReshaping(registrar);
+  DefineScans(registrar);
+  DefineSorting(registrar);
   DefineViews(registrar);
 }

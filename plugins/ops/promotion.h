@@ -25,6 +25,11 @@ inline KrDType ToInexact(KrDType dtype) {
 }
 // What half types accumulate in.
 inline KrDType Widened(KrDType dtype) { return IsHalf(dtype) ? KR_DTYPE_FLOAT32 : dtype; }
+// Of a sum or a product, unless the caller names one.
+inline KrDType TotalType(KrDType dtype) {
+  if (IsInexact(dtype)) return dtype;
+  return KindOf(dtype) == Kind::kUnsigned ? KR_DTYPE_UINT64 : KR_DTYPE_INT64;
+}
 KrDType RealPartOf(KrDType dtype);
 
 // Fails if `value` is a number that would not survive as `dtype`. Ignores anything else.

@@ -1,5 +1,7 @@
 // Reductions along axes.
 
+#include <cmath>
+
 #include "plugins/ops/calls.h"
 #include "plugins/ops/definition.h"
 #include "plugins/ops/promotion.h"
@@ -7,6 +9,8 @@
 
 namespace keyrail::ops {
 namespace {
+
+constinit const Op kVar("var");
 
 // Every schema here is (x, axis, ..., keepdims).
 AxisSet AxesOf(const KrValue* args) {
@@ -26,10 +30,9 @@ KrValue ReducedResult(const KrCall& call, const KrValue* args, KrDType dtype) {
   return NewResult(call, dtype, shape);
 }
 
-void SumRule(KrCall& call, const KrValue* args, KrValue* results) {
+void TotalRule(KrCall& call, const KrValue* args, KrValue* results) {
   const KrDType own = DTypeOf(args[0].as.tensor);
-  const KrDType widest = KindOf(own) == Kind::kUnsigned ? KR_DTYPE_UINT64 : KR_DTYPE_INT64;
-  const KrDType dtype = DTypeOr(args[2], IsInexact(own) ? own : widest);
+  const KrDType dtype = DTypeOr(args[2], TotalType(own));
   if (dtype != own) CheckAssignable(dtype, ShapeOf(args[0].as.tensor), args[0]);
   MarkPromoted(call, 0b1, dtype);
   results[0] = ReducedResult(call, args, dtype);
@@ -53,19 +56,62 @@ KrDType MeanType(const KrValue& x) {
 }
 
 void MeanRule(KrCall& call, const KrValue* args, KrValue* results) {
-  results[0] = ReducedResult(call, args, MeanType(args[0]));
+  const KrDType dtype = DTypeOr(args[2], MeanType(args[0]));
+  CheckKind(dtype, kFloats | kComplexes);
+  CheckAssignable(dtype, ShapeOf(args[0].as.tensor), args[0]);
+  results[0] = ReducedResult(call, args, dtype);
 }
 
-Tensor Mean(const KrValue* args) {
+// Of the elements that fall to each result.
+Size CountOf(const KrValue* args) {
   const Sizes shape = ShapeOf(args[0].as.tensor);
   const AxisSet axes = AxesOf(args);
   Size count = 1;
   for (int i = 0; i < shape.size(); ++i) {
     if (axes.contains(i)) count *= shape[i];
   }
-  const KrDType dtype = MeanType(args[0]);
-  const Tensor total = kSum(args[0], args[1], kr_dtype(Widened(dtype)), args[2]);
-  return CastTo(kDivide(total, count).get(), dtype);
+  return count;
+}
+
+Tensor Mean(const KrValue* args) {
+  const KrDType dtype = DTypeOr(args[2], MeanType(args[0]));
+  const Tensor total = kSum(args[0], args[1], kr_dtype(Widened(dtype)), args[3]);
+  return CastTo(kDivide(total, CountOf(args)).get(), dtype);
+}
+
+void SpreadRule(KrCall& call, const KrValue* args, KrValue* results) {
+  results[0] = ReducedResult(call, args, RealPartOf(MeanType(args[0])));
+}
+
+// In the dtype in which it accumulates.
+Tensor WideVariance(const KrValue* args) {
+  if (KindOf(DTypeOf(args[0].as.tensor)) == Kind::kComplex) {
+    const auto of = [&](const Op& part) { return kVar(part(args[0]), args[1], args[2], args[3]); };
+    const Tensor real = of(kReal);
+    return kAdd(real, of(kImag));
+  }
+  const KrDType dtype = Widened(MeanType(args[0]));
+  const Tensor x = CastTo(args[0].as.tensor, dtype);
+  const Size count = CountOf(args);
+  const Tensor deviations = kSubtract(x, kDivide(kSum(x, args[1], kr_none(), true), count));
+  const Tensor total = kSum(kMultiply(deviations, deviations), args[1], kr_none(), args[3]);
+  const Tensor freedom =
+      kSubtract(kFull(ListValue({}), count, kr_dtype(dtype), x->device), args[2]);
+  return kWhere(kGreater(freedom, 0), kDivide(total, freedom), double{NAN});
+}
+
+template <bool kRoot>
+Tensor Spread(const KrValue* args) {
+  const Tensor variance = WideVariance(args);
+  return CastTo((kRoot ? kSqrt(variance) : variance).get(), RealPartOf(MeanType(args[0])));
+}
+
+void CountRule(KrCall& call, const KrValue* args, KrValue* results) {
+  results[0] = ReducedResult(call, args, KR_DTYPE_INT64);
+}
+
+Tensor CountNonzero(const KrValue* args) {
+  return kSum(kNotEqual(args[0], false), args[1], kr_none(), args[2]);
 }
 
 void TruthRule(KrCall& call, const KrValue* args, KrValue* results) {
@@ -76,9 +122,7 @@ Tensor All(const KrValue* args) {
   return kEqual(kSum(kEqual(args[0], false), args[1], kr_none(), args[2]), 0);
 }
 
-Tensor Any(const KrValue* args) {
-  return kNotEqual(kSum(kNotEqual(args[0], false), args[1], kr_none(), args[2]), 0);
-}
+Tensor Any(const KrValue* args) { return kNotEqual(CountNonzero(args), 0); }
 
 }  // namespace
 
@@ -90,20 +134,36 @@ void DefineReductions(const Registrar& registrar) {
   const auto over_axes = [](const char* name) {
     return Concat(name, "(Tensor x, int[]? axis=None, *, bool keepdims=False) -> Tensor");
   };
+  const auto with_dtype = [](const char* name) {
+    return Concat(
+        name, "(Tensor x, int[]? axis=None, *, DType? dtype=None, bool keepdims=False) -> Tensor");
+  };
   const auto over_axis = [](const char* name) {
     return Concat(name, "(Tensor x, int? axis=None, *, bool keepdims=False) -> Tensor");
   };
-  define("sum(Tensor x, int[]? axis=None, *, DType? dtype=None, bool keepdims=False) -> Tensor",
+  define(with_dtype("sum"),
          "The sum. Bools and integers add up in 64 bits unless dtype says otherwise.",
-         kKernel<SumRule>);
+         kKernel<TotalRule>);
+  define(with_dtype("prod"), "The product, in the dtype that sum gives.", kKernel<TotalRule>);
   define(over_axes("max"), "The largest element, or NaN.", kKernel<ExtremeRule<false>>);
   define(over_axes("min"), "The smallest element, or NaN.", kKernel<ExtremeRule<false>>);
   define(over_axis("argmax"), "The index of the first largest element, or of the first NaN.",
          kKernel<ExtremeRule<true>>);
   define(over_axis("argmin"), "The index of the first smallest element, or of the first NaN.",
          kKernel<ExtremeRule<true>>);
-  define(over_axes("mean"), "The arithmetic mean. Integers give float64.", kKernel<MeanRule>,
+  define(with_dtype("mean"), "The arithmetic mean. Integers give float64.", kKernel<MeanRule>,
          kReturns<Mean>);
+  const auto corrected = [](const char* name) {
+    return Concat(
+        name,
+        "(Tensor x, int[]? axis=None, *, float correction=0.0, bool keepdims=False) -> Tensor");
+  };
+  define(corrected("var"), "The variance, with the count less the correction as its divisor.",
+         kKernel<SpreadRule>, kReturns<Spread<false>>);
+  define(corrected("std"), "The square root of the variance.", kKernel<SpreadRule>,
+         kReturns<Spread<true>>);
+  define(over_axes("count_nonzero"), "How many elements are not zero.", kKernel<CountRule>,
+         kReturns<CountNonzero>);
   define(over_axes("all"), "Whether every element is non-zero.", kKernel<TruthRule>, kReturns<All>);
   define(over_axes("any"), "Whether some element is non-zero.", kKernel<TruthRule>, kReturns<Any>);
 }

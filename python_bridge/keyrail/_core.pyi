@@ -4,7 +4,7 @@ from builtins import bool as _bool
 from collections.abc import Callable, Iterator
 from os import PathLike
 from types import EllipsisType, ModuleType
-from typing import Any, Self, SupportsIndex, TypeAlias, final
+from typing import Any, Literal, Self, SupportsIndex, TypeAlias, final
 
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape, SupportsDLPack
 
@@ -236,8 +236,75 @@ class Tensor:
         out: Tensor | None = None,
     ) -> Tensor:
         """The sum along the axes, or of all the elements."""
+    def prod(
+        self,
+        axis: Axes | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        keepdims: _bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The product along the axes, or of all the elements."""
+    def var(
+        self,
+        axis: Axes | None = None,
+        *,
+        correction: float = 0.0,
+        keepdims: _bool = False,
+        ddof: float = 0.0,
+        dtype: DTypeLike | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The variance along the axes, or of all the elements."""
+    def std(
+        self,
+        axis: Axes | None = None,
+        *,
+        correction: float = 0.0,
+        keepdims: _bool = False,
+        ddof: float = 0.0,
+        dtype: DTypeLike | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The standard deviation along the axes, or of all the elements."""
+    def cumsum(
+        self, axis: int | None = None, dtype: DTypeLike | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """The running sum along the axis, or of all the elements in row-major order."""
+    def cumprod(
+        self, axis: int | None = None, dtype: DTypeLike | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """The running product along the axis, or of all the elements in row-major order."""
+    def sort(self, axis: int = -1, *, descending: _bool = False, stable: _bool = True) -> None:
+        """Sorts it in place along the axis."""
+    def sort_(
+        self, axis: int = -1, *, descending: _bool = False, stable: _bool = True
+    ) -> Tensor: ...
+    def argsort(
+        self,
+        axis: int = -1,
+        *,
+        descending: _bool = False,
+        stable: _bool = True,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The indices along the axis that sort it."""
+    def searchsorted(
+        self,
+        x2: ArrayLike,
+        side: Literal["left", "right"] = "left",
+        sorter: ArrayLike | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Where each element of `x2` would go in this vector, which is in ascending order."""
     def mean(
-        self, axis: Axes | None = None, *, keepdims: _bool = False, out: Tensor | None = None
+        self,
+        axis: Axes | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        keepdims: _bool = False,
+        out: Tensor | None = None,
     ) -> Tensor:
         """The mean along the axes, or of all the elements."""
     def max(

@@ -1,11 +1,11 @@
-"""Elementwise functions, reductions and products. Operands broadcast and promote as in NumPy 2."""
+"""Elementwise functions and products. Operands broadcast and promote as in NumPy 2."""
 # mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
 from keyrail._core import Tensor
 from keyrail._ops import operator
-from keyrail.typing import ArrayLike, Axes, DTypeLike
+from keyrail.typing import ArrayLike
 
 
 @operator
@@ -138,67 +138,6 @@ def where(
 @operator
 def allclose(a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
     """Whether `abs(a - b) <= atol + rtol * abs(b)` everywhere."""
-
-
-@operator
-def sum(
-    x: ArrayLike,
-    axis: Axes | None = None,
-    *,
-    dtype: DTypeLike | None = None,
-    keepdims: bool = False,
-    out: Tensor | None = None,
-) -> Tensor:
-    """The sum along the axes, or of all the elements."""
-
-
-@operator
-def mean(
-    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """The mean along the axes, or of all the elements."""
-
-
-@operator
-def max(
-    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """The largest element along the axes, or of all. NaN propagates."""
-
-
-@operator
-def min(
-    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """The smallest element along the axes, or of all. NaN propagates."""
-
-
-@operator
-def all(
-    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """Whether every element along the axes, or of all, is nonzero."""
-
-
-@operator
-def any(
-    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """Whether some element along the axes, or of all, is nonzero."""
-
-
-@operator
-def argmax(
-    x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """The index of the first largest element along the axis, or in row-major order."""
-
-
-@operator
-def argmin(
-    x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """The index of the first smallest element along the axis, or in row-major order."""
 
 
 @operator

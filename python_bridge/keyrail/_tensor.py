@@ -9,10 +9,12 @@ from keyrail import _core, _elementwise, _printing
 from keyrail._core import Tensor
 from keyrail._inspection import __array_namespace__, to_device
 from keyrail._ops import ops
+from keyrail._statistics import cumprod, cumsum, std, var
 
 _METHODS = (
     *("all", "any", "argmax", "argmin", "max", "mean", "min", "sum"),
     *("clip", "conj", "round"),
+    *("argsort", "prod", "searchsorted"),
     *("astype", "contiguous", "copy", "item", "take", "type_as"),
     *("as_strided", "diagonal", "reshape", "squeeze", "swapaxes", "transpose", "unfold"),
     *("unsqueeze", "copy_", "fill_"),
@@ -38,6 +40,11 @@ def ravel(self: Tensor) -> Tensor:
 def flatten(self: Tensor) -> Tensor:
     """A copy of the elements along one axis."""
     return self.reshape(self.size, copy=True)
+
+
+def sort(self: Tensor, axis: int = -1, *, descending: bool = False, stable: bool = True) -> None:
+    """Sorts it in place along the axis."""
+    self.sort_(axis, descending=descending, stable=stable)
 
 
 def _to_numpy(x: Tensor, copy: bool) -> Any:
@@ -113,6 +120,7 @@ def add_methods() -> None:
 
     methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
     methods += [__array_namespace__, to_device]
+    methods += [cumprod, cumsum, sort, std, var]
     methods += [__copy__, __deepcopy__, __reduce_ex__]
     attributes = {method.__name__: method for method in methods} | {
         "real": _part(_elementwise.real),

@@ -68,6 +68,28 @@ print((peak - idle) / gpt2_bytes(folder, positions=8 + 63))
 EIGHT = "normal(8)"
 LARGE = "normal(2048, 2048)"
 
+
+def statistics(side):
+    """Reductions, running sums and sorts of a square matrix."""
+    a = f"normal({side}, {side})"
+    cases = [op(name, f"a.{name}()", a=a) for name in ("sum", "max", "argmax")]
+    for axis in (0, 1):
+        cases += [
+            op(f"sum, axis {axis}", f"a.sum({axis})", a=a),
+            op(f"max, axis {axis}", f"a.max({axis})", torch=f"a.amax({axis})", a=a),
+            op(f"argmax, axis {axis}", f"a.argmax({axis})", a=a),
+            op(f"var, axis {axis}", f"a.var({axis})", torch=f"a.var({axis}, correction=0)", a=a),
+            op(f"cumulative sum, axis {axis}", f"a.cumsum({axis})", a=a),
+        ]
+    flat = f"normal({side * side})"
+    return [
+        *cases,
+        op("cumulative sum", "a.cumsum(0)", a=f"abs({flat})"),
+        op("sort", "xp.sort(a)", torch="a.sort().values", a=flat),
+        op("sort, axis 1", "xp.sort(a)", torch="a.sort().values", a=a),
+    ]
+
+
 SUITES = {
     "small": [
         op("add", "a + b", a=EIGHT, b=EIGHT),
@@ -81,7 +103,7 @@ SUITES = {
     "large": [
         op("add", "a + b", a=LARGE, b=LARGE),
         op("exp", "xp.exp(a)", a=LARGE),
-        op("sum", "a.sum()", a=LARGE),
+        *statistics(2048),
         op("softmax", "nn.softmax(a, -1)", a=LARGE),
         op(
             "layer norm",
@@ -95,6 +117,9 @@ SUITES = {
         op("1024x1024 matmul", "a @ b", a="normal(1024, 1024)", b="normal(1024, 1024)"),
         op("batched matmul", "a @ b", a="normal(64, 256, 256)", b="normal(64, 256, 256)"),
         op("transposed copy", "a.T.copy()", torch="a.T.contiguous()", a=LARGE),
+    ],
+    "medium": [
+        *statistics(256),
     ],
     "gpt2": [
         generate("decode, a token", prompt_length=1, count=32),

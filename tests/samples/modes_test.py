@@ -12,7 +12,9 @@ OPERATORS = [
 ]
 # Their kernels can refuse values that no rule can see.
 KERNELS_THAT_REFUSE = {"gather", "take", "embedding", "pow"}
-KERNELS_THAT_REFUSE |= {"cholesky", "inv", "solve"}
+KERNELS_THAT_REFUSE |= {"cholesky", "inv", "solve", "searchsorted"}
+# The shapes of their results depend on data, or can.
+DYNAMIC = {op for op in OPERATORS if "dynamic_shape" in op.tags}
 GOOD_CALLS = 12
 MAX_SEEDS = 3000
 ERRORS = (ValueError, TypeError, IndexError, OverflowError, NotImplementedError, ZeroDivisionError)
@@ -72,7 +74,8 @@ def test_fake_mode_gives_eagers_metadata(op):
             try:
                 fake = outcome(caller(op), sample, with_data=False)
             except kr.DataDependentError:
-                assert "Tensor" not in op.schema.split("->")[1] or "reads_data" in op.tags
+                reads = "Tensor" not in op.schema.split("->")[1] or "reads_data" in op.tags
+                assert reads or op in DYNAMIC
                 continue
         if not (depends_on_data(op, eager) and isinstance(fake, list)):
             assert fake == eager, f"seed {seed}: {Sample(op, seed).args}"
@@ -87,7 +90,7 @@ def twins(mode, arg):
 @pytest.mark.parametrize("mode", ["fake", "real"])
 @pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
 def test_a_replay_on_fresh_data_gives_eagers_answer(op, mode):
-    reads = "reads_data" in op.tags or op.schema.endswith("bool")
+    reads = "reads_data" in op.tags or op.schema.endswith("bool") or op in DYNAMIC
     if "literal" in op.tags or (reads and mode == "fake"):
         pytest.skip("its operand is a constant, or has to be real")
     # Fresh memory may hold anything, and a read is right only for the data that it saw.

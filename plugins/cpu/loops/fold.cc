@@ -47,11 +47,21 @@ HWY_INLINE auto Beats(V later, V best) {
 
 template <bool kLargest, typename T>
 void LocateInRows(const Matrix& in, int64_t first, Partials out) {
+  using Op = Extreme<kLargest>;
+  constexpr int64_t kPiece = 32 * kLanes<T>;  // Only the piece that holds the best is read twice.
   const Tag<T> d;
   for (int64_t row = 0; row < in.rows; ++row) {
     const T* run = in.At<T>(row);
-    const T best = FoldRun<Extreme<kLargest>>(run, in.cols);
-    for (int64_t i = 0;; i += kLanes<T>) {
+    T best = FoldRun<Op>(run, std::min(kPiece, in.cols));
+    int64_t piece = 0;
+    for (int64_t i = kPiece; i < in.cols; i += kPiece) {
+      const Vec<T> lanes = FoldToVector<Op>(run + i, std::min(kPiece, in.cols - i));
+      if (hn::AllFalse(d, Beats<kLargest>(lanes, hn::Set(d, best)))) continue;
+      best = Op::Across(d, lanes);
+      piece = i;
+    }
+    out.positions[row] = first + piece;  // It stands if another thread overwrites the best.
+    for (int64_t i = piece; i < in.cols; i += kLanes<T>) {
       const Vec<T> x =
           i + kLanes<T> <= in.cols ? hn::LoadU(d, run + i) : LoadFirst(d, run + i, in.cols - i);
       const auto found = hn::Or(hn::Eq(x, hn::Set(d, best)), hn::Not(hn::Eq(x, x)));

@@ -11,6 +11,8 @@ from . import (  # noqa: F401
     layers,
     pointwise,
     reductions,
+    sorting,
+    statistics,
     transforms,
     views,
 )

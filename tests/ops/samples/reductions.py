@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .draw import BOOL, DTYPES, FLOATS, INTEGERS, REALS
+from .draw import BOOL, COMPLEXES, DTYPES, FLOATS, INT64, INTEGERS, REALS
 from .pointwise import real_only
 from .spec import call, invalid, numpy_functions, samples_for
 
@@ -41,9 +41,9 @@ def over_axes(draw, extreme=True):
     yield invalid(ValueError, draw.array((2, 3)), (1, -1), mentions=[1])
 
 
-samples_for(numpy_functions("all any") | {"max": real_only(np.max), "min": real_only(np.min)})(
-    over_axes
-)
+samples_for(
+    numpy_functions("all any count_nonzero") | {"max": real_only(np.max), "min": real_only(np.min)}
+)(over_axes)
 
 
 @samples_for({"mean": accumulating(np.mean)}, ulps=8, floor=1)
@@ -51,6 +51,9 @@ def _(draw):
     yield from over_axes(draw, extreme=False)
     yield call(np.full(100_000, 100, np.float16))  # Neither its sum nor its size fits a float16.
     yield call(np.full(4, 2**62))
+    for dtype in FLOATS + COMPLEXES:
+        yield call(draw.array((3, 19), draw.choice(REALS)), 1, dtype=dtype)
+    yield invalid(TypeError, draw.array((3,)), dtype=INT64, mentions=["int64"])
 
 
 @samples_for({"sum": accumulating(np.sum)}, ulps=16, floor=8)
