@@ -55,6 +55,16 @@ TEST(Writes, ActAsIfTheSourceHadBeenCopied) {
   EXPECT_THAT(Elements(square), ElementsAre(7, 10, 15, 22));
 }
 
+TEST(Writes, ToTwoTensorsThatShareElementsAreRefused) {
+  Registrar().Define("test::both_(Tensor(a!) a, Tensor(b!) b) -> ()");
+  RegisterBody(KR_ROLE_DEVICE, "test::both_", "cpu", [](KrCall&, const KrValue*, KrValue*) {});
+  const Tensor x = Sequence({4});
+  Op("test::both_").Invoke(Part(x, 0, 2), Part(x, 2, 4));
+  EXPECT_EQ(
+      ErrorOf(KR_ERROR_VALUE, [&] { Op("test::both_").Invoke(Part(x, 0, 3), Part(x, 2, 4)); }),
+      "test::both_: 'b' overlaps another tensor that is written");
+}
+
 TEST(Writes, BumpTheVersionOnceAndOnlyIfTheyHappen) {
   const Tensor x = Sequence({4});
   Op("add_")(Part(x, 1, 4), Part(x, 0, 3));

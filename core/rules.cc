@@ -1,6 +1,7 @@
 #include "core/rules.h"
 
 #include <bit>
+#include <vector>
 
 #include "core/overlap.h"
 #include "keyrail/sdk/tensor.h"
@@ -12,8 +13,35 @@ void ThrowFrom(const Kernel& kernel, KrError* error) {
   Throw(error);
 }
 
+namespace {
+
+// The order of the writes would decide the result. Tensors that merely interleave pass.
+[[gnu::noinline]] void CheckWrittenOnce(const Schema& schema, const KrValue* args) {
+  std::vector<const KrTensor*> written;
+  for (uint32_t rest = schema.mutated_args; rest != 0; rest &= rest - 1) {
+    const int index = std::countr_zero(rest);
+    ForEachTensor(args[index], [&](const KrTensor* tensor) {
+      for (const KrTensor* other : written) {
+        const KrOverlap overlap = Overlap(tensor, other);
+        const bool gapless = (tensor->flags & other->flags & KR_TENSOR_CONTIGUOUS) != 0;
+        if (overlap == KR_OVERLAP_SAME || (overlap == KR_OVERLAP_PARTIAL && gapless)) {
+          Fail(KR_ERROR_VALUE, "'", schema.args[index].name,
+               "' overlaps another tensor that is written");
+        }
+      }
+      written.push_back(tensor);
+    });
+  }
+}
+
+}  // namespace
+
 void CheckWritable(const Schema& schema, const KrValue* args) {
-  if ((schema.tags & KR_OP_IN_PLACE_VIEW) != 0) return;
+  if ((schema.tags & KR_OP_IN_PLACE_VIEW) != 0 || schema.mutated_args == 0) return;
+  if (!std::has_single_bit(schema.mutated_args) ||
+      args[std::countr_zero(schema.mutated_args)].tag == KR_LIST) {
+    CheckWrittenOnce(schema, args);
+  }
   for (uint32_t rest = schema.mutated_args; rest != 0; rest &= rest - 1) {
     const int index = std::countr_zero(rest);
     ForEachTensor(args[index], [&](const KrTensor* tensor) {

@@ -105,7 +105,7 @@ void FillRange(const KrTensor* out, T start, T step, KrDType dtype) {
 void Arange(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const KrTensor* out = results[0].as.tensor;
   const KrValue start = args[1].tag == KR_NONE ? kr_int(0) : args[0];
-  const KrValue& step = args[2];
+  const KrValue step = out->numel > 1 ? args[2] : kr_int(0);  // One never taken may be infinite.
   if (start.tag == KR_FLOAT || step.tag == KR_FLOAT || IsInexact(DTypeOf(out))) {
     FillRange(out, NumberAs<double>(start), NumberAs<double>(step), KR_DTYPE_FLOAT64);
   } else {

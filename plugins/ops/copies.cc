@@ -1,5 +1,9 @@
 // Copies: between layouts, dtypes and devices.
 
+#include <algorithm>
+#include <cstring>
+
+#include "keyrail/sdk/element.h"
 #include "plugins/ops/assign.h"
 #include "plugins/ops/calls.h"
 #include "plugins/ops/definition.h"
@@ -30,6 +34,21 @@ void AssignAcrossDevices(KrTensor* to, KrTensor* from) {
   const Tensor landed = NewTensor(to->device, MakeLayout(DTypeOf(packed.get()), ShapeOf(from)));
   CopyBytes(landed.get(), packed.get());
   Assign(to, Borrow(landed));
+}
+
+// A few contiguous bytes of host memory take far less time to write than a second dispatch does.
+bool AssignFewBytes(KrTensor* to, const KrValue& source) {
+  constexpr int64_t kFewBytes = 256;
+  const int64_t nbytes = to->numel * to->itemsize;
+  if (nbytes == 0 || nbytes > kFewBytes || !IsHost(to->device) || !IsContiguous(to)) return false;
+  if (const KrTensor* from = TensorOf(source)) {
+    if (!AreRowMajorTwins(to, from)) return false;
+    std::memmove(kr_tensor_data(to), kr_tensor_data(from), nbytes);
+    return true;
+  }
+  VisitDType(DTypeOf(to),
+             [&]<typename T>() { std::fill_n(DataOf<T>(to), to->numel, NumberAs<T>(source)); });
+  return true;
 }
 
 void StridedCopyRule(KrCall&, const KrValue* args, KrValue*) {
@@ -123,7 +142,7 @@ void Assign(KrTensor* to, const KrValue& source) {
                                                StridesOf(from).last(rank), from->layout.offset))));
   } else if (from != nullptr && from->device != to->device) {
     AssignAcrossDevices(to, from);
-  } else {
+  } else if (!AssignFewBytes(to, source)) {
     kStridedCopy.Invoke(to, source);
   }
 }

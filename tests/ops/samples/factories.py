@@ -61,6 +61,7 @@ def _(draw):
         yield call(start, stop, step or 1)
         yield call(start / 4, stop, step / 8 or 1, dtype=draw.choice([None, *FLOATS]))
     yield from [call(-3), call(2.5), call(0, 1, 0.1), call(300_007), call(2**62, 2**62 + 3)]
+    yield call(0, 1, np.inf)
     yield invalid((ValueError, ZeroDivisionError), 0, 5, 0)
     yield from (invalid(ValueError, stop) for stop in [np.inf, np.nan, 1e30])
 
