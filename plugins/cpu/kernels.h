@@ -16,6 +16,9 @@ void RegisterProducts(const Registrar& registrar);
 void RegisterFactorizations(const Registrar& registrar);
 void RegisterFourier(const Registrar& registrar);
 void RegisterNormalizations(const Registrar& registrar);
+void RegisterLookups(const Registrar& registrar);
+void RegisterRandom(const Registrar& registrar);
+void RegisterWindows(const Registrar& registrar);
 void RegisterAttention(const Registrar& registrar);
 void RegisterIndexing(const Registrar& registrar);
 

@@ -1,5 +1,10 @@
-// Kernels that normalise along one axis: softmax, log_softmax and layer_norm.
-#include "plugins/cpu/kernels.h"
+// Kernels that normalise along one axis: softmax, log_softmax, and the three norms.
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "plugins/cpu/blocks.h"
+#include "plugins/cpu/layers.h"
 #include "plugins/cpu/lines.h"
 
 namespace keyrail::cpu {
@@ -24,18 +29,73 @@ void LayerNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const KrTensor* in = args[0].as.tensor;
   const KrTensor* out = results[0].as.tensor;
   const KrDType dtype = LayerDType(out);
-  const auto stage = [&](const KrValue& value, Scratch& scratch) -> const void* {
-    if (value.tag == KR_NONE) return nullptr;
-    return StageInput(RepeatedRow(value.as.tensor, 1), dtype, scratch).data;
-  };
   Scratch scratch[2];
-  const void* weight = stage(args[1], scratch[0]);
-  const void* bias = stage(args[2], scratch[1]);
+  const void* weight = StageVector(args[1], dtype, scratch[0]);
+  const void* bias = StageVector(args[2], dtype, scratch[1]);
   const auto loop = ActiveLoops().layer[dtype].layer_norm;
   ForEachLine(out, in, RankOf(in) - 1, dtype, /*cost=*/3,
               [&](void* y, const void* x, int64_t count) {
                 loop(y, x, weight, bias, args[3].as.f, count);
               });
+}
+
+void RmsNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* in = args[0].as.tensor;
+  const KrTensor* out = results[0].as.tensor;
+  const KrDType dtype = LayerDType(out);
+  Scratch scratch;
+  const void* weight = StageVector(args[1], dtype, scratch);
+  const MapLoop multiply = ActiveLoops().map(Map::kMultiply, dtype);
+  const auto sum = ActiveLoops().fold(Fold::kSum, dtype).rows;
+  VisitLayerDType(dtype, [&]<typename T>() {
+    const T eps =
+        args[2].tag == KR_NONE ? std::numeric_limits<T>::epsilon() : static_cast<T>(args[2].as.f);
+    const auto normalize = [&](void* y, const void* x, int64_t count) {
+      Apply(multiply, y, {x, x}, 0, count);
+      T squares = 0;
+      sum(Matrix::Dense(y, dtype, 1, count), 0, {&squares, nullptr});
+      const T scale = 1 / std::sqrt(squares / static_cast<T>(count) + eps);
+      Apply(multiply, y, {x, &scale}, 0b10, count);
+      if (weight != nullptr) Apply(multiply, y, {y, weight}, 0, count);
+    };
+    Lines(out, in, RankOf(in) - 1).ForEach(dtype, dtype, /*cost=*/3, normalize);
+  });
+}
+
+void BatchNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* out = results[0].as.tensor;
+  const KrDType dtype = LayerDType(out);
+  const Loops& loops = ActiveLoops();
+  SizeVector channel_steps = SizeVector::Filled(RankOf(out), 0);
+  channel_steps[1] = 1;
+  VisitLayerDType(dtype, [&]<typename T>() {
+    Scratch scratch[4];
+    const auto vector = [&](int i) {
+      return static_cast<const T*>(StageVector(args[i], dtype, scratch[i - 1]));
+    };
+    const T* mean = vector(1);
+    const T* variance = vector(2);
+    const T* weight = vector(3);
+    const T* bias = vector(4);
+    std::vector<T> scales(out->dl.shape[1]);
+    for (size_t c = 0; c < scales.size(); ++c) {
+      scales[c] = (weight != nullptr ? weight[c] : 1) /
+                  std::sqrt(variance[c] + static_cast<T>(args[5].as.f));
+    }
+    ForEachBlock(out, args[0].as.tensor, channel_steps, dtype, /*cost=*/3, [&](const Block& block) {
+      const uint32_t repeated = block.col_step == 0 ? 0b10 : 0;
+      for (int64_t row = 0; row < block.out.rows; ++row) {
+        const int64_t c = block.index + row * block.row_step;
+        void* y = block.out.At(row);
+        const auto apply = [&](Map op, const void* x, const T* by_channel) {
+          Apply(loops.map(op, dtype), y, {x, by_channel + c}, repeated, block.out.cols);
+        };
+        apply(Map::kSubtract, block.in.At(row), mean);
+        apply(Map::kMultiply, y, scales.data());
+        if (bias != nullptr) apply(Map::kAdd, y, bias);
+      }
+    });
+  });
 }
 
 }  // namespace
@@ -46,6 +106,8 @@ void RegisterNormalizations(const Registrar& registrar) {
   registrar.DeviceKernel("log_softmax", kDevice, 2, kKernel<Softmax<&LayerLoops::log_softmax>>,
                          kFlags);
   registrar.DeviceKernel("layer_norm", kDevice, 4, kKernel<LayerNorm>, kFlags);
+  registrar.DeviceKernel("rms_norm", kDevice, 3, kKernel<RmsNorm>, kFlags);
+  registrar.DeviceKernel("batch_norm", kDevice, 6, kKernel<BatchNorm>, kFlags);
 }
 
 }  // namespace keyrail::cpu

@@ -108,6 +108,9 @@ void Register(const Registrar& registrar) {
   RegisterFactorizations(registrar);
   RegisterFourier(registrar);
   RegisterNormalizations(registrar);
+  RegisterLookups(registrar);
+  RegisterRandom(registrar);
+  RegisterWindows(registrar);
   RegisterAttention(registrar);
   RegisterIndexing(registrar);
 }

@@ -41,6 +41,32 @@ class Decompositions : public testing::TestWithParam<KrDType> {
     }
   }
 
+  void CompareNetworkLayers(KrDType dtype) {
+    const KrValue numbers[] = {kr_int(1), kr_int(2), kr_int(3), kr_int(0)};
+    const auto list = [&](int first, int count = 1) { return kr_list(numbers + first, count); };
+    const Tensor row = Wave({4}, dtype);
+    const Tensor positive = Op("abs")(row);
+    for (const int64_t batch : {2, 0}) {
+      const Tensor x = Wave({batch, 4, 5, 6}, dtype);
+      Compare("rms_norm", x, Wave({6}, dtype));
+      Compare("batch_norm", x, row, positive, row, row, 4.0);
+      Compare("dropout", x, Sequence({2}, KR_DTYPE_INT64), 0.25);
+      Compare("conv2d", x, Wave({3, 4, 1, 2}, dtype));
+      Compare("conv2d", x, Wave({4, 2, 3, 2}, dtype), row, list(0, 2), list(0, 4), list(1), 2);
+      for (const bool flag : {false, true}) {
+        for (const char* name : {"max_pool2d", "max_pool2d_indices"}) {
+          Compare(name, x, list(1, 2), list(1), list(0), list(0, 2), flag);
+        }
+        Compare("avg_pool2d", x, list(2), list(1), list(0), true, flag);
+        Compare("avg_pool2d", x, list(1), kr_none(), list(3), flag, true, 3);
+      }
+      const Tensor labels = Op("bitwise_and")(Sequence({batch, 5, 6}, KR_DTYPE_INT64), 3);
+      Compare("cross_entropy", x, labels);
+      Compare("cross_entropy", x, labels, positive, 2, "mean", 0.25);
+      Compare("cross_entropy", x, labels, positive, 2, "none", 0.25);
+    }
+  }
+
   std::set<std::string> compared_;
 };
 
@@ -89,6 +115,8 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
     Compare(attention, x, keys, values, first_row_blind);
     Compare(attention, x, keys, values, Wave({4}, KR_DTYPE_FLOAT32));
   }
+
+  CompareNetworkLayers(dtype);
 
   Value ops;
   Check(api->op_list(ops.Out()));

@@ -40,13 +40,16 @@ void DefineHostReads(const Registrar& registrar);
 void DefineIndexing(const Registrar& registrar);
 void DefineJoining(const Registrar& registrar);
 void DefineLayers(const Registrar& registrar);
+void DefineLookups(const Registrar& registrar);
 void DefinePiecewise(const Registrar& registrar);
 void DefinePointwise(const Registrar& registrar);
 void DefineProducts(const Registrar& registrar);
+void DefineRandom(const Registrar& registrar);
 void DefineReductions(const Registrar& registrar);
 void DefineReshaping(const Registrar& registrar);
 void DefineScans(const Registrar& registrar);
 void DefineSorting(const Registrar& registrar);
 void DefineViews(const Registrar& registrar);
+void DefineWindows(const Registrar& registrar);
 
 }  // namespace keyrail::ops

@@ -1,29 +1,16 @@
 // Layers of neural networks: normalisation and attention.
 
 #include <cmath>
-#include <limits>
 
 #include "keyrail/sdk/format.h"
 #include "plugins/ops/calls.h"
 #include "plugins/ops/definition.h"
+#include "plugins/ops/layers.h"
 #include "plugins/ops/promotion.h"
 #include "plugins/ops/shapes.h"
 
 namespace keyrail::ops {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-// The dtype in which a layer gives its result, from its first `count` arguments.
-KrDType LayerType(const KrValue* args, size_t count) {
-  const KrDType dtype = ResultType({args, count});
-  CheckKind(dtype, kReals);
-  return ToInexact(dtype);
-}
-
-Tensor SumAlong(const Tensor& x, const KrValue& axis) {
-  return kSum(x, kr_list(&axis, 1), kr_none(), true);
-}
 
 Tensor MaxAlong(const Tensor& x, const KrValue& axis) { return kMax(x, kr_list(&axis, 1), true); }
 
@@ -47,17 +34,13 @@ Tensor Softmax(const KrValue* args) {
                 dtype);
 }
 
-void LayerNormRule(KrCall& call, const KrValue* args, KrValue* results) {
+// The input is followed by kCount - 1 optional vectors as long as its last axis.
+template <int kCount>
+void LastAxisNormRule(KrCall& call, const KrValue* args, KrValue* results) {
   const Sizes shape = ShapeOf(args[0].as.tensor);
   if (shape.size() == 0) Fail(KR_ERROR_VALUE, "cannot normalise a tensor of shape ()");
-  for (const int i : {1, 2}) {
-    const KrTensor* given = TensorOf(args[i]);
-    if (given != nullptr && !Require(Equal(ShapeOf(given), shape.last(1)))) {
-      Fail(KR_ERROR_VALUE, "the ", call.op->schema->args[i].name, " has shape ", ShapeOf(given),
-           ", and an input of shape ", shape, " needs ", shape.last(1));
-    }
-  }
-  MarkPromoted(call, 0b111, LayerType(args, 3));
+  for (int i = 1; i < kCount; ++i) CheckParameter(call, args, i, shape.last(1));
+  MarkPromoted(call, (1U << kCount) - 1, LayerType(args, kCount));
   results[0] = NewResult(call, call.promoted_dtype, shape);
 }
 
@@ -71,6 +54,45 @@ Tensor LayerNorm(const KrValue* args) {
   Tensor y = kDivide(centred, kSqrt(kAdd(mean(kMultiply(centred, centred)), args[3])));
   if (args[1].tag != KR_NONE) y = kMultiply(y, args[1]);
   if (args[2].tag != KR_NONE) y = kAdd(y, args[2]);
+  return CastTo(y.get(), dtype);
+}
+
+Tensor RmsNorm(const KrValue* args) {
+  const KrDType dtype = LayerType(args, 2);
+  const Tensor x = CastTo(args[0].as.tensor, Widened(dtype));
+  const double epsilon = dtype == KR_DTYPE_FLOAT64 ? 0x1p-52 : 0x1p-23;
+  const Tensor mean = kDivide(SumAlong(kMultiply(x, x), kr_int(-1)), ShapeOf(x.get()).last(1)[0]);
+  Tensor y = kDivide(x, kSqrt(kAdd(mean, args[2].tag == KR_NONE ? epsilon : args[2].as.f)));
+  if (args[1].tag != KR_NONE) y = kMultiply(y, args[1]);
+  return CastTo(y.get(), dtype);
+}
+
+// The statistics are often wider than the input, and leave the result's dtype alone.
+KrDType BatchNormType(const KrValue* args) {
+  LayerType(args, 5);
+  const KrValue factors[] = {args[0], args[3], args[4]};
+  return LayerType(factors, 3);
+}
+
+void BatchNormRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const Sizes shape = ShapeOf(args[0].as.tensor);
+  if (shape.size() < 2) Fail(KR_ERROR_VALUE, "needs at least two dimensions, not shape ", shape);
+  for (int i = 1; i < 5; ++i) CheckParameter(call, args, i, SizeVector{shape[1]});
+  MarkPromoted(call, 0b11001, BatchNormType(args));
+  results[0] = NewResult(call, call.promoted_dtype, shape);
+}
+
+Tensor BatchNorm(const KrValue* args) {
+  const KrDType dtype = BatchNormType(args);
+  const Tensor x = CastTo(args[0].as.tensor, Widened(dtype));
+  const auto vector = [&](int i) {
+    return PerChannel(args[i], Widened(dtype), RankOf(x.get()) - 2);
+  };
+  const Tensor deviation = kSqrt(kAdd(vector(2), args[5]));
+  const Tensor scale =
+      args[3].tag != KR_NONE ? kDivide(vector(3), deviation) : kDivide(1.0, deviation);
+  Tensor y = kMultiply(kSubtract(x, vector(1)), scale);
+  if (args[4].tag != KR_NONE) y = kAdd(y, vector(4));
   return CastTo(y.get(), dtype);
 }
 
@@ -160,8 +182,20 @@ void DefineLayers(const Registrar& registrar) {
       {.schema =
            "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor",
        .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis.",
-       .rule = kKernel<LayerNormRule>,
+       .rule = kKernel<LastAxisNormRule<3>>,
        .decomposition = kReturns<LayerNorm>});
+  Define(registrar,
+         {.schema = "rms_norm(Tensor x, Tensor? weight=None, float? eps=None) -> Tensor",
+          .doc = "x / sqrt(mean(x * x) + eps) * weight, over the last axis. eps is by default the "
+                 "epsilon of float32, or of float64 for that dtype.",
+          .rule = kKernel<LastAxisNormRule<2>>,
+          .decomposition = kReturns<RmsNorm>});
+  Define(registrar,
+         {.schema = "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, "
+                    "Tensor? bias=None, float eps=1e-5) -> Tensor",
+          .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, with vectors along axis 1.",
+          .rule = kKernel<BatchNormRule>,
+          .decomposition = kReturns<BatchNorm>});
   Define(
       registrar,
       {.schema = "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "

@@ -32,12 +32,15 @@ KEYRAIL_PLUGIN("ops", registrar) {
   DefineIndexing(registrar);
   DefineJoining(registrar);
   DefineLayers(registrar);
+  DefineLookups(registrar);
   DefinePiecewise(registrar);
   DefinePointwise(registrar);
   DefineProducts(registrar);
+  DefineRandom(registrar);
   DefineReductions(registrar);
   DefineReshaping(registrar);
   DefineScans(registrar);
   DefineSorting(registrar);
   DefineViews(registrar);
+  DefineWindows(registrar);
 }

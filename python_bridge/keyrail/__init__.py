@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from keyrail import _startup, fft, linalg, nn
+from keyrail import _startup, fft, linalg, nn, random
 from keyrail._core import (
     AxisError,
     DataDependentError,
@@ -357,6 +357,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "random",
     "real",
     "reciprocal",
     "remainder",

@@ -6,6 +6,7 @@ from os import PathLike
 from types import EllipsisType, ModuleType
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias, final
 
+from keyrail.random import Generator
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape, SupportsDLPack
 
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType | ArrayLike | None
@@ -212,6 +213,10 @@ class Tensor:
         """Overwrites it with `source`, which is broadcast and converted."""
     def fill_(self, value: ArrayLike) -> Tensor:
         """Sets every element."""
+    def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Generator) -> Tensor:
+        """Overwrites it with `generator.normal(mean, std, self.shape)`."""
+    def uniform_(self, low: float = 0.0, high: float = 1.0, *, generator: Generator) -> Tensor:
+        """Overwrites it with `generator.uniform(low, high, self.shape)`."""
     def transpose(self, *axes: Axes | None) -> Tensor:
         """A view with the axes in that order, or reversed."""
     def transpose_(self, *axes: Axes | None) -> Tensor: ...

@@ -10,6 +10,7 @@ from keyrail._core import Tensor
 from keyrail._inspection import __array_namespace__, to_device
 from keyrail._ops import ops
 from keyrail._statistics import cumprod, cumsum, std, var
+from keyrail.random import normal_, uniform_
 
 _METHODS = (
     *("all", "any", "argmax", "argmin", "max", "mean", "min", "sum"),
@@ -121,6 +122,7 @@ def add_methods() -> None:
     methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
     methods += [__array_namespace__, to_device]
     methods += [cumprod, cumsum, sort, std, var]
+    methods += [normal_, uniform_]
     methods += [__copy__, __deepcopy__, __reduce_ex__]
     attributes = {method.__name__: method for method in methods} | {
         "real": _part(_elementwise.real),

@@ -4,17 +4,35 @@
 from __future__ import annotations
 
 from keyrail._core import Tensor
+from keyrail._layers import (
+    avg_pool2d,
+    batch_norm,
+    conv2d,
+    cross_entropy,
+    dropout,
+    embedding_bag,
+    max_pool2d,
+    rms_norm,
+)
 from keyrail._ops import operator
 from keyrail.typing import ArrayLike
 
 __all__ = [
+    "avg_pool2d",
+    "batch_norm",
+    "conv2d",
+    "cross_entropy",
+    "dropout",
     "embedding",
+    "embedding_bag",
     "erf",
     "gelu",
     "layer_norm",
     "linear",
     "log_softmax",
+    "max_pool2d",
     "relu",
+    "rms_norm",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",

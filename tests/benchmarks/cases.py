@@ -90,6 +90,28 @@ def statistics(side):
     ]
 
 
+def layers(side, images):
+    square, row, channels = f"normal({side}, {side})", f"normal({side})", images[1]
+    return [
+        op("softmax", "nn.softmax(a, -1)", a=square),
+        op(
+            "layer norm",
+            "nn.layer_norm(a, weight, bias)",
+            torch="nn.layer_norm(a, weight.shape, weight, bias)",
+            a=square,
+            weight=row,
+            bias=row,
+        ),
+        op(
+            "conv2d 3x3",
+            "nn.conv2d(a, weight, bias, padding=1)",
+            a=f"normal{images}",
+            weight=f"normal({channels}, {channels}, 3, 3) / 16",
+            bias=f"normal({channels})",
+        ),
+    ]
+
+
 SUITES = {
     "small": [
         op("add", "a + b", a=EIGHT, b=EIGHT),
@@ -104,15 +126,7 @@ SUITES = {
         op("add", "a + b", a=LARGE, b=LARGE),
         op("exp", "xp.exp(a)", a=LARGE),
         *statistics(2048),
-        op("softmax", "nn.softmax(a, -1)", a=LARGE),
-        op(
-            "layer norm",
-            "nn.layer_norm(a, weight, bias)",
-            torch="nn.layer_norm(a, weight.shape, weight, bias)",
-            a=LARGE,
-            weight="normal(2048)",
-            bias="normal(2048)",
-        ),
+        *layers(2048, images=(16, 64, 64, 64)),
         op("gelu", "nn.gelu(a, approximate='tanh')", a=LARGE),
         op("1024x1024 matmul", "a @ b", a="normal(1024, 1024)", b="normal(1024, 1024)"),
         op("batched matmul", "a @ b", a="normal(64, 256, 256)", b="normal(64, 256, 256)"),
@@ -120,6 +134,7 @@ SUITES = {
     ],
     "medium": [
         *statistics(256),
+        *layers(256, images=(2, 32, 32, 32)),
     ],
     "gpt2": [
         generate("decode, a token", prompt_length=1, count=32),

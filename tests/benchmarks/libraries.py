@@ -27,6 +27,14 @@ class NumPyLayers:
         return y
 
     @staticmethod
+    def conv2d(x, weight, bias, padding):
+        padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, weight.shape[2:], (2, 3))
+        y = np.tensordot(windows, weight, [(1, 4, 5), (1, 2, 3)])
+        y += bias
+        return y.transpose(0, 3, 1, 2)
+
+    @staticmethod
     def gelu(x, approximate):
         assert approximate == "tanh"
         y = (x * x * 0.044715 + 1) * x * (2 / np.pi) ** 0.5

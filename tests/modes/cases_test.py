@@ -187,6 +187,43 @@ def test_a_slice_that_was_clipped_in_the_trace(way):
 
 
 @every_way
+def test_a_generator_seeded_inside_gives_eagers_values_at_every_replay(way):
+    def f(x):
+        rng = kr.random.default_rng(4)
+        x.T.normal_(generator=rng)
+        return kr.nn.dropout(x, 0.5, generator=rng) + rng.integers(9, size=3)
+
+    def make():
+        return seq(6).reshape((2, 3))
+
+    expected = f(make()).tolist()
+    prepared = way.prepare(f, make())
+    for x in (make(), make()):
+        assert prepared(x).tolist() == expected
+        assert x.T.tolist() == kr.random.default_rng(4).standard_normal((3, 2)).tolist()
+
+
+@every_way
+def test_a_captured_generator_moves_on_in_each_call(way):
+    rng, twin = kr.random.default_rng(4), kr.random.default_rng(4)
+    prepared = way.prepare(lambda: rng.random(3))
+    if way.trace == "real":
+        twin.random(3)
+    for _ in range(2):
+        assert prepared().tolist() == twin.random(3).tolist()
+
+
+@every_way
+def test_batch_norm_writes_its_running_statistics(way):
+    def f(x, mean, variance):
+        return kr.nn.batch_norm(x, mean, variance, training=True, momentum=0.5, eps=0)
+
+    y, (_, mean, variance) = way.run(f, lambda: (seq(4).reshape((2, 2)), seq(2), seq(2)))
+    assert y.tolist() == [[-1, -1], [1, 1]]
+    assert (mean.tolist(), variance.tolist()) == ([1.5, 2.5], [1.5, 2])
+
+
+@every_way
 def test_out_refuses_a_narrower_kind(way):
     integers = kr.arange(3)
     with pytest.raises(TypeError, match="int64"):

@@ -13,6 +13,7 @@ OPERATORS = [
 # Their kernels can refuse values that no rule can see.
 KERNELS_THAT_REFUSE = {"gather", "take", "embedding", "pow"}
 KERNELS_THAT_REFUSE |= {"cholesky", "inv", "solve", "searchsorted"}
+KERNELS_THAT_REFUSE |= {"cross_entropy", "embedding_bag"}
 # The shapes of their results depend on data, or can.
 DYNAMIC = {op for op in OPERATORS if "dynamic_shape" in op.tags}
 GOOD_CALLS = 12

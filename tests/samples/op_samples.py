@@ -8,7 +8,28 @@ import numpy as np
 import keyrail as kr
 
 DTYPES = ["float32"] * 3 + ["float64", "int64", "int64", "int8", "uint8", "bool", "complex64"]
-PARAMETER = re.compile(r"(\w+)(\([^)]*\))?(\[\])?(\?)? \w+(=.*)?")
+PARAMETER = re.compile(r"(\w+)(\([^)]*\))?(\[\])?(\?)? (\w+)(=.*)?")
+
+
+# Arguments that suit each other, for operators that chance alone would hardly ever call well.
+# Each is used most of the time. A tuple is a tensor's dtype and shape.
+_STATE = ("int64", 2)
+_POOL = {"input": ("float32", 2, 4, 5), "kernel_size": [2], "stride": [1, 2], "padding": [1, 0]}
+SUITABLE = {
+    "avg_pool2d": _POOL,
+    "batch_norm": {"x": ("float32", 2, 3)}
+    | dict.fromkeys(["mean", "variance", "weight", "bias"], ("float32", 3)),
+    "conv2d": {"input": ("float32", 2, 2, 4, 5), "weight": ("float32", 4, 1, 2, 3), "groups": 2}
+    | {"bias": ("float32", 4), "stride": [1, 2], "padding": [1], "dilation": [2, 1]},
+    "cross_entropy": {"input": ("float32", 2, 3), "target": ("int64", 2), "weight": None},
+    "dropout": {"out": ("float32", 2, 3), "x": ("float32", 2, 3), "state": _STATE},
+    "embedding_bag": {"input": ("int64", 2, 3), "weight": ("float32", 3, 2), "offsets": None},
+    "max_pool2d": _POOL | {"dilation": [1]},
+    "max_pool2d_indices": _POOL | {"dilation": [1]},
+    "random_integers": {"out": ("int64", 3), "state": _STATE, "shape": [3], "low": 0, "high": 9},
+    "random_normal": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
+    "random_uniform": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
+}
 
 
 class Sample:
@@ -19,6 +40,7 @@ class Sample:
         self._data = np.random.default_rng([seed, data_seed])
         self._shape = self._new_shape()
         self._dtype = self._random.choice(DTYPES)
+        self._suitable = SUITABLE.get(op.name.partition(".")[0], {})
         self.tensors = []
         self.args = [self._parameter(text) for text in _parameters(op.schema)]
 
@@ -32,7 +54,10 @@ class Sample:
         return self._random.random() < probability
 
     def _parameter(self, text):
-        kind, _, is_list, optional, default = PARAMETER.fullmatch(text).groups()
+        kind, _, is_list, optional, name, default = PARAMETER.fullmatch(text).groups()
+        if name in self._suitable and self._chance(0.85):
+            value = self._suitable[name]
+            return self._tensor_of(value[0], value[1:]) if isinstance(value, tuple) else value
         if optional and self._chance(0.5):
             return None
         make = getattr(self, f"_make_{kind.lower()}")
@@ -52,6 +77,9 @@ class Sample:
             0
         ]
         dtype = self._dtype if self._chance(0.7) else self._random.choice(DTYPES)
+        return self._tensor_of(dtype, shape)
+
+    def _tensor_of(self, dtype, shape):
         steps = self._random.choices([1, 2, -1], [4, 1, 1], k=len(shape))
         order = list(range(len(shape)))
         if self._chance(0.3):

@@ -9,10 +9,12 @@ from . import (  # noqa: F401
     factories,
     indexing,
     layers,
+    networks,
     pointwise,
     reductions,
     sorting,
     statistics,
+    streams,
     transforms,
     views,
 )

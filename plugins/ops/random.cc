@@ -1,0 +1,127 @@
+// Random numbers. Each operator is a pure function of a generator's state: see docs/random.md.
+
+#include <cmath>
+
+#include "keyrail/sdk/element.h"
+#include "keyrail/sdk/format.h"
+#include "plugins/ops/definition.h"
+#include "plugins/ops/layers.h"
+
+namespace keyrail::ops {
+namespace {
+
+constinit const Op kRandomUniform("random_uniform");
+
+void CheckState(const KrValue& state) {
+  const KrTensor* tensor = state.as.tensor;
+  if (DTypeOf(tensor) != KR_DTYPE_INT64 || !Require(Equal(ShapeOf(tensor), SizeVector{2}))) {
+    Fail(KR_ERROR_VALUE, "a generator's state must be int64[2], not ", FormatValue(state));
+  }
+}
+
+// The arguments are a state, a shape, two parameters and a dtype.
+KrValue NewDraw(const KrCall& call, const KrValue* args, KrDType dtype, Kinds kinds) {
+  CheckState(args[0]);
+  CheckKind(dtype, kinds);
+  return NewResult(call, dtype, SizeVector::Of(args[1]));
+}
+
+void UniformRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrDType dtype = DTypeOr(args[4], KR_DTYPE_FLOAT64);
+  results[0] = NewDraw(call, args, dtype, kFloats);
+  const double low = args[2].as.f;
+  const double high = args[3].as.f;
+  const auto fits = [&](double number, KrDType in) {
+    double element = 0;
+    StoreElement(kr_float(number), in, &element);
+    return std::isfinite(LoadElement(in, &element)->as.f);
+  };
+  if (!fits(low, dtype) || !fits(high, dtype) || !fits(high - low, Widened(dtype))) {
+    Fail(KR_ERROR_OVERFLOW, "the range from ", FormatFloat(low), " to ", FormatFloat(high),
+         " is not finite in ", DTypeName(dtype));
+  }
+  if (low > high) {
+    Fail(KR_ERROR_VALUE, "low is ", FormatFloat(low), ", which is above high, ", FormatFloat(high));
+  }
+}
+
+void NormalRule(KrCall& call, const KrValue* args, KrValue* results) {
+  if (args[3].as.f < 0) {
+    Fail(KR_ERROR_VALUE, "the scale cannot be negative, and is ", FormatValue(args[3]));
+  }
+  results[0] = NewDraw(call, args, DTypeOr(args[4], KR_DTYPE_FLOAT64), kFloats);
+}
+
+__int128_t Bound(KrValue value) {
+  if (IsSymbolic(value)) Check(value.as.sym->table->specialize(value.as.sym, &value));
+  if (value.tag == KR_FLOAT || value.tag == KR_COMPLEX) {
+    Fail(KR_ERROR_TYPE, "the bounds must be integers, not ", FormatValue(value));
+  }
+  return value.tag == KR_UINT ? __int128_t{value.as.u} : value.as.i;
+}
+
+void IntegersRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrDType dtype = DTypeOr(args[4], KR_DTYPE_INT64);
+  results[0] = NewDraw(call, args, dtype, kBools | kIntegers);
+  const bool endpoint = args[5].as.i != 0;
+  const __int128_t low = Bound(args[2]);
+  const __int128_t last = Bound(args[3]) - (endpoint ? 0 : 1);
+  const int bits = dtype == KR_DTYPE_BOOL ? 1 : 8 * ItemSize(dtype);
+  const __int128_t least = KindOf(dtype) == Kind::kSigned ? -(__int128_t{1} << (bits - 1)) : 0;
+  if (low > last || low < least || last >= least + (__int128_t{1} << bits)) {
+    Fail(KR_ERROR_VALUE, "the range [", FormatValue(args[2]), ", ", FormatValue(args[3]),
+         endpoint ? "]" : ")", low > last ? " is empty" : Concat(" exceeds ", DTypeName(dtype)));
+  }
+}
+
+void DropoutRule(KrCall& call, const KrValue* args, KrValue* results) {
+  CheckState(args[1]);
+  const double p = args[2].as.f;
+  if (std::isnan(p) || p < 0 || p > 1) {
+    Fail(KR_ERROR_VALUE, "p must be from 0 to 1, not ", FormatFloat(p));
+  }
+  MarkPromoted(call, 0b1, LayerType(args, 1));
+  results[0] = NewResult(call, call.promoted_dtype, ShapeOf(args[0].as.tensor));
+}
+
+Tensor Dropout(const KrValue* args) {
+  const KrDType dtype = LayerType(args, 1);
+  const double p = args[2].as.f;
+  const SizeList shape(ShapeOf(args[0].as.tensor));
+  const Tensor chances =
+      kRandomUniform(args[1], static_cast<KrValue>(shape), 0.0, 1.0, kr_dtype(KR_DTYPE_FLOAT32));
+  const Tensor scaled =
+      kMultiply(CastTo(args[0].as.tensor, Widened(dtype)), p < 1 ? 1 / (1 - p) : 0.0);
+  return CastTo(kWhere(kLess(chances, p), 0.0, scaled).get(), dtype);
+}
+
+}  // namespace
+
+void DefineRandom(const Registrar& registrar) {
+  const auto draw = [&](const char* schema, const char* doc, KrKernel rule) {
+    Define(registrar, {schema, doc, KR_OP_RANDOM, KR_DERIVE_OUT, rule});
+  };
+  draw(
+      "random_uniform(Tensor state, SymInt[] shape, float low=0.0, float high=1.0, *, "
+      "DType? dtype=None) -> Tensor",
+      "The numbers from low to high that a generator with this state draws next.",
+      kKernel<UniformRule>);
+  draw(
+      "random_normal(Tensor state, SymInt[] shape, float loc=0.0, float scale=1.0, *, "
+      "DType? dtype=None) -> Tensor",
+      "The normally distributed numbers that a generator with this state draws next.",
+      kKernel<NormalRule>);
+  draw(
+      "random_integers(Tensor state, SymInt[] shape, Scalar low, Scalar high, *, "
+      "DType? dtype=None, bool endpoint=False) -> Tensor",
+      "The integers from low up to high that a generator with this state draws next.",
+      kKernel<IntegersRule>);
+  Define(registrar, {.schema = "dropout(Tensor x, Tensor state, float p=0.5) -> Tensor",
+                     .doc = "Zero where a float32 random_uniform is below p, else x / (1 - p).",
+                     .tags = KR_OP_RANDOM,
+                     .derive = KR_DERIVE_OUT,
+                     .rule = kKernel<DropoutRule>,
+                     .decomposition = kReturns<Dropout>});
+}
+
+}  // namespace keyrail::ops

@@ -1,0 +1,44 @@
+"""What kr.nn's functions check before they reach their operators."""
+
+import pytest
+
+import keyrail as kr
+
+IMAGES, FILTERS = kr.ones((1, 2, 5, 5)), kr.ones((3, 2, 2, 3))
+
+
+def test_same_padding_puts_the_odd_row_last():
+    y = kr.nn.conv2d(IMAGES, FILTERS, padding="same")
+    assert y[0, 0].tolist() == [[8, 12, 12, 12, 8]] * 4 + [[4, 6, 6, 6, 4]]
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    [
+        ("conv2d.*'full'", lambda: kr.nn.conv2d(IMAGES, FILTERS, padding="full")),
+        ("conv2d.*stride", lambda: kr.nn.conv2d(IMAGES, FILTERS, stride=2, padding="same")),
+        (r"rms_norm.*\(2, 5\)", lambda: kr.nn.rms_norm(IMAGES, (2, 5))),
+        (r"rms_norm.*\(25,\)", lambda: kr.nn.rms_norm(IMAGES, (5, 5), kr.ones(25))),
+        ("batch_norm.*running_mean", lambda: kr.nn.batch_norm(IMAGES, None, None)),
+        (r"batch_norm.*\(1, 2\)", lambda: kr.nn.batch_norm([[1, 2]], None, None, training=True)),
+    ],
+)
+def test_bad_arguments(message, call):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("variance", "weight"),
+    [
+        (kr.ones(3), None),
+        (kr.ones(2, dtype=kr.int64), None),
+        (kr.broadcast_to(kr.ones(1), (2,)), None),
+        (kr.ones(2), kr.ones(3)),
+    ],
+)
+def test_a_refused_batch_norm_writes_nothing(variance, weight):
+    mean = kr.zeros(2)
+    with pytest.raises((ValueError, TypeError), match="batch_norm"):
+        kr.nn.batch_norm(IMAGES, mean, variance, weight, training=True)
+    assert mean.tolist() == [0, 0]
