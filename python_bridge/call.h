@@ -11,6 +11,7 @@ inline constinit const Op kCopy("copy");
 inline constinit const Op kItem("item");
 inline constinit const Op kReadData("read_data");
 inline constinit const Op kShareData("share_data");
+inline constinit const Op kSlice("slice");
 inline constinit const Op kTranspose("transpose");
 
 // None, the one result, or a tuple. It releases them.

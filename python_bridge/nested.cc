@@ -51,7 +51,10 @@ class Flattener {
   // False if it meets a tensor or an array.
   bool Visit(PyObject* object, int depth) {
     const Source source = Classify(state_, object);
-    if (source == Source::kTensor || source == Source::kArray) return false;
+    if (source == Source::kTensor || source == Source::kArray) {
+      if (!shape_known_) FinishShape();
+      return false;
+    }
     if (source == Source::kOther) Fail(KR_ERROR_TYPE, Quote(object), " is not a number");
     if (source == Source::kSequence) return VisitSequence(object, depth);
     if (!shape_known_) FinishShape();

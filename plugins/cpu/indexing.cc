@@ -1,39 +1,29 @@
 // Kernels of gather and arange.
-#include <bit>
 #include <cstring>
 
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/map.h"
+#include "plugins/cpu/picks.h"
 
 namespace keyrail::cpu {
 namespace {
 
-// The positions that indices pick along one axis.
-struct Picks {
-  const int64_t* indices;
-  int64_t size;
-  int64_t stride;
-
-  int64_t Offset(int64_t i) const { return (indices[i] + (indices[i] < 0 ? size : 0)) * stride; }
-};
-
-// Unsigned indices that look negative as int64_t are huge.
-void CheckIndices(const Picks& picks, int64_t count, bool is_signed, int axis) {
-  const auto outside = [low = is_signed ? -picks.size : 0, high = picks.size](int64_t index) {
-    return index < low || index >= high;
-  };
-  ParallelFor(count, 2, [&](int64_t begin, int64_t end) {
-    if (std::none_of(picks.indices + begin, picks.indices + end, outside)) return;
-    // Whichever thread gets here, the message names the first.
-    const int64_t index = *std::find_if(picks.indices, picks.indices + end, outside);
-    Fail(KR_ERROR_INDEX, "index ", is_signed ? Concat(index) : Concat(static_cast<uint64_t>(index)),
-         " is out of range for axis ", axis, " of size ", picks.size);
-  });
-}
-
-template <int kSize>
-void GatherElements(std::byte* to, const std::byte* from, Picks picks, int64_t begin, int64_t end) {
-  for (int64_t i = begin; i < end; ++i) std::memcpy(to + i * kSize, from + picks.Offset(i), kSize);
+// Checks each index as it goes, which saves a pass over them. False if one is out of range.
+template <int kSize, bool kDense>
+bool GatherElements(std::byte* to, const std::byte* from, Picks picks, bool is_signed,
+                    int64_t begin, int64_t end) {
+  const uint64_t size = picks.size;
+  const int64_t stride = kDense ? kSize : picks.stride;
+#pragma GCC unroll 4
+  for (int64_t i = begin; i < end; ++i) {
+    uint64_t index = picks.indices[i];
+    if (index >= size) [[unlikely]] {
+      index += size;
+      if (!is_signed || index >= size) return false;
+    }
+    std::memcpy(to + i * kSize, from + static_cast<int64_t>(index) * stride, kSize);
+  }
+  return true;
 }
 
 void Gather(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -43,7 +33,7 @@ void Gather(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const Tensor indices = RowMajor(args[1].as.tensor, KR_DTYPE_INT64);
   const int64_t count = indices->numel;
   const Picks picks = {DataOf<int64_t>(indices.get()), in->dl.shape[axis], ByteStride(in, axis)};
-  CheckIndices(picks, count, DTypeOf(args[1].as.tensor) != KR_DTYPE_UINT64, axis);
+  const bool is_signed = DTypeOf(args[1].as.tensor) != KR_DTYPE_UINT64;
 
   // Each index picks a slice, which is a stack of matrices.
   Nest<1> before;
@@ -58,14 +48,19 @@ void Gather(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const Matrix source = {DataOf<std::byte>(in), DTypeOf(in),    rows.size, cols.size,
                          rows.strides[0],       cols.strides[0]};
   const int64_t slice_bytes = slice * in->itemsize;
-  constexpr decltype(&GatherElements<1>) kBySize[] = {GatherElements<1>, GatherElements<2>,
-                                                      GatherElements<4>, GatherElements<8>,
-                                                      GatherElements<16>};
+  if (slice != 1) CheckIndices(picks, count, is_signed, axis);
+  decltype(&GatherElements<1, true>) gather_elements = nullptr;
+  VisitItemSize(in->itemsize, [&]<int kSize>() {
+    gather_elements =
+        picks.stride == kSize ? GatherElements<kSize, true> : GatherElements<kSize, false>;
+  });
 
   // Copies the slices `begin` to `end` of one position of the axes before.
   const auto gather = [&](std::byte* to, const Matrix& from, int64_t begin, int64_t end) {
-    if (slice == 1)
-      return kBySize[std::countr_zero(in->itemsize)](to, from.data, picks, begin, end);
+    if (slice == 1) {
+      if (gather_elements(to, from.data, picks, is_signed, begin, end)) return;
+      return CheckIndices(picks, count, is_signed, axis);
+    }
     for (int64_t i = begin; i < end; ++i) {
       if (stack.rank() == 0 && from.IsDense()) {
         std::memcpy(to + i * slice_bytes, from.data + picks.Offset(i), slice_bytes);

@@ -20,6 +20,7 @@ void RegisterLookups(const Registrar& registrar);
 void RegisterRandom(const Registrar& registrar);
 void RegisterWindows(const Registrar& registrar);
 void RegisterAttention(const Registrar& registrar);
+void RegisterSelection(const Registrar& registrar);
 void RegisterIndexing(const Registrar& registrar);
 
 // The dtype in which the fused layers compute. They leave any other to their decompositions.

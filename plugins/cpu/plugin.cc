@@ -112,6 +112,7 @@ void Register(const Registrar& registrar) {
   RegisterRandom(registrar);
   RegisterWindows(registrar);
   RegisterAttention(registrar);
+  RegisterSelection(registrar);
   RegisterIndexing(registrar);
 }
 

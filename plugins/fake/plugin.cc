@@ -78,7 +78,15 @@ void Pretend(const KrCall& call, const KrValue* args, KrValue* results) {
   if (HasTag(call.op, KR_OP_VIEW | KR_OP_IN_PLACE_VIEW)) {
     // The host makes views without data or device.
     const ExcludeScope no_modes(~uint64_t{0});
-    return Continue(call, args, results);
+    const KrTensor* first = TensorOf(args[0]);
+    if (first == nullptr || !HasTag(call.op, KR_OP_IN_PLACE_VIEW)) {
+      return Continue(call, args, results);
+    }
+    const Storage storage = Storage::Share(first->storage);
+    const KrSize nbytes = storage->nbytes;
+    Continue(call, args, results);
+    if (storage->nbytes != nbytes) ForgetKnownValues(storage.get());  // They do not grow with it.
+    return;
   }
   if (HasTag(call.op, KR_OP_SHARES_DATA)) {
     Fail(KR_ERROR_DATA_DEPENDENT, "the fake tensor ", FormatValue(args[0]),

@@ -95,6 +95,9 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
       const double parts[] = {0.5, -1.5};
       Compare(name, Op("multiply")(x, kr_complex(parts)));
     }
+    const Tensor picks = Op("arange")(-2, 2);
+    Compare("index", Wave({rows, 2, 5, 2}, dtype),
+            Borrow({Borrow(Op("unsqueeze")(picks, 1)), Borrow(picks)}), 1);
     Compare("gelu", x, "tanh");
     Compare("softmax", x, 1);
     for (const char* name : {"var", "std", "count_nonzero"}) Compare(name, x, Borrow({kr_int(1)}));

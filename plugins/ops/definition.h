@@ -45,10 +45,13 @@ void DefinePiecewise(const Registrar& registrar);
 void DefinePointwise(const Registrar& registrar);
 void DefineProducts(const Registrar& registrar);
 void DefineRandom(const Registrar& registrar);
+void DefineRearranging(const Registrar& registrar);
 void DefineReductions(const Registrar& registrar);
 void DefineReshaping(const Registrar& registrar);
 void DefineScans(const Registrar& registrar);
 void DefineSorting(const Registrar& registrar);
+void DefineResizing(const Registrar& registrar);
+void DefineSelection(const Registrar& registrar);
 void DefineViews(const Registrar& registrar);
 void DefineWindows(const Registrar& registrar);
 

@@ -12,6 +12,8 @@
 namespace keyrail::ops {
 namespace {
 
+constinit const Op kDiagonalOf("diagonal");
+
 void EmptyRule(KrCall& call, const KrValue* args, KrValue* results) {
   results[0] = NewResult(call, DTypeOr(args[1], KR_DTYPE_FLOAT64), SizeVector::Of(args[0]));
 }
@@ -115,11 +117,68 @@ void ArangeRule(KrCall& call, const KrValue* args, KrValue* results) {
   results[0] = NewResult(call, dtype, SizeVector{length});
 }
 
+void EyeRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const SizeVector shape = {Size::Of(args[0]), Size::Of(args[args[1].tag == KR_NONE ? 0 : 1])};
+  results[0] = NewResult(call, DTypeOr(args[3], KR_DTYPE_FLOAT64), shape);
+}
+
+void Eye(KrCall&, const KrValue* args, KrValue* results) {
+  Assign(results[0].as.tensor, kr_int(0));
+  Assign(kDiagonalOf(results[0], args[2]).get(), kr_int(1));
+}
+
+bool HasComplexEnds(const KrValue* args) {
+  return args[0].tag == KR_COMPLEX || args[1].tag == KR_COMPLEX;
+}
+
+void LinspaceRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrDType dtype =
+      DTypeOr(args[4], HasComplexEnds(args) ? KR_DTYPE_COMPLEX128 : KR_DTYPE_FLOAT64);
+  CheckNumberFits(args[0], dtype);
+  if (args[3].as.i != 0 || args[1].tag == KR_COMPLEX) CheckNumberFits(args[1], dtype);
+  results[0] = NewResult(call, dtype, SizeVector{Size::Of(args[2])});
+}
+
+// Point `i` of those that divide an interval into `steps`. Both ends are exact.
+double PointBetween(double start, double stop, int64_t i, int64_t steps) {
+  if (i == 0 || i == steps) return i == 0 ? start : stop;
+  const auto place = static_cast<double>(i);
+  const auto count = static_cast<double>(steps);
+  const double step = (stop - start) / count;
+  if (std::isinf(step)) return start * (1 - place / count) + stop * (place / count);
+  return (step != 0 ? place * step : place / count * (stop - start)) + start;
+}
+
+// The host computes it, a piece at a time, so a device needs no float64 to get the same values.
+void Linspace(KrCall&, const KrValue* args, KrValue* results) {
+  constexpr int64_t kPiece = 16 * 1024;
+  const KrTensor* out = results[0].as.tensor;
+  const auto start = NumberAs<std::complex<double>>(args[0]);
+  const auto stop = NumberAs<std::complex<double>>(args[1]);
+  const int64_t steps = out->numel - args[3].as.i;
+  const bool complex = HasComplexEnds(args);
+  const bool whole = IsInteger(DTypeOf(out));
+  for (int64_t first = 0; first < out->numel; first += kPiece) {
+    const int64_t end = std::min(first + kPiece, out->numel);
+    const Tensor piece = NewTensor(
+        api->device_host(),
+        MakeLayout(complex ? KR_DTYPE_COMPLEX128 : KR_DTYPE_FLOAT64, SizeVector{end - first}));
+    auto* next = DataOf<double>(piece.get());
+    for (int64_t i = first; i < end; ++i) {
+      const double real = PointBetween(start.real(), stop.real(), i, steps);
+      *next++ = whole ? std::floor(real) : real;
+      if (complex) *next++ = PointBetween(start.imag(), stop.imag(), i, steps);
+    }
+    const KrValue bounds[] = {kr_int(first), kr_int(end), kr_none()};
+    Assign(IndexAlong(results[0], 0, kr_slice(bounds))->as.tensor, Borrow(piece));
+  }
+}
+
 }  // namespace
 
 void DefineFactories(const Registrar& registrar) {
   const auto schema = [](const char* head) {
-    return Concat(head, ", *, DType? dtype=None, Device? device=None) -> Tensor");
+    return Concat(head, ", DType? dtype=None, *, Device? device=None) -> Tensor");
   };
   const auto factory = [&](const char* head, const char* doc, KrKernel rule, KrKernel generic) {
     Define(registrar, {schema(head).c_str(), doc, KR_OP_FACTORY | KR_OP_DEVICE_ARGUMENT, 0, rule,
@@ -134,6 +193,11 @@ void DefineFactories(const Registrar& registrar) {
   factory("arange(Scalar start, Scalar? stop=None, Scalar step=1",
           "start, start + step, ... up to but not including stop. One number alone is the stop.",
           kKernel<ArangeRule>, nullptr);
+  factory("eye(SymInt n_rows, SymInt? n_cols=None, int k=0",
+          "A matrix with ones on its k-th diagonal, and zeros elsewhere.", kKernel<EyeRule>,
+          kKernel<Eye>);
+  factory("linspace(Scalar start, Scalar stop, SymInt num=50, bool endpoint=True",
+          "num evenly spaced values from start to stop.", kKernel<LinspaceRule>, kKernel<Linspace>);
 
   const auto like = [&](const char* head, const char* doc, KrKernel decomposition) {
     Define(registrar,

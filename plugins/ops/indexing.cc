@@ -203,17 +203,17 @@ void DefineIndexing(const Registrar& registrar) {
           .doc = "The slices of x at indices along an axis. Negative ones count from the end.",
           .rule = kKernel<GatherRule>});
   Define(registrar,
-         {.schema = "take(Tensor x, Tensor indices, *, int? axis=None) -> Tensor",
+         {.schema = "take(Tensor x, Tensor indices, int? axis=None) -> Tensor",
           .doc = "The slices of x at indices along an axis, or its elements if there is none.",
           .decomposition = kReturns<Take>});
   Define(registrar, {.schema = "embedding(Tensor input, Tensor weight) -> Tensor",
                      .doc = "The rows of weight that input names.",
                      .decomposition = kReturns<Embedding>});
-  Define(registrar, {.schema = "tril(Tensor x, *, int k=0) -> Tensor",
+  Define(registrar, {.schema = "tril(Tensor x, int k=0) -> Tensor",
                      .doc = "x with zeros above its k-th diagonal.",
                      .rule = kKernel<TriangleRule>,
                      .decomposition = kReturns<Triangle<kLessEqual>>});
-  Define(registrar, {.schema = "triu(Tensor x, *, int k=0) -> Tensor",
+  Define(registrar, {.schema = "triu(Tensor x, int k=0) -> Tensor",
                      .doc = "x with zeros below its k-th diagonal.",
                      .rule = kKernel<TriangleRule>,
                      .decomposition = kReturns<Triangle<kGreaterEqual>>});

@@ -104,12 +104,12 @@ void Unstack(KrCall&, const KrValue* args, KrValue* results) {
 
 void DefineJoining(const Registrar& registrar) {
   Define(registrar,
-         {.schema = "concat(Tensor[] arrays, *, int? axis=0) -> Tensor",
+         {.schema = "concat(Tensor[] arrays, int? axis=0) -> Tensor",
           .doc = "Joins tensors along an axis, or their flattened elements if it is None.",
           .derive = KR_DERIVE_OUT,
           .rule = kKernel<ConcatRule>,
           .generic = kKernel<Concatenate>});
-  Define(registrar, {.schema = "stack(Tensor[] arrays, *, int axis=0) -> Tensor",
+  Define(registrar, {.schema = "stack(Tensor[] arrays, int axis=0) -> Tensor",
                      .doc = "Joins tensors of one shape along a new axis.",
                      .decomposition = kReturns<Stack>});
   Define(registrar,

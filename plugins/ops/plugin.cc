@@ -37,9 +37,12 @@ KEYRAIL_PLUGIN("ops", registrar) {
   DefinePointwise(registrar);
   DefineProducts(registrar);
   DefineRandom(registrar);
+  DefineRearranging(registrar);
   DefineReductions(registrar);
   DefineReshaping(registrar);
+  DefineResizing(registrar);
   DefineScans(registrar);
+  DefineSelection(registrar);
   DefineSorting(registrar);
   DefineViews(registrar);
   DefineWindows(registrar);

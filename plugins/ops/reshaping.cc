@@ -117,7 +117,17 @@ void UnsqueezeRule(KrCall&, const KrValue* args, KrValue* results) {
   results[0] = kr_tensor(region.ViewOf(x).Release());
 }
 
-Tensor ExpandDims(const KrValue* args) { return kUnsqueeze(args[0], args[1]); }
+Tensor ExpandDims(const KrValue* args) {
+  Tensor x = Tensor::Share(args[0].as.tensor);
+  if (args[1].count == 0) return kView(x, SizeList(ShapeOf(x.get())));
+  const int64_t rank = int64_t{args[1].count} + RankOf(x.get());
+  if (rank > KR_MAX_RANK) Fail(KR_ERROR_VALUE, "a tensor has at most 64 dimensions, not ", rank);
+  const AxisSet added = AxisSet::Of(args[1], static_cast<int>(rank));
+  for (int axis = 0; axis < rank; ++axis) {
+    if (added.contains(axis)) x = kUnsqueeze(x, axis);
+  }
+  return x;
+}
 
 }  // namespace
 
@@ -138,8 +148,8 @@ void DefineReshaping(const Registrar& registrar) {
                      .doc = "A view with a new axis of size 1.",
                      .derive = KR_DERIVE_IN_PLACE,
                      .rule = kKernel<UnsqueezeRule>});
-  Define(registrar, {.schema = "expand_dims(Tensor x, int axis=0) -> Tensor",
-                     .doc = "A view with a new axis of size 1.",
+  Define(registrar, {.schema = "expand_dims(Tensor x, int[] axis) -> Tensor",
+                     .doc = "A view with new axes of size 1, at those places of the result.",
                      .decomposition = kReturns<ExpandDims>});
 }
 

@@ -153,7 +153,7 @@ void DefineViews(const Registrar& registrar) {
        kReturns<SwapAxes>, KR_DERIVE_IN_PLACE);
   view("broadcast_to(Tensor(a) x, SymInt[] shape)", "A read-only view that repeats x to a shape.",
        kReturns<BroadcastTo>);
-  view("flip(Tensor(a) x, *, int[]? axis=None)", "A view reversed along the given axes, or all.",
+  view("flip(Tensor(a) x, int[]? axis=None)", "A view reversed along the given axes, or all.",
        kReturns<Flip>);
   view("diagonal(Tensor(a) x, int offset=0, int axis1=0, int axis2=1)",
        "A view of a diagonal, which becomes the last axis.", kReturns<Diagonal>);

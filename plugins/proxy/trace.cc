@@ -324,6 +324,11 @@ void Trace::Record(const KrCall& call, const KrValue* args, KrValue* results) {
          " while tracing, since the graph would miss what is read or written there; "
          "item() and tolist() can be traced");
   }
+  if (HasTag(call.op, KR_OP_IN_PLACE_VIEW) && call.op->schema->origin == nullptr) {
+    // It may swap or grow a storage, which no guard would follow.
+    Fail(KR_ERROR_NOT_IMPLEMENTED,
+         "cannot trace an in-place view that was not derived from a view operator");
+  }
   std::unique_lock lock(mutex_);
   // Before the call, which may change their layouts.
   const std::span<const KrValue> terms = MakeArguments(call.op, ArgsOf(call, args));

@@ -1,7 +1,7 @@
 """The extension module, with the methods that keyrail._tensor adds to its Tensor."""
 
 from builtins import bool as _bool
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from types import EllipsisType, ModuleType
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias, final
@@ -207,8 +207,22 @@ class Tensor:
         """A writable view of a diagonal."""
     def unfold(self, axis: int, size: int, step: int) -> Tensor:
         """A view of the windows along an axis, each in a new last axis."""
-    def take(self, indices: ArrayLike, *, axis: int | None = None) -> Tensor:
+    def take(self, indices: ArrayLike, axis: int | None = None) -> Tensor:
         """The elements at `indices` along the axis, or in row-major order."""
+    def repeat(self, repeats: ArrayLike, axis: int | None = None) -> Tensor:
+        """Each slice along the axis, or each element, so many times in a row."""
+    def nonzero(self) -> tuple[Tensor, ...]:
+        """For each axis, the indices of the nonzero elements, in row-major order."""
+    def index_put_(self, indices: Sequence[ArrayLike], values: ArrayLike, axis: int = 0) -> Tensor:
+        """Writes to what integer arrays pick from consecutive axes, starting at `axis`."""
+    def masked_fill_(self, mask: ArrayLike, value: ArrayLike) -> Tensor:
+        """Writes `value` where the mask holds. Both are broadcast."""
+    def resize_(self, *shape: Shape) -> Tensor:
+        """Makes it a row-major view of that shape. Its storage grows, with zeros, if need be."""
+    def resize_as_(self, other: Tensor) -> Tensor:
+        """`resize_` to the shape of `other`."""
+    def set_(self, source: Tensor) -> Tensor:
+        """Makes it a view of the same elements as `source`."""
     def copy_(self, source: ArrayLike) -> Tensor:
         """Overwrites it with `source`, which is broadcast and converted."""
     def fill_(self, value: ArrayLike) -> Tensor:

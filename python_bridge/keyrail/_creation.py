@@ -3,8 +3,12 @@
 
 from __future__ import annotations
 
+import sys
+from operator import index
+from typing import Literal
+
 from keyrail._core import Tensor, asarray
-from keyrail._ops import operator
+from keyrail._ops import operator, ops
 from keyrail.typing import ArrayLike, DeviceLike, DTypeLike, Shape
 
 
@@ -21,53 +25,57 @@ def array(
 
 @operator
 def empty(
-    shape: Shape, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    shape: Shape, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
 ) -> Tensor:
     """A tensor whose elements are not set, float64 by default."""
 
 
 @operator
 def zeros(
-    shape: Shape, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    shape: Shape, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
 ) -> Tensor:
     """A tensor of zeros, float64 by default."""
 
 
 @operator
 def ones(
-    shape: Shape, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    shape: Shape, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
 ) -> Tensor:
     """A tensor of ones, float64 by default."""
 
 
-@operator
 def full(
     shape: Shape,
-    fill_value: complex,
-    *,
+    fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
+    *,
     device: DeviceLike | None = None,
 ) -> Tensor:
-    """A tensor in which every element is `fill_value`."""
+    """A tensor filled with `fill_value`. An array or NumPy scalar broadcasts, and has a dtype."""
+    if type(fill_value) in (float, int, bool, complex):
+        result: Tensor = ops.full(shape, fill_value, dtype, device)
+    else:
+        result = ops.broadcast_to(asarray(fill_value, dtype, device=device), shape).copy()
+    return result
 
 
 @operator
 def empty_like(
-    x: ArrayLike, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    x: ArrayLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
 ) -> Tensor:
     """`empty` with the shape of `x`, and by default its dtype and device."""
 
 
 @operator
 def zeros_like(
-    x: ArrayLike, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    x: ArrayLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
 ) -> Tensor:
     """`zeros` with the shape of `x`, and by default its dtype and device."""
 
 
 @operator
 def ones_like(
-    x: ArrayLike, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    x: ArrayLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
 ) -> Tensor:
     """`ones` with the shape of `x`, and by default its dtype and device."""
 
@@ -76,8 +84,8 @@ def ones_like(
 def full_like(
     x: ArrayLike,
     fill_value: complex,
-    *,
     dtype: DTypeLike | None = None,
+    *,
     device: DeviceLike | None = None,
 ) -> Tensor:
     """`full` with the shape of `x`, and by default its dtype and device."""
@@ -88,8 +96,51 @@ def arange(
     start: float,
     stop: float | None = None,
     step: float = 1,
-    *,
     dtype: DTypeLike | None = None,
+    *,
     device: DeviceLike | None = None,
 ) -> Tensor:
     """Evenly spaced values from `start` up to, but not including, `stop`; or from 0 to `start`."""
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    k: int = 0,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike | None = None,
+) -> Tensor:
+    """A matrix, square by default, with ones on its `k`th diagonal and zeros elsewhere."""
+    k = min(max(index(k), -sys.maxsize), sys.maxsize)  # Any farther diagonal is as empty.
+    result: Tensor = ops.eye(n_rows, n_cols, k, dtype, device)
+    return result
+
+
+@operator
+def linspace(
+    start: complex,
+    stop: complex,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike | None = None,
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, which is the last if `endpoint` is set."""
+
+
+def meshgrid(*arrays: ArrayLike, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """Each vector, copied across the grid that they span. "xy" swaps the grid's first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: indexing must be 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    vectors = [asarray(array) for array in arrays]
+    shape = [vectors[axis].size for axis in axes]
+    lines = (
+        x.reshape([x.size if other == axis else 1 for other in range(len(axes))])
+        for x, axis in zip(vectors, axes, strict=True)
+    )
+    return tuple(ops.broadcast_to(line, shape).copy() for line in lines)

@@ -1,11 +1,12 @@
-"""Functions that view, convert, select from and join tensors."""
+"""Functions that view, convert, rearrange and join tensors."""
 # mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import index
 
-from keyrail._core import Tensor
+from keyrail._core import Tensor, asarray
 from keyrail._ops import operator, ops
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape
 
@@ -53,8 +54,8 @@ def squeeze(x: ArrayLike, axis: Axes | None = None) -> Tensor:
 
 
 @operator
-def expand_dims(x: ArrayLike, axis: int = 0) -> Tensor:
-    """A view with a new axis of size 1."""
+def expand_dims(x: ArrayLike, axis: Axes) -> Tensor:
+    """A view with new axes of size 1, at those places of the result."""
 
 
 @operator
@@ -63,7 +64,7 @@ def broadcast_to(x: ArrayLike, shape: Shape) -> Tensor:
 
 
 @operator
-def flip(x: ArrayLike, *, axis: Axes | None = None) -> Tensor:
+def flip(x: ArrayLike, axis: Axes | None = None) -> Tensor:
     """A view that runs backwards along those axes, or along all."""
 
 
@@ -78,30 +79,69 @@ def split(x: ArrayLike, sections: int | Sequence[int], axis: int = 0) -> list[Te
 
 
 @operator
-def take(x: ArrayLike, indices: ArrayLike, *, axis: int | None = None) -> Tensor:
-    """The elements at `indices` along the axis, or in row-major order."""
-
-
-@operator
 def concat(
-    arrays: Sequence[ArrayLike], *, axis: int | None = 0, out: Tensor | None = None
+    arrays: Sequence[ArrayLike], axis: int | None = 0, *, out: Tensor | None = None
 ) -> Tensor:
     """The arrays joined along an axis, or flattened and joined if it is None."""
 
 
 @operator
-def stack(arrays: Sequence[ArrayLike], *, axis: int = 0) -> Tensor:
+def stack(arrays: Sequence[ArrayLike], axis: int = 0) -> Tensor:
     """The arrays joined along a new axis."""
 
 
 @operator
-def tril(x: ArrayLike, *, k: int = 0) -> Tensor:
+def tril(x: ArrayLike, k: int = 0) -> Tensor:
     """A copy with zeros above the `k`th diagonal of the last two axes."""
 
 
 @operator
-def triu(x: ArrayLike, *, k: int = 0) -> Tensor:
+def triu(x: ArrayLike, k: int = 0) -> Tensor:
     """A copy with zeros below the `k`th diagonal of the last two axes."""
+
+
+@operator
+def moveaxis(x: ArrayLike, source: Axes, destination: Axes) -> Tensor:
+    """A view with those axes moved to those places. The others keep their order."""
+
+
+@operator
+def repeat(x: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Tensor:
+    """Each slice along the axis, or each element, `repeats` times: one count, or one for each."""
+
+
+@operator
+def tile(x: ArrayLike, repetitions: Shape) -> Tensor:
+    """The whole of `x`, so many times along each axis."""
+
+
+@operator
+def roll(x: ArrayLike, shift: Shape, axis: Axes | None = None) -> Tensor:
+    """A copy rotated along those axes, or in row-major order."""
+
+
+def broadcast_shapes(*shapes: Shape) -> tuple[int, ...]:
+    """The shape to which all of these broadcast."""
+    result: list[int] = []
+    for shape in shapes:
+        sizes = [index(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
+        if min(sizes, default=0) < 0:
+            raise ValueError(f"broadcast_shapes: shape {shape} has a negative size")
+        result[:0] = [1] * (len(sizes) - len(result))
+        for axis, size in enumerate(sizes, -len(sizes)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                listed = " and ".join(map(str, shapes))
+                raise ValueError(f"broadcast_shapes: cannot broadcast shapes {listed}")
+    return tuple(result)
+
+
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[Tensor, ...]:
+    """The arrays in their common shape. Those that had another become read-only views."""
+    tensors = [asarray(array) for array in arrays]
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in tensors)
 
 
 def concatenate(

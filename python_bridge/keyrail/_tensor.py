@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from keyrail import _core, _elementwise, _printing
 from keyrail._core import Tensor
 from keyrail._inspection import __array_namespace__, to_device
 from keyrail._ops import ops
+from keyrail._pickling import __reduce_ex__
 from keyrail._statistics import cumprod, cumsum, std, var
 from keyrail.random import normal_, uniform_
 
@@ -18,10 +19,10 @@ _METHODS = (
     *("argsort", "prod", "searchsorted"),
     *("astype", "contiguous", "copy", "item", "take", "type_as"),
     *("as_strided", "diagonal", "reshape", "squeeze", "swapaxes", "transpose", "unfold"),
-    *("unsqueeze", "copy_", "fill_"),
+    *("repeat", "unsqueeze", "copy_", "fill_"),
 )
 # These take their integers spread out too: `x.reshape(4, 1)`.
-_VARIADIC = ("reshape", "transpose", "transpose_")
+_VARIADIC = ("reshape", "transpose", "transpose_", "resize_")
 
 
 def _part(view: Callable[[Tensor], Tensor]) -> property:
@@ -46,6 +47,11 @@ def flatten(self: Tensor) -> Tensor:
 def sort(self: Tensor, axis: int = -1, *, descending: bool = False, stable: bool = True) -> None:
     """Sorts it in place along the axis."""
     self.sort_(axis, descending=descending, stable=stable)
+
+
+def nonzero(self: Tensor) -> tuple[Tensor, ...]:
+    """For each axis, the indices of the nonzero elements, in row-major order."""
+    return tuple(ops.nonzero(self))
 
 
 def _to_numpy(x: Tensor, copy: bool) -> Any:
@@ -105,10 +111,6 @@ def __deepcopy__(self: Tensor, memo: object) -> Tensor:
     return self.copy()
 
 
-def __reduce_ex__(self: Tensor, protocol: object) -> NoReturn:
-    raise TypeError("pickle: tensors cannot be pickled yet; pickle x.numpy() instead")
-
-
 def add_methods() -> None:
     in_place = [
         op.name
@@ -121,7 +123,7 @@ def add_methods() -> None:
 
     methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
     methods += [__array_namespace__, to_device]
-    methods += [cumprod, cumsum, sort, std, var]
+    methods += [cumprod, cumsum, nonzero, sort, std, var]
     methods += [normal_, uniform_]
     methods += [__copy__, __deepcopy__, __reduce_ex__]
     attributes = {method.__name__: method for method in methods} | {

@@ -1,5 +1,7 @@
 """Reading and writing by index, against NumPy."""
 
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -55,6 +57,82 @@ def test_reads_by_one_integer_array(case, data):
     convert = data.draw(st.sampled_from([np.asarray, kr.asarray]))
     before, after = index[:place], index[place + 1 :]
     assert_same(kr.asarray(array)[*before, convert(picks), *after], array[*before, picks, *after])
+
+
+def random_index(rng, shape):
+    """Any mixture of items, for the first axes or around an ellipsis. It is not always valid."""
+    items, axis, points = [], 0, rng.choice([(), (1,), (2,), (2, 1), (0,)])
+    numbers = np.random.default_rng(rng.getrandbits(32))
+    while axis < len(shape) and rng.random() < 0.9:
+        size, used = shape[axis], 1
+        kind = rng.choice(["int", "slice", "array", "array", "mask", "bool", "none", "ellipsis"])
+        if kind == "int":
+            item = rng.randrange(-size, size)
+        elif kind == "slice":
+            item = slice(rng.choice([None, 1]), None, rng.choice([None, -1, 2]))
+        elif kind == "array":
+            item = numbers.integers(-size, size, points[rng.randint(0, 1) :], np.int16)
+        elif kind == "mask":
+            used = rng.randint(0, 2)
+            item = np.asarray(numbers.random(shape[axis : axis + used]) < 0.6)
+        elif kind == "ellipsis" and not any(item is ... for item in items):
+            item, used = ..., rng.randint(0, len(shape) - axis)
+        else:
+            item, used = rng.choice([True, True, False]) if kind == "bool" else None, 0
+        items.append(item)
+        axis += used
+    return tuple(items)
+
+
+@pytest.mark.parametrize("way", ["cpu", "toy", "functional"])
+def test_any_index_reads_and_writes_as_in_numpy(way):
+    rng = random.Random(way)
+    wrap = kr.functionalize if way == "functional" else lambda function: function
+    read, write = wrap(lambda x: x[ours]), wrap(lambda x, values: x.__setitem__(ours, values))
+    valid = 0
+    for _ in range(1000):
+        shape = rng.choices([1, 2, 3], k=rng.randint(1, 4))
+        array = np.arange(np.prod(shape)).reshape(shape)
+        tensor = kr.array(array, device="toy" if way == "toy" else "cpu")
+        index = random_index(rng, array.shape)
+        convert = rng.choice([np.asarray, kr.asarray])
+        ours = tuple(convert(item) if isinstance(item, np.ndarray) else item for item in index)
+        try:
+            expected = array[index]
+        except IndexError:
+            with pytest.raises(IndexError):
+                read(tensor)
+            continue
+        assert_same(read(tensor), expected)
+        values = -np.array(expected)
+        while values.ndim and len(values) and rng.random() < 0.4:
+            values = values[0]
+        values = rng.choice([-1, values, values])
+        array[index] = values
+        write(tensor, values)
+        assert_same(tensor, array)
+        valid += 1
+    assert valid > 600
+
+
+def test_an_array_write_reads_first_and_keeps_the_last_duplicate():
+    x = kr.arange(4)
+    x[[1, 2, 3, 0]] = x
+    assert x.tolist() == [3, 0, 1, 2]
+    x[[0, 0, 1]] += kr.asarray([10, 20, 30])
+    assert x.tolist() == [23, 30, 1, 2]
+
+
+def test_a_mask_write_of_one_value_needs_no_data():
+    def clear(x, row):
+        x[x < 0] = 0
+        x[x[:, 0] > 1] = row
+
+    x, row = kr.asarray([[-1.0, 1], [2, -2]]), kr.asarray([7.0, 8])
+    kr.make_graph(kr.functionalize(clear))(kr.ones((2, 2)), row)(x, row)
+    assert x.tolist() == [[0, 1], [7, 8]]
+    with kr.fake_mode(), pytest.raises(kr.DataDependentError, match="masked_select"):
+        x[x > 0]
 
 
 def test_lists_and_0d_tensors_as_indices():
@@ -125,9 +203,10 @@ def test_length_and_iteration():
         ([0.5], IndexError, r"not \[0.5\]"),
         (slice(0.5, None), TypeError, "start must be an integer or None, not 0.5"),
         (slice(None, None, 0), ValueError, "step"),
-        (True, NotImplementedError, "booleans"),
-        (np.array([True, False]), NotImplementedError, "booleans"),
-        (([0], [1]), NotImplementedError, "more than one array"),
+        ([True], IndexError, r"mask of shape \(1,\) does not match shape \(2, 3\)"),
+        ([2**70], IndexError, "out of range: 1180591620717411303424"),
+        ((0, [0], [0]), IndexError, "too many"),
+        ((..., [0], ...), IndexError, "ellipsis"),
     ],
     ids=repr,
 )
@@ -146,8 +225,12 @@ def test_bad_array_indices_and_writes():
         x[[0, 2]]
     with pytest.raises(IndexError):
         x[:, :, [0]]
-    with pytest.raises(NotImplementedError, match="writing through an array"):
-        x[[0]] = 1
+    with pytest.raises(IndexError, match=r"^index_put_: index 3 "):
+        x[[0, 1], [0, 3]] = 1
+    with pytest.raises(ValueError, match=r"\(2,\) into shape \(6,\)"):
+        x[x == 0] = [1, 2]
+    with pytest.raises(OverflowError):
+        x[x == 0] = 300
     for value, error in [([1, 2], ValueError), (300, OverflowError), ([300], OverflowError)]:
         with pytest.raises(error):
             x[0] = value

@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import pickle
 import sys
 import weakref
 
@@ -190,13 +189,11 @@ def test_to():
     assert x.type_as(moved[0]).device == "toy"
 
 
-def test_copying_and_pickling():
+def test_copying():
     x = kr.arange(3)
     for duplicate in (copy.copy(x), copy.deepcopy([x])[0]):
         assert duplicate.tolist() == [0, 1, 2]
         assert not kr.shares_storage(duplicate, x)
-    with pytest.raises(TypeError, match="cannot be pickled yet"):
-        pickle.dumps(x)
     with pytest.raises(TypeError):
         kr.Tensor()
 

@@ -112,6 +112,24 @@ def layers(side, images):
     ]
 
 
+def selections(side):
+    """Cases that pick from, or join, square matrices."""
+    a = f"normal({side}, {side})"
+    rows, anywhere = (f"own(rng.integers(0, {n}, {n}))" for n in (side, side * side))
+    pairs = f"own(rng.integers(0, {side}, {side * side}))"
+    halves = {"a": f"normal({side // 2}, {side})", "b": f"normal({side // 2}, {side})"}
+    return [
+        op("concat rows", "xp.concatenate([a, b])", **halves),
+        op("concat columns", "xp.concatenate([a, b], 1)", **halves),
+        op("gather rows", "a[i]", torch="a.index_select(0, i)", a=a, i=rows),
+        op("gather columns", "a.take(i, 1)", torch="a.index_select(1, i)", a=a, i=rows),
+        op("gather elements", "a.take(i)", a=a, i=anywhere),
+        op("gather by two arrays", "a[i, j]", a=a, i=pairs, j=pairs),
+        op("mask selection", "a[mask]", a=a, mask=f"{a} > 0"),
+        op("transposed copy", "a.T.copy()", torch="a.T.contiguous()", a=a),
+    ]
+
+
 SUITES = {
     "small": [
         op("add", "a + b", a=EIGHT, b=EIGHT),
@@ -130,9 +148,10 @@ SUITES = {
         op("gelu", "nn.gelu(a, approximate='tanh')", a=LARGE),
         op("1024x1024 matmul", "a @ b", a="normal(1024, 1024)", b="normal(1024, 1024)"),
         op("batched matmul", "a @ b", a="normal(64, 256, 256)", b="normal(64, 256, 256)"),
-        op("transposed copy", "a.T.copy()", torch="a.T.contiguous()", a=LARGE),
+        *selections(2048),
     ],
     "medium": [
+        *selections(256),
         *statistics(256),
         *layers(256, images=(2, 32, 32, 32)),
     ],

@@ -6,7 +6,7 @@ from op_samples import Sample
 import keyrail as kr
 
 # The twin of a composite has no shape rule. No mode needs it, since the composite expands first.
-WITHOUT_RULE = {"fill_.pure"}
+WITHOUT_RULE = {"fill_.pure", "masked_fill_.pure"}
 OPERATORS = [
     op for op in kr.ops if not op.tags & {"service", "shares_data"} and op.name not in WITHOUT_RULE
 ]
@@ -14,11 +14,14 @@ OPERATORS = [
 KERNELS_THAT_REFUSE = {"gather", "take", "embedding", "pow"}
 KERNELS_THAT_REFUSE |= {"cholesky", "inv", "solve", "searchsorted"}
 KERNELS_THAT_REFUSE |= {"cross_entropy", "embedding_bag"}
+KERNELS_THAT_REFUSE |= {"index", "index_put", "take_along_axis", "resize", "resize_as"}
 # The shapes of their results depend on data, or can.
-DYNAMIC = {op for op in OPERATORS if "dynamic_shape" in op.tags}
+DYNAMIC = {op for op in OPERATORS if "dynamic_shape" in op.tags} | {kr.ops.repeat}
+UNTRACEABLE = {kr.ops.resize_, kr.ops.resize_as_, kr.ops.set_}
 GOOD_CALLS = 12
 MAX_SEEDS = 3000
 ERRORS = (ValueError, TypeError, IndexError, OverflowError, NotImplementedError, ZeroDivisionError)
+ERRORS += (BufferError,)  # Imported memory cannot grow.
 
 
 def outcome(call, sample, with_data):
@@ -92,6 +95,8 @@ def twins(mode, arg):
 @pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
 def test_a_replay_on_fresh_data_gives_eagers_answer(op, mode):
     reads = "reads_data" in op.tags or op.schema.endswith("bool") or op in DYNAMIC
+    if op in UNTRACEABLE:
+        pytest.skip("a trace refuses it")
     if "literal" in op.tags or (reads and mode == "fake"):
         pytest.skip("its operand is a constant, or has to be real")
     # Fresh memory may hold anything, and a read is right only for the data that it saw.

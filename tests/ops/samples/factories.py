@@ -66,6 +66,22 @@ def _(draw):
     yield from (invalid(ValueError, stop) for stop in [np.inf, np.nan, 1e30])
 
 
+@samples_for({"eye": np.eye})
+def _(draw):
+    for dtype, rows, cols in product(DTYPES, [0, 1, 5], [None, 0, 3]):
+        yield call(rows, cols, k=draw.choice([0, 0, 1, -2, 9, -(2**40)]), dtype=dtype)
+    yield invalid(ValueError, 2, -1, mentions=[-1])
+
+
+@samples_for({"linspace": np.linspace}, ulps=2, floor=1)
+def _(draw):
+    for dtype, num, endpoint in product([None, *SIGNED, *FLOATS], [0, 1, 2, 67], [True, False]):
+        yield call(draw.randint(-99, 99), draw.uniform(-99, 99), num, endpoint, dtype=dtype)
+    yield from [call(0, 1), call(1j, 2, 5), call(0, 1, 40_001), call(0, 5e-324, 9)]
+    yield invalid(ValueError, 0, 1, -1, mentions=[-1])
+    yield invalid(TypeError, 0, 1j, 3, dtype=FLOATS[0], mentions=["float16"])
+
+
 @samples_for({"item": lambda x: x.item()})
 def _(draw):
     yield from map(call, draw.arrays(shapes=[(), (1,), (1, 1)], extreme=True))

@@ -93,7 +93,17 @@ def _(draw):
     yield invalid(AxisError, draw.array((1, 7)), (2,), mentions=[2])
 
 
-@samples_for({"unsqueeze": np.expand_dims, "expand_dims": np.expand_dims})
+@samples_for({"expand_dims": np.expand_dims})
+def _(draw):
+    for x in draw.arrays():
+        count = draw.randint(0, 3)
+        yield call(x, draw.choice([draw.axis(x.ndim + 1), draw.axes(x.ndim + count, count)]))
+    yield invalid(AxisError, draw.array((2, 3)), (0, 4), mentions=[4])
+    yield invalid(ValueError, draw.array((2, 3)), (0, -4))
+    yield invalid(ValueError, np.ones((1,) * 64), 0)
+
+
+@samples_for({"unsqueeze": np.expand_dims})
 def _(draw):
     for x in draw.arrays():
         yield call(x, draw.axis(x.ndim + 1))
