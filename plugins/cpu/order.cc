@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "hwy/contrib/sort/vqsort.h"
+#include "hwy/highway.h"
 #include "plugins/cpu/thread_pool.h"
 
 namespace keyrail::cpu {
@@ -58,20 +59,38 @@ void SortBytes(T* out, const void* in, int64_t count, bool descending) {
   if (descending) std::reverse(out, out + count);
 }
 
+// Neither a zero nor a NaN.
+template <typename T>
+bool IsOrdinary(T x) {
+  return std::abs(x) > 0;
+}
+
+// Copies, and says whether every element is ordinary. The baseline instruction set is enough.
+template <typename T>
+HWY_ATTR bool CopyAndCheck(T* out, const T* in, int64_t count) {
+  namespace hn = hwy::HWY_NAMESPACE;
+  const hn::ScalableTag<T> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  auto ordinary = hn::FirstN(d, lanes);
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    const auto x = hn::LoadU(d, in + i);
+    hn::StoreU(x, d, out + i);
+    ordinary = hn::And(ordinary, hn::Gt(hn::Abs(x), hn::Zero(d)));
+  }
+  std::copy(in + i, in + count, out + i);
+  return hn::AllTrue(d, ordinary) && std::all_of(in + i, in + count, IsOrdinary<T>);
+}
+
 // Zeros of both signs are equal but not alike, and so are NaNs. They are kept from the unstable
 // sort.
 template <typename T>
 void SortFloats(T* out, const T* in, int64_t count, bool descending) {
-  T unusual = 0;  // A mask that compilers vectorize, as they do not a bool.
-  for (int64_t i = 0; i < count; ++i) {
-    out[i] = in[i];
-    unusual = std::abs(in[i]) > 0 ? unusual : 1;
-  }
-  if (unusual == 0) return SortKeysEitherWay(out, count, descending);
+  if (CopyAndCheck(out, in, count)) return SortKeysEitherWay(out, count, descending);
 
   T* rest = out + count;
   T* next = out;
-  for (const T x : std::span(in, count)) *(std::abs(x) > 0 ? next++ : --rest) = x;
+  for (const T x : std::span(in, count)) *(IsOrdinary(x) ? next++ : --rest) = x;
   SortKeysEitherWay(out, rest - out, descending);
   std::reverse(rest, out + count);
   T* nans = std::stable_partition(rest, out + count, [](T x) { return x == 0; });
