@@ -14,7 +14,7 @@ constexpr int kCheap = 1;
 constexpr int kCostly = 6;
 
 MapLoop FindLoop(Map op, KrDType dtype) {
-  const MapLoop loop = ActiveLoops().map(op, ComputeDType(dtype));
+  const MapLoop loop = ActiveLoops().map(op, dtype);
   if (loop == nullptr) Fail(KR_ERROR_DECLINED, "cpu has no kernel for ", DTypeName(dtype));
   return loop;
 }
@@ -28,7 +28,7 @@ MapLoop FindLoop(Map op, KrDType dtype) {
 }
 
 void RunUnary(Map op, int cost, KrDType dtype, const KrValue& x, const KrValue* results) {
-  RunMap<2>(FindLoop(op, dtype), cost, {Result(results), Input(x, dtype)});
+  RunMap<2>(FindLoop(op, ComputeDType(dtype)), cost, {Result(results), Input(x, dtype)});
 }
 
 template <Map kOp, int kCost = kCheap>
@@ -38,7 +38,12 @@ void Unary(KrCall& call, const KrValue* args, KrValue* results) {
 
 void RunBinary(Map op, int cost, KrDType dtype, const KrValue& a, const KrValue& b,
                const KrValue* results) {
-  RunMap<3>(FindLoop(op, dtype), cost, {Result(results), Input(a, dtype), Input(b, dtype)});
+  // Half types are widened for a loop unless they have one of their own.
+  const KrDType wanted = ActiveLoops().map(op, dtype) != nullptr ? dtype : ComputeDType(dtype);
+  const KrTensor* result = results[0].as.tensor;
+  RunMap<3>(FindLoop(op, wanted), cost,
+            {Operand(result, DTypeOf(result) == dtype ? wanted : DTypeOf(result)),
+             Operand(a, dtype, wanted), Operand(b, dtype, wanted)});
 }
 
 template <Map kOp, int kCost = kCheap>
@@ -73,14 +78,6 @@ void Reciprocal(KrCall& call, const KrValue* args, KrValue* results) {
   RunBinary(Map::kDivide, kCheap, call.promoted_dtype, kr_int(1), args[0], results);
 }
 
-// The step depends on the dtype, so half types are not widened.
-void NextAfter(KrCall& call, const KrValue* args, KrValue* results) {
-  const KrDType dtype = call.promoted_dtype;
-  MapInTiles<3>(ActiveLoops().map(Map::kNextAfter, dtype), kCostly,
-                {Operand(results[0].as.tensor, dtype), Operand(args[0], dtype, dtype),
-                 Operand(args[1], dtype, dtype)});
-}
-
 // The rule promotes only the bounds that can have an effect.
 void Clip(KrCall& call, const KrValue* args, KrValue* results) {
   const KrDType dtype = call.promoted_dtype;
@@ -93,7 +90,7 @@ void Clip(KrCall& call, const KrValue* args, KrValue* results) {
       return RunBinary(Map::kMinimum, kCheap, dtype, args[0], args[2], results);
     default:
       RunMap<4>(
-          FindLoop(Map::kClip, dtype), kCheap,
+          FindLoop(Map::kClip, ComputeDType(dtype)), kCheap,
           {Result(results), Input(args[0], dtype), Input(args[1], dtype), Input(args[2], dtype)});
   }
 }
@@ -145,8 +142,8 @@ void Pow(KrCall& call, const KrValue* args, KrValue* results) {
 void Where(KrCall& call, const KrValue* args, KrValue* results) {
   const KrDType dtype = call.promoted_dtype;
   RunMap<4>(FindLoop(Map::kWhere, dtype), kCheap,
-            {Result(results), Input(args[0], KR_DTYPE_BOOL), Input(args[1], dtype),
-             Input(args[2], dtype)});
+            {Operand(results[0].as.tensor, dtype), Input(args[0], KR_DTYPE_BOOL),
+             Operand(args[1], dtype, dtype), Operand(args[2], dtype, dtype)});
 }
 
 void Gelu(KrCall& call, const KrValue* args, KrValue* results) {
@@ -232,7 +229,7 @@ constexpr struct {
     {"copysign", 2, kKernel<Binary<Map::kCopySign>>},
     {"isinf", 1, kKernel<Classify<Map::kIsInf, false>>},
     {"isfinite", 1, kKernel<Classify<Map::kIsFinite, true>>},
-    {"nextafter", 2, kKernel<NextAfter>},
+    {"nextafter", 2, kKernel<Binary<Map::kNextAfter, kCostly>>},
     {"clip", 3, kKernel<Clip>},
 };
 

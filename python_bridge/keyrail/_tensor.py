@@ -92,6 +92,10 @@ def __complex__(self: Tensor) -> complex:
     return complex(self.item())
 
 
+def __round__(self: Tensor, ndigits: int | None = None) -> Tensor | int:
+    return int(self.round()) if ndigits is None else self.round(ndigits)
+
+
 def __format__(self: Tensor, spec: str) -> str:
     if spec and self.ndim != 0:
         raise TypeError(f"format: {spec!r} needs a 0-d tensor, not one of shape {self.shape}")
@@ -122,7 +126,7 @@ def add_methods() -> None:
     _core.make_method("view_dtype", "view", False)
 
     methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
-    methods += [__array_namespace__, to_device]
+    methods += [__array_namespace__, to_device, __round__]
     methods += [cumprod, cumsum, nonzero, sort, std, var]
     methods += [normal_, uniform_]
     methods += [__copy__, __deepcopy__, __reduce_ex__]

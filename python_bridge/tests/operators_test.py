@@ -234,7 +234,9 @@ def assert_matches(declaration, function):
     assert summary(declared) == summary(inspect.signature(function)), declaration.name
 
 
-@pytest.mark.parametrize("module", ["_creation", "_manipulation", "_selection", "_math", "nn"])
+@pytest.mark.parametrize(
+    "module", ["_creation", "_elementwise", "_manipulation", "_selection", "_math", "nn"]
+)
 def test_declared_functions_match_their_schemas(module):
     for name, declaration in declarations(module + ".py").items():
         function = getattr(kr.nn if module == "nn" else kr, name)

@@ -69,6 +69,34 @@ EIGHT = "normal(8)"
 LARGE = "normal(2048, 2048)"
 
 
+def elementwise(side):
+    square = f"normal({side}, {side})"
+    positive = f"abs({square}) + 0.1"
+    doubles, halves = (f"normal({side}, {side}, dtype=np.float{bits})" for bits in (64, 16))
+
+    def cast(name, source, dtype):
+        return op(name, f"a.astype(xp.{dtype})", torch=f"a.to(xp.{dtype})", a=source)
+
+    return [
+        op("add", "a + b", a=square, b=square),
+        op("divide", "a / b", a=square, b=square),
+        op("add a row", "a + b", a=square, b=f"normal({side})"),
+        op("times a column", "a * b", a=square, b=f"normal({side}, 1)"),
+        op("add a transpose", "a + b.T", a=square, b=square),
+        op("add float32 to float64", "a + b", a=doubles, b=square),
+        op("add float16", "a + b", a=halves, b=halves),
+        op("exp", "xp.exp(a)", a=square),
+        op("log", "xp.log(a)", a=positive),
+        op("tanh", "xp.tanh(a)", a=square),
+        op("sin", "xp.sin(a)", a=square),
+        op("pow", "a ** b", a=positive, b=square),
+        op("where", "xp.where(c, a, b)", c=f"{square} > 0", a=square, b=square),
+        cast("cast to float64", square, "float64"),
+        cast("cast to float16", square, "float16"),
+        cast("cast to int32", f"{square} * 100", "int32"),
+    ]
+
+
 def statistics(side):
     """Reductions, running sums and sorts of a square matrix."""
     a = f"normal({side}, {side})"
@@ -141,8 +169,7 @@ SUITES = {
         op("from_dlpack", "xp.from_dlpack(a)", a="np.arange(8, dtype=np.float32)"),
     ],
     "large": [
-        op("add", "a + b", a=LARGE, b=LARGE),
-        op("exp", "xp.exp(a)", a=LARGE),
+        *elementwise(2048),
         *statistics(2048),
         *layers(2048, images=(16, 64, 64, 64)),
         op("gelu", "nn.gelu(a, approximate='tanh')", a=LARGE),
@@ -151,6 +178,7 @@ SUITES = {
         *selections(2048),
     ],
     "medium": [
+        *elementwise(256),
         *selections(256),
         *statistics(256),
         *layers(256, images=(2, 32, 32, 32)),

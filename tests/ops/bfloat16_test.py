@@ -11,6 +11,7 @@ import keyrail as kr
 POINTWISE = "add subtract multiply divide pow maximum minimum equal less negative abs exp log sqrt"
 LAYERS = "tanh erf relu sigmoid silu gelu linear softmax log_softmax layer_norm"
 OTHERS = "isnan where sum mean max min argmax any matmul scaled_dot_product_attention tril"
+MORE_POINTWISE = "floor_divide remainder square sin log1p hypot floor sign signbit copysign isinf"
 
 
 def rounded(values):
@@ -52,7 +53,7 @@ def is_about_float32(sample):
     return simple and "float32" in dtypes and dtypes <= {"float32", "bool"}
 
 
-@pytest.mark.parametrize("name", f"{POINTWISE} {LAYERS} {OTHERS}".split())
+@pytest.mark.parametrize("name", f"{POINTWISE} {MORE_POINTWISE} {LAYERS} {OTHERS}".split())
 def test_computes_in_float32_and_rounds_once(name):
     def run(sample, dtype):
         operands = RoundedOperands(sample, dtype)

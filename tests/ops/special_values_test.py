@@ -63,6 +63,11 @@ def test_divmod():
         divmod(x, "2")
 
 
+def test_pythons_round():
+    assert repr(round(kr.asarray(2.5))) == "2"
+    assert round(kr.asarray([0.125, 0.375]), 2).tolist() == [0.12, 0.38]
+
+
 def test_augmented_assignment_writes_in_place():
     x = alias = kr.asarray([100, -100], kr.int16)
     x //= 7

@@ -121,7 +121,26 @@ TYPED_TEST(Elementary, PowerIsWithinFourUlp) {
   for (const TypeParam exponent : {2.0, 3.0, -1.0, 0.5})
     ExpectAccurate<TypeParam>("pow", Map::kPow, power, bases, {exponent});
   AddEveryPairOfSpecialValues(bases, exponents);
+  // An error in the logarithm counts most in a power that is about to overflow or vanish.
+  const double top = 0.999 * std::log(std::numeric_limits<TypeParam>::max());
+  for (int i = 0; i < 4000; ++i) {
+    bases.push_back(0.5001 + i / 2000.0);
+    exponents.push_back((i % 2 == 0 ? top : -0.96 * top) / std::log(bases.back()));
+  }
   ExpectAccurate<TypeParam>("pow", Map::kPow, power, bases, exponents);
+}
+
+TYPED_TEST(Elementary, WholePowersAreExact) {
+  std::vector<TypeParam> bases;
+  std::vector<TypeParam> exponents;
+  for (int base = 2; base < 3000; ++base) {
+    for (int n = 0; std::pow(base, n) < 1 / std::numeric_limits<TypeParam>::epsilon(); ++n) {
+      bases.push_back(base);
+      exponents.push_back(n);
+    }
+  }
+  const auto power = [](Exact a, Exact b) { return std::round(std::pow(a, b)); };
+  ExpectAccurate<TypeParam>("whole pow", Map::kPow, power, bases, exponents, /*ulps=*/0);
 }
 
 TYPED_TEST(Elementary, FunctionsOfAPointAreWithinFourUlp) {

@@ -31,6 +31,31 @@ struct WrappingAbs {
   }
 };
 
+// Op in float32 on the bits of half floats, which saves three passes that only convert.
+template <typename Op, typename Half>
+void MapHalves(void* out, const void* const* in, uint32_t repeated, int64_t count) {
+  using Bits = hn::Rebind<uint16_t, Tag<float>>;
+  const Input<Bits> a(in, repeated, 0);
+  const Input<Bits> b(in, repeated, 1);
+  ForEachVector<float>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+    const Tag<float> d;
+    const hn::Rebind<Half, Tag<float>> halves;
+    const auto result = Op::Apply(d, hn::PromoteTo(d, hn::BitCast(halves, a.Load(place))),
+                                  hn::PromoteTo(d, hn::BitCast(halves, b.Load(place))));
+    place.Store(hn::BitCast(Bits(), hn::DemoteTo(halves, result)), Bits(),
+                static_cast<uint16_t*>(out));
+  });
+}
+
+template <typename Op>
+void AddFloating(Loops& loops, Map op) {
+  AddMap<Op>(loops, op, Floats());
+#if HWY_TARGET != HWY_SSE2  // Highway's emulation of float16 there has no infinities.
+  loops.map(op, KR_DTYPE_FLOAT16) = MapHalves<Op, hwy::float16_t>;
+  loops.map(op, KR_DTYPE_BFLOAT16) = MapHalves<Op, hwy::bfloat16_t>;
+#endif
+}
+
 template <typename Op>
 void AddBitwise(Loops& loops, Map op) {
   AddIntegerMap<Op>(loops, op);
@@ -40,7 +65,7 @@ void AddBitwise(Loops& loops, Map op) {
 template <typename Op>
 void AddWrapping(Loops& loops, Map op) {
   AddIntegerMap<Op>(loops, op);
-  AddMap<Op>(loops, op, Floats());
+  AddFloating<Op>(loops, op);
 }
 
 void AddLoops(Loops& loops) {
@@ -49,7 +74,7 @@ void AddLoops(Loops& loops) {
   AddWrapping<Subtract>(loops, Map::kSubtract);
   AddWrapping<Multiply>(loops, Map::kMultiply);
   AddBoolMap<And>(loops, Map::kMultiply);
-  AddMap<Divide>(loops, Map::kDivide, Floats());
+  AddFloating<Divide>(loops, Map::kDivide);
 
   AddBitwise<And>(loops, Map::kAnd);
   AddBitwise<Or>(loops, Map::kOr);

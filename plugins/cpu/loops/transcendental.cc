@@ -23,7 +23,7 @@ KEYRAIL_SLEEF_OP(Hypot, hypot, 2, 05);
 // These overflow on the way for large arguments.
 KEYRAIL_SLEEF_OP(ModestAsinh, asinh, 1, 10);
 KEYRAIL_SLEEF_OP(ModestAcosh, acosh, 1, 10);
-KEYRAIL_SLEEF_OP(ModestLog1p, log1p, 1, 10);
+KEYRAIL_SLEEF_OP(SleefLog1p, log1p, 1, 10);
 
 namespace {
 
@@ -38,6 +38,11 @@ struct EndsAsLog {
     return hn::IfThenElse(large, hn::Add(Log::Apply(d, x), hn::Set(d, std::log(kFactor))), modest);
   }
 };
+
+// SLEEF's also halves the smallest arguments away.
+KEYRAIL_VECTOR_OP(ModestLog1p, (D d, V x),
+                  hn::IfThenElse(hn::Lt(hn::Abs(x), hn::Set(d, 0x1p-60)), x,
+                                 SleefLog1p::Apply(d, x)));
 
 using Log1p = EndsAsLog<ModestLog1p, 1>;
 using Acosh = EndsAsLog<ModestAcosh, 2>;
