@@ -12,6 +12,7 @@ constexpr int64_t kLeafArea = 8 * 1024;  // In elements.
 constexpr int64_t kMaxWidth = 1024;
 constexpr int64_t kShortAxis = 16;
 constexpr int64_t kEnoughTasks = 32;
+constexpr int64_t kPageSize = 4096;
 
 bool Locates(Fold fold) { return fold == Fold::kArgMax || fold == Fold::kArgMin; }
 
@@ -56,8 +57,10 @@ class Reducer {
     if (by_rows_ && along_.size < kShortAxis && across_.size >= kShortAxis) by_rows_ = false;
     const bool narrow = !by_rows_ && across_.size < kShortAxis / 2 && along_.size >= kShortAxis;
     by_rows_ = by_rows_ || narrow;
-    depth_ =
-        std::min(along_.size, by_rows_ ? kLeafArea / (narrow ? across_.size : 1) : kMaxFoldedRows);
+    // Rows a whole number of pages apart share one set of the nearest cache, which has few ways.
+    const bool crowded = along_.strides[0] % kPageSize == 0 && !Locates(job_.fold);
+    const int64_t rows = crowded ? kMaxFoldedRows / 2 : kMaxFoldedRows;
+    depth_ = std::min(along_.size, by_rows_ ? kLeafArea / (narrow ? across_.size : 1) : rows);
     width_ = std::min(across_.size, by_rows_ ? std::min(kMaxWidth, kLeafArea / depth_) : kMaxWidth);
     blocks_across_ = CeilDiv(across_.size, width_);
     leaves_along_ = CeilDiv(along_.size, depth_);

@@ -33,7 +33,11 @@ def over_axes(draw, extreme=True):
     for x in draw.arrays(extreme=extreme):
         yield call(x, keepdims=draw.flag())
         yield call(x, draw.axes(x.ndim), keepdims=draw.flag())
-    for x in [*draw.arrays(shapes=[(70, 35)]), *draw.large_arrays()]:
+    for x in [
+        *draw.arrays(shapes=[(70, 35)]),
+        *draw.large_arrays(),
+        draw.array((37, 1024), layout="contiguous"),
+    ]:
         # Sums of these grow with their length, so that a tolerance can be relative.
         x = draw.lay_out(abs(x), "contiguous" if x.flags.c_contiguous else None)
         yield from (call(x, axis) for axis in [None, 0, -1])
