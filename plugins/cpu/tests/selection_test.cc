@@ -20,7 +20,7 @@ TEST_P(Selection, MasksPickInRowMajorOrder) {
       picked.values.push_back(all.values[i]);
       columns.values.emplace_back(i % shape.back());
     }
-    picked.shape = columns.shape = {std::ssize(picked.values)};
+    picked.shape = columns.shape = Shape{std::ssize(picked.values)};
 
     EXPECT_TRUE(Matches(OnAnyThreads([&] { return Op("masked_select")(x, mask); }), picked));
     const Value found = Op("nonzero").Invoke(mask);
