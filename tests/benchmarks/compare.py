@@ -19,6 +19,7 @@ from worker import Worker, python_for
 
 TITLES = {"keyrail": "Keyrail", "numpy": "NumPy", "torch": "PyTorch"}
 PEERS = LIBRARIES[1:]
+RIVALS = {peer: TITLES[peer] for peer in PEERS} | {"faster": "the faster"}
 
 
 def parse_arguments():
@@ -101,14 +102,16 @@ def print_row(*cells):
 
 
 def report(suite, workers, rounds):
-    ratios = {peer: [] for peer in PEERS}
+    ratios = {peer: [] for peer in RIVALS}
     for name, case in suite.items():
         figures = (run_fresh if isinstance(case, Fresh) else run_timed)(case, workers, rounds)
         ahead = {p: figures[p] / figures["keyrail"] for p in PEERS if {p, "keyrail"} <= {*figures}}
+        if ahead:
+            ahead["faster"] = min(ahead.values())
         for peer, ratio in ahead.items():
             ratios[peer].append(ratio)
         cells = [show(figures.get(library), case.unit) for library in LIBRARIES]
-        print_row(name, *cells, *[show(ahead.get(peer), "x") for peer in PEERS])
+        print_row(name, *cells, *[show(ahead.get(peer), "x") for peer in RIVALS])
     if len(suite) > 1:
         means = [f"**{geometric_mean(each):.2f}x**" if each else "" for each in ratios.values()]
         print_row(f"**{name.split('/')[0]}: geometric mean**", "", "", "", *means)
@@ -135,8 +138,8 @@ def main():
         }
         versions = [f"{TITLES[name]} {worker.call('version')}" for name, worker in workers.items()]
         print(f"{', '.join(versions)}; {arguments.threads} threads on {processor()}\n")
-        print_row("Case", *TITLES.values(), *[f"Against {TITLES[peer]}" for peer in PEERS])
-        print_row("---", *["---:"] * (len(LIBRARIES) + len(PEERS)))
+        print_row("Case", *TITLES.values(), *[f"Against {title}" for title in RIVALS.values()])
+        print_row("---", *["---:"] * (len(LIBRARIES) + len(RIVALS)))
         for suite in suites:
             report(suite, workers, arguments.rounds)
 
