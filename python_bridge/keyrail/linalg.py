@@ -230,7 +230,8 @@ def vector_norm(
         return sizes.sum(axes, keepdims=keepdims).to(dtype)
     sizes **= ord
     total = sizes.sum(axes, keepdims=keepdims)
-    return cast(Tensor, ops.sqrt(total) if ord == 2 else total ** (1 / ord)).to(dtype)
+    root: Tensor = ops.sqrt(total) if ord == 2 else total ** (1 / ord)
+    return root.to(dtype)
 
 
 def matrix_norm(

@@ -29,6 +29,7 @@ struct Sum : Add {
 
 template <bool kLargest>
 struct Extreme : std::conditional_t<kLargest, Maximum, Minimum> {
+  static constexpr bool kIsLargest = kLargest;
   template <typename T, typename Limits = std::numeric_limits<T>>
   static constexpr T kIdentity = Limits::has_infinity ? (kLargest ? -kInfinity<T> : kInfinity<T>)
                                                       : (kLargest ? Limits::min() : Limits::max());
@@ -45,13 +46,36 @@ struct Extreme : std::conditional_t<kLargest, Maximum, Minimum> {
   }
 };
 
-// Pairwise: no lane takes more than 16 elements in sequence.
+// Order does not matter to an extreme. Looking for NaNs on the side, two vectors at a time, keeps
+// that test out of the chain that each step waits for. `count` is a multiple of four vectors.
+template <typename Op, typename T>
+HWY_INLINE Vec<T> FoldFloatExtreme(const T* in, int64_t count) {
+  const Tag<T> d;
+  const auto pick = [](Vec<T> a, Vec<T> b) KEYRAIL_INLINE_LAMBDA {
+    return Op::kIsLargest ? hn::Max(a, b) : hn::Min(a, b);
+  };
+  Vec<T> front = hn::Set(d, Op::template kIdentity<T>);
+  Vec<T> back = front;
+  auto nan = hn::IsNaN(front);
+  for (const T* end = in + count; in != end; in += 4 * kLanes<T>) {
+    Vec<T> x[4];
+    KEYRAIL_UNROLL
+    for (int k = 0; k < 4; ++k) x[k] = hn::LoadU(d, in + k * kLanes<T>);
+    nan = hn::Or(nan, hn::Or(hn::IsEitherNaN(x[0], x[1]), hn::IsEitherNaN(x[2], x[3])));
+    front = pick(front, pick(x[0], x[1]));
+    back = pick(back, pick(x[2], x[3]));
+  }
+  return hn::IfThenElse(nan, hn::Set(d, std::numeric_limits<T>::quiet_NaN()), pick(front, back));
+}
+
+// Sums are pairwise: no lane takes more than 16 elements in sequence.
 template <typename Op, typename T>
 Vec<T> FoldToVector(const T* in, int64_t count) {
   const Tag<T> d;
   constexpr int kWays = 4;
   constexpr int64_t kStep = kWays * kLanes<T>;
-  if (count > 16 * kStep) {
+  constexpr bool kIsFloatExtreme = hwy::IsFloat<T>() && requires { Op::kIsLargest; };
+  if (!kIsFloatExtreme && count > 16 * kStep) {
     const int64_t half = (count / kStep + 1) / 2 * kStep;
     const Vec<T> front = FoldToVector<Op>(in, half);
     return Op::Apply(d, front, FoldToVector<Op>(in + half, count - half));
@@ -59,7 +83,10 @@ Vec<T> FoldToVector(const T* in, int64_t count) {
   const Vec<T> identity = hn::Set(d, Op::template kIdentity<T>);
   Vec<T> total = identity;
   int64_t i = 0;
-  if (count >= kStep) {
+  if constexpr (kIsFloatExtreme) {
+    i = count / kStep * kStep;
+    total = FoldFloatExtreme<Op>(in, i);
+  } else if (count >= kStep) {
     Vec<T> ways[kWays] = {identity, identity, identity, identity};
     for (; i + kStep <= count; i += kStep) {
       KEYRAIL_UNROLL
