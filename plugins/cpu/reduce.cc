@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kLeafArea = 8 * 1024;  // In elements.
 constexpr int64_t kMaxWidth = 1024;
+constexpr int64_t kMaxColumns = 4096;  // Whole rows read faster than pieces of them.
 constexpr int64_t kShortAxis = 16;
 constexpr int64_t kEnoughTasks = 32;
 constexpr int64_t kPageSize = 4096;
@@ -61,7 +62,8 @@ class Reducer {
     const bool crowded = along_.strides[0] % kPageSize == 0 && !Locates(job_.fold);
     const int64_t rows = crowded ? kMaxFoldedRows / 2 : kMaxFoldedRows;
     depth_ = std::min(along_.size, by_rows_ ? kLeafArea / (narrow ? across_.size : 1) : rows);
-    width_ = std::min(across_.size, by_rows_ ? std::min(kMaxWidth, kLeafArea / depth_) : kMaxWidth);
+    width_ =
+        std::min(across_.size, by_rows_ ? std::min(kMaxWidth, kLeafArea / depth_) : kMaxColumns);
     blocks_across_ = CeilDiv(across_.size, width_);
     leaves_along_ = CeilDiv(along_.size, depth_);
   }

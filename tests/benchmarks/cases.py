@@ -112,7 +112,8 @@ def statistics(side):
     flat = f"normal({side * side})"
     return [
         *cases,
-        op("cumulative sum", "a.cumsum(0)", a=f"abs({flat})"),
+        # Whole numbers, since NumPy's running sum of others drifts too far to be compared.
+        op("cumulative sum", "a.cumsum(0)", a=f"abs({flat}).round()"),
         op("sort", "xp.sort(a)", torch="a.sort().values", a=flat),
         op("sort, axis 1", "xp.sort(a)", torch="a.sort().values", a=a),
     ]
@@ -173,7 +174,7 @@ SUITES = {
         *statistics(2048),
         *layers(2048, images=(16, 64, 64, 64)),
         op("gelu", "nn.gelu(a, approximate='tanh')", a=LARGE),
-        op("1024x1024 matmul", "a @ b", a="normal(1024, 1024)", b="normal(1024, 1024)"),
+        op("2048x2048 matmul", "a @ b", a=LARGE, b=LARGE),
         op("batched matmul", "a @ b", a="normal(64, 256, 256)", b="normal(64, 256, 256)"),
         *selections(2048),
     ],
@@ -182,6 +183,8 @@ SUITES = {
         *selections(256),
         *statistics(256),
         *layers(256, images=(2, 32, 32, 32)),
+        op("256x256 matmul", "a @ b", a="normal(256, 256)", b="normal(256, 256)"),
+        op("batched matmul", "a @ b", a="normal(16, 64, 64)", b="normal(16, 64, 64)"),
     ],
     "gpt2": [
         generate("decode, a token", prompt_length=1, count=32),

@@ -12,6 +12,7 @@ import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import geometric_mean, median
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from cases import LIBRARIES, SUITES, Fresh
@@ -132,6 +133,9 @@ def main():
         os.environ["GPT2_FOLDER"] = str(arguments.model or download())
 
     with ExitStack() as stack:
+        # pip compiles a package's bytecode, and Bazel's read-only copy of ours has none.
+        os.environ["PYTHONPYCACHEPREFIX"] = stack.enter_context(TemporaryDirectory())
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         workers = {
             library: stack.enter_context(closing(Worker(library, arguments.threads)))
             for library in arguments.libraries

@@ -15,17 +15,27 @@ void FoldRows(const Matrix& in, int64_t /*first*/, Partials out) {
   }
 }
 
+// Long rows go two to a pass: memory comes faster in a few long streams than in many side by side.
 template <typename Op, typename T>
 void FoldColumns(const Matrix& matrix, int64_t /*first*/, Partials out) {
   const Matrix in = matrix;  // A copy cannot alias the stores, so it stays in registers.
-  ForEachVector<T>(in.cols, [&](auto place) KEYRAIL_INLINE_LAMBDA {
-    const Tag<T> d;
-    Vec<T> total = place.Load(d, in.At<T>(0));
-    for (int64_t row = 1; row < in.rows; ++row) {
-      total = Op::Apply(d, total, place.Load(d, in.At<T>(row)));
-    }
-    place.Store(total, d, static_cast<T*>(out.values));
-  });
+  const Tag<T> d;
+  T* totals = static_cast<T*>(out.values);
+  const T* so_far = in.At<T>(0);
+  const int64_t rows_each = in.cols * int64_t{sizeof(T)} > 2048 ? 2 : kMaxFoldedRows;
+  int64_t begin = 1;
+  do {
+    const int64_t end = std::min(begin + rows_each, in.rows);
+    ForEachVector<T>(in.cols, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+      Vec<T> total = place.Load(d, so_far);
+      for (int64_t row = begin; row < end; ++row) {
+        total = Op::Apply(d, total, place.Load(d, in.At<T>(row)));
+      }
+      place.Store(total, d, totals);
+    });
+    so_far = totals;
+    begin = end;
+  } while (begin < in.rows);
 }
 
 template <typename Op, typename T>
