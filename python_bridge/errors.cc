@@ -27,8 +27,8 @@ void AddErrorClasses(State& state, PyObject* module) {
   errors[KR_ERROR_RECURSION] = PyExc_RecursionError;
   errors[KR_ERROR_IO] = PyExc_OSError;
   errors[KR_ERROR_AXIS] = define("keyrail.AxisError", axis_bases.get(), "An axis is out of range.");
-  errors[KR_ERROR_LINALG] =
-      define("keyrail.linalg.LinAlgError", PyExc_ValueError, "A matrix does not suit the operation.");
+  errors[KR_ERROR_LINALG] = define("keyrail.linalg.LinAlgError", PyExc_ValueError,
+                                   "A matrix does not suit the operation.");
   errors[KR_ERROR_PLUGIN] =
       define("keyrail.PluginError", PyExc_RuntimeError, "A plugin was refused, or misbehaved.");
   errors[KR_ERROR_DEVICE] =

@@ -154,10 +154,16 @@ TEST_P(Functional, AStrangerWritesAListOfViews) {
 }
 
 TEST_P(Functional, RefusesOneWriteToTensorsThatOverlap) {
-  const Tensor x = Range(2);
+  const Tensor x = Range(4);
   const auto bump_twice = [&] { kBumpAll.Invoke(Borrow({Borrow(x), Borrow(x)})); };
-  Run([&] { EXPECT_THAT(bump_twice, ThrowsMessage<Error>(HasSubstr("may overlap"))); });
-  EXPECT_THAT(Values(x), ElementsAre(0, 1));
+  const auto bump_crossing = [&] {
+    kBumpAll.Invoke(Borrow({Borrow(Strided(x, 2, 2, 0)), Borrow(Strided(x, 2, 1, 1))}));
+  };
+  Run([&] {
+    EXPECT_THAT(bump_twice, ThrowsMessage<Error>(HasSubstr("overlaps another tensor")));
+    EXPECT_THAT(bump_crossing, ThrowsMessage<Error>(HasSubstr("may overlap")));
+  });
+  EXPECT_THAT(Values(x), ElementsAre(0, 1, 2, 3));
 }
 
 TEST_P(Functional, AnOperatorWithNoRuleIsCheckedAfterItRuns) {

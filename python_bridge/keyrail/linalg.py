@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple, cast
 from keyrail._core import LinAlgError, Tensor, asarray, float64
 from keyrail._creation import arange
 from keyrail._dtypes import finfo, isdtype
+from keyrail._elementwise import where
 from keyrail._manipulation import broadcast_to, matrix_transpose, stack
-from keyrail._math import matmul, where
 from keyrail._ops import operator, ops
-from keyrail._products import axes_from_start, conjugate, move_last, tensordot, vecdot
+from keyrail._products import axes_from_start, conjugate, matmul, move_last, tensordot, vecdot
 from keyrail.typing import ArrayLike, Axes, DTypeLike
 
 __all__ = [

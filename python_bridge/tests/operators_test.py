@@ -251,4 +251,4 @@ def test_the_stub_matches_the_tensor_type():
     for name in public:
         assert getattr(kr.Tensor, name).__doc__, name
         if not declared[name].decorator_list:
-            assert_matches(declared[name], getattr(kr.Tensor, name))
+            assert_matches(declared[name], getattr(kr.zeros(1), name))
