@@ -44,7 +44,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor
 
 
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: SupportsIndex | Sequence[Axes] = 2) -> Tensor:
-    """Sums products over pairs of axes: the last `axes` of `x1` and the first of `x2`, or two lists."""
+    """Sums products over the last `axes` axes of `x1` and the first of `x2`, or over two lists."""
     a, b = asarray(x1), asarray(x2)
     if not isinstance(axes, Sequence):
         count = index(axes)
@@ -122,7 +122,7 @@ def _contract(a: _Term, b: _Term, needed: set[str], sizes: dict[str, int]) -> _T
 
 
 def _labels(term: str, dots: int) -> list[str]:
-    """An ellipsis stands for `dots` axes, which are numbered from the end so that they broadcast."""
+    """An ellipsis stands for `dots` axes, numbered from the end so that they broadcast."""
     before, ellipsis, after = term.partition("...")
     if not all(letter.isascii() and letter.isalpha() for letter in before + after):
         raise ValueError(f"einsum: '{term}' must be letters, with at most one '...'")

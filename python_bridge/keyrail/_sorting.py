@@ -13,7 +13,6 @@ from keyrail.typing import ArrayLike
 @operator
 def sort(
     x: ArrayLike,
-    /,
     axis: int = -1,
     *,
     descending: bool = False,
@@ -26,7 +25,6 @@ def sort(
 @operator
 def argsort(
     x: ArrayLike,
-    /,
     axis: int = -1,
     *,
     descending: bool = False,
@@ -40,7 +38,6 @@ def argsort(
 def searchsorted(
     x1: ArrayLike,
     x2: ArrayLike,
-    /,
     side: Literal["left", "right"] = "left",
     sorter: ArrayLike | None = None,
     *,
@@ -54,7 +51,7 @@ def searchsorted(
 
 @operator
 def isin(
-    x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False, out: Tensor | None = None
+    x1: ArrayLike, x2: ArrayLike, *, invert: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """Whether each element of `x1` equals some element of `x2`; or none, with `invert`."""
 
@@ -77,7 +74,7 @@ class UniqueInverseResult(NamedTuple):
 
 
 @operator
-def unique_values(x: ArrayLike, /) -> Tensor:
+def unique_values(x: ArrayLike) -> Tensor:
     """The distinct values, in ascending order. Each NaN is distinct, and -0 is the same as 0."""
 
 

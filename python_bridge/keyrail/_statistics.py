@@ -11,7 +11,6 @@ from keyrail.typing import ArrayLike, Axes, DTypeLike
 @operator
 def sum(
     x: ArrayLike,
-    /,
     axis: Axes | None = None,
     *,
     dtype: DTypeLike | None = None,
@@ -24,7 +23,6 @@ def sum(
 @operator
 def mean(
     x: ArrayLike,
-    /,
     axis: Axes | None = None,
     *,
     dtype: DTypeLike | None = None,
@@ -36,42 +34,42 @@ def mean(
 
 @operator
 def max(
-    x: ArrayLike, /, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """The largest element along the axes, or of all. NaN propagates."""
 
 
 @operator
 def min(
-    x: ArrayLike, /, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """The smallest element along the axes, or of all. NaN propagates."""
 
 
 @operator
 def all(
-    x: ArrayLike, /, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """Whether every element along the axes, or of all, is nonzero."""
 
 
 @operator
 def any(
-    x: ArrayLike, /, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """Whether some element along the axes, or of all, is nonzero."""
 
 
 @operator
 def argmax(
-    x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """The index of the first largest element along the axis, or in row-major order."""
 
 
 @operator
 def argmin(
-    x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """The index of the first smallest element along the axis, or in row-major order."""
 
@@ -79,7 +77,6 @@ def argmin(
 @operator
 def prod(
     x: ArrayLike,
-    /,
     axis: Axes | None = None,
     *,
     dtype: DTypeLike | None = None,
@@ -91,7 +88,7 @@ def prod(
 
 @operator
 def count_nonzero(
-    x: ArrayLike, /, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """How many elements along the axes, or of all, are not zero."""
 
@@ -143,7 +140,6 @@ def std(
 @operator
 def cumulative_sum(
     x: ArrayLike,
-    /,
     axis: int | None = None,
     *,
     dtype: DTypeLike | None = None,
@@ -156,7 +152,6 @@ def cumulative_sum(
 @operator
 def cumulative_prod(
     x: ArrayLike,
-    /,
     axis: int | None = None,
     *,
     dtype: DTypeLike | None = None,
@@ -191,7 +186,6 @@ def cumprod(
 @operator
 def diff(
     x: ArrayLike,
-    /,
     n: int = 1,
     axis: int = -1,
     prepend: ArrayLike | None = None,

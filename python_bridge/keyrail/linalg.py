@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from math import inf, prod
 from operator import index
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 from keyrail._core import LinAlgError, Tensor, asarray, float64
 from keyrail._creation import arange
@@ -68,37 +68,37 @@ class SVDResult(NamedTuple):
 
 
 @operator
-def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Tensor:
-    """The lower triangle `L` with `L @ conj(L).mT == x`, or with `upper` its conjugate transpose."""
+def cholesky(x: ArrayLike, *, upper: bool = False) -> Tensor:
+    """The lower triangle `L` with `L @ conj(L).mT == x`, or with `upper`, `conj(L).mT`."""
 
 
 @operator
-def det(x: ArrayLike, /) -> Tensor:
+def det(x: ArrayLike) -> Tensor:
     """The determinant."""
 
 
 @operator
-def eigvals(x: ArrayLike, /) -> Tensor:
+def eigvals(x: ArrayLike) -> Tensor:
     """The eigenvalues of any square matrix, as complex numbers."""
 
 
 @operator
-def eigvalsh(x: ArrayLike, /) -> Tensor:
+def eigvalsh(x: ArrayLike) -> Tensor:
     """The eigenvalues of a Hermitian matrix, from its lower triangle, in ascending order."""
 
 
 @operator
-def inv(x: ArrayLike, /) -> Tensor:
+def inv(x: ArrayLike) -> Tensor:
     """The inverse. A singular matrix is a `LinAlgError`."""
 
 
 @operator
-def solve(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+def solve(x1: ArrayLike, x2: ArrayLike) -> Tensor:
     """The solution of `x1 @ result == x2`. `x2` is a vector only if it has one dimension."""
 
 
 @operator
-def svdvals(x: ArrayLike, /) -> Tensor:
+def svdvals(x: ArrayLike) -> Tensor:
     """The singular values, in descending order."""
 
 
@@ -247,10 +247,9 @@ def matrix_norm(
     elif ord == "nuc":
         norm = svdvals(tensor).sum(-1)
     elif ord in (1, -1, 2, -2, inf, -inf):
-        order = cast(float, ord)
-        along = -1 if abs(order) == inf else -2
-        sizes = svdvals(tensor) if abs(order) == 2 else _magnitudes(tensor).sum(along)
-        norm = _largest(sizes, [-1], keepdims=False) if order > 0 else sizes.min(-1)
+        along = -1 if abs(ord) == inf else -2
+        sizes = svdvals(tensor) if abs(ord) == 2 else _magnitudes(tensor).sum(along)
+        norm = _largest(sizes, [-1], keepdims=False) if ord > 0 else sizes.min(-1)
     else:
         raise ValueError(f"matrix_norm: {ord!r} is not the order of a matrix norm")
     return norm[..., None, None] if keepdims else norm

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import importlib
 import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -235,13 +236,17 @@ def assert_matches(declaration, function):
 
 
 @pytest.mark.parametrize(
-    "module", ["_creation", "_elementwise", "_manipulation", "_selection", "_math", "nn"]
+    "path", sorted(Path(kr.__file__).parent.glob("*.py")), ids=lambda path: path.stem
 )
-def test_declared_functions_match_their_schemas(module):
-    for name, declaration in declarations(module + ".py").items():
-        function = getattr(kr.nn if module == "nn" else kr, name)
-        assert_matches(declaration, function)
-        assert inspect.getdoc(function) == ast.get_docstring(declaration)
+def test_declared_functions_match_their_schemas(path):
+    for name, declaration in declarations(path.name).items():
+        if "operator" in map(ast.unparse, declaration.decorator_list):
+            function = getattr(importlib.import_module(f"keyrail.{path.stem}"), name)
+            assert function in [
+                getattr(space, name, None) for space in (kr, kr.nn, kr.linalg, kr.fft)
+            ]
+            assert_matches(declaration, function)
+            assert inspect.getdoc(function) == ast.get_docstring(declaration)
 
 
 def test_the_stub_matches_the_tensor_type():
