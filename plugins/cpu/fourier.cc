@@ -40,7 +40,8 @@ Matrix LineOf(const KrTensor* tensor, int axis, int64_t index) {
           ByteStride(tensor, axis)};
 }
 
-double ScaleOf(std::string_view norm, bool inverse, int64_t points) {
+double ScaleOf(const KrValue& given, bool inverse, int64_t points) {
+  const std::string_view norm = given.tag == KR_NONE ? "backward" : StringOf(given);
   if (norm == "ortho") return 1 / std::sqrt(static_cast<double>(points));
   return (norm == "backward") == inverse ? 1 / static_cast<double>(points) : 1;
 }
@@ -55,7 +56,7 @@ void TransformLines(const KrValue* args, const KrTensor* out, bool inverse, bool
   const int64_t points = inverse ? out->dl.shape[axis] : given;
   const bool from_half = real && inverse;
   const int64_t taken = std::min(x->dl.shape[axis], from_half ? points / 2 + 1 : points);
-  const auto scale = static_cast<T>(ScaleOf(StringOf(args[3]), inverse, points));
+  const auto scale = static_cast<T>(ScaleOf(args[3], inverse, points));
   if (points > kWorkPerThread / 16) api->yield();
   const auto plan = PlanFor<T>(points);
 

@@ -15,7 +15,7 @@ void TransformRule(KrCall& call, const KrValue* args, KrValue* results) {
   const KrTensor* x = args[0].as.tensor;
   if (kReal == Real::kInput) CheckKind(DTypeOf(x), kReals);
   const int axis = NormalizeAxis(args[2].as.i, RankOf(x));
-  const std::string_view norm = StringOf(args[3]);
+  const std::string_view norm = args[3].tag == KR_NONE ? "backward" : StringOf(args[3]);
   if (norm != "backward" && norm != "ortho" && norm != "forward") {
     Fail(KR_ERROR_VALUE, "norm must be 'backward', 'ortho' or 'forward', not ",
          FormatValue(args[3]));
@@ -39,7 +39,7 @@ void TransformRule(KrCall& call, const KrValue* args, KrValue* results) {
 void DefineFourier(const Registrar& registrar) {
   const auto define = [&](const char* name, const char* doc, KrKernel rule) {
     const std::string schema =
-        Concat(name, R"((Tensor x, SymInt? n=None, int axis=-1, str norm="backward") -> Tensor)");
+        Concat(name, R"((Tensor x, SymInt? n=None, int axis=-1, str? norm="backward") -> Tensor)");
     Define(registrar, {.schema = schema.c_str(), .doc = doc, .rule = rule});
   };
   define("fft", "The Fourier transform of x, cut or padded with zeros to n points.",

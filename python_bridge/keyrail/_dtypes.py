@@ -165,3 +165,8 @@ def result_type(*arrays_and_dtypes: Tensor | SupportsArray | DTypeLike | complex
     # Floats go first: float16 holds both int8 and uint8, but not the int16 that they promote to.
     dtypes.sort(key=lambda dtype: dtype.kind not in "fc")
     return reduce(_promote_with_number, numbers, reduce(_promote, dtypes, _core.bool))
+
+
+def widened(dtype: DType) -> DType:
+    """What a dtype computes in: float32 for the half types, and otherwise itself."""
+    return _core.float32 if dtype in (_core.float16, _core.bfloat16) else dtype

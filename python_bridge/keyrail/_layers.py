@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias, overload
 
-from keyrail._core import Tensor, asarray, bfloat16, float16, float32
+from keyrail._core import Tensor, asarray
+from keyrail._dtypes import widened
 from keyrail._ops import ops
+from keyrail.linalg import vector_norm
 from keyrail.random import Generator, draw_like
 from keyrail.typing import ArrayLike
 
@@ -70,7 +72,7 @@ def batch_norm(
     if x.ndim < 2 or count == 1:
         raise ValueError(f"batch_norm: shape {x.shape} does not have several values per channel")
     running = [_running_statistic(each, x) for each in (running_mean, running_var)]
-    wide = x.astype(float32) if x.dtype in (float16, bfloat16) else x
+    wide = x.to(widened(x.dtype))
     axes = (0, *range(2, x.ndim))
     mean, variance = ops.mean(wide, axes), ops.var(wide, axes)
     y = ops.batch_norm(x, mean, variance, weight, bias, eps)
@@ -245,11 +247,8 @@ def embedding_bag(
         return y
     # That call has checked every index, so nothing is written on bad input.
     table, used = asarray(weight), asarray(input).ravel()
-    rows = table.take(used, axis=0)
-    if norm_type == math.inf:
-        norms = abs(rows).max(axis=1, keepdims=True)
-    else:
-        norms = (abs(rows) ** norm_type).sum(axis=1, keepdims=True) ** (1 / norm_type)
+    rows = table.take(used, axis=0).to(widened(table.dtype))
+    norms = vector_norm(rows, axis=1, keepdims=True, ord=norm_type)
     table[used] = ops.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
     y = ops.embedding_bag(input, table, *options)
     return y

@@ -2,6 +2,7 @@
 
 `n`, and `s` for several axes, cut the input or pad it with zeros. `norm` says which direction is
 divided by the number of points: "backward" or "forward", or "ortho" for both by its square root.
+None is "backward".
 """
 # mypy: disable-error-code="empty-body"
 
@@ -13,6 +14,7 @@ from typing import Literal, TypeAlias
 
 from keyrail._core import Tensor, asarray, float64
 from keyrail._creation import arange
+from keyrail._dtypes import isdtype
 from keyrail._manipulation import concat, split
 from keyrail._ops import operator
 from keyrail._products import axes_from_start, conjugate
@@ -35,10 +37,10 @@ __all__ = [
     "rfftn",
 ]
 
-Norm: TypeAlias = Literal["backward", "ortho", "forward"]
+Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Numbers: TypeAlias = Sequence[int] | None
 
-_OPPOSITE: dict[Norm, Norm] = {"backward": "forward", "forward": "backward"}
+_OPPOSITE: dict[Norm, Norm] = {None: "forward", "backward": "forward", "forward": "backward"}
 
 
 @operator
@@ -129,7 +131,10 @@ def irfftn(
 def _frequencies(name: str, turns: Tensor, n: int, d: float, dtype: DTypeLike | None) -> Tensor:
     if n < 1:
         raise ValueError(f"{name}: n must be at least 1, not {n}")
-    return (turns * (1 / (n * d))).to(float64 if dtype is None else dtype)
+    result = (turns * (1 / (n * d))).to(float64 if dtype is None else dtype)
+    if not isdtype(result.dtype, "real floating"):
+        raise TypeError(f"{name}: the dtype must be a real float, not {result.dtype}")
+    return result
 
 
 def fftfreq(

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from keyrail._core import LinAlgError, Tensor, asarray, float64
 from keyrail._creation import arange
-from keyrail._dtypes import finfo, isdtype
+from keyrail._dtypes import finfo, isdtype, widened
 from keyrail._elementwise import where
 from keyrail._manipulation import broadcast_to, matrix_transpose, stack
 from keyrail._ops import operator, ops
@@ -178,25 +178,31 @@ def matrix_power(x: ArrayLike, n: int, /) -> Tensor:
     return result
 
 
-def _significant(values: Tensor, shape: tuple[int, ...], rtol: ArrayLike | None) -> Tensor:
-    """Which singular values exceed `rtol` times the largest."""
+def _significant(values: Tensor, x: Tensor, rtol: ArrayLike | None) -> Tensor:
+    """Which of the singular values of `x` exceed `rtol` times the largest."""
     if rtol is None:
-        rtol = max(shape[-2:]) * finfo(values.dtype).eps
+        rtol = max(x.shape[-2:]) * finfo(values.dtype).eps
+        if widened(x.dtype) != x.dtype:  # A half type's own eps times the size soon reaches 1.
+            rtol = max(rtol, finfo(x.dtype).eps)
     return values > values[..., :1] * asarray(rtol, device=values.device)[..., None]
 
 
 def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
-    """How many singular values exceed `rtol` times the largest; by default `eps * max(M, N)`."""
+    """How many singular values exceed `rtol` times the largest; by default `eps * max(M, N)`.
+
+    For a half type the default is that of float32, or the type's own `eps` if that is larger.
+    """
     tensor = _matrices("matrix_rank", x)
-    return _significant(svdvals(tensor), tensor.shape, rtol).sum(-1)
+    return _significant(svdvals(tensor.to(widened(tensor.dtype))), tensor, rtol).sum(-1)
 
 
 def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
     """The Moore-Penrose inverse, from the singular values that `matrix_rank` counts."""
     tensor = _matrices("pinv", x)
-    u, s, vh = svd(tensor, full_matrices=False)
-    inverses = where(_significant(s, tensor.shape, rtol), 1 / s, 0)
-    return conjugate((u * inverses[..., None, :]) @ vh).mT
+    u, s, vh = svd(tensor.to(widened(tensor.dtype)), full_matrices=False)
+    inverses = where(_significant(s, tensor, rtol), 1 / s, 0)
+    result = conjugate((u * inverses[..., None, :]) @ vh).mT
+    return result if widened(tensor.dtype) == tensor.dtype else result.to(tensor.dtype)
 
 
 def _magnitudes(x: Tensor) -> Tensor:
@@ -224,8 +230,7 @@ def vector_norm(
         return sizes.min(axes, keepdims=keepdims)
     if ord == 0:
         return (sizes != 0).sum(axes, keepdims=keepdims).to(dtype)
-    if dtype.itemsize == 2:  # Squares overflow a half type early.
-        sizes = sizes.astype("float32")
+    sizes = sizes.to(widened(dtype))  # Squares overflow a half type early.
     if ord == 1:
         return sizes.sum(axes, keepdims=keepdims).to(dtype)
     sizes **= ord

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from _thread import allocate_lock
 from collections.abc import Callable
+from numbers import Real
 from operator import index
 from typing import Any, SupportsIndex, cast
 
 from keyrail._core import Tensor, asarray, float64, int64, uint64
 from keyrail._devices import get_default_device
+from keyrail._dtypes import result_type, widened
 from keyrail._ops import ops
 from keyrail.typing import ArrayLike, DeviceLike, DTypeLike, Shape
 
@@ -131,17 +133,21 @@ class Generator:
         dtype: DTypeLike | None,
         device: DeviceLike | None,
     ) -> Tensor:
-        if all(isinstance(each, int | float) for each in parameters):
+        if all(isinstance(each, int | float | Real) for each in parameters):
             shape = () if size is None else size
             return self._draw(device, lambda state: op(state, shape, *parameters, dtype=dtype))
         if device is None:
             device = next((each.device for each in parameters if isinstance(each, Tensor)), None)
-        first, second = (asarray(each, dtype or float64, device=device) for each in parameters)
+        narrow = float64 if dtype is None else result_type(dtype)
+        wide = widened(narrow)
+        first, second = (asarray(each, wide, device=device) for each in parameters)
         if size is None:
             size = (first + second).shape
         first, second = ops.broadcast_to(first, size), ops.broadcast_to(second, size)
+        # As in the kernels, a half type has uniform numbers of its own but float32's normal ones.
+        drawn = wide if op is ops.random_normal else narrow
         return self._draw(
-            device, lambda state: stretch(op(state, size, dtype=dtype), first, second)
+            device, lambda state: stretch(op(state, size, dtype=drawn), first, second).to(narrow)
         )
 
     def _draw(self, device: DeviceLike | None, compute: Callable[[Tensor], Tensor]) -> Tensor:

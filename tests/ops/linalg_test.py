@@ -77,6 +77,21 @@ def test_half_types_are_factorised_in_float32():
     np.testing.assert_allclose(kr.linalg.inv(x).numpy(), expected, rtol=2e-3, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [kr.float16, kr.bfloat16])
+def test_rank_and_pinv_of_half_types(dtype):
+    tall = kr.eye(1100, 3, dtype=dtype)
+    assert kr.linalg.matrix_rank(tall).item() == 3
+    inverse = kr.linalg.pinv(tall)
+    assert inverse.dtype == dtype and inverse.tolist() == tall.T.tolist()
+    assert kr.linalg.matrix_rank(kr.asarray(normal(5, 2) @ normal(2, 4), dtype)).item() == 2
+    assert kr.linalg.matrix_rank(kr.full((4, 4), 60000, dtype=dtype)).item() == 1
+
+
+def test_frequencies_are_not_cut_to_integers():
+    with pytest.raises(TypeError, match=r"fftfreq: .*int32"):
+        kr.fft.fftfreq(4, dtype=kr.int32)
+
+
 Z = normal(2, 3, 4, dtype="complex128")
 SQUARES = normal(2, 3, 3)
 DEFICIENT = normal(5, 2) @ normal(2, 4)
@@ -132,6 +147,7 @@ CALLS = [
         for name, x in [("fftn", Z), ("ifftn", Z), ("rfftn", Z.real), ("irfftn", Z)]
         for options in [
             {},
+            {"norm": None},
             {"s": (5, 3), "axes": (2, 0), "norm": "ortho"},
             {"s": (-1,), "axes": (1,)},
         ]
@@ -139,7 +155,7 @@ CALLS = [
     *[
         (f"fft.{name}", [x], {"n": 5, "axis": 1, "norm": norm})
         for name, x in [("hfft", Z), ("ihfft", Z.real)]
-        for norm in ["backward", "ortho", "forward"]
+        for norm in [None, "backward", "ortho", "forward"]
     ],
     *[
         (f"fft.{name}", [Z], {"axes": axes})

@@ -42,3 +42,10 @@ def test_a_refused_batch_norm_writes_nothing(variance, weight):
     with pytest.raises((ValueError, TypeError), match="batch_norm"):
         kr.nn.batch_norm(IMAGES, mean, variance, weight, training=True)
     assert mean.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(("norm_type", "expected"), [(2, [3, 4]), (0, [300, 400])])
+def test_max_norm_does_not_overflow_a_half_table(norm_type, expected):
+    table = kr.asarray([[300, 400], [600, 800]], kr.float16)
+    bags = kr.nn.embedding_bag(kr.asarray([[0]]), table, max_norm=5, norm_type=norm_type)
+    assert bags.tolist() == [expected] and table.tolist() == [expected, [600, 800]]

@@ -121,3 +121,18 @@ def test_a_refused_draw_leaves_the_state(error, draw):
     with pytest.raises(error):
         draw(rng)
     assert rng.state.tolist() == [7, 0]
+
+
+@pytest.mark.parametrize("dtype", [kr.float16, "bfloat16", kr.float32])
+@pytest.mark.parametrize(("name", "a", "b"), [("uniform", -6e4, 6e4), ("normal", 0.1, 3.3)])
+def test_array_parameters_draw_what_numbers_do(name, a, b, dtype):
+    def draw(*parameters):
+        return getattr(kr.random.default_rng(0), name)(*parameters, 200, dtype=dtype)
+
+    actual, expected = draw([a], [b]), draw(a, b)
+    assert actual.dtype == expected.dtype and actual.tolist() == expected.tolist()
+
+
+def test_numpy_scalars_are_checked_like_numbers():
+    with pytest.raises(ValueError, match="scale cannot be negative"):
+        kr.random.default_rng(0).normal(0, np.float32(-1))
