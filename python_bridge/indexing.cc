@@ -62,10 +62,12 @@ class Index {
     try {
       if (kind != Source::kOther) array = AsArray(state_, item, {.stay = true});
     } catch (const Error& error) {
-      if (error.code() != KR_ERROR_OVERFLOW) throw;
-      Fail(KR_ERROR_INDEX, "an index is out of range: ", error.what());
+      if (error.code() == KR_ERROR_OVERFLOW) {
+        Fail(KR_ERROR_INDEX, "an index is out of range: ", error.what());
+      }
+      if (error.code() != KR_ERROR_TYPE) throw;
     }
-    if (kind == Source::kSequence && TensorIn(array)->numel == 0) {
+    if (array && kind == Source::kSequence && TensorIn(array)->numel == 0) {
       array = AsArray(state_, item, {.dtype = KR_DTYPE_INT64, .stay = true});
     }
     if (!array || IsInexact(DTypeOf(TensorIn(array)))) {

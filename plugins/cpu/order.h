@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "keyrail/sdk/element.h"
+#include "keyrail/sdk/tensor.h"
 
 namespace keyrail::cpu {
 
@@ -41,5 +42,14 @@ bool Before(T a, T b) {
 // numbers are always put in ascending order.
 void SortRun(KrDType dtype, void* out, const void* in, int64_t count, bool descending);
 void ArgSortRun(KrDType dtype, int64_t* out, const void* in, int64_t count, bool descending);
+
+// The 64-bit dtype that holds an integer operand exactly, or none for any other operand.
+inline KrDType ExactDType(const KrValue& operand) {
+  if (operand.tag == KR_FLOAT || operand.tag == KR_COMPLEX) return KR_DTYPE_NONE;
+  if (operand.tag != KR_TENSOR) return operand.tag == KR_UINT ? KR_DTYPE_UINT64 : KR_DTYPE_INT64;
+  const KrDType dtype = DTypeOf(operand.as.tensor);
+  if (IsInexact(dtype)) return KR_DTYPE_NONE;
+  return dtype == KR_DTYPE_UINT64 ? dtype : KR_DTYPE_INT64;
+}
 
 }  // namespace keyrail::cpu

@@ -4,6 +4,7 @@
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/loops/scalar_map.h"
 #include "plugins/cpu/map.h"
+#include "plugins/cpu/order.h"
 #include "plugins/cpu/reduce.h"
 
 namespace keyrail::cpu {
@@ -93,15 +94,6 @@ void Clip(KrCall& call, const KrValue* args, KrValue* results) {
           FindLoop(Map::kClip, ComputeDType(dtype)), kCheap,
           {Result(results), Input(args[0], dtype), Input(args[1], dtype), Input(args[2], dtype)});
   }
-}
-
-// The 64-bit dtype that holds an integer operand exactly, or none for any other operand.
-KrDType ExactDType(const KrValue& operand) {
-  if (operand.tag == KR_FLOAT || operand.tag == KR_COMPLEX) return KR_DTYPE_NONE;
-  if (operand.tag != KR_TENSOR) return operand.tag == KR_UINT ? KR_DTYPE_UINT64 : KR_DTYPE_INT64;
-  const KrDType dtype = DTypeOf(operand.as.tensor);
-  if (IsInexact(dtype)) return KR_DTYPE_NONE;
-  return dtype == KR_DTYPE_UINT64 ? dtype : KR_DTYPE_INT64;
 }
 
 template <Map kOp, typename A, typename B>

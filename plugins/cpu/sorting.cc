@@ -1,4 +1,5 @@
 // Kernels that sort, search what is sorted, and treat tensors as sets.
+#include <algorithm>
 #include <cstring>
 
 #include "plugins/cpu/kernels.h"
@@ -89,17 +90,37 @@ const void* SortedCopy(const KrTensor* x, Scratch& scratch) {
   return sorted;
 }
 
+Tensor DenseOperand(const KrValue& operand, KrDType dtype, const KrDevice* device) {
+  if (operand.tag == KR_TENSOR) return RowMajor(operand.as.tensor, dtype);
+  Tensor scalar = NewTensor(device, MakeLayout(dtype, SizeVector()));
+  StoreElement(operand, dtype, DataOf<void>(scalar.get()));
+  return scalar;
+}
+
 void IsIn(KrCall& call, const KrValue* args, KrValue* results) {
-  const KrTensor* sought = args[0].as.tensor;
-  const void* data = DataOf<void>(sought);
-  const int64_t size = args[1].as.tensor->numel;
+  // Integers that promote to float64 would round, so their bits are compared instead.
+  const KrDType left = ExactDType(args[0]);
+  const KrDType right = ExactDType(args[1]);
+  const bool by_bits =
+      IsInexact(call.promoted_dtype) && left != KR_DTYPE_NONE && right != KR_DTYPE_NONE;
+  const KrDType dtype = by_bits ? KR_DTYPE_INT64 : call.promoted_dtype;
+  const Tensor sought = DenseOperand(args[0], dtype, results[0].as.tensor->device);
+  const Tensor members = DenseOperand(args[1], dtype, sought->device);
+  const void* data = DataOf<void>(sought.get());
+  int64_t size = members->numel;
   const bool invert = args[2].as.i != 0;
   Scratch scratch;
-  const void* sorted = SortedCopy(args[1].as.tensor, scratch);
+  const void* sorted = SortedCopy(members.get(), scratch);
+  if (by_bits && left != right) {  // No number with the top bit set is both signed and unsigned.
+    const auto* first = static_cast<const int64_t*>(sorted);
+    const int64_t* shared = std::lower_bound(first, first + size, 0);
+    size -= shared - first;
+    sorted = shared;
+  }
   bool* out = DataOf<bool>(results[0].as.tensor);
-  VisitDType(call.promoted_dtype, [&]<typename T>() {
+  VisitDType(dtype, [&]<typename T>() {
     Bisect<T>(
-        sought, size, [=](int64_t at, auto x) { return Before(ElementAt<T>(sorted, at), x); },
+        sought.get(), size, [=](int64_t at, auto x) { return Before(ElementAt<T>(sorted, at), x); },
         [=](int64_t i, int64_t at) {
           out[i] = (at < size && ElementAt<T>(sorted, at) == ElementAt<T>(data, i)) != invert;
         });
@@ -169,7 +190,7 @@ void RegisterSorting(const Registrar& registrar) {
   registrar.DeviceKernel("sort", kDevice, 4, kKernel<Sort>, KR_KERNEL_STRIDED_RESULTS);
   registrar.DeviceKernel("argsort", kDevice, 4, kKernel<ArgSort>, KR_KERNEL_STRIDED_RESULTS);
   registrar.DeviceKernel("searchsorted", kDevice, 4, kKernel<SearchSorted>, KR_KERNEL_CONTIGUOUS);
-  registrar.DeviceKernel("isin", kDevice, 3, kKernel<IsIn>, KR_KERNEL_CONTIGUOUS);
+  registrar.DeviceKernel("isin", kDevice, 3, kKernel<IsIn>, KR_KERNEL_RAW_OPERANDS);
   registrar.DeviceKernel("unique_all", kDevice, 1, kKernel<Unique<1, 2, 3>>);
   registrar.DeviceKernel("unique_counts", kDevice, 1, kKernel<Unique<0, 0, 1>>);
   registrar.DeviceKernel("unique_inverse", kDevice, 1, kKernel<Unique<0, 1, 0>>);

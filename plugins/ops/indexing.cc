@@ -143,8 +143,12 @@ void GatherRule(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 Tensor Take(const KrValue* args) {
-  if (args[2].tag != KR_NONE) return kGather(args[0], args[1], args[2]);
-  return kGather(Flattened(args[0].as.tensor), args[1], 0);
+  KrTensor* given = args[1].as.tensor;
+  // An empty list arrives as float64.
+  const bool untyped = DTypeOf(given) == KR_DTYPE_FLOAT64 && Known(Size(given->numel) == 0);
+  const Tensor indices = CastTo(given, untyped ? KR_DTYPE_INT64 : DTypeOf(given));
+  if (args[2].tag != KR_NONE) return kGather(args[0], indices, args[2]);
+  return kGather(Flattened(args[0].as.tensor), indices, 0);
 }
 
 Tensor Embedding(const KrValue* args) {

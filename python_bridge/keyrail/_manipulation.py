@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import index
+from typing import Any
 
 from keyrail._core import Tensor, asarray
 from keyrail._ops import operator, ops
@@ -73,9 +74,15 @@ def diagonal(x: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> T
     """A writable view of a diagonal, which becomes the last axis."""
 
 
-@operator
-def split(x: ArrayLike, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+def _listed(integers: Any) -> Any:
+    """An array's elements as Python's own. Anything else stays as it is."""
+    return integers.tolist() if hasattr(integers, "tolist") else integers
+
+
+def split(x: ArrayLike, sections: ArrayLike, axis: int = 0) -> list[Tensor]:
     """Views of that many equal parts, or of the parts between those positions."""
+    parts: list[Tensor] = ops.split(x, _listed(sections), axis)
+    return parts
 
 
 @operator
@@ -123,7 +130,7 @@ def roll(x: ArrayLike, shift: Shape, axis: Axes | None = None) -> Tensor:
 def broadcast_shapes(*shapes: Shape) -> tuple[int, ...]:
     """The shape to which all of these broadcast."""
     result: list[int] = []
-    for shape in shapes:
+    for shape in map(_listed, shapes):
         sizes = [index(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
         if min(sizes, default=0) < 0:
             raise ValueError(f"broadcast_shapes: shape {shape} has a negative size")

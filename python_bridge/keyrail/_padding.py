@@ -71,7 +71,7 @@ def _pad_with(x: Tensor, widths: list[list[int]], values: list[list[complex]]) -
     shape = [part.stop + after for part, (_, after) in zip(inside, widths, strict=True)]
     result: Tensor = ops.full(shape, values[0][0], x.dtype, x.device)
     # Later axes own the corners, as in NumPy.
-    if any(value != values[0][0] for pair in values for value in pair):
+    if any(value is not values[0][0] for pair in values for value in pair):
         for axis, (part, (first, last)) in enumerate(zip(inside, values, strict=True)):
             whole = (slice(None),) * axis
             result[*whole, : part.start] = first

@@ -162,6 +162,24 @@ def test_numpy_habits():
     assert_same(x.repeat([0, 2], 0).nonzero()[1], np.array([0, 1, 2] * 2))
 
 
+@pytest.mark.parametrize("xp", [np, kr])
+def test_arrays_stand_for_positions_and_shapes(xp):
+    parts = kr.split(kr.arange(5), xp.cumsum(xp.asarray([1, 2])))
+    assert [part.tolist() for part in parts] == [[0], [1, 2], [3, 4]]
+    assert kr.broadcast_shapes(xp.asarray([1, 2]), (3, 1)) == (3, 2)
+
+
+@pytest.mark.parametrize("axis", [None, 1])
+def test_an_empty_list_takes_nothing(axis):
+    x = np.ones((2, 3), np.int8)
+    assert_same(kr.take(x, [], axis), np.take(x, [], axis))
+
+
+def test_padding_tells_the_zeros_apart():
+    padded = kr.pad([1.0], 1, constant_values=(0.0, -0.0))
+    assert kr.signbit(padded).tolist() == [False, False, True]
+
+
 def test_a_diagonal_beyond_64_bits_is_empty():
     assert not kr.eye(2, k=2**70).any() and not kr.eye(2, k=-(2**70)).any()
 

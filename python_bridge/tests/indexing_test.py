@@ -200,6 +200,8 @@ def test_length_and_iteration():
         ((..., ...), IndexError, "ellipsis"),
         (1.0, IndexError, "not 1.0"),
         ("a", IndexError, "not 'a'"),
+        ([0, None], IndexError, r"not \[0, None\]"),
+        (["a"], IndexError, r"not \['a'\]"),
         ([0.5], IndexError, r"not \[0.5\]"),
         (slice(0.5, None), TypeError, "start must be an integer or None, not 0.5"),
         (slice(None, None, 0), ValueError, "step"),

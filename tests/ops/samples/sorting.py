@@ -65,6 +65,10 @@ def _(draw):
     x = np.array([0, 44, 255], np.uint8)
     for number in [44, 300, -1, 44.0, 0.5]:
         yield from [call(x, number), call(number, x)]
+    signed = np.array([-1, -(2**63), 5, 2**62, 2**63 - 1])
+    unsigned = np.array([2**64 - 1, 2**63, 5, 2**62 + 1], np.uint64)
+    for a, b in [(signed, unsigned), (signed, 2**63), (unsigned, -1)]:
+        yield from [call(a, b), call(b, a)]
     yield invalid(TypeError, x, "44")
 
 
