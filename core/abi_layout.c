@@ -47,8 +47,8 @@ PIN(KrStorage, device, 24, 8);
 PIN(KrStorage, nbytes, 32, 8);
 PIN(KrStorage, address, 40, 8);
 PIN(KrStorage, version, 48, 8);
-PIN(KrStorage, flags, 56, 4);
-PIN(KrStorage, reserved, 60, 4);
+PIN(KrStorage, keys, 56, 8);
+PIN(KrStorage, flags, 64, 4);
 
 PIN(KrLayout, ndim, 0, 4);
 PIN(KrLayout, dtype, 4, 4);
@@ -111,6 +111,7 @@ PIN(KrDeviceDef, event_record_timed, 160, 8);
 PIN(KrDeviceDef, event_elapsed, 168, 8);
 PIN(KrDeviceDef, dlpack_stream_wait, 176, 8);
 PIN(KrDeviceDef, dlpack_stream, 184, 8);
+PIN(KrDeviceDef, compile, 192, 8);
 
 PIN(KrMemoryStats, size, 0, 8);
 PIN(KrMemoryStats, allocated_bytes, 8, 8);
@@ -275,6 +276,8 @@ PIN(KrApi, plugin_load_default, 656, 8);
 PIN(KrApi, plugin_at, 664, 8);
 PIN(KrApi, registry_version, 672, 8);
 PIN(KrApi, dispatch_tables_built, 680, 8);
+PIN(KrApi, interrupt_check, 688, 8);
+PIN(KrApi, interrupt_set_hook, 696, 8);
 
 _Static_assert(sizeof(KrObject) == 16, "KrObject is final");
 _Static_assert(sizeof(KrValue) == 16, "KrValue is final");

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <atomic>
+
 #include <algorithm>
 #include <cstring>
 
@@ -142,10 +144,17 @@ void AddRegistry(KrApi& t) {
   t.dispatch_tables_built = DispatchTablesBuilt;
 }
 
+constinit std::atomic<KrInterruptHook> interrupt_hook = nullptr;
+
 void AddCalls(KrApi& t) {
   t.call = Call;
   t.call_yielding = CallYielding;
   t.yield = Yield;
+  t.interrupt_check = []() -> KrError* {
+    const KrInterruptHook hook = interrupt_hook.load(std::memory_order_acquire);
+    return hook != nullptr ? hook() : nullptr;
+  };
+  t.interrupt_set_hook = [](KrInterruptHook hook) { return interrupt_hook.exchange(hook); };
   t.infer = Infer;
   t.decompose = Decompose;
   t.unknown_size =

@@ -11,7 +11,7 @@ namespace {
 constexpr uint32_t kSliceParts = (1U << KR_NONE) | (1U << KR_INT) | (1U << KR_SYM_INT);
 
 inline void Add(const KrTensor& tensor, ArgumentSummary& summary) {
-  summary.keys |= tensor.keys | tensor.storage->reserved;
+  summary.keys |= tensor.keys | tensor.storage->keys;
   summary.storage_flags |= tensor.storage->flags;
   if (summary.device != tensor.device) {
     summary.several_devices |= summary.device != nullptr;

@@ -44,7 +44,7 @@ void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& cal
   for (const KrValue *arg = args, *end = args + num_args; arg != end; ++arg, ++param) {
     if (arg->tag == KR_TENSOR && (param->tags & (1U << KR_TENSOR)) != 0) [[likely]] {
       const KrTensor& tensor = *arg->as.tensor;
-      if (tensor.device != device || (tensor.keys | tensor.storage->reserved) != 0 ||
+      if (tensor.device != device || (tensor.keys | tensor.storage->keys) != 0 ||
           (tensor.storage->flags & (KR_STORAGE_NO_DATA | kStorageMoved)) != 0) [[unlikely]] {
         return false;
       }

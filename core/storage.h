@@ -27,7 +27,7 @@ struct MemoryOwner {
 
 struct StorageImpl : KrStorage {
   StorageImpl(const KrDevice* where, KrSize size)
-      : KrStorage{ObjectHead(&kStorageType), nullptr, where, size, 0, 0, KR_STORAGE_NO_DATA, 0} {}
+      : KrStorage{ObjectHead(&kStorageType), nullptr, where, size, 0, 0, 0, KR_STORAGE_NO_DATA} {}
 
   MemoryOwner owner;
   std::atomic<int32_t> pins = 0;

@@ -45,7 +45,7 @@ class Recording {
       const bool is_doomed = std::ranges::count(written, x->storage, &KrTensor::storage) > 0 ||
                              (HasTag(op_, KR_OP_RANDOM) && !IsInexact(DTypeOf(x)));
       input.saved = Save(x, is_doomed);
-      if (!is_doomed && IsInexact(DTypeOf(x)) && (!input.edge || x->storage->reserved != 0)) {
+      if (!is_doomed && IsInexact(DTypeOf(x)) && (!input.edge || x->storage->keys != 0)) {
         noted_.push_back(x);
       }
     }

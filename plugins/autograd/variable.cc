@@ -62,7 +62,7 @@ void Attach(KrTensor* x, const Object& variable) {
 }
 
 Object FamilyOfStorage(KrStorage* storage) {
-  if ((storage->reserved & autograd_key->mask) == 0) return nullptr;
+  if ((storage->keys & autograd_key->mask) == 0) return nullptr;
   const Object state = StateOf(storage);
   const Lock lock = LockGraph();
   return Unwrap<StorageState>(state.get()).family;
@@ -119,10 +119,6 @@ Object StartFamilyOfStorage(KrTensor* x) {
     Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot record a write of ", DTypeName(DTypeOf(x)),
          " to memory that has a history as ", DTypeName(Family::Of(other).root.type().dtype()));
   }
-  if (autograd_key->mask >> 32 != 0) {
-    Fail(KR_ERROR_PLUGIN,
-         "cannot record a write to a view: autograd is not among the first 32 keys");
-  }
   const bool covers = CoversStorage(x);
   const Object state = StateOf(x->storage);
   const Object family =
@@ -131,7 +127,7 @@ Object StartFamilyOfStorage(KrTensor* x) {
     const Lock lock = LockGraph();
     Unwrap<StorageState>(state.get()).family = family;
   }
-  x->storage->reserved |= autograd_key->mask;
+  x->storage->keys |= autograd_key->mask;
   return Join(x, family, covers);
 }
 

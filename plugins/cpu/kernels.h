@@ -33,9 +33,4 @@ inline KrDType LayerDType(const KrTensor* result) {
   return ComputeDType(dtype);
 }
 
-// Rules have checked every axis, but leave negative ones as they are.
-inline int AxisOf(const KrValue& axis, const KrTensor* tensor) {
-  return static_cast<int>(axis.as.i < 0 ? axis.as.i + RankOf(tensor) : axis.as.i);
-}
-
 }  // namespace keyrail::cpu

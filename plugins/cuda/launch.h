@@ -57,10 +57,6 @@ T* AddressOf(const KrTensor* tensor) {
   return static_cast<T*>(address);
 }
 
-inline int AxisOf(const KrValue& axis, const KrTensor* x) {
-  return static_cast<int>(axis.as.i < 0 ? axis.as.i + RankOf(x) : axis.as.i);
-}
-
 // Fills a kernel's layout from loops that have been coalesced, and returns its rank.
 template <int N>
 uint8_t Describe(const Nest<N>& nest, Layout<N>& layout, Settings& settings) {

@@ -134,7 +134,7 @@ Tensor FakeMode::NewFake(KrStorage* storage, const KrTensor* like, const KrLayou
   Adopt(fake.get());
   static const KrKey* const autograd_key = GetKey("autograd");
   static constinit const Op copy_flags("autograd::copy_flags");
-  if (((like->keys | like->storage->reserved) & autograd_key->mask) != 0) {
+  if (((like->keys | like->storage->keys) & autograd_key->mask) != 0) {
     copy_flags.Invoke(fake, like);
   }
   return fake;

@@ -99,7 +99,7 @@ void Mode::Become(KrTensor* tensor, const Tensor& value, const Neighbours& keys)
   // Asking moves a history that only the old storage knows of onto the tensor.
   static const KrKey* const autograd_key = GetKey("autograd");
   static constinit const Op requires_grad("autograd::requires_grad");
-  if ((tensor->storage->reserved & autograd_key->mask) != 0) requires_grad.Invoke(tensor);
+  if ((tensor->storage->keys & autograd_key->mask) != 0) requires_grad.Invoke(tensor);
   SetView(tensor, value.get(), ReadOnlyFlag(tensor));
   SetAttachment(tensor, self(), kr_none());
   Impersonate(tensor, value.get(), keys);

@@ -46,10 +46,6 @@ class Indices {
   bool is_signed_;
 };
 
-int AxisOf(const KrValue& axis, const KrTensor* x) {
-  return static_cast<int>(axis.as.i < 0 ? axis.as.i + RankOf(x) : axis.as.i);
-}
-
 struct Gather {
   Buffer table;
   Buffer indices;

@@ -9,7 +9,7 @@
 namespace keyrail::proxy {
 namespace {
 
-uint64_t KeysOf(const KrTensor* tensor) { return tensor->keys | tensor->storage->reserved; }
+uint64_t KeysOf(const KrTensor* tensor) { return tensor->keys | tensor->storage->keys; }
 
 uint64_t AutogradKey() {
   static const KrKey* const key = GetKey("autograd");

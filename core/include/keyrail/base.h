@@ -28,6 +28,7 @@
 #define KR_MAX_ARGS 32
 #define KR_MAX_RESULTS 16
 
+typedef struct KrCompilation KrCompilation;
 typedef struct KrDevice KrDevice;
 typedef struct KrObject KrObject;
 typedef struct KrOp KrOp;
@@ -86,8 +87,9 @@ enum {
   KR_ERROR_NOT_IMPLEMENTED = 15,
   KR_ERROR_RECURSION = 16,
   KR_ERROR_IO = 17,
-  // From a device kernel that has written nothing: "try the next way". The message says why.
+  // From a kernel of any role that has written nothing: "try the next way". The message says why.
   KR_ERROR_DECLINED = 18,
+  KR_ERROR_INTERRUPTED = 19,  // The program asked to stop; see `interrupt_check`.
 };
 
 // Made by `error_new` and freed by `error_free`. Show it as "OP: MESSAGE".

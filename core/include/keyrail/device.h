@@ -97,6 +97,10 @@ typedef struct KrDeviceDef {
   // instead.
   KrError* (*dlpack_stream_wait)(const KrDevice* device, int64_t foreign_stream, void* event);
   int64_t (*dlpack_stream)(const KrDevice* device, void* stream);
+
+  // Is shown a graph that is about to run, and may take over all of it or any parts; see
+  // keyrail/compile.h. Default: each node is dispatched.
+  KrError* (*compile)(const KrDevice* device, KrCompilation* compilation);
 } KrDeviceDef;
 
 // Set `size`; the host fills as much as fits.

@@ -1,6 +1,6 @@
-// Keyrail's C ABI: the host's function table, and the two entry points. Include only this header.
-// base.h states the conventions of ownership and thread safety that hold wherever a comment is
-// silent.
+// Keyrail's C ABI: the host's function table, and the two entry points. Include only this header,
+// and keyrail/compile.h in a device that compiles graphs. base.h states the conventions of
+// ownership and thread safety that hold wherever a comment is silent.
 #ifndef KEYRAIL_KEYRAIL_H_
 #define KEYRAIL_KEYRAIL_H_
 
@@ -23,6 +23,9 @@ typedef struct KrPluginInfo {
   const char* path;
   const char* error;  // Why it was refused, or NULL if it loaded.
 } KrPluginInfo;
+
+// Returns NULL to go on, or an error, usually KR_ERROR_INTERRUPTED, to stop.
+typedef KrError* (*KrInterruptHook)(void);
 
 // Immortal. It only grows at the end.
 typedef struct KrApi {
@@ -138,9 +141,10 @@ typedef struct KrApi {
   void (*yield)(void);
   // Runs every check that eager execution runs, and the rule, and stops. Takes all arguments. New
   // results have no data and no keys; views are real views; a written argument is returned as it
-  // is, so an in-place view changes nothing: infer its origin for the new layout. Results that are
-  // not tensors stay none. `symbols` is any symbol of the owner that should supply data-dependent
-  // sizes; with NULL they are a KR_ERROR_DATA_DEPENDENT. KR_ERROR_NOT_IMPLEMENTED: it has no rule.
+  // is, so an in-place view changes nothing: infer its origin for the new layout. Other results
+  // stay none, unless the rule gives them. `symbols` is any symbol of the owner that should supply
+  // data-dependent sizes; with NULL they are a KR_ERROR_DATA_DEPENDENT. KR_ERROR_NOT_IMPLEMENTED:
+  // it has no rule.
   KrError* (*infer)(const KrOp* op, const KrValue* args, const KrSym* symbols, KrValue* results);
   // Runs the decomposition, whose calls are dispatched as usual. Takes all arguments. Its results
   // may differ from the rule's in strides and aliasing. KR_ERROR_NOT_IMPLEMENTED: it has none.
@@ -224,6 +228,15 @@ typedef struct KrApi {
   uint64_t (*registry_version)(void);
   // How often a call has found no dispatch table for its operator, and has built one.
   uint64_t (*dispatch_tables_built)(void);
+
+  // ---- Interrupts
+
+  // Whoever makes a long run of calls, such as a graph's executor, asks this now and then, with no
+  // lock held, and stops with its error. It gives NULL unless a hook is set and objects.
+  KrError* (*interrupt_check)(void);
+  // Sets the hook for the whole process, or clears it with NULL, and returns the one before. It is
+  // called on the thread that asks, maybe just after it was replaced, and has to be quick.
+  KrInterruptHook (*interrupt_set_hook)(KrInterruptHook hook);
 } KrApi;
 
 // For a program that links the core: pass KR_ABI_VERSION. NULL if the core is older than that.

@@ -142,6 +142,9 @@ typedef struct KrCall {
 // are owned by the caller, who also releases them if the kernel fails.
 typedef KrError* (*KrKernel)(KrCall* call, const KrValue* args, KrValue* results);
 
+// A kernel that returns KR_ERROR_DECLINED passes the call on: a device kernel to the host's next
+// way of running the operator, any other to the one that it overrode. If a handler overrode none,
+// the call continues below its key.
 typedef int32_t KrRole;
 enum {
   // Does the arithmetic on one kind of device, or on every kind that has no kernel of its own if
@@ -149,7 +152,8 @@ enum {
   // except under KR_OP_CHECKS_DATA. No input overlaps what it writes, and it sees no symbol.
   KR_ROLE_DEVICE = 0,
   // Validates the arguments, and makes each tensor result with `tensor_new(KR_STORAGE_NO_DATA)`,
-  // `tensor_view`, or by returning a written argument. It reads no data and calls no operator.
+  // `tensor_view`, or by returning a written argument. It may also give an integer result that no
+  // data decides. It reads no data and calls no operator.
   KR_ROLE_RULE = 1,
   // Calls other operators. With no rule, or for a service, it runs before any key sees the call.
   KR_ROLE_DECOMPOSITION = 2,

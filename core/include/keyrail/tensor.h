@@ -21,8 +21,10 @@ struct KrStorage {
   // Counts writes. The host adds one for each write that reaches a device. A mode that stops a
   // write above the device adds one itself, and may put the count back after a write-back.
   uint64_t version;
+  // The masks of the keys that every tensor on it brings to a call, beside its own. Modes may write
+  // it.
+  uint64_t keys;
   uint32_t flags;
-  uint32_t reserved;
 };
 
 // How elements lie in a storage. Its layout is final.

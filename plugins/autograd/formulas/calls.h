@@ -84,10 +84,6 @@ inline Tensor operator&(const Tensor& a, const Tensor& b) { return Apply(kBitwis
 inline Tensor operator|(const Tensor& a, const Tensor& b) { return Apply(kBitwiseOr, a, b); }
 inline Tensor operator-(const Tensor& x) { return kNegative(x); }
 
-inline int AxisOf(const KrValue& axis, int rank) {
-  return static_cast<int>(axis.as.i < 0 ? axis.as.i + rank : axis.as.i);
-}
-
 // Zeros like the selected input, in the gradient's dtype and on its device.
 Tensor Zeros(const Step& step);
 // The same of another shape.

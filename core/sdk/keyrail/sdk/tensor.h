@@ -96,6 +96,13 @@ class SizeList {
 };
 
 inline int RankOf(const KrTensor* tensor) { return tensor->layout.ndim; }
+// An axis that a rule has checked, counted from the front.
+inline int AxisOf(const KrValue& axis, int rank) {
+  return static_cast<int>(axis.as.i < 0 ? axis.as.i + rank : axis.as.i);
+}
+inline int AxisOf(const KrValue& axis, const KrTensor* tensor) {
+  return AxisOf(axis, RankOf(tensor));
+}
 inline KrDType DTypeOf(const KrTensor* tensor) { return tensor->layout.dtype; }
 inline Sizes ShapeOf(const KrTensor* tensor) { return {tensor->layout.shape, RankOf(tensor)}; }
 inline Sizes StridesOf(const KrTensor* tensor) { return {tensor->layout.strides, RankOf(tensor)}; }
