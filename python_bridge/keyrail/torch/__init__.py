@@ -1,0 +1,29 @@
+"""Runs PyTorch's models on Keyrail's devices. Only this package imports PyTorch.
+
+fast = torch.compile(model, backend="keyrail", options={"device": "mtia"})
+graph = keyrail.torch.from_exported(torch.export.export(model, (x,)))
+"""
+
+try:
+    import torch as _torch
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "keyrail.torch needs PyTorch; install it with `pip install torch`", name="torch"
+    ) from None
+
+if _torch.__version__ < (2, 14):
+    raise ImportError(f"keyrail.torch needs PyTorch 2.14 or later, not {_torch.__version__}")
+
+from keyrail.torch import _lowerings  # noqa: F401
+from keyrail.torch._backend import backend
+from keyrail.torch._exported import from_exported
+from keyrail.torch._table import UnsupportedError
+from keyrail.torch._weights import refresh_weights
+
+__all__ = ["UnsupportedError", "backend", "from_exported", "refresh_weights"]
+
+# An installed package is found by its entry point, and PyTorch refuses a second registration.
+if "keyrail" not in _torch.compiler.list_backends():
+    _torch._dynamo.register_backend(backend, name="keyrail")

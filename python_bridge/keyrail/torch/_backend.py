@@ -1,0 +1,61 @@
+"""What `torch.compile` calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+import keyrail as kr
+from keyrail.torch._program import Program
+from keyrail.torch._table import decompositions
+
+_OPTIONS = ("device", "on_graph")
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """The backend that `torch.compile` knows as "keyrail".
+
+    The option "device" says where the model runs, and is by default Keyrail's default device.
+    "on_graph" is a function that gets each `Graph` that is made. The modes of `torch.compile` tune
+    PyTorch's own compiler, and have no effect.
+    """
+    options = options or {}
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise ValueError(f"the keyrail backend has the options {_OPTIONS}, but not {unknown[0]!r}")
+    on_graph = options.get("on_graph")
+    if on_graph is not None and not callable(on_graph):
+        raise TypeError(f"the option 'on_graph' must be a function, not {on_graph!r}")
+    device = choose_device(options.get("device"))
+
+    def compile_forward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Program:
+        context = torch._guards.TracingContext.try_get()
+        weights = context.fw_metadata.static_input_indices if context else ()
+        return Program(graph, device, weights, on_graph)
+
+    def compile_backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Program:
+        return Program(graph, device, (), on_graph)
+
+    return aot_autograd(
+        fw_compiler=compile_forward,
+        bw_compiler=compile_backward,
+        decompositions=decompositions(),
+        # It saves weights and not views of them, so the backward graph finds them on the device.
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
+
+
+def choose_device(named: object) -> kr.Device:
+    if named is None:
+        return kr.get_default_device()
+    return kr.Device(str(named) if isinstance(named, torch.device) else named)  # type: ignore[arg-type]

@@ -1,0 +1,174 @@
+"""From a program of `torch.export` to a graph that needs no PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from inspect import Parameter, Signature
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.utils import _pytree
+
+import keyrail as kr
+from keyrail import _tree
+from keyrail.torch._backend import choose_device
+from keyrail.torch._interpreter import Interpreter, check_graph, constants_of, is_random, varying
+from keyrail.torch._layouts import is_symbolic
+from keyrail.torch._table import LOWERINGS, UnsupportedError, decompositions
+from keyrail.torch._tensors import dtype_of, snapshot, span_of
+from keyrail.typing import DeviceLike
+
+
+def from_exported(
+    program: torch.export.ExportedProgram, device: DeviceLike | None = None
+) -> kr.Graph:
+    """Returns a graph that computes what the program does, with its own copy of the weights.
+
+    It is called like the model, but with Keyrail's tensors on `device`. A class among the arguments
+    or results, such as a dataclass, becomes a dict. Axes that were exported as dynamic stay so.
+    """
+    if not isinstance(program, torch.export.ExportedProgram):
+        raise TypeError(
+            f"from_exported: expected what torch.export.export gives, not {type(program).__name__}"
+        )
+    place = choose_device(device)
+    table = torch.export.default_decompositions().materialize() | decompositions()
+    program = program.run_decompositions({k: v for k, v in table.items() if k not in LOWERINGS})
+    check_graph(program.graph)
+    inputs, captured = _split_inputs(program, place)
+    outputs, writes = _split_outputs(program)
+    seed = None
+    if is_random(program.graph):
+        seed = snapshot(torch.randint(2**62, (2,), device="cpu"), place)
+
+    def interpret(*args: Any) -> Any:
+        given = dict(zip(inputs, _tree.flatten(args)[0], strict=True))
+        interpreter = Interpreter(place, given | captured, seed)
+        _assume_ranges(program, interpreter, inputs)
+        interpreter.run(program.graph.nodes)
+        results = iter(interpreter.finish([x for x in outputs if isinstance(x, Node)], writes))
+        if seed is not None:
+            seed.add_(interpreter.draws)
+        leaves = (next(results) if isinstance(x, Node) else x for x in outputs)
+        return _build(program.call_spec.out_spec, leaves)
+
+    examples = (_example(node.meta["val"], place) for node in inputs)
+    args, kwargs = _build(program.call_spec.in_spec, examples)
+    names = _names(program, len(args))
+    interpret.__signature__ = Signature(  # type: ignore[attr-defined]
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in [*names, *kwargs]]
+    )
+    named = dict(zip(names, args, strict=True)) | kwargs
+    labels = [s for name, x in named.items() for s in _tree.paths(_tree.flatten(x)[1], name)]
+    dynamic = {s: varying(node.meta["val"]) for s, node in zip(labels, inputs, strict=True)}
+    graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic)(*named.values())
+    return graph.optimize(freeze=True)
+
+
+def _split_inputs(
+    program: torch.export.ExportedProgram, device: kr.Device
+) -> tuple[list[Node], dict[Node, kr.Tensor]]:
+    """The caller's inputs, and the values of the rest. Tied weights stay one tensor."""
+    stored = program.state_dict | program.constants
+    inputs, captured = [], constants_of(program.graph_module, device)
+    copies: dict[Any, kr.Tensor] = {}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    written = program.graph_signature.buffers_to_mutate.values()
+    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        if spec.kind == InputKind.USER_INPUT:
+            inputs.append(node)
+        elif not isinstance(tensor := stored.get(spec.target), torch.Tensor):
+            raise UnsupportedError(f"Keyrail cannot hold {spec.arg.name}, a {spec.kind.name}")
+        elif node.users or spec.target in written:
+            key = tensor.const_data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            if key not in copies:
+                copies[key] = snapshot(tensor, device)
+            captured[node] = copies[key]
+    return inputs, captured
+
+
+def _split_outputs(
+    program: torch.export.ExportedProgram,
+) -> tuple[list[Any], list[tuple[Node, Node]]]:
+    """The caller's outputs, and the new values of inputs."""
+    signature = program.graph_signature
+    placeholders = zip(
+        signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True
+    )
+    targets = {spec.target or spec.arg.name: node for spec, node in placeholders}
+    outputs, writes = [], []
+    for output, spec in zip(
+        program.graph.output_node().args[0], signature.output_specs, strict=True
+    ):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            outputs.append(output)
+        elif spec.kind.name.endswith("MUTATION"):
+            writes.append((targets[spec.target], output))
+        else:
+            raise UnsupportedError(f"Keyrail cannot give {spec.arg.name}, a {spec.kind.name}")
+    return outputs, writes
+
+
+def _assume_ranges(
+    program: torch.export.ExportedProgram, interpreter: Interpreter, inputs: list[Node]
+) -> None:
+    """The program is right only for the sizes that it was exported for."""
+    for node in inputs:
+        example, value = node.meta["val"], interpreter.values[node]
+        is_tensor = isinstance(example, torch.Tensor)
+        pairs = zip(example.shape, value.shape, strict=True) if is_tensor else [(example, value)]
+        for theirs, ours in pairs:
+            if not is_symbolic(theirs):
+                continue
+            interpreter.relate(theirs, ours)
+            bounds = program.range_constraints.get(theirs.node.expr)
+            # PyTorch reports a least size of 2 where it means any.
+            if (
+                bounds is not None
+                and bounds.lower.is_Integer
+                and (bounds.lower > 2 or not is_tensor)
+            ):
+                kr.assume(ours >= int(bounds.lower))
+            if bounds is not None and bounds.upper.is_Integer:
+                kr.assume(ours <= int(bounds.upper))
+
+
+def _example(example: Any, device: kr.Device) -> Any:
+    """Something to trace with, in the layout that was exported."""
+
+    def number(size: Any) -> Any:
+        return size.node.hint if isinstance(size, torch.SymInt) else size
+
+    if not isinstance(example, torch.Tensor):
+        return number(example)
+    shape, strides = list(map(number, example.shape)), list(map(number, example.stride()))
+    span = span_of(torch.empty_strided(shape, strides, device="meta"))
+    return kr.empty((span,), dtype=dtype_of(example), device=device).as_strided(shape, strides, 0)
+
+
+def _names(program: torch.export.ExportedProgram, count: int) -> list[str]:
+    """Of the arguments that were passed by position."""
+    known = program.module_call_graph[0].signature.forward_arg_names or []
+    return [known[i] if i < len(known) else f"arg{i}" for i in range(count)]
+
+
+def _keys(spec: _pytree.TreeSpec) -> list[Any] | None:
+    """If the container is one that becomes a dict."""
+    keys = spec.context
+    if isinstance(keys, list) and len(keys) == 2 and all(isinstance(k, list) for k in keys):
+        keys = keys[0]  # A dataclass lists the fields that it has, and then those that are None.
+    return keys if isinstance(keys, list) and len(keys) == spec.num_children else None
+
+
+def _build(spec: _pytree.TreeSpec, leaves: Iterator[Any]) -> Any:
+    """As PyTorch would, but only of containers that a graph file can hold."""
+    if spec.is_leaf():
+        return next(leaves)
+    items = [_build(child, leaves) for child in spec.children()]
+    if (keys := _keys(spec)) is not None:
+        return dict(zip(keys, items, strict=True))
+    if _pytree.is_namedtuple_class(spec.context):
+        return spec.context(*items)
+    return items if spec.type is list else tuple(items)

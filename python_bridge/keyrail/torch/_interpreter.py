@@ -1,0 +1,194 @@
+"""Runs a functional graph of ATen operators on Keyrail's tensors, so that it can be traced."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+import keyrail as kr
+from keyrail.torch._layouts import aten, is_symbolic, laid_out_like
+from keyrail.torch._lowerings.common import convert
+from keyrail.torch._table import LOWERINGS, Call, UnsupportedError, check_operators, name_of
+from keyrail.torch._tensors import DTYPES, dtype_of, snapshot
+
+_SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": lambda *items: reduce(kr.sym_max, items),
+    "Min": lambda *items: reduce(kr.sym_min, items),
+}
+
+
+def check_graph(graph: torch.fx.Graph) -> None:
+    """Raises `UnsupportedError` for whatever is known to be beyond Keyrail before a run."""
+    check_operators(graph)
+    for node in graph.nodes:
+        for example in torch.utils._pytree.tree_leaves(node.meta.get("val")):
+            if not isinstance(example, torch.Tensor):
+                continue
+            if example.dtype not in DTYPES:
+                raise UnsupportedError(f"Keyrail has no {example.dtype}, which {node} has")
+            if example.layout != torch.strided:
+                raise UnsupportedError(f"Keyrail has no {example.layout}, which {node} has")
+            if example.device.type != "cpu":
+                raise UnsupportedError(
+                    f"{node} is on PyTorch's device {example.device}; keep the model and its "
+                    "inputs on the CPU, and name Keyrail's device with the option 'device'"
+                )
+
+
+def is_random(graph: torch.fx.Graph) -> bool:
+    return any(
+        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        # Attention has the tag for the sake of a dropout, which this form of it refuses.
+        and "attention" not in name_of(node.target)
+        for node in graph.nodes
+    )
+
+
+def varying(example: Any) -> bool | list[int]:
+    """What `make_graph` takes under `dynamic=` for an input like this."""
+    if isinstance(example, torch.Tensor):
+        return [axis for axis, size in enumerate(example.shape) if is_symbolic(size)]
+    return is_symbolic(example)
+
+
+class Interpreter:
+    """One run. It starts with the values of the inputs and constants, and a generator's state."""
+
+    def __init__(self, device: kr.Device, given: dict[Node, Any], seed: kr.Tensor | None):
+        self.device = device
+        self.values = dict(given)
+        self.draws = 0
+        self._seed = seed
+        self._symbols: dict[Any, Any] = {}
+        self._owned = [x for x in given.values() if isinstance(x, kr.Tensor)]
+        for node, value in given.items():
+            self._bind_symbols(node.meta.get("val"), value)
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node.op != "call_function":
+                continue
+            try:
+                args, kwargs = map_arg(_all_arguments(node), self.values.__getitem__)
+                result = LOWERINGS[node.target](Call(node, self), *args, **kwargs)
+                self.values[node] = _conform(result, node.meta.get("val"))
+            except Exception as error:
+                error.add_note(f"while lowering {node.format_node()}")
+                raise
+            if node.meta.get("unbacked_bindings"):
+                self._bind_symbols(node.meta["val"], self.values[node])
+
+    def finish(self, outputs: Sequence[Node], writes: Sequence[tuple[Node, Node]]) -> list[Any]:
+        """Gives the outputs in memory of their own, and then makes each write (input, source)."""
+        results = [self._own(node) for node in outputs]
+        targets = [self.values[target] for target, _ in writes]
+        sources = [self.values[source] for _, source in writes]
+        # A lowering may give a view where PyTorch copies, and an earlier write would show in it.
+        sources = [x.copy() if _shares(x, targets) else x for x in sources]
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(convert(source, target.dtype))
+        return results
+
+    def random_state(self) -> kr.Tensor:
+        """A state that no other draw has."""
+        assert self._seed is not None
+        self.draws += 1
+        return self._seed + self.draws
+
+    def evaluate(self, number: Any) -> Any:
+        """The value in this run of a size, a stride or an offset of one of PyTorch's examples."""
+        return self._value_of(number.node.expr) if isinstance(number, torch.SymInt) else number
+
+    def relate(self, theirs: torch.SymInt, ours: Any) -> None:
+        """Assumes that a size which PyTorch derives from others, such as `2 * n`, is just that."""
+        expression = theirs.node.expr
+        if expression.args and expression.free_symbols <= self._symbols.keys():
+            function = _SYMPY_FUNCTIONS[type(expression).__name__]
+            kr.assume(function(*map(self._value_of, expression.args)) == ours)
+
+    def _value_of(self, expression: Any) -> Any:
+        if expression.is_number:
+            return int(expression)
+        if expression in self._symbols:
+            return self._symbols[expression]
+        function = _SYMPY_FUNCTIONS.get(type(expression).__name__)
+        if function is None:
+            raise UnsupportedError(f"Keyrail cannot work out the size or stride {expression}")
+        return function(*map(self._value_of, expression.args))
+
+    def _bind_symbols(self, example: Any, value: Any) -> None:
+        """Each size is a variable of its own to Keyrail, so it is told which ones are equal."""
+        if isinstance(example, torch.Tensor):
+            example, value = tuple(example.shape), value.shape
+        if isinstance(example, (tuple, list)):
+            for pair in zip(example, value, strict=True):
+                self._bind_symbols(*pair)
+        elif is_symbolic(example):
+            kr.assume(self._symbols.setdefault(example.node.expr, value) == value)
+
+    def _own(self, node: Node) -> Any:
+        value, example = self.values[node], node.meta.get("val")
+        if not isinstance(example, torch.Tensor):
+            return value
+        result = laid_out_like(value, example)
+        if result.readonly or _shares(result, self._owned):
+            result = laid_out_like(value, example, copy=True)
+        self._owned.append(result)
+        return result
+
+
+def constants_of(module: torch.fx.GraphModule, device: kr.Device) -> dict[Node, kr.Tensor]:
+    nodes = module.graph.find_nodes(op="get_attr")
+    return {node: snapshot(operator.attrgetter(node.target)(module), device) for node in nodes}
+
+
+def writes_of(graph: torch.fx.Graph) -> list[tuple[Node, Node]]:
+    return [
+        node.args[:2] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)
+    ]
+
+
+def _shares(x: kr.Tensor, others: list[kr.Tensor]) -> bool:
+    return any(kr.shares_storage(x, other) for other in others)
+
+
+def _all_arguments(node: Node) -> tuple[list[Any], dict[str, Any]]:
+    """By position unless the schema wants a keyword, and with the defaults filled in."""
+    args, kwargs = list(node.args), dict(node.kwargs)
+    if isinstance(node.target, torch._ops.OpOverload):
+        for parameter in node.target._schema.arguments[len(args) :]:
+            value = kwargs.pop(parameter.name, parameter.default_value)
+            if parameter.kwarg_only:
+                kwargs[parameter.name] = value
+            else:
+                args.append(value)
+    return args, kwargs
+
+
+def _conform(result: Any, example: Any) -> Any:
+    """Rounds to the dtype that PyTorch gives, and checks the shape."""
+    if isinstance(example, (tuple, list)) and result is not None:
+        return [_conform(*pair) for pair in zip(result, example, strict=True)]
+    if not isinstance(example, torch.Tensor) or result is None:
+        return result
+    if example.ndim == 0 and result.ndim > 0:  # Operators along an axis take 0-d as a vector.
+        result = result.reshape(())
+    if result.ndim != example.ndim or any(
+        type(ours) is int and type(theirs) is int and ours != theirs
+        for ours, theirs in zip(result.shape, example.shape, strict=True)
+    ):
+        raise RuntimeError(f"Keyrail gives shape {result.shape}, but PyTorch {example.shape}")
+    return convert(result, dtype_of(example))

@@ -1,0 +1,16 @@
+"""The lowerings, one family to a module. Importing them fills the table."""
+
+from keyrail.torch._lowerings import (  # noqa: F401
+    attention,
+    convolution,
+    embeddings,
+    factories,
+    indexing,
+    layers,
+    matrices,
+    numbers,
+    pointwise,
+    pooling,
+    reductions,
+    views,
+)

@@ -1,0 +1,100 @@
+"""Scaled dot-product attention, in the fused form that PyTorch picks on the CPU."""
+
+from __future__ import annotations
+
+import math
+
+import keyrail as kr
+from keyrail import Tensor, ops
+from keyrail.torch._lowerings.common import widen
+from keyrail.torch._table import Call, lowers
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The second result, each row's log of its sum of exponentials, is for the backward pass."""
+    if dropout != 0:
+        call.refuse("with dropout")
+    if not call.uses(1):
+        grouped = bool(query.shape[1] != key.shape[1])
+        y = kr.nn.scaled_dot_product_attention(
+            query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=grouped
+        )
+        return y, None
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    scores = _scores(query, key, attn_mask, is_causal, scale)
+    largest = ops.max(scores, [-1], keepdims=True)
+    sees_nothing = largest == -math.inf
+    largest = ops.where(sees_nothing, 0.0, largest)
+    powers = ops.exp(scores - largest)
+    total = ops.where(sees_nothing, 1.0, ops.sum(powers, [-1], keepdims=True))
+    return powers @ value / total, (largest + ops.log(total)).squeeze(-1)
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_backward(
+    call: Call,
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    y: Tensor,
+    log_totals: Tensor,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradient, query = widen(gradient), widen(query)
+    keys, values = _for_each_head(key, query), _for_each_head(value, query)
+    weights = ops.exp(_scores(query, keys, attn_mask, is_causal, scale) - log_totals.unsqueeze(-1))
+    expected = ops.sum(gradient * y, [-1], keepdims=True)
+    of_scores = weights * (gradient @ values.mT - expected) * _scale(query, scale)
+    return (
+        of_scores @ keys,
+        _summed_over_groups(of_scores.mT @ query, key),
+        _summed_over_groups(weights.mT @ gradient, value),
+    )
+
+
+def _scale(query: Tensor, scale: float | None) -> float:
+    return query.shape[-1] ** -0.5 if scale is None else scale
+
+
+def _scores(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    scores = widen(query) @ key.mT * _scale(query, scale)
+    if mask is not None:
+        scores = scores + mask.to(scores.dtype)
+    if is_causal:
+        seen = ops.tril(ops.ones(scores.shape[-2:], kr.bool, device=scores.device))
+        scores = ops.where(seen, scores, -math.inf)
+    return scores
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Each head of keys or values may serve a group of the query's."""
+    (batch, groups, *rest), heads = x.shape, query.shape[1]
+    if groups == heads:
+        return widen(x)
+    repeated = ops.broadcast_to(widen(x).unsqueeze(2), (batch, groups, heads // groups, *rest))
+    return repeated.reshape(batch, heads, *rest)
+
+
+def _summed_over_groups(gradient: Tensor, x: Tensor) -> Tensor:
+    (batch, groups, *rest), heads = x.shape, gradient.shape[1]
+    if groups == heads:
+        return gradient
+    return ops.sum(gradient.reshape(batch, groups, heads // groups, *rest), [2])

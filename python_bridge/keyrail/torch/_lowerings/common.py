@@ -1,0 +1,94 @@
+"""What lowerings of several families need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keyrail as kr
+from keyrail import Tensor, ops
+from keyrail._dtypes import widened
+
+SYMBOLS = (kr.SymInt, kr.SymFloat, kr.SymBool)
+
+
+def convert(x: Tensor, dtype: kr.DType) -> Tensor:
+    """As PyTorch casts, which drops an imaginary part."""
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        x = x != 0 if dtype.kind == "b" else x.real
+    return x.to(dtype)
+
+
+def widen(x: Tensor) -> Tensor:
+    """Half types compute in float32, and are rounded once at the end."""
+    return x.to(widened(x.dtype))
+
+
+def operand(x: Any, dtype: kr.DType) -> Any:
+    """A tensor or a number in that dtype. An integer that does not fit wraps around."""
+    if isinstance(x, Tensor):
+        return convert(x, dtype)
+    if x is None or type(x) in SYMBOLS:
+        return x
+    if dtype.kind == "b":
+        return bool(x)
+    if dtype.kind in "iu":
+        info = kr.iinfo(dtype)
+        return (int(x) - info.min) % 2**info.bits + info.min
+    return x if isinstance(x, complex) else float(x)
+
+
+def filled(shape: Sequence[int], value: Any, dtype: kr.DType, device: kr.Device) -> Tensor:
+    if isinstance(value, Tensor):
+        return ops.broadcast_to(convert(value, dtype), shape)
+    return ops.full(shape, operand(value, dtype), dtype, device=device)
+
+
+def positions(count: int, device: kr.Device, trailing: int = 0) -> Tensor:
+    """0 to `count - 1`, with so many axes of size 1 after them."""
+    numbers = ops.arange(count, device=device)
+    return numbers.reshape(count, *[1] * trailing) if trailing else numbers
+
+
+def vector(x: Tensor) -> Tensor:
+    """PyTorch lets a 0-d tensor have the axis 0."""
+    return x.unsqueeze(0) if x.ndim == 0 else x
+
+
+def along(x: Tensor, axis: int, item: Any) -> list[Any]:
+    """The index that applies an integer or a slice to one axis."""
+    return [*[slice(None)] * (axis % x.ndim), item]
+
+
+def per_axis(setting: int | Sequence[int], rank: int) -> list[int]:
+    """One number stands for every axis."""
+    settings = list(setting) if isinstance(setting, Sequence) else [setting]
+    return settings * rank if len(settings) == 1 else settings
+
+
+def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
+    """Adds (before, after) to each of the last axes. A negative width takes elements away."""
+    shape, kept, inside = list(x.shape[: x.ndim - len(widths)]), [], []
+    for size, (before, after) in zip(x.shape[len(shape) :], widths, strict=True):
+        start = kr.sym_min(kr.sym_max(-before, 0), size)
+        stop = kr.sym_max(size + kr.sym_min(after, 0), start)
+        kept.append(slice(start, stop))
+        inside.append(slice(kr.sym_max(before, 0), kr.sym_max(before, 0) + stop - start))
+        shape.append(size + before + after)
+    sides = [side for pair in widths for side in pair]
+    if not all(type(side) is int and side >= 0 for side in sides):
+        x = ops.slice(x, [..., *kept])
+    if all(type(side) is int and side <= 0 for side in sides):
+        return x
+    return ops.slice_scatter(filled(shape, value, x.dtype, x.device), x, [..., *inside])
+
+
+def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
+    """Complex numbers, without the arithmetic that would turn an infinite part into NaN."""
+    pairs = ops.stack(list(kr.broadcast_arrays(real, imaginary)), -1)
+    return as_complex(pairs)
+
+
+def as_complex(pairs: Tensor) -> Tensor:
+    dtype = kr.complex128 if pairs.dtype == kr.float64 else kr.complex64
+    return ops.squeeze(ops.view_dtype(ops.copy(pairs), dtype), [-1])

@@ -1,0 +1,109 @@
+"""Softmax and the normalisations, which stay whole because devices have kernels for them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from keyrail import Tensor, ops
+from keyrail.torch._lowerings.common import filled, vector, widen
+from keyrail.torch._table import Call, lowers
+
+
+@lowers("_softmax")
+def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return ops.softmax(vector(x).to(call.dtype), dim)
+
+
+@lowers("_log_softmax")
+def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return ops.log_softmax(vector(x).to(call.dtype), dim)
+
+
+@lowers("_safe_softmax")
+def safe_softmax(call: Call, x: Tensor, dim: int, dtype: Any) -> Tensor:
+    """A row of nothing but minus infinity gives zeros."""
+    x = vector(x).to(call.dtype)
+    return ops.where(ops.all(x == -math.inf, [dim], keepdims=True), 0.0, ops.softmax(x, dim))
+
+
+def _statistics(call: Call, x: Tensor, axes: list[int], eps: float) -> list[Tensor | None]:
+    """The mean and 1 / deviation, which only a backward pass uses."""
+    if not (call.uses(1) or call.uses(2)):
+        return [None, None]
+    x = widen(x)
+    statistics = ops.mean(x, axes), 1 / ops.sqrt(ops.var(x, axes) + eps)
+    return [
+        y.reshape(list(map(call.interpreter.evaluate, call.example[1].shape))) for y in statistics
+    ]
+
+
+@lowers("native_layer_norm")
+def layer_norm(
+    call: Call, x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> list[Tensor | None]:
+    rows = x.reshape((*x.shape[: -len(shape)], math.prod(shape))) if len(shape) > 1 else x
+    weight, bias = (p if p is None or p.ndim == 1 else p.reshape(-1) for p in (weight, bias))
+    y = ops.layer_norm(rows, weight, bias, eps)
+    return [y.reshape(x.shape) if len(shape) > 1 else y, *_statistics(call, rows, [-1], eps)]
+
+
+@lowers("native_group_norm")
+def group_norm(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> list[Tensor | None]:
+    rows = widen(x).reshape(batch, groups, channels // groups * area)
+    y = ops.layer_norm(rows, None, None, eps).reshape(batch, channels, area)
+    if weight is not None:
+        y = y * weight.unsqueeze(-1)
+    if bias is not None:
+        y = y + bias.unsqueeze(-1)
+    return [y.reshape(x.shape), *_statistics(call, rows, [-1], eps)]
+
+
+@lowers("_native_batch_norm_legit_functional")
+def batch_norm(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Tensor | None]:
+    """Gives the result, the batch's mean and 1 / deviation, and the new running statistics."""
+    if not training:
+        y = ops.batch_norm(x, running_mean, running_var, weight, bias, eps)
+        nothing = filled([0], 0, x.dtype, x.device)
+        return [y, nothing, nothing, running_mean, running_var]
+    axes = [0, *range(2, x.ndim)]
+    mean, variance = ops.mean(widen(x), axes), ops.var(widen(x), axes)
+    if running_mean is not None and running_var is not None:
+        count = math.prod(x.shape[axis] for axis in axes)
+        running_mean = widen(running_mean) * (1 - momentum) + mean * momentum
+        running_var = (
+            widen(running_var) * (1 - momentum) + variance * count / (count - 1) * momentum
+        )
+    y = ops.batch_norm(x, mean, variance, weight, bias, eps)
+    return [y, mean, 1 / ops.sqrt(variance + eps), running_mean, running_var]
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def batch_norm_in_inference(call: Call, *args: Any) -> list[Tensor | None]:
+    *tensors, momentum, eps = args
+    return batch_norm(call, *(*tensors, False, momentum, eps))[:3]
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def batch_norm_without_history(call: Call, *args: Any) -> list[Tensor | None]:
+    return batch_norm(call, *(*args[:3], None, None, *args[3:]))[:3]

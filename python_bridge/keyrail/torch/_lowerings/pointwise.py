@@ -1,0 +1,220 @@
+"""Elementwise operators. Operands are cast first, so that NumPy's promotion never has a say."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import keyrail as kr
+from keyrail import Tensor, ops
+from keyrail._dtypes import widened
+from keyrail.torch._lowerings.common import convert, filled, from_parts, operand, widen
+from keyrail.torch._table import Call, lowers
+from keyrail.torch._tensors import DTYPES
+
+
+def _operands(call: Call, dtype: kr.DType, args: tuple[Any, ...]) -> list[Any]:
+    values = [operand(x, dtype) for x in args]
+    if not any(isinstance(x, Tensor) for x in values):
+        values[0] = filled((), values[0], dtype, call.device)
+    return values
+
+
+def _arithmetic(names: str, function: Callable[..., Tensor]) -> None:
+    """Computes in the result's dtype, or for a half type in float32 if that could round less."""
+    is_one_step = isinstance(function, type(ops.add))
+
+    def lower(call: Call, *args: Any, **options: Any) -> Tensor:
+        dtype = call.dtype
+        if not (is_one_step and all(isinstance(x, Tensor) and x.dtype == dtype for x in args)):
+            dtype = widened(dtype)
+        return function(*_operands(call, dtype, args), **options)
+
+    lowers(*names.split())(lower)
+
+
+def _comparison(names: str, function: Callable[..., Tensor]) -> None:
+    def lower(call: Call, *args: Any) -> Tensor:
+        dtype = DTYPES[torch.result_type(*map(_stand_in, call.node.args))]
+        return function(*_operands(call, dtype, args))
+
+    lowers(*names.split())(lower)
+
+
+def _stand_in(argument: Any) -> Any:
+    """Something that promotes as the argument does: a number, a 0-d tensor or another tensor."""
+    example = argument.meta["val"] if isinstance(argument, torch.fx.Node) else argument
+    if isinstance(example, torch.Tensor):
+        return torch.empty([0] * min(example.ndim, 1), dtype=example.dtype, device="cpu")
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(example), example)
+
+
+def _as_given(names: str, function: Callable[..., Tensor]) -> None:
+    lowers(*names.split())(lambda call, *args, **options: function(*args, **options))
+
+
+def _power(x: Any, y: Any) -> Tensor:
+    """The exponents for which PyTorch has short cuts, and the integers that NumPy refuses."""
+    if type(y) in (int, float) and isinstance(x, Tensor) and x.dtype.kind != "b":
+        short_cuts: dict[float, Callable[[], Tensor]] = {
+            1: lambda: x,
+            2: lambda: x * x,
+            3: lambda: x * x * x,
+            0.5: lambda: ops.sqrt(x),
+            -0.5: lambda: 1 / ops.sqrt(x),
+            -1: lambda: 1 / x,
+            -2: lambda: 1 / (x * x),
+        }
+        if y in short_cuts:
+            return short_cuts[y]()
+    if isinstance(y, Tensor) and y.dtype.kind == "i":
+        return ops.where((y < 0) & (abs(x) != 1), 0, ops.pow(x, ops.where(y < 0, y & 1, y)))
+    return ops.pow(x, y)
+
+
+def _is_float(x: Any, y: Any) -> bool:
+    return (x if isinstance(x, Tensor) else y).dtype.kind == "f"
+
+
+def _divide(x: Any, y: Any, rounding_mode: str | None) -> Tensor:
+    if rounding_mode is None:
+        return ops.divide(x, y)
+    if rounding_mode == "floor":
+        return ops.floor_divide(x, y)
+    if _is_float(x, y):
+        return ops.trunc(ops.divide(x, y))
+    return ops.floor_divide(x, y) + _rounded_down(x, y)
+
+
+def _rounded_down(x: Any, y: Any) -> Tensor:
+    """Where the quotient of integers is negative and not whole."""
+    return (ops.remainder(x, y) != 0) & ops.logical_xor(x < 0, y < 0)
+
+
+def _fmod(x: Tensor, y: Any) -> Tensor:
+    if _is_float(x, y):
+        return ops.copysign(ops.remainder(abs(x), abs(y)), x)
+    rest = ops.remainder(x, y)
+    return ops.where(_rounded_down(x, y), rest - y, rest)
+
+
+def _sign(x: Tensor) -> Tensor:
+    if x.dtype.kind == "f":
+        return ops.where(ops.isnan(x), 0.0, ops.sign(x))
+    return x if x.dtype.kind == "b" else ops.sign(x)
+
+
+def _angle(x: Tensor) -> Tensor:
+    if x.dtype.kind == "c":
+        return ops.atan2(x.imag, x.real)
+    x = x if x.dtype.kind == "f" else x.to(kr.float32)
+    return ops.where(ops.isnan(x), x, (x < 0).to(x.dtype) * kr.pi)
+
+
+def _skipping_nan(pick: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, y: ops.where(x != x, y, ops.where(y != y, x, pick(x, y)))
+
+
+def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
+
+
+for _name in (
+    "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor hypot log log10 log1p "
+    "log2 logaddexp maximum minimum reciprocal relu round sigmoid silu sin sinh sqrt tan tanh trunc"
+).split():
+    _arithmetic(_name, ops[_name])
+for _name in "and", "or", "xor":
+    _arithmetic(
+        f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor",
+        ops[f"bitwise_{_name}"],
+    )
+    _as_given(f"logical_{_name}", ops[f"logical_{_name}"])
+for _name, _short in ("left", "__lshift__"), ("right", "__rshift__"):
+    _arithmetic(
+        f"bitwise_{_name}_shift.Tensor bitwise_{_name}_shift.Tensor_Scalar "
+        f"bitwise_{_name}_shift.Scalar_Tensor {_short}.Tensor {_short}.Scalar",
+        ops[f"bitwise_{_name}_shift"],
+    )
+for _short, _name in {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}.items():
+    _comparison(f"{_short}.Tensor {_short}.Scalar", ops[_name])
+
+_arithmetic("mul.Tensor mul.Scalar", ops.multiply)
+_arithmetic("div.Tensor div.Scalar", ops.divide)
+_arithmetic("div.Tensor_mode div.Scalar_mode", _divide)
+_arithmetic("floor_divide floor_divide.Scalar", ops.floor_divide)
+_arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", ops.remainder)
+_arithmetic("fmod.Tensor fmod.Scalar", _fmod)
+_arithmetic("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", _power)
+_arithmetic("neg", ops.negative)
+_arithmetic("bitwise_not", ops.bitwise_invert)
+_arithmetic("copysign.Tensor copysign.Scalar", ops.copysign)
+_arithmetic("clamp clamp.Tensor hardtanh", ops.clip)
+_arithmetic("clamp_min clamp_min.Tensor", ops.maximum)
+_arithmetic("clamp_max clamp_max.Tensor", ops.minimum)
+_arithmetic("fmax", _skipping_nan(ops.maximum))
+_arithmetic("fmin", _skipping_nan(ops.minimum))
+_arithmetic("round.decimals", ops.round)
+_arithmetic("gelu", ops.gelu)
+_arithmetic("rsqrt", lambda x: 1 / ops.sqrt(x))
+_arithmetic("exp2", lambda x: ops.pow(2.0, x))
+_arithmetic("erfc", lambda x: 1 - ops.erf(x))
+_arithmetic("leaky_relu", lambda x, slope: ops.where(x > 0, x, x * slope))
+_arithmetic("elu", _elu)
+_as_given("abs", ops.abs)
+_as_given("sign", _sign)
+_as_given("angle", _angle)
+_as_given("isnan", ops.isnan)
+_as_given("isinf", ops.isinf)
+_as_given("signbit", lambda x: ops.signbit(x) if x.dtype.kind == "f" else x < 0)
+_as_given("logical_not", ops.logical_not)
+_as_given("_conj _conj_physical conj_physical", ops.conj)
+_as_given("_neg_view", ops.negative)
+_as_given("complex", from_parts)
+_as_given("polar", lambda size, angle: from_parts(size * ops.cos(angle), size * ops.sin(angle)))
+
+
+def _scaled_sum(function: Callable[..., Tensor], reverse: bool = False) -> Callable[..., Tensor]:
+    def lower(call: Call, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+        x, y = (y, x) if reverse else (x, y)
+        dtype = call.dtype
+        if type(alpha) in (int, float) and alpha == 1:
+            return function(*_operands(call, dtype, (x, y)))
+        y, x, alpha = _operands(call, widened(dtype), (y, x, alpha))
+        return function(x, y * alpha)
+
+    return lower
+
+
+lowers("add.Tensor", "add.Scalar")(_scaled_sum(ops.add))
+lowers("sub.Tensor", "sub.Scalar")(_scaled_sum(ops.subtract))
+lowers("rsub.Tensor", "rsub.Scalar")(_scaled_sum(ops.subtract, reverse=True))
+
+
+@lowers("nextafter")
+def nextafter(call: Call, x: Tensor, y: Tensor) -> Tensor:
+    return ops.nextafter(*_operands(call, call.dtype, (x, y)))
+
+
+@lowers("where.self")
+def where(call: Call, condition: Tensor, x: Any, y: Any) -> Tensor:
+    return ops.where(convert(condition, kr.bool), *_operands(call, call.dtype, (x, y)))
+
+
+@lowers("masked_fill.Scalar", "masked_fill.Tensor")
+def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return where(call, mask, value, x)
+
+
+@lowers("threshold_backward")
+def threshold_backward(call: Call, gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return where(call, widen(x) <= threshold, 0, gradient)

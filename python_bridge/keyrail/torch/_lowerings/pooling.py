@@ -1,0 +1,162 @@
+"""Pooling. What Keyrail has no operator for is done one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keyrail as kr
+from keyrail import Tensor, ops
+from keyrail.torch._lowerings.common import per_axis, positions, widen
+from keyrail.torch._table import Call, lowers
+
+
+class _Windows(NamedTuple):
+    """Along one axis, which counts from the end. The tensors have a row for each window."""
+
+    axis: int
+    taps: Tensor  # Where it reads. A tap that falls outside repeats the nearest that does not.
+    inside: Tensor
+    counts: Tensor  # What its sum is divided by.
+
+    def aligned(self, x: Tensor) -> Tensor:
+        """Makes it broadcast over the axes that follow."""
+        return x.reshape((*x.shape, *[1] * (-1 - self.axis)))
+
+
+def _windows(axis: int, first: Tensor, last: Tensor, taps: Tensor, counts: Tensor) -> _Windows:
+    first, last = first.unsqueeze(-1), last.unsqueeze(-1)
+    return _Windows(axis, ops.clip(taps, first, last), (taps >= first) & (taps <= last), counts)
+
+
+def _adaptive(x: Tensor, sizes: tuple[int, ...] | list[int]) -> list[_Windows]:
+    found = []
+    for axis, count in enumerate(sizes, -len(sizes)):
+        size, numbers = x.shape[axis], positions(count, x.device)
+        first, last = numbers * size // count, ((numbers + 1) * size - 1) // count
+        longest = (size + 2 * count - 2) // count
+        taps = first.unsqueeze(-1) + positions(longest, x.device)
+        found.append(_windows(axis, first, last, taps, last - first + 1))
+    return found
+
+
+def _sliding(
+    x: Tensor, rank: int, settings: tuple[Any, ...], ceil_mode: bool, counts_padding: bool = True
+) -> list[_Windows]:
+    kernel, stride, padding, dilation = settings
+    each = zip(
+        *(per_axis(s, rank) for s in (kernel, stride or kernel, padding, dilation)), strict=True
+    )
+    found = []
+    for axis, (length, step, side, gap) in enumerate(each, -rank):
+        size, reach = x.shape[axis], (length - 1) * gap
+        room = size + 2 * side - reach - 1
+        if ceil_mode:
+            room = kr.sym_min(room + step - 1, size + side - 1)
+        starts = positions(room // step + 1, x.device) * step - side
+        first = ops.where(starts < 0, starts % gap, starts)
+        last = starts + ops.minimum(size - 1 - starts, reach) // gap * gap
+        counts = ops.minimum(size + side - starts, length) if counts_padding else last - first + 1
+        taps = starts.unsqueeze(-1) + positions(length, x.device) * gap
+        found.append(_windows(axis, first, last, taps, counts))
+    return found
+
+
+def _average(x: Tensor, windows: list[_Windows], divisor: int | None = None) -> Tensor:
+    x = widen(x)
+    for w in windows:
+        x = ops.sum(ops.where(w.aligned(w.inside), ops.gather(x, w.taps, w.axis), False), [w.axis])
+    return _divided(x, windows, divisor)
+
+
+def _divided(x: Tensor, windows: list[_Windows], divisor: int | None) -> Tensor:
+    counts: Any = divisor or math.prod(w.aligned(w.counts) for w in windows)
+    if x.dtype.kind != "f":
+        return ops.sign(x) * (abs(x) // counts)
+    return x / (divisor or counts.to(x.dtype))
+
+
+def _average_backward(
+    gradient: Tensor, x: Tensor, windows: list[_Windows], divisor: int | None = None
+) -> Tensor:
+    gradient = _divided(widen(gradient), windows, divisor)
+    for w in windows:
+        spread = ops.where(w.aligned(w.inside), gradient.unsqueeze(w.axis), 0.0)
+        gradient = ops.scatter_add(spread, w.taps, w.axis, x.shape[w.axis])
+    return gradient
+
+
+def _largest(x: Tensor, windows: list[_Windows]) -> tuple[Tensor, Tensor]:
+    """The last axis goes first, so that of equal elements the first in row-major order wins."""
+    sizes = x.shape[-len(windows) :]
+    places = ops.broadcast_to(positions(math.prod(sizes), x.device).reshape(sizes), x.shape)
+    for w in reversed(windows):
+        x, places = ops.gather(x, w.taps, w.axis), ops.gather(places, w.taps, w.axis)
+        winners = ops.argmax(x, w.axis, keepdims=True)
+        x, places = (
+            ops.max(x, [w.axis]),
+            ops.take_along_axis(places, winners, w.axis).squeeze(w.axis),
+        )
+    return x, places
+
+
+@lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def adaptive_average(call: Call, x: Tensor, sizes: list[int]) -> Tensor:
+    pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
+    if len(sizes) == 2 and all(type(n) is type(k) is int and k and n % k == 0 for n, k in pairs):
+        return ops.avg_pool2d(x, [n // k for n, k in pairs])
+    return _average(x, _adaptive(x, sizes))
+
+
+def _adaptive_average_backward(rank: int) -> Callable[..., Tensor]:
+    return lambda call, gradient, x: _average_backward(
+        gradient, x, _adaptive(x, gradient.shape[-rank:])
+    )
+
+
+lowers("_adaptive_avg_pool2d_backward")(_adaptive_average_backward(2))
+lowers("_adaptive_avg_pool3d_backward")(_adaptive_average_backward(3))
+
+
+@lowers("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_largest(call: Call, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+    return _largest(x, _adaptive(x, sizes))
+
+
+def _rank(call: Call) -> int:
+    return 3 if "3d" in str(call.node.target) else 2
+
+
+@lowers("avg_pool2d", "avg_pool3d")
+def average(call: Call, x: Tensor, kernel: Any, stride: Any, padding: Any, *options: Any) -> Tensor:
+    if _rank(call) == 2 and x.dtype.kind == "f":
+        return ops.avg_pool2d(x, kernel, stride or None, padding, *options)
+    ceil_mode, counts_padding, divisor = options
+    windows = _sliding(x, _rank(call), (kernel, stride, padding, 1), ceil_mode, counts_padding)
+    return _average(x, windows, divisor)
+
+
+@lowers("avg_pool2d_backward", "avg_pool3d_backward")
+def average_backward(call: Call, gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
+    *settings, ceil_mode, counts_padding, divisor = options
+    windows = _sliding(x, _rank(call), (*settings, 1), ceil_mode, counts_padding)
+    return _average_backward(gradient, x, windows, divisor)
+
+
+@lowers("max_pool2d_with_indices", "max_pool3d_with_indices")
+def largest(call: Call, x: Tensor, kernel: Any, stride: Any, *options: Any) -> tuple[Tensor, Any]:
+    if _rank(call) == 2 and x.dtype.kind == "f":
+        args = x, kernel, stride or None, *options
+        return ops.max_pool2d(*args), ops.max_pool2d_indices(*args) if call.uses(1) else None
+    padding, dilation, ceil_mode = options
+    return _largest(x, _sliding(x, _rank(call), (kernel, stride, padding, dilation), ceil_mode))
+
+
+@lowers("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
+@lowers("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward")
+def largest_backward(call: Call, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    rank = _rank(call)
+    planes, area = x.shape[:-rank], math.prod(x.shape[-rank:])
+    starts = (positions(math.prod(planes), x.device) * area).reshape(*planes, *[1] * rank)
+    return ops.scatter_add(gradient, rest[-1] + starts, 0, x.size).reshape(x.shape)

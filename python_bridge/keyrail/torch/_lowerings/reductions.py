@@ -1,0 +1,194 @@
+"""Reductions, scans and sorts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keyrail as kr
+from keyrail import Tensor, ops
+from keyrail.torch._lowerings.common import along, convert, positions, vector, widen
+from keyrail.torch._table import Call, lowers
+
+
+def _axes(x: Tensor, dims: int | list[int] | None) -> list[int] | None:
+    """To PyTorch an empty list means every axis."""
+    return None if x.ndim == 0 else [dims] if isinstance(dims, int) else dims or None
+
+
+def _accumulation(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def lower(call: Call, x: Tensor, dims: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
+        dtype = kr.int64 if call.dtype.kind in "biu" else call.dtype
+        return function(convert(x, call.dtype), _axes(x, dims), dtype=dtype, keepdims=keepdim)
+
+    return lower
+
+
+def _extreme(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def lower(call: Call, x: Tensor, dims: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
+        return function(x, _axes(x, dims), keepdims=keepdim)
+
+    return lower
+
+
+def _truth(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def lower(call: Call, x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
+        return x != 0 if dims == [] else function(x, _axes(x, dims), keepdims=keepdim)
+
+    return lower
+
+
+def _position(find: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda call, x, dim, keepdim: find(vector(x), dim, keepdims=keepdim)
+
+
+def _extreme_and_position(pick: Callable[..., Tensor], find: Callable[..., Tensor]) -> Any:
+    return lambda call, x, dim, keepdim: (
+        pick(vector(x), [dim], keepdims=keepdim),
+        find(vector(x), dim, keepdims=keepdim),
+    )
+
+
+def _running(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda call, x, dim, **_: function(convert(vector(x), call.dtype), dim)
+
+
+lowers("sum", "sum.dim_IntList")(_accumulation(ops.sum))
+lowers("prod", "prod.dim_int")(_accumulation(ops.prod))
+lowers("mean", "mean.dim")(_accumulation(ops.mean))
+lowers("amax", "max")(_extreme(ops.max))
+lowers("amin", "min")(_extreme(ops.min))
+lowers("any", "any.dim", "any.dims")(_truth(ops.any))
+lowers("all", "all.dim", "all.dims")(_truth(ops.all))
+lowers("argmax")(_position(ops.argmax))
+lowers("argmin")(_position(ops.argmin))
+lowers("max.dim")(_extreme_and_position(ops.max, ops.argmax))
+lowers("min.dim")(_extreme_and_position(ops.min, ops.argmin))
+lowers("cumsum")(_running(ops.cumulative_sum))
+lowers("cumprod")(_running(ops.cumulative_prod))
+
+
+@lowers("var.correction")
+def var(call: Call, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool) -> Tensor:
+    correction = 1 if correction is None else correction
+    parts = [x.real, x.imag] if x.dtype.kind == "c" else [x]
+    first, *rest = (
+        ops.var(p, _axes(x, dims), correction=correction, keepdims=keepdim) for p in parts
+    )
+    return first + rest[0] if rest else first
+
+
+@lowers("var.dim")
+def var_unbiased(call: Call, x: Tensor, dims: Any, unbiased: bool, keepdim: bool) -> Tensor:
+    return var(call, x, dims, correction=int(unbiased), keepdim=keepdim)
+
+
+@lowers("var_mean.correction")
+def var_mean(call: Call, x: Tensor, dims: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    return var(call, x, dims, **options), ops.mean(x, _axes(x, dims), keepdims=options["keepdim"])
+
+
+def scan(parts: list[Tensor], axis: int, combine: Callable[..., list[Tensor]]) -> list[Tensor]:
+    """Any associative scan, by doubling. `combine(earlier, later)` takes two lists like `parts`."""
+    reach = 1
+    while reach < parts[0].shape[axis]:
+        earlier, later = (along(parts[0], axis, s) for s in (slice(-reach), slice(reach, None)))
+        joined = combine(*([ops.slice(x, index) for x in parts] for index in (earlier, later)))
+        parts = [ops.slice_scatter(x, new, later) for x, new in zip(parts, joined, strict=True)]
+        reach *= 2
+    return parts
+
+
+def _running_extreme(wins: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
+    def combine(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
+        takes_over = wins(later[0], earlier[0]) | (later[0] != later[0])
+        return [ops.where(takes_over, *pair) for pair in zip(later, earlier, strict=True)]
+
+    def lower(call: Call, x: Tensor, dim: int) -> list[Tensor]:
+        x = vector(x)
+        places = positions(x.shape[dim], x.device, x.ndim - 1 - dim % x.ndim)
+        return scan([x, ops.broadcast_to(places, x.shape)], dim, combine)
+
+    return lower
+
+
+lowers("cummax")(_running_extreme(ops.greater_equal))
+lowers("cummin")(_running_extreme(ops.less_equal))
+
+
+@lowers("logcumsumexp")
+def logcumsumexp(call: Call, x: Tensor, dim: int) -> Tensor:
+    return scan([widen(vector(x))], dim, lambda a, b: [ops.logaddexp(a[0], b[0])])[0]
+
+
+def _order(x: Tensor, axis: int, descending: bool) -> Tensor:
+    """Stable, with NaN as the largest value. Keyrail puts it last in either direction."""
+    if not descending or x.dtype.kind != "f":
+        return ops.argsort(x, axis, descending=descending)
+    return x.shape[axis] - 1 - ops.flip(ops.argsort(ops.flip(x, [axis]), axis), [axis])
+
+
+def _ranked(x: Tensor, axis: int, descending: bool, ranks: slice) -> tuple[Tensor, Tensor]:
+    x = vector(x)
+    order = ops.slice(_order(x, axis, descending), along(x, axis, ranks))
+    return ops.take_along_axis(x, order, axis), order
+
+
+@lowers("sort", "sort.stable")
+def sort(call: Call, x: Tensor, dim: int, descending: bool, **_: Any) -> tuple[Tensor, Tensor]:
+    return _ranked(x, dim, descending, slice(None))
+
+
+@lowers("topk")
+def topk(call: Call, x: Tensor, k: int, dim: int, largest: bool, _: bool) -> tuple[Tensor, Tensor]:
+    return _ranked(x, dim, largest, slice(k))
+
+
+@lowers("kthvalue")
+def kthvalue(call: Call, x: Tensor, k: int, dim: int, keepdim: bool) -> list[Tensor]:
+    return [y if keepdim else y.squeeze(dim) for y in _ranked(x, dim, False, slice(k - 1, k))]
+
+
+@lowers("median.dim")
+def median_along(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    """The lower of the middle two, or the first NaN."""
+    x = vector(x)
+    values, places = kthvalue(call, x, (x.shape[dim] + 1) // 2, dim, keepdim)
+    largest = ops.max(x, [dim], keepdims=keepdim)
+    has_nan = largest != largest
+    first_nan = ops.argmax(x, dim, keepdims=keepdim)
+    return [ops.where(has_nan, largest, values), ops.where(has_nan, first_nan, places)]
+
+
+@lowers("median")
+def median(call: Call, x: Tensor) -> Tensor:
+    return median_along(call, x.reshape(-1), 0, False)[0]
+
+
+@lowers("searchsorted.Tensor", "searchsorted.Scalar")
+def searchsorted(
+    call: Call, bounds: Tensor, x: Any, *, right: bool, side: str | None, sorter: Any, **_: Any
+) -> Tensor:
+    side = side or ("right" if right else "left")
+    if bounds.ndim == 1:
+        return ops.searchsorted(bounds, x, side, sorter)
+    # Each row has bounds of its own, so those that lie below are counted.
+    x, bounds = x.unsqueeze(-1), bounds.unsqueeze(-2)
+    below = (bounds <= x) | (x != x) if side == "right" else (bounds < x) | (x != x)
+    return ops.sum(below, [-1])
+
+
+@lowers("bucketize.Tensor", "bucketize.Scalar")
+def bucketize(call: Call, x: Any, bounds: Tensor, *, right: bool, **_: Any) -> Tensor:
+    return ops.searchsorted(bounds, x, "right" if right else "left")
+
+
+@lowers("_unique2")
+def unique(call: Call, x: Tensor, _: bool, with_inverse: bool, with_counts: bool) -> list[Any]:
+    values, _, inverse, counts = ops.unique_all(x)
+    nothing = ops.zeros([0], kr.int64, device=x.device)
+    wanted = zip((inverse, counts), call.example[1:], (with_inverse, with_counts), strict=True)
+    return [
+        values,
+        *(y if asked else nothing if e.shape == (0,) else None for y, e, asked in wanted),
+    ]

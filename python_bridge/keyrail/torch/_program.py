@@ -1,0 +1,153 @@
+"""One of AOTAutograd's graphs, as a function of PyTorch's tensors that runs on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+import keyrail as kr
+from keyrail.torch._interpreter import (
+    Interpreter,
+    check_graph,
+    constants_of,
+    is_random,
+    varying,
+    writes_of,
+)
+from keyrail.torch._layouts import STORAGE_READERS, is_dense, is_symbolic, root_of
+from keyrail.torch._outputs import split_outputs
+from keyrail.torch._tensors import CPU, can_share, from_torch, to_torch
+from keyrail.torch._weights import weights_on
+
+_MOST_GRAPHS = 16
+
+
+class Program:
+    """It is traced at the first call, and again for inputs that the guards refuse.
+
+    Keyrail's guards can be narrower than PyTorch's, as they are on sizes of 1 and on aliasing.
+    """
+
+    def __init__(
+        self,
+        module: torch.fx.GraphModule,
+        device: kr.Device,
+        weights: Collection[int],
+        on_graph: Callable[[kr.Graph], object] | None,
+    ):
+        self._boxed_call = True  # AOTAutograd then passes one list, and lets go of its items.
+        graph = module.graph
+        check_graph(graph)
+        self._module, self._device, self._on_graph = module, device, on_graph
+        self._weights = weights_on(device)
+        self._graphs: list[kr.Graph] = []
+        self._is_random = is_random(graph)
+        self._writes = writes_of(graph)
+        self._outputs, self._take_views = split_outputs(graph)
+        self._finishers = [_finisher(node.meta["val"]) for node in self._outputs]
+        self._nodes = _needed(graph, self._outputs)
+
+        needed = set(self._nodes)
+        placeholders = graph.find_nodes(op="placeholder")
+        used = [(i, node) for i, node in enumerate(placeholders) if node in needed]
+        written = {target for target, _ in self._writes}
+        strided = {root_of(node.args[0]) for node in needed if node.target in STORAGE_READERS}
+        self._inputs = [node for _, node in used]
+        self._loaders = [
+            (i, self._loader(node, i in weights, node in written, node in strided))
+            for i, node in used
+        ]
+        self._written = [
+            (i, slot, i in weights and node not in strided and device != CPU)
+            for slot, (i, node) in enumerate(used)
+            if node in written
+        ]
+
+    def __call__(self, args: list[Any]) -> Any:
+        inputs = [load(args[i]) for i, load in self._loaders]
+        if self._is_random:  # From PyTorch's generator, so that `torch.manual_seed` works.
+            inputs.append(from_torch(torch.randint(2**62, (2,), device="cpu"), self._device))
+        results = self._run(inputs)
+        results = [finish(x) for finish, x in zip(self._finishers, results, strict=True)]
+        for i, slot, stays in self._written:
+            if self._device != CPU or not can_share(args[i]):
+                args[i].data.copy_(to_torch(inputs[slot]))
+            if stays:
+                self._weights.keep(args[i], inputs[slot])
+        outputs = self._take_views(args, results)
+        args.clear()
+        return outputs
+
+    def _run(self, inputs: list[Any]) -> Any:
+        for graph in self._graphs:
+            try:
+                return graph(*inputs)
+            except kr.GuardError:
+                pass
+        graph = self._trace(inputs)
+        results = graph(*inputs)  # If it is the data that fails a guard, that is raised here.
+        self._graphs = [graph, *self._graphs[: _MOST_GRAPHS - 1]]
+        if self._on_graph is not None:
+            self._on_graph(graph)
+        return results
+
+    def _trace(self, inputs: list[Any]) -> kr.Graph:
+        constants = constants_of(self._module, self._device)
+
+        def interpret(*inputs: Any) -> list[Any]:
+            given = dict(zip(self._inputs, inputs, strict=False)) | constants
+            interpreter = Interpreter(self._device, given, inputs[-1] if self._is_random else None)
+            interpreter.run(self._nodes)
+            return interpreter.finish(self._outputs, self._writes)
+
+        dynamic = {f"inputs[{i}]": varying(node.meta["val"]) for i, node in enumerate(self._inputs)}
+        graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic)(*inputs)
+        return graph.optimize(freeze=True)  # Weights are inputs, so this leaves them alone.
+
+    def _loader(
+        self, node: Node, is_weight: bool, is_written: bool, is_strided: bool
+    ) -> Callable[[Any], Any]:
+        device, weights, example = self._device, self._weights, node.meta["val"]
+        if isinstance(example, (torch.SymFloat, torch.SymBool)):
+            return partial(kr.asarray, device=device)
+        if not isinstance(example, torch.Tensor):
+            return lambda number: number
+        if is_written and is_weight and not is_strided and device != CPU:
+            return weights.take
+        if is_written or is_strided:
+            return partial(from_torch, device=device, writable=is_written, same_layout=is_strided)
+        return weights.load if is_weight else weights.load_if_known
+
+
+def _needed(graph: torch.fx.Graph, outputs: Iterable[Node]) -> list[Node]:
+    """In order: the outputs, the writes, the assertions, and all that those depend on."""
+    needed = set(outputs)
+    for node in reversed(graph.nodes):
+        if node in needed or (node.op == "call_function" and node.is_impure(impure_random=False)):
+            needed.update([node, *node.all_input_nodes])
+    # Strides are worked out from the symbols, which no edge shows.
+    return [
+        node
+        for node in graph.nodes
+        if node in needed or (node.op == "placeholder" and is_symbolic(node.meta.get("val")))
+    ]
+
+
+def _finisher(example: Any) -> Callable[[Any], Any]:
+    """How a result of the graph becomes what PyTorch expects."""
+    if not isinstance(example, torch.Tensor):
+        return lambda number: number.item() if isinstance(number, kr.Tensor) else number
+    if any(map(is_symbolic, (*example.shape, *example.stride()))) or not is_dense(example):
+        return to_torch
+    strides = tuple(map(int, example.stride()))
+
+    def finish(result: kr.Tensor) -> torch.Tensor:
+        tensor = to_torch(result)
+        # Only the strides of axes of size 1 can differ, but PyTorch tells memory formats by them.
+        return tensor if tensor.stride() == strides else tensor.as_strided_(tensor.shape, strides)
+
+    return finish
