@@ -46,11 +46,23 @@ bool Spin(const Done& done) {
   return false;
 }
 
+// When no CPU is idle, as while another library's pool spins, Linux wakes a thread on the CPU of
+// its waker and is slow to move it. There a worker could only take turns with the caller.
+void Leave(int cpu) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0 || CPU_COUNT(&allowed) < 2) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(cpu, &others);
+  if (sched_setaffinity(0, sizeof(others), &others) == 0) {
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+  }
+}
+
 // Runs one job at a time. The caller never waits for a worker that has not joined the job, so a
 // sleeping or descheduled worker costs nothing but its help.
 class Pool {
  public:
-  explicit Pool(int size) : shares_(size) {
+  Pool(int size, bool has_room) : has_room_(has_room), shares_(size) {
     // Signals belong to the program's own threads. New threads inherit the mask.
     sigset_t all;
     sigset_t before;
@@ -81,6 +93,7 @@ class Pool {
       begin += count / threads + (i < count % threads ? 1 : 0);
       shares_[i].end = begin;
     }
+    caller_cpu_.store(sched_getcpu(), std::memory_order_relaxed);
     state_.fetch_add(kNextJob | kOpen);
     state_.notify_all();
     Work(0);
@@ -125,6 +138,8 @@ class Pool {
         while (!called()) state_.wait(state);
       }
       if ((state & kStop) != 0) return;
+      const int cpu = sched_getcpu();
+      if (cpu >= 0 && cpu == caller_cpu_.load(std::memory_order_relaxed) && has_room_) Leave(cpu);
       if ((state & kOpen) != 0) {
         if (!state_.compare_exchange_strong(state, state + 1)) continue;
         if (self < job_.threads) Work(self);
@@ -150,6 +165,8 @@ class Pool {
   }
 
   alignas(64) std::atomic<uint32_t> state_ = 0;
+  std::atomic<int> caller_cpu_ = -1;
+  const bool has_room_;  // Whether each thread could have a CPU of its own.
   Job job_{};
   std::vector<Share> shares_;
   alignas(64) std::atomic<bool> failed_ = false;
@@ -221,7 +238,7 @@ void internal::RunInParallel(int64_t count, int64_t work_each, RangeFunction fun
   } const give_back;
   if (pool == nullptr || pool->size() != threads) {
     delete std::exchange(pool, nullptr);
-    pool = new Pool(threads);
+    pool = new Pool(threads, threads <= UsableCpus());
   }
   pool->Run(count, CeilDiv(kWorkPerThread, std::min(work_each, kWorkPerThread)), function, context);
 }
