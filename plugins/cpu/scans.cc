@@ -69,9 +69,10 @@ void ScanLines(const Lines& lines, KrDType wide, std::byte* initial) {
   const bool side_by_side =
       all.rows >= kFewLines &&
       (all.cols < kFewLines || std::abs(all.row_stride) < std::abs(all.col_stride));
-  // Blocks that lie side by side do not change one another's results, whatever their width.
+  // Blocks that lie side by side do not change one another's results, whatever their width. But the
+  // processor reads ahead of a narrow one, and takes from another thread the lines that it writes.
   const int64_t height = side_by_side
-                             ? std::clamp<int64_t>(all.rows / NumThreads(), 64, kMaxSideBySide)
+                             ? std::clamp<int64_t>(all.rows / NumThreads(), 512, kMaxSideBySide)
                              : std::max<int64_t>(1, kTileArea / lines.to().cols);
   const auto block = [&](Matrix to, const Matrix& from, Scratch& out_scratch, Scratch& in_scratch) {
     if (initial != nullptr) {
