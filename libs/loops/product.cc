@@ -16,6 +16,7 @@ constexpr int kTileVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 // Sums start afresh after this many products. Rounding errors grow with the length of a chain, and
 // whole rows would make a float32 model's results twice as far off.
 constexpr int64_t kChain = 64;
+constexpr int kTermsPerStep = 2;
 
 // Asks memory for a matrix a little at a time, so that it arrives while the arithmetic goes on.
 class Prefetcher {
@@ -59,7 +60,25 @@ class Prefetcher {
   int64_t lines_left_ = 0;
 };
 
-// kRows by kVectors of c, from `row` and the vector at `place`.
+// sums += (column k of a) (one row of b)
+template <typename T, int kRows, int kVectors>
+HWY_INLINE void AddTerm(Vec<T> (&sums)[kRows][kVectors], const T* const (&a_rows)[kRows], int64_t k,
+                        const std::byte* line) {
+  const Tag<T> d;
+  Vec<T> b_row[kVectors];
+  KEYRAIL_UNROLL
+  for (int j = 0; j < kVectors; ++j) {
+    b_row[j] = hn::LoadU(d, reinterpret_cast<const T*>(line) + j * kLanes<T>);
+  }
+  KEYRAIL_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    const Vec<T> factor = hn::Set(d, a_rows[i][k]);
+    KEYRAIL_UNROLL
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, b_row[j], sums[i][j]);
+  }
+}
+
+// kRows by kVectors of c, from `row` on. It reads whole vectors of b, whatever `place` keeps.
 template <typename T, int kRows, int kVectors, typename Place>
 HWY_INLINE void MultiplyTile(const Matrix& c, const Matrix& a, const Matrix& b, int64_t row,
                              Place place, bool accumulate, Prefetcher& prefetcher) {
@@ -75,20 +94,15 @@ HWY_INLINE void MultiplyTile(const Matrix& c, const Matrix& a, const Matrix& b, 
       KEYRAIL_UNROLL
       for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(d);
     }
-    for (const int64_t end = std::min(k + kChain, b.rows); k < end; ++k, line += b.row_stride) {
-      if constexpr (kVectors > 1) prefetcher.Step();
-      Vec<T> b_row[kVectors];
+    const int64_t end = std::min(k + kChain, b.rows);
+    for (; kVectors == kTileVectors && k + kTermsPerStep <= end; k += kTermsPerStep) {
+      prefetcher.Step();
       KEYRAIL_UNROLL
-      for (int j = 0; j < kVectors; ++j) {
-        b_row[j] = place.Load(d, reinterpret_cast<const T*>(line) + j * kLanes<T>);
-      }
-      KEYRAIL_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const Vec<T> factor = hn::Set(d, a_rows[i][k]);
-        KEYRAIL_UNROLL
-        for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, b_row[j], sums[i][j]);
+      for (int i = 0; i < kTermsPerStep; ++i, line += b.row_stride) {
+        AddTerm<T>(sums, a_rows, k + i, line);
       }
     }
+    for (; k < end; ++k, line += b.row_stride) AddTerm<T>(sums, a_rows, k, line);
     T* out = c.At<T>(row);
     KEYRAIL_UNROLL
     for (int i = 0; i < kRows; ++i, out += c.row_stride / int64_t{sizeof(T)}) {
@@ -101,34 +115,26 @@ HWY_INLINE void MultiplyTile(const Matrix& c, const Matrix& a, const Matrix& b, 
   }
 }
 
-template <typename T, int kVectors, typename Place>
-HWY_NOINLINE void MultiplyStrip(const Matrix& product, const Matrix& a, const Matrix& panel,
-                                Place place, bool accumulate, Prefetcher prefetcher = {}) {
-  // Copies cannot alias the stores, so they stay in registers, and need no index there.
-  const int64_t offset = std::exchange(place.index, 0) * sizeof(T);
-  const Matrix c = product.Shifted(offset);
-  const Matrix b = panel.Shifted(offset);
+// The first kVectors of each row of c. Copies cannot alias the stores, so they stay in registers.
+template <typename T, int kVectors, typename Place = Whole>
+HWY_NOINLINE Prefetcher MultiplyStrip(const Matrix c, const Matrix& a, const Matrix b,
+                                      bool accumulate, Prefetcher prefetcher = {},
+                                      Place place = {}) {
+  place.index = 0;
   int64_t row = 0;
-  for (; row + kTileRows <= c.rows; row += kTileRows) {
+  // Two tiles of four rows keep the arithmetic busy, where one of two would not.
+  for (; row + kTileRows <= c.rows && c.rows - row != 8; row += kTileRows) {
     MultiplyTile<T, kTileRows, kVectors>(c, a, b, row, place, accumulate, prefetcher);
   }
-  for (; row + 2 <= c.rows; row += 2)
+  for (; row + 4 <= c.rows; row += 4) {
+    MultiplyTile<T, 4, kVectors>(c, a, b, row, place, accumulate, prefetcher);
+  }
+  if (row + 2 <= c.rows) {
     MultiplyTile<T, 2, kVectors>(c, a, b, row, place, accumulate, prefetcher);
+    row += 2;
+  }
   if (row < c.rows) MultiplyTile<T, 1, kVectors>(c, a, b, row, place, accumulate, prefetcher);
-}
-
-template <typename T>
-void MultiplyPanel(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
-                   const Matrix& upcoming) {
-  int64_t col = 0;
-  for (; col + kTileVectors * kLanes<T> <= c.cols; col += kTileVectors * kLanes<T>) {
-    const Prefetcher prefetcher(upcoming, (c.rows + kTileRows - 1) / kTileRows * b.rows);
-    MultiplyStrip<T, kTileVectors>(c, a, b, Whole{col}, accumulate, prefetcher);
-  }
-  for (; col + kLanes<T> <= c.cols; col += kLanes<T>) {
-    MultiplyStrip<T, 1>(c, a, b, Whole{col}, accumulate);
-  }
-  if (col < c.cols) MultiplyStrip<T, 1>(c, a, b, Part{col, c.cols - col}, accumulate);
+  return prefetcher;
 }
 
 // Memory delivers most when several long runs are read side by side. So the loops below cut b into
@@ -186,7 +192,7 @@ HWY_INLINE void DotColumns(const Matrix& c, const Matrix& a, const Matrix& b, in
     });
     KEYRAIL_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      T& out = c.At<T>(row)[first + i * gap];
+      T& out = *c.At<T>(row, first + i * gap);
       out = hn::ReduceSum(d, sums[i]) + (accumulate ? out : 0);
     }
   }
@@ -197,6 +203,58 @@ void StreamColumns(const Matrix& c, const Matrix& a, const Matrix& b, bool accum
   const int64_t band = b.cols / kStreams;
   for (int64_t j = 0; j < band; ++j) DotColumns<T, kStreams>(c, a, b, j, band, accumulate);
   for (int64_t j = band * kStreams; j < b.cols; ++j) DotColumns<T, 1>(c, a, b, j, 0, accumulate);
+}
+
+// For a c that is narrower than a vector.
+template <typename T>
+HWY_NOINLINE void MultiplyEdge(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  constexpr int64_t kDepth = 2 * kChain;
+  alignas(64) T buffer[kDepth * kLanes<T>];
+  // With most lanes empty, it is quicker to lay the vectors along the sums.
+  const bool by_dots = 2 * c.cols <= kLanes<T> && b.rows >= kChain;
+  const int64_t depth = by_dots ? 2 * kDepth : kDepth;
+  for (int64_t k = 0; k < b.rows; k += depth, accumulate = true) {
+    const Matrix part = b.Rows(k, depth);
+    if (by_dots) {
+      const Matrix columns = Matrix::Dense(buffer, b.dtype, part.cols, part.rows);
+      for (int64_t j = 0; j < part.cols; ++j) {
+        for (int64_t i = 0; i < part.rows; ++i) columns.At<T>(j)[i] = part.At<T>(i)[j];
+      }
+      StreamColumns<T>(c.Transposed(), columns, a.Cols(k, depth).Transposed(), accumulate);
+      continue;
+    }
+    for (int64_t i = 0; i < part.rows; ++i) {
+      hn::Store(hn::LoadN(Tag<T>(), part.At<T>(i), c.cols), Tag<T>(), buffer + i * kLanes<T>);
+    }
+    MultiplyStrip<T, 1>(c, a.Cols(k, depth), Matrix::Dense(buffer, b.dtype, part.rows, kLanes<T>),
+                        accumulate, {}, Part{0, c.cols});
+  }
+}
+
+template <typename T>
+void MultiplyPanel(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
+                   const Matrix& upcoming) {
+  constexpr int64_t kWidth = kTileVectors * kLanes<T>;
+  int64_t col = 0;
+  const auto rest = [&](const Matrix& m) { return m.Cols(col, c.cols); };
+  if (c.cols >= kWidth) {
+    const int64_t tiles = (c.rows + kTileRows - 1) / kTileRows * (c.cols / kWidth);
+    Prefetcher prefetcher(upcoming, tiles * b.rows / kTermsPerStep);
+    for (; col + kWidth <= c.cols; col += kWidth) {
+      prefetcher = MultiplyStrip<T, kTileVectors>(rest(c), a, rest(b), accumulate, prefetcher);
+    }
+  }
+  if constexpr (kTileVectors > 2) {
+    if (col + 2 * kLanes<T> <= c.cols) {
+      MultiplyStrip<T, 2>(rest(c), a, rest(b), accumulate);
+      col += 2 * kLanes<T>;
+    }
+  }
+  if (col + kLanes<T> <= c.cols) {
+    MultiplyStrip<T, 1>(rest(c), a, rest(b), accumulate);
+    col += kLanes<T>;
+  }
+  if (col < c.cols) MultiplyEdge<T>(rest(c), a, rest(b), accumulate);
 }
 
 template <typename T>

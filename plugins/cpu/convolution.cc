@@ -1,4 +1,7 @@
 // The kernel of conv2d.
+#include "plugins/cpu/convolution.h"
+
+#include <utility>
 #include <vector>
 
 #include "plugins/cpu/layers.h"
@@ -6,27 +9,15 @@
 #include "plugins/cpu/map.h"
 #include "plugins/cpu/multiply.h"
 #include "plugins/cpu/sliding.h"
+#include "plugins/cpu/workspaces.h"
 
 namespace keyrail::cpu {
 namespace {
 
-struct Convolution {
-  const KrTensor* in;
-  const KrTensor* bias;  // Or null.
-  const KrTensor* out;
-  Matrix filters;  // A dense row for each output, in the dtype of the arithmetic.
-  Window rows;
-  Window cols;
-  int64_t groups;
-
-  int64_t taps() const { return rows.taps * cols.taps; }
-  int64_t inputs() const { return filters.cols / taps(); }  // Of a group.
-  int64_t outputs() const { return filters.rows / groups; }
-};
-
 // For each image and group, the filters times a matrix with a row for each tap in each channel.
 void ConvolveByProducts(const Convolution& job) {
-  constexpr int64_t kPanelElements = 16 * 1024;
+  constexpr int64_t kTileElements = 16 * 1024;
+  constexpr int64_t kFiltersAtOnce = 96;
   const Matrix& filters = job.filters;
   const KrDType dtype = filters.dtype;
   const int64_t outputs = job.outputs();
@@ -37,47 +28,44 @@ void ConvolveByProducts(const Convolution& job) {
 
   // Copies are cheaper in long runs, so a tile is several panels wide if it still fits the cache.
   const int64_t panel_cols = ActiveLoops().product[dtype].panel_cols;
-  const int64_t panels = std::max(kPanelElements / (depth + 1), int64_t{64}) / panel_cols;
-  const int64_t across = CeilDiv(result.cols, std::max<int64_t>(panels, 1) * panel_cols);
-  const int64_t width = CeilDiv(CeilDiv(result.cols, across), panel_cols) * panel_cols;
-  // A small image has too few tiles to share out, unless the filters are divided too.
+  const int64_t widest = std::max(kTileElements / (depth + 1), int64_t{112});
+  const int64_t width = EvenPart(result.cols, widest, panel_cols);
+  const int64_t across = CeilDiv(result.cols, width);
+  // A thread's consecutive tasks share a tile. It has to copy one again only if they are few.
   const int64_t stacks = result.rows / outputs;
-  const int64_t height = stacks * across < 8 ? std::min<int64_t>(outputs, 96) : outputs;
+  const int64_t height = EvenPart(outputs, stacks * across < 8 ? 48 : kFiltersAtOnce, 6);
   const int64_t down = CeilDiv(outputs, height);
 
-  const int64_t work = ProductWork(height, depth, width);
-  ParallelFor(stacks * across * down, work, [&](int64_t begin, int64_t end) {
+  struct Workspace {
     Multiplier multiplier;
-    Scratch scratch[2];
-    alignas(double) std::byte zero[sizeof(double)] = {};
-    const Matrix buffer = NewMatrix(dtype, depth, width, scratch[0]);
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t stack = i / down / across;
-      const int64_t group = stack % job.groups;
-      const int64_t first = i / down % across * width;
-      const Matrix tile = buffer.Cols(0, result.cols - first);
-      for (int64_t tap = 0; tap < taps && depth > 0 && (i == begin || i % down == 0); ++tap) {
+    Scratch tile;
+    int64_t held = -1;  // Which tile.
+  };
+  const auto task = [&](Workspace& space, int64_t i) {
+    const int64_t stack = i / down / across;
+    const int64_t group = stack % job.groups;
+    const int64_t first = i / down % across * width;
+    const Matrix tile = NewPanels(dtype, depth, width, space.tile).Cols(0, result.cols - first);
+    if (std::exchange(space.held, i / down) != i / down && depth > 0) {
+      alignas(double) std::byte zero[sizeof(double)] = {};
+      for (int64_t tap = 0; tap < taps; ++tap) {
         const Matrix to = {tile.At(tap),           dtype,          job.inputs(), tile.cols,
                            taps * tile.row_stride, tile.col_stride};
         sliding.CopyTap(to, stack / job.groups, group * job.inputs(), first, tap / job.cols.taps,
                         tap % job.cols.taps, zero);
       }
-      const int64_t row = i % down * height;
-      const Matrix c = result.Rows(stack * outputs, outputs).Block(row, first, height, width);
-      // The loops are so much quicker on a whole panel that it pays to fill up a wide part of one.
-      const int64_t spare = -tile.cols % panel_cols + panel_cols;
-      const bool filled = 2 * spare < panel_cols;
-      const Matrix sums = filled ? NewMatrix(dtype, c.rows, c.cols + spare, scratch[1]) : c;
-      const Matrix columns = buffer.Cols(0, sums.cols);
-      FillWithZeros(columns.Cols(tile.cols, panel_cols));
-      const Matrix bias =
-          job.bias == nullptr
-              ? Matrix{}
-              : RepeatedRow(job.bias, sums.cols).Cols(group * outputs + row, c.rows).Transposed();
-      multiplier.Run({sums, filters.Rows(group * outputs + row, c.rows), columns, bias});
-      FinishOutput(c, sums.Cols(0, c.cols));
     }
-  });
+    const int64_t row = i % down * height;
+    const Matrix c = result.Rows(stack * outputs, outputs).Block(row, first, height, width);
+    const Matrix bias =
+        job.bias == nullptr
+            ? Matrix{}
+            : RepeatedRow(job.bias, c.cols).Cols(group * outputs + row, c.rows).Transposed();
+    const Matrix own = filters.Rows(group * outputs, outputs);
+    space.multiplier.RunOnPanels({c, own.Rows(row, height), tile, bias},
+                                 down > 1 ? own.Rows((i + 1) % down * height, height) : Matrix{});
+  };
+  ParallelForEach<Workspace>(stacks * across * down, ProductWork(height, depth, width), task);
 }
 
 // How many more elements than outputs a phase has along one axis. See below.
@@ -166,6 +154,7 @@ void Convolve(KrCall& /*call*/, const KrValue* args, KrValue* results) {
                            Window::Of(0, shape[2], args[3], args[4], args[5]),
                            Window::Of(1, shape[3], args[3], args[4], args[5]),
                            args[6].as.i};
+  if (SuitsWinograd(job) && ConvolveByWinograd(job)) return;
   (SuitsEachChannel(job) ? ConvolveEachChannel : ConvolveByProducts)(job);
 }
 

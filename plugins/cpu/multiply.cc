@@ -24,11 +24,6 @@ KrDType ProductDType(KrDType dtype) {
   return IsInexact(dtype) || dtype == KR_DTYPE_UINT64 ? ComputeDType(dtype) : KR_DTYPE_INT64;
 }
 
-// The size, a multiple of `unit`, of the fewest equal parts of `count` that are within `limit`.
-int64_t EvenPart(int64_t count, int64_t limit, int64_t unit = 1) {
-  return count <= limit ? count : CeilDiv(CeilDiv(count, CeilDiv(count, limit)), unit) * unit;
-}
-
 // Null unless one of the streaming loops suits.
 ProductLoop StreamFor(const ProductLoops& loops, const Matrix& c, const Matrix& b) {
   if (c.rows > kFewRows || b.dtype != c.dtype) return nullptr;
@@ -44,6 +39,10 @@ bool PrefersGeneral(const ProductLoops& loops, int64_t rows, const Matrix& b) {
 bool HasNarrowPanels(KrDType dtype) {
   const ProductLoops& loops = ActiveLoops().product[dtype];
   return loops.general == nullptr && loops.panel_cols * ItemSize(dtype) <= 64;
+}
+
+int64_t PanelDepth(KrDType dtype) {
+  return HasNarrowPanels(dtype) ? kNarrowPanelDepth : kPanelDepth;
 }
 
 // Narrow panels pass over a so often that a large one is worth copying into the second-level cache.
@@ -119,16 +118,43 @@ int64_t ProductWork(int64_t rows, int64_t depth, int64_t cols) {
   return (depth + 1) * cols * (1 + rows / 8);
 }
 
-void Multiplier::Run(const Product& product, const Matrix& next_b) {
+Matrix NewPanels(KrDType dtype, int64_t rows, int64_t cols, Scratch& scratch) {
+  const int64_t stride = OddLines(cols * ItemSize(dtype));
+  return {scratch.Get(rows * stride), dtype, rows, cols, stride, ItemSize(dtype)};
+}
+
+// `add(c, accumulate)` adds a b to a c that has dense rows and holds the bias.
+template <typename Add>
+void Multiplier::WithStagedResult(const Product& product, const Add& add) {
   const Matrix c = StageOutput(product.c, ProductDType(product.c.dtype), c_);
   const bool biased = product.bias.data != nullptr;
   if (biased) CopyMatrix(c, product.bias);
   if (product.a.cols > 0) {
-    AddProduct(c, product.a, product.b, biased, next_b);
+    add(c, biased);
   } else if (!biased) {
     FillWithZeros(c);
   }
   FinishOutput(product.c, c);
+}
+
+void Multiplier::Run(const Product& product, const Matrix& next_b) {
+  WithStagedResult(product, [&](const Matrix& c, bool accumulate) {
+    AddProduct(c, product.a, product.b, accumulate, next_b);
+  });
+}
+
+void Multiplier::RunOnPanels(const Product& product, const Matrix& next_a) {
+  const Matrix& a = product.a;
+  const Matrix& b = product.b;
+  const ProductLoops& loops = ActiveLoops().product[b.dtype];
+  if (PrefersGeneral(loops, a.rows, b)) return Run(product);
+  const int64_t depth = EvenPart(b.rows, PanelDepth(b.dtype), 16);
+  WithStagedResult(product, [&](const Matrix& c, bool accumulate) {
+    for (int64_t k = 0; k < b.rows; k += depth, accumulate = true) {
+      const Matrix upcoming = k + depth < b.rows ? a.Cols(k + depth, depth) : next_a.Cols(0, depth);
+      loops.panel(c, a.Cols(k, depth), b.Rows(k, depth), accumulate, upcoming);
+    }
+  });
 }
 
 void Multiplier::AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
@@ -143,11 +169,11 @@ void Multiplier::AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, b
                       std::abs(b.row_stride) > loops.panel_cols * ItemSize(dtype);
   const bool pack = spread || !b.HasDenseRowsOf(dtype);
   const int64_t width = general ? kWideTask : (pack ? loops.panel_cols : b.cols);
-  const int64_t panel_depth = HasNarrowPanels(dtype) ? kNarrowPanelDepth : kPanelDepth;
-  const int64_t depth = EvenPart(b.rows, stream != nullptr ? kStreamDepth : panel_depth, 16);
+  const int64_t depth = EvenPart(b.rows, stream != nullptr ? kStreamDepth : PanelDepth(dtype), 16);
+  const bool pack_left = PacksLeft(dtype, a, c.cols);
   for (int64_t k = 0; k < b.rows; k += depth, accumulate = true) {
-    const Matrix left = PacksLeft(dtype, a, c.cols) ? DenseCopy(a.Cols(k, depth), dtype, a_)
-                                                    : StageInput(a.Cols(k, depth), dtype, a_);
+    const Matrix left = pack_left ? DenseCopy(a.Cols(k, depth), dtype, a_)
+                                  : StageInput(a.Cols(k, depth), dtype, a_);
     if (stream != nullptr) {
       stream(c, left, b.Rows(k, depth), accumulate);
       continue;

@@ -19,8 +19,13 @@ class Multiplier {
  public:
   // `next_b` is a hint: the b of the product that will follow.
   void Run(const Product& product, const Matrix& next_b = {});
+  // For a b from NewPanels that has just been filled, so that it is the a that has to be fetched.
+  // `next_a` is a hint too. a and b have the dtype of the arithmetic, and dense rows.
+  void RunOnPanels(const Product& product, const Matrix& next_a = {});
 
  private:
+  template <typename Add>
+  void WithStagedResult(const Product& product, const Add& add);
   void AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
                   const Matrix& next_b);
 
@@ -28,6 +33,9 @@ class Multiplier {
   Scratch b_;
   Scratch c_;
 };
+
+// An uninitialised matrix whose panels spread evenly over the cache, and so need no packing.
+Matrix NewPanels(KrDType dtype, int64_t rows, int64_t cols, Scratch& scratch);
 
 // Shares the work among threads. `batch` steps through c, a and b; all have the same bias.
 void MultiplyBatch(const Product& first, const Nest<3>& batch);

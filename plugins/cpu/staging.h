@@ -14,6 +14,16 @@ using strided::ByteStride;
 using strided::CeilDiv;
 using strided::Nest;
 
+// The size, a multiple of `unit`, of the fewest equal parts of `count` that are within `limit`.
+inline int64_t EvenPart(int64_t count, int64_t limit, int64_t unit = 1) {
+  return count <= limit ? count : CeilDiv(CeilDiv(count, CeilDiv(count, limit)), unit) * unit;
+}
+
+// Rows this many bytes apart fall into every set of a cache in turn.
+inline int64_t OddLines(int64_t at_least) {
+  return (CeilDiv(at_least, kCacheLine) | 1) * kCacheLine;
+}
+
 // A dense matrix, not initialised, in `scratch`.
 inline Matrix NewMatrix(KrDType dtype, int64_t rows, int64_t cols, Scratch& scratch) {
   return Matrix::Dense(scratch.Get(rows * cols * ItemSize(dtype)), dtype, rows, cols);

@@ -1,6 +1,7 @@
 // Convolution and pooling, whose tiles and padding take the most pointer arithmetic.
 #include <cmath>
 
+#include "keyrail/sdk/format.h"
 #include "plugins/cpu/tests/support.h"
 
 namespace keyrail::cpu {
@@ -33,6 +34,28 @@ struct Geometry {
   }
 };
 
+Array Convolved(const Geometry& g, const Array& image, const Array& filters, const Array& bias) {
+  const int64_t inputs = filters.shape[1];
+  const int64_t outputs = filters.shape[0] / (image.shape[1] / inputs);  // Of a group.
+  const Shape shape = g.Result(image.shape, filters.shape[0]);
+  return Tabulate(shape, [&](int64_t i) {
+    const int64_t plane = i / (shape[2] * shape[3]);
+    const int64_t filter = plane % shape[1];
+    long double sum = bias.values[filter].real();
+    for (int64_t c = 0; c < inputs; ++c) {
+      const Number* taps = &filters.values[(filter * inputs + c) * g.taps * g.taps];
+      g.Visit(image, plane / outputs * inputs + c, shape, i,
+              [&](int64_t tap, Number element) { sum += element.real() * taps[tap].real(); });
+    }
+    return sum;
+  });
+}
+
+Tensor Convolve(const Geometry& g, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  return Op("conv2d")(x, weight, bias, Borrow({kr_int(g.stride)}), Borrow({kr_int(g.padding)}),
+                      Borrow({kr_int(g.dilation)}), x->dl.shape[1] / weight->dl.shape[1]);
+}
+
 TEST_P(Windows, ConvolutionTakesAnyGeometryAndLayout) {
   for (int trial = 0; trial < 90; ++trial) {
     const Geometry g = {Pick(1, 3), Pick(1, 3), Pick(0, 4), Pick(1, 2)};
@@ -46,27 +69,45 @@ TEST_P(Windows, ConvolutionTakesAnyGeometryAndLayout) {
     const Tensor x = Random(dtype, size);
     const Tensor weight = Random(dtype, {groups * outputs, inputs, g.taps, g.taps});
     const Tensor bias = Random(dtype, {groups * outputs});
-    const Array image = Read(x);
-    const Array filters = Read(weight);
-    const Array offsets = Read(bias);
-    const Shape shape = g.Result(size, groups * outputs);
-    const Array expected = Tabulate(shape, [&](int64_t i) {
-      const int64_t plane = i / (shape[2] * shape[3]);
-      const int64_t filter = plane % shape[1];
-      Number sum = offsets.values[filter];
-      for (int64_t c = 0; c < inputs; ++c) {
-        g.Visit(image, plane / outputs * inputs + c, shape, i, [&](int64_t tap, Number element) {
-          sum += element * filters.values[(filter * inputs + c) * g.taps * g.taps + tap];
-        });
-      }
-      return sum;
-    });
-    const Tensor y = OnAnyThreads([&] {
-      return Op("conv2d")(x, weight, bias, Borrow({kr_int(g.stride)}), Borrow({kr_int(g.padding)}),
-                          Borrow({kr_int(g.dilation)}), groups);
-    });
-    ASSERT_TRUE(Matches(y, expected, 1)) << "trial " << trial;
+    const Tensor y = OnAnyThreads([&] { return Convolve(g, x, weight, bias); });
+    ASSERT_TRUE(Matches(y, Convolved(g, Read(x), Read(weight), Read(bias)), 1))
+        << "trial " << trial;
   }
+}
+
+// Those with unit strides take Winograd's way: in one patch or several, with filters in blocks.
+TEST_P(Windows, ConvolutionTakesManyChannels) {
+  struct Case {
+    Geometry g;
+    Shape size;
+    int64_t outputs;
+    KrDType dtype;
+  };
+  for (const auto& [g, size, outputs, dtype] : {
+           Case{{3, 1, 1, 1}, {1, 19, 13, 14}, 41, KR_DTYPE_FLOAT32},
+           Case{{3, 1, 0, 1}, {3, 17, 9, 11}, 38, KR_DTYPE_FLOAT32},
+           Case{{3, 1, 4, 1}, {1, 16, 1, 261}, 16, KR_DTYPE_FLOAT32},
+           Case{{3, 1, 1, 1}, {1, 16, 35, 21}, 17, KR_DTYPE_FLOAT16},
+           Case{{3, 2, 1, 1}, {1, 35, 14, 14}, 110, KR_DTYPE_FLOAT32},
+           Case{{1, 1, 0, 1}, {2, 300, 5, 6}, 104, KR_DTYPE_FLOAT64},
+       }) {
+    const Tensor x = Random(dtype, size);
+    const Tensor weight = Random(dtype, {outputs, size[1], g.taps, g.taps});
+    const Tensor bias = Random(dtype, {outputs});
+    const Tensor y = OnAnyThreads([&] { return Convolve(g, x, weight, bias); });
+    EXPECT_TRUE(Matches(y, Convolved(g, Read(x), Read(weight), Read(bias)), 1))
+        << FormatValue(Borrow(x));
+  }
+}
+
+TEST_P(Windows, ConvolutionKeepsAnInfinityOne) {
+  const Geometry g = {3, 1, 1, 1};
+  const Array image = Tabulate({1, 16, 12, 12}, [](int64_t i) { return i == 65 ? INFINITY : 1; });
+  const Array filters = Tabulate({16, 16, 3, 3}, [](int64_t) { return 1; });
+  const Array bias = Tabulate({16}, [](int64_t) { return 0; });
+  const auto dense = [](const Array& array) { return Dense(KR_DTYPE_FLOAT32, array); };
+  EXPECT_TRUE(Matches(Convolve(g, dense(image), dense(filters), dense(bias)),
+                      Convolved(g, image, filters, bias)));
 }
 
 TEST_P(Windows, PoolingTakesAnyGeometryAndLayout) {
