@@ -6,6 +6,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_join.h"
 #include "core/immortal.h"
+#include "core/loader.h"
 #include "core/registration.h"
 #include "core/registry.h"
 #include "core/sized_struct.h"
@@ -216,7 +217,7 @@ void StartDevice(const KrDevice* device) {
   if (const RegistryLock lock; kind.slot < 0) {
     const auto name = [](std::string* out, const DeviceKind* k) { *out += k->name; };
     Fail(KR_ERROR_DEVICE, "no loaded plugin provides the device '", kind.name,
-         "' (loaded: ", absl::StrJoin(Table().defined, ", ", name), ")");
+         "' (loaded: ", absl::StrJoin(Table().defined, ", ", name), ")", LatestRefusal());
   }
   const int32_t count = StartKind(kind);
   if (count == 0) Fail(KR_ERROR_DEVICE, device->label, " cannot be used: ", kind.unavailable);

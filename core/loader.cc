@@ -146,6 +146,15 @@ const KrPluginInfo* PluginAt(int32_t index) {
   return index >= 0 && index < std::ssize(Candidates()) ? Candidates()[index].info : nullptr;
 }
 
+std::string LatestRefusal() {
+  const RegistryLock lock;
+  const KrPluginInfo* latest = nullptr;
+  for (const auto& candidate : Candidates()) {
+    if (candidate.info->error != nullptr) latest = candidate.info;
+  }
+  return latest != nullptr ? Concat("; ", latest->path, " was refused: ", latest->error) : "";
+}
+
 void BeginPlugin(KrPlugin* plugin, const char* name, uint64_t abi_version) {
   const RegistryLock lock;
   if (plugin == nullptr) Fail(KR_ERROR_PLUGIN, "kr_plugin_begin is for keyrail_plugin_init");

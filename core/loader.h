@@ -11,6 +11,8 @@ namespace keyrail::core {
 const KrPluginInfo& TryPlugin(const std::string& path);
 void TryDefaultPlugins();
 const KrPluginInfo* PluginAt(int32_t index);
+// For the end of a message that says that something is missing. Empty if nothing was refused.
+std::string LatestRefusal();
 void BeginPlugin(KrPlugin* plugin, const char* name, uint64_t abi_version);
 
 }  // namespace keyrail::core

@@ -24,7 +24,7 @@ const char* Describe(const KrParam& param) {
     case KR_TYPE_BOOL: return "True or False";
     case KR_TYPE_STRING: return "a string";
     case KR_TYPE_INDEX: return "an integer, a slice, an ellipsis or None";
-    case KR_TYPE_OP: return "an operator";
+    case KR_TYPE_OP: return "an operator of kr.ops";
     case KR_TYPE_OBJECT: return "a plugin's object";
     default: return "an integer";
   }
@@ -318,7 +318,12 @@ void FailTooManyArguments(Py_ssize_t allowed, Py_ssize_t given) {
 }
 
 void FailKeyword(std::string_view keyword, bool repeated) {
-  Fail(KR_ERROR_TYPE, repeated ? "got two values for '" : "has no argument named '", keyword, "'");
+  if (repeated) Fail(KR_ERROR_TYPE, "got two values for '", keyword, "'");
+  const char* advice = "";
+  if (keyword == "dim") advice = "; Keyrail says 'axis'";
+  if (keyword == "keepdim") advice = "; Keyrail says 'keepdims'";
+  if (keyword == "requires_grad") advice = "; call .requires_grad_() on the result";
+  Fail(KR_ERROR_TYPE, "has no argument named '", keyword, "'", advice);
 }
 
 void FailMissingArgument(const char* name) {

@@ -142,6 +142,10 @@ int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
       view->shape = nullptr;
       view->ndim = 1;
     }
+    // Whoever insists on writing, as a receive in MPI does, outdates what autograd has saved.
+    if ((flags & PyBUF_WRITABLE) != 0) {
+      __atomic_fetch_add(&tensor->storage->version, 1, __ATOMIC_RELAXED);
+    }
     view->internal = exported.release();
     view->obj = Py_NewRef(self);
     return 0;

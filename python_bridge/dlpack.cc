@@ -194,6 +194,11 @@ PyObject* ExportCapsule(PyObject* self, PyObject* const* args, Py_ssize_t count,
                            : "the tensor is not on the CPU",
            ", and copy is False");
     }
+    // So asks a consumer, such as mpi4py, that takes any device's handle for an address.
+    if (target->dl.device_type == kDLExtDev && !must_wait && copy == Copy::kNever) {
+      Fail(KR_ERROR_BUFFER, "other libraries cannot read the memory of ", target->label,
+           "; use x.to('cpu')");
+    }
     if (IsFake(tensor)) Fail(KR_ERROR_BUFFER, "a fake tensor has no data to export");
 
     PyRef copied;

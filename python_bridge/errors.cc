@@ -5,6 +5,52 @@
 #include "python_bridge/callbacks.h"
 
 namespace keyrail::python {
+namespace {
+
+// The package's own services and helpers, each with the name that its users know, if any.
+constexpr std::pair<std::string_view, const char*> kPublicNames[] = {
+    {"autocast::new_mode", "autocast"},
+    {"autograd::backward", "backward"},
+    {"autograd::grad", "grad"},
+    {"autograd::hook_after", "register_hook"},
+    {"autograd::hook_before", "register_prehook"},
+    {"autograd::hook_tensor", "register_hook"},
+    {"autograd::retain_grad", "retain_grad"},
+    {"autograd::set_grad", "grad"},
+    {"autograd::set_requires_grad", "requires_grad"},
+    {"cpu::set_num_threads", "set_num_threads"},
+    {"estimate::add_argument", "estimate"},
+    {"estimate::totals", "estimate"},
+    {"fake::symbol", "symbolic"},
+    {"fake::symbolic", "symbolic"},
+    {"functional::finish", "functionalize"},
+    {"mode_push", ""},
+    {"proxy::add_input", "make_graph"},
+    {"proxy::begin", ""},
+    {"proxy::check_results", ""},
+    {"proxy::evaluate", ""},
+    {"proxy::finish", "make_graph"},
+    {"proxy::new_decomposer", "make_graph"},
+    {"proxy::optimize", "optimize"},
+    {"proxy::run", ""},
+    {"proxy::set_outputs", "make_graph"},
+    {"proxy::to", "to"},
+    {"resolve_device", ""},
+    {"traits", ""},
+};
+
+// What goes before the message, or "" for nothing. It allocates nothing, as memory may be short.
+const char* Culprit(const KrError& error, const char* name) {
+  if (error.op != nullptr) return error.op;
+  for (const auto& [service, known_as] : kPublicNames) {
+    if (service != name) continue;
+    const std::string_view message = error.message;
+    return message.substr(0, message.find(": ")) == known_as ? "" : known_as;
+  }
+  return name;
+}
+
+}  // namespace
 
 void AddErrorClasses(State& state, PyObject* module) {
   const auto define = [&](const char* name, PyObject* bases, const char* doc) {
@@ -65,8 +111,9 @@ void RaiseCurrentError(State& state, const char* name) {
       return;
     }
     const bool known = error->code > 0 && error->code < std::ssize(state.errors);
-    PyErr_Format(state.errors[known ? error->code : KR_ERROR_RUNTIME], "%s: %s",
-                 error->op != nullptr ? error->op : name, error->message);
+    const char* culprit = Culprit(*error, name);
+    PyErr_Format(state.errors[known ? error->code : KR_ERROR_RUNTIME], "%s%s%s", culprit,
+                 *culprit != '\0' ? ": " : "", error->message);
     api->error_free(error);
   }
 }

@@ -66,11 +66,35 @@ KrDType DTypeNamed(PyObject* name) {
   return PyUnicode_CompareWithASCIIString(name, "bool_") == 0 ? KR_DTYPE_BOOL : KR_DTYPE_NONE;
 }
 
+// NumPy's other spellings: "float", or a kind and a size such as "f4".
+KrDType DTypeSpelled(PyObject* text) {
+  if (const KrDType dtype = DTypeNamed(text); dtype != KR_DTYPE_NONE) return dtype;
+  constexpr std::pair<const char*, KrDType> kSpellings[] = {
+      {"int", KR_DTYPE_INT64},          {"float", KR_DTYPE_FLOAT64},  {"double", KR_DTYPE_FLOAT64},
+      {"complex", KR_DTYPE_COMPLEX128}, {"i1", KR_DTYPE_INT8},        {"i2", KR_DTYPE_INT16},
+      {"i4", KR_DTYPE_INT32},           {"i8", KR_DTYPE_INT64},       {"u1", KR_DTYPE_UINT8},
+      {"u2", KR_DTYPE_UINT16},          {"u4", KR_DTYPE_UINT32},      {"u8", KR_DTYPE_UINT64},
+      {"f2", KR_DTYPE_FLOAT16},         {"f4", KR_DTYPE_FLOAT32},     {"f8", KR_DTYPE_FLOAT64},
+      {"c8", KR_DTYPE_COMPLEX64},       {"c16", KR_DTYPE_COMPLEX128},
+  };
+  for (const auto& [spelling, dtype] : kSpellings) {
+    if (PyUnicode_CompareWithASCIIString(text, spelling) == 0) return dtype;
+  }
+  return KR_DTYPE_NONE;
+}
+
+// NumPy 2.4 and later ask for this, as in `np.zeros(3, x.dtype)`.
+PyRef AsNumPyDType(HandleObject& self) {
+  const PyRef numpy = PyRef::Adopt(PyImport_ImportModule("numpy"));
+  return PyRef::Adopt(PyObject_CallMethod(numpy.get(), "dtype", "s", DTypeName(DTypeIn(self))));
+}
+
 void AddDTypes(State& state, PyObject* module) {
   static PyGetSetDef properties[] = {
       Property<HandleObject, NameOfDType>("name", "Such as 'float32'."),
       Property<HandleObject, SizeOfDType>("itemsize", "The bytes in one element."),
       Property<HandleObject, KindOfDType>("kind", "'b', 'u', 'i', 'f' or 'c', as in NumPy."),
+      Property<HandleObject, AsNumPyDType>("__numpy_dtype__", "NumPy's dtype of the same name."),
       {},
   };
   static PyMethodDef methods[] = {{"__reduce__", DTypeReduce, METH_NOARGS, nullptr}, {}};
@@ -271,7 +295,7 @@ KrDType FindDType(PyObject* object) {
   if (const KrValue* value = ValueInHandle(object)) {
     return value->tag == KR_DTYPE ? static_cast<KrDType>(value->as.i) : KR_DTYPE_NONE;
   }
-  if (PyUnicode_Check(object)) return DTypeNamed(object);
+  if (PyUnicode_Check(object)) return DTypeSpelled(object);
   if (PyType_Check(object)) {
     auto* type = reinterpret_cast<PyTypeObject*>(object);
     if (type == &PyLong_Type) return KR_DTYPE_INT64;
@@ -284,8 +308,10 @@ KrDType FindDType(PyObject* object) {
 
 KrDType ToDType(PyObject* object) {
   const KrDType dtype = FindDType(object);
-  if (dtype == KR_DTYPE_NONE)
-    Fail(KR_ERROR_TYPE, Quote(object), " is not a dtype that Keyrail has");
+  if (dtype == KR_DTYPE_NONE) {
+    Fail(KR_ERROR_TYPE, Quote(object), " is not a dtype that Keyrail has",
+         PyLong_Check(object) ? "; a shape is one argument, as in zeros((2, 3))" : "");
+  }
   return dtype;
 }
 

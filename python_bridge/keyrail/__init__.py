@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from keyrail import _startup, autograd, fft, library, linalg, nn, random
+from keyrail import _startup, autograd, fft, library, linalg, nn, random, typing
 from keyrail._core import (
     AxisError,
     DataDependentError,
@@ -70,6 +70,7 @@ from keyrail._dispatch_mode import DispatchMode
 from keyrail._dtypes import can_cast, finfo, iinfo, isdtype, result_type
 from keyrail._elementwise import (
     abs,
+    absolute,
     acos,
     acosh,
     add,
@@ -109,9 +110,11 @@ from keyrail._elementwise import (
     greater_equal,
     hypot,
     imag,
+    invert,
     isfinite,
     isinf,
     isnan,
+    left_shift,
     less,
     less_equal,
     log,
@@ -132,9 +135,11 @@ from keyrail._elementwise import (
     not_equal,
     positive,
     pow,
+    power,
     real,
     reciprocal,
     remainder,
+    right_shift,
     round,
     sign,
     signbit,
@@ -145,6 +150,7 @@ from keyrail._elementwise import (
     subtract,
     tan,
     tanh,
+    true_divide,
     trunc,
     where,
 )
@@ -187,6 +193,23 @@ from keyrail._plugins import Plugin, load_plugin, plugin_mode, plugins
 from keyrail._products import einsum, matmul, tensordot, vecdot
 from keyrail._report import Estimate
 from keyrail._selection import nonzero, take, take_along_axis
+from keyrail._shorthands import (
+    argwhere,
+    array_equal,
+    atleast_1d,
+    atleast_2d,
+    diag,
+    dot,
+    hstack,
+    identity,
+    isclose,
+    nan_to_num,
+    outer,
+    ravel,
+    trace,
+    unique,
+    vstack,
+)
 from keyrail._sorting import (
     argsort,
     isin,
@@ -456,12 +479,37 @@ __all__ = [
     "var",
     "vecdot",
     "where",
+    "absolute",
+    "power",
+    "true_divide",
+    "invert",
+    "left_shift",
+    "right_shift",
+    "argwhere",
+    "array_equal",
+    "atleast_1d",
+    "atleast_2d",
+    "diag",
+    "dot",
+    "hstack",
+    "identity",
+    "isclose",
+    "nan_to_num",
+    "outer",
+    "ravel",
+    "trace",
+    "unique",
+    "vstack",
     "zeros",
     "zeros_like",
 ]
 __version__ = "0.1.0"
 
 newaxis = None
+
+for _module in (autograd, fft, library, linalg, nn, random, typing):
+    # What a module imports for itself is no part of its interface.
+    vars(_module)["__dir__"] = _module.__all__.copy
 
 # Last, since the module behind an entry point may import this package and use it.
 _startup.start()

@@ -5,9 +5,10 @@ from __future__ import annotations
 
 import sys
 from operator import index
-from typing import Literal
+from typing import Any, Literal, cast
 
-from keyrail._core import SymBool, SymFloat, SymInt, Tensor, asarray
+from keyrail._core import SymBool, SymFloat, SymInt, Tensor, asarray, sym_max
+from keyrail._dtypes import isdtype, widened
 from keyrail._ops import operator, ops
 from keyrail.typing import ArrayLike, DeviceLike, DTypeLike, Shape
 
@@ -118,17 +119,43 @@ def eye(
     return result
 
 
-@operator
 def linspace(
-    start: complex,
-    stop: complex,
+    start: ArrayLike,
+    stop: ArrayLike,
     num: int = 50,
     endpoint: bool = True,
     dtype: DTypeLike | None = None,
     *,
     device: DeviceLike | None = None,
 ) -> Tensor:
-    """`num` evenly spaced values from `start` to `stop`, which is the last if `endpoint` is set."""
+    """`num` evenly spaced values from `start` to `stop`, which is the last if `endpoint` is set.
+
+    Ends that are arrays broadcast, and the values run along a new first axis.
+    """
+    ends: list[Any] = [start, stop]
+    if not any(map(_is_array_end, ends)):
+        result: Tensor = ops.linspace(start, stop, num, endpoint, dtype, device)
+        return result
+    device = device or next((end.device for end in ends if isinstance(end, Tensor)), None)
+    ends = [asarray(end, device=device) if _is_array_end(end) else end for end in ends]
+    first, last = (ops.multiply(end, 1.0) if isinstance(end, Tensor) else end for end in ends)
+    span = last - first
+    places = arange(num, dtype=widened(span.real.dtype), device=span.device).reshape(
+        num, *[1] * span.ndim
+    )
+    steps = sym_max(num - 1 if endpoint else num, 1)
+    result = ops.where(places == steps, last, places * (span / steps) + first)
+    whole = dtype is not None and isdtype(dtype, "integral")
+    return cast(Tensor, ops.floor(result) if whole else result).to(dtype=dtype or span.dtype)
+
+
+def _is_array_end(end: object) -> bool:
+    """Whether the operator, which takes numbers, would refuse it or lose its history."""
+    return (
+        isinstance(end, (list, tuple))
+        or getattr(end, "ndim", 0) > 0
+        or getattr(end, "requires_grad", False)
+    )
 
 
 def meshgrid(*arrays: ArrayLike, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:

@@ -3,8 +3,10 @@
 
 from __future__ import annotations
 
+from typing import Any, overload
+
 from keyrail._core import Tensor
-from keyrail._ops import operator
+from keyrail._ops import function_of, operator, ops
 from keyrail.typing import ArrayLike
 
 
@@ -128,11 +130,22 @@ def isnan(x: ArrayLike, *, out: Tensor | None = None) -> Tensor:
     """Whether each element is NaN."""
 
 
-@operator
+_choose = function_of("where")
+
+
+@overload
+def where(condition: ArrayLike) -> tuple[Tensor, ...]: ...
+@overload
 def where(
     condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None
-) -> Tensor:
-    """`x1` where `condition` is true, and `x2` elsewhere."""
+) -> Tensor: ...
+def where(condition: Any, x1: Any = None, x2: Any = None, *, out: Any = None) -> Any:
+    """`x1` where `condition` is true, and `x2` elsewhere. With neither, `nonzero(condition)`."""
+    if out is not None:
+        return _choose(condition, x1, x2, out=out)
+    if x1 is None and x2 is None:
+        return tuple(ops.nonzero(condition))
+    return _choose(condition, x1, x2)
 
 
 @operator
@@ -371,3 +384,9 @@ arccosh = acosh
 arctanh = atanh
 mod = remainder
 conjugate = conj
+absolute = abs
+power = pow
+true_divide = divide
+invert = bitwise_invert
+left_shift = bitwise_left_shift
+right_shift = bitwise_right_shift

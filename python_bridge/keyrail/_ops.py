@@ -61,3 +61,8 @@ def operator(declaration: _Function) -> _Function:
     name = declaration.__name__
     module = declaration.__module__.partition("._")[0]
     return cast(_Function, _core.make_function(name, name, declaration.__doc__, module))
+
+
+def function_of(name: str) -> Callable[..., Any]:
+    """The quickest way to call an operator, for a public function that does more than that."""
+    return cast(Callable[..., Any], _core.make_function(name, name, None, "keyrail"))

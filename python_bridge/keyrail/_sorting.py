@@ -6,32 +6,40 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from keyrail._core import Tensor
-from keyrail._ops import operator, ops
+from keyrail._ops import function_of, operator, ops
 from keyrail.typing import ArrayLike
 
+_sort, _argsort = function_of("sort"), function_of("argsort")
 
-@operator
+
 def sort(
     x: ArrayLike,
-    axis: int = -1,
+    axis: int | None = -1,
     *,
     descending: bool = False,
     stable: bool = True,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The elements in order along the axis, with NaNs last in either direction."""
+    """The elements in order along the axis, or all of them, with NaNs last in either direction."""
+    if axis is None:
+        x, axis = ops.reshape(x, -1), 0
+    result: Tensor = _sort(x, axis, descending=descending, stable=stable, out=out)
+    return result
 
 
-@operator
 def argsort(
     x: ArrayLike,
-    axis: int = -1,
+    axis: int | None = -1,
     *,
     descending: bool = False,
     stable: bool = True,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The indices along the axis that sort `x`. If `stable`, equal elements keep their order."""
+    """The indices that sort `x` along the axis, or flattened. `stable` keeps the order of equals."""
+    if axis is None:
+        x, axis = ops.reshape(x, -1), 0
+    result: Tensor = _argsort(x, axis, descending=descending, stable=stable, out=out)
+    return result
 
 
 @operator

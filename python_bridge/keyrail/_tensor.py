@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from keyrail import _core, _elementwise, _printing, _subclasses
+from keyrail import _core, _elementwise, _printing, _shorthands, _sorting, _subclasses
 from keyrail._core import Tensor
 from keyrail._inspection import __array_namespace__, to_device
-from keyrail._ops import ops
+from keyrail._ops import function_of, ops
 from keyrail._pickling import __reduce_ex__
 from keyrail._statistics import cumprod, cumsum, std, var
 from keyrail.random import normal_, uniform_
@@ -16,13 +16,17 @@ from keyrail.random import normal_, uniform_
 _METHODS = (
     *("all", "any", "argmax", "argmin", "max", "mean", "min", "sum"),
     *("clip", "conj", "round"),
-    *("argsort", "prod", "searchsorted"),
+    *("abs", "cos", "exp", "log", "pow", "relu", "sigmoid", "sin", "sqrt", "square", "tanh"),
+    *("prod", "searchsorted"),
     *("astype", "contiguous", "copy", "item", "take", "type_as"),
     *("as_strided", "diagonal", "reshape", "squeeze", "swapaxes", "transpose", "unfold"),
     *("repeat", "unsqueeze", "copy_", "fill_"),
 )
+# PyTorch's short names.
+_ALIASES = {"sub_": "subtract_", "mul_": "multiply_", "div_": "divide_"}
 # These take their integers spread out too: `x.reshape(4, 1)`.
 _VARIADIC = ("reshape", "transpose", "transpose_", "resize_")
+_view_dtype = function_of("view_dtype")
 
 
 def _part(view: Callable[[Tensor], Tensor]) -> property:
@@ -42,6 +46,36 @@ def ravel(self: Tensor) -> Tensor:
 def flatten(self: Tensor) -> Tensor:
     """A copy of the elements along one axis."""
     return self.reshape(self.size, copy=True)
+
+
+def view(self: Tensor, dtype: Any, *sizes: Any) -> Tensor:
+    """A view of the same bytes as another dtype; or, as in PyTorch, in another shape."""
+    if sizes or isinstance(dtype, (int, tuple, list)):
+        return self.reshape(dtype, *sizes, copy=False)
+    result: Tensor = _view_dtype(self, dtype)
+    return result
+
+
+def zero_(self: Tensor) -> Tensor:
+    """Sets every element to zero."""
+    return self.fill_(False)
+
+
+def dot(self: Tensor, other: Any) -> Tensor:
+    """`kr.dot(self, other)`."""
+    return _shorthands.dot(self, other)
+
+
+def argsort(
+    self: Tensor,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    stable: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The indices that sort it along the axis, or flattened."""
+    return _sorting.argsort(self, axis, descending=descending, stable=stable, out=out)
 
 
 def sort(self: Tensor, axis: int = -1, *, descending: bool = False, stable: bool = True) -> None:
@@ -135,11 +169,12 @@ def add_methods() -> None:
     ]
     for name in (*_METHODS, *in_place):
         _core.make_method(name, name, name in _VARIADIC)
-    _core.make_method("view_dtype", "view", False)
+    for alias, name in _ALIASES.items():
+        _core.make_method(name, alias, False)
 
     methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
     methods += [__array_namespace__, to_device, __round__]
-    methods += [cumprod, cumsum, nonzero, sort, std, var]
+    methods += [argsort, cumprod, cumsum, dot, nonzero, sort, std, var, view, zero_]
     methods += [normal_, uniform_]
     methods += [__copy__, __deepcopy__, __reduce_ex__]
     attributes = {method.__name__: method for method in methods} | {

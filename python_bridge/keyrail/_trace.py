@@ -41,6 +41,10 @@ def make_graph(
 
     With `decompose`, the graph holds only `primitives()` and the operators in `keep`.
     """
+    if not isinstance(mode, str):
+        raise TypeError(
+            "make_graph: mode must be a string; pass examples as in make_graph(f)(x, y)"
+        )
     if mode not in ("fake", "real", "symbolic"):
         raise ValueError(f"make_graph: mode must be 'fake', 'real' or 'symbolic', not {mode!r}")
     if not callable(f):

@@ -89,6 +89,11 @@ def _include_dir(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _lib_dir(arguments: argparse.Namespace) -> int:
+    print(Path(__file__).absolute().parent / "lib")
+    return 0
+
+
 def _new_device(arguments: argparse.Namespace) -> int:
     try:
         print(write_device(arguments.name, arguments.folder))
@@ -136,6 +141,9 @@ def run(argv: Sequence[str] | None = None) -> int:
 
     include_dir = commands.add_parser("include-dir", help="print the folder to pass to -I")
     include_dir.set_defaults(command=_include_dir)
+
+    lib_dir = commands.add_parser("lib-dir", help="print the folder of libkeyrail.so, for -L")
+    lib_dir.set_defaults(command=_lib_dir)
 
     commands.add_parser("check", help="test a device against the CPU")
 

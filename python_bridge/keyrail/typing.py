@@ -5,6 +5,16 @@ from typing import Any, Protocol, SupportsIndex, TypeAlias
 
 from keyrail._core import Device, DType, Tensor
 
+__all__ = [
+    "ArrayLike",
+    "Axes",
+    "DTypeLike",
+    "DeviceLike",
+    "Shape",
+    "SupportsArray",
+    "SupportsDLPack",
+]
+
 
 class SupportsArray(Protocol):
     """A NumPy array or scalar, or something that turns into one."""

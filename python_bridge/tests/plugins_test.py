@@ -58,6 +58,8 @@ def test_a_refused_plugin_leaves_only_its_reason(name, reason):
             kr.load_plugin(path)
     [record] = (plugin for plugin in kr.plugins() if plugin.path == str(path))
     assert reason in record.error
+    with pytest.raises(kr.DeviceError, match=f"no loaded plugin.*{name}.so was refused.*{reason}"):
+        kr.ones(1, device="missing")
     assert registry() == before
     assert (kr.ones(1) + 1).tolist() == [2]
 
