@@ -2,6 +2,11 @@
 
 load(":staging.bzl", "PythonPackageInfo")
 
+_ENVIRONMENTS = ["toolchain", "peers", "mpi", "old_numpy"]
+
+# MPICH's launcher then uses the loopback interface, and its ranks shared memory.
+_ONE_MACHINE = {"HYDRA_IFACE": "lo", "UCX_TLS": "self,sm"}
+
 def _quote(word):
     return "'%s'" % word.replace("'", "'\\''")
 
@@ -72,15 +77,16 @@ _python_binary = rule(
 
 _python_test = rule(implementation = _test_impl, attrs = _ATTRS, test = True)
 
-def _define(rule, environment = "toolchain", package = "//python_bridge:keyrail", tags = [], **kwargs):
-    if environment not in ["toolchain", "peers", "old_numpy"]:
-        fail("environment is 'toolchain', 'peers' or 'old_numpy', not %r" % environment)
+def _define(rule, environment = "toolchain", package = "//python_bridge:keyrail", env = {}, tags = [], **kwargs):
+    if environment not in _ENVIRONMENTS:
+        fail("environment is one of %s, not %r" % (_ENVIRONMENTS, environment))
 
     # Being manual keeps `//...` from setting up the other environments.
     peers = [] if environment == "toolchain" else ["manual", "peers"]
     rule(
         python = "@%s//:python" % environment,
         package = package,
+        env = (_ONE_MACHINE if environment == "mpi" else {}) | env,
         tags = depset(tags + ["python"] + peers).to_list(),
         **kwargs
     )
