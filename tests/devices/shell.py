@@ -1,5 +1,6 @@
 """Runs commands as a user who has installed Keyrail and a compiler would type them."""
 
+import functools
 import os
 import shlex
 import subprocess
@@ -8,7 +9,14 @@ import tempfile
 from pathlib import Path
 
 _PYTHON = shlex.quote(sys.executable)
-_TOOLCHAIN = Path(sys.prefix, "bin")
+
+
+@functools.cache
+def _toolchain():
+    """The compilers' folder. A test in another environment sets TOOLCHAIN_PYTHON."""
+    python = os.environ.get("TOOLCHAIN_PYTHON", sys.executable)
+    prefix = subprocess.check_output([python, "-Sc", "import sys; print(sys.prefix)"], text=True)
+    return Path(prefix.strip(), "bin")
 
 
 def shell(script, folder):
@@ -16,8 +24,9 @@ def shell(script, folder):
     programs = {
         "python": _PYTHON,
         "keyrail": f"{_PYTHON} -m keyrail",
-        "cc": shlex.quote(str(_TOOLCHAIN / "cc")),
-        "c++": shlex.quote(str(_TOOLCHAIN / "g++")),
+        # Outside the wheel, libkeyrail.so needs the toolchain's libraries.
+        "cc": shlex.join([str(_toolchain() / "cc"), f"-Wl,-rpath-link,{_toolchain().parent}/lib"]),
+        "c++": shlex.quote(str(_toolchain() / "g++")),
     }
     with tempfile.TemporaryDirectory() as commands:
         for name, program in programs.items():

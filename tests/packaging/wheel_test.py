@@ -146,6 +146,16 @@ def test_the_kit_finds_every_operator_working_there(installed, acme):
     assert report["totals"]["skipped"]["calls"] == report["totals"]["no samples"]["operators"] == 0
 
 
+def test_a_c_program_runs_a_saved_graph(installed, tmp_path):
+    file, program = tmp_path / "square.krg", tmp_path / "run_graph"
+    installed.evaluate(f"kr.make_graph(kr.square)(kr.ones(2)).save({str(file)!r})")
+    lib = installed.run("keyrail", "lib-dir").strip()
+    # This compiler has a system root of its own, so it is told to leave the core's needs alone.
+    link = [f"-L{lib}", f"-Wl,-rpath,{lib},--allow-shlib-undefined", "-lkeyrail", "-o", program]
+    run(TOOLCHAIN / "bin/cc", "-I", installed.include_dir(), ROOT / "examples/run_graph.c", *link)
+    assert run(program, file, "3", "4", env={}) == "9 16\n"
+
+
 def test_a_pip_package_ships_a_device(installed, acme, tmp_path):
     files = {
         "acme_keyrail/__init__.py": "",

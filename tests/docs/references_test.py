@@ -1,0 +1,88 @@
+"""What the docs link to, name and quote exists. It reads the source tree, so it is never cached."""
+
+import ast
+import re
+import textwrap
+import tomllib
+from pathlib import Path
+
+import pytest
+from pages import all_pages, blocks_of, prose_of
+
+ROOT = Path("README.md").resolve().parent
+FOLDERS = "conformance|core|docs|examples|libs|plugins|python_bridge|tests|third_party|tools"
+# What the docs tell the reader to make.
+IMAGINED = re.compile(r"\bNAME\b|plugins/acme")
+
+each_page = pytest.mark.parametrize("page", all_pages(ROOT), ids=lambda page: page.stem)
+
+
+def links_in(page):
+    found = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose_of(page)))
+    return [link for link in found if not link.startswith("https://")]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+def is_target(package, name):
+    """Loops make names out of files and out of parts, so either will do."""
+    build = ROOT / package / "BUILD.bazel"
+    if not build.exists():
+        return False
+    return any(build.parent.glob(f"{name}*")) or name.partition("_")[0] in build.read_text()
+
+
+@each_page
+def test_links(page):
+    assert [link for link in links_in(page) if not leads_somewhere(link, page)] == []
+
+
+@each_page
+def test_paths_and_targets(page):
+    paths = re.findall(rf"`((?:{FOLDERS})/[\w./-]*)[` ]", page.read_text())
+    assert [
+        path for path in paths if not (ROOT / path).exists() and not IMAGINED.search(path)
+    ] == []
+    labels = re.findall(rf"//((?:{FOLDERS})(?:/\w+)*)(?::([\w.-]+))?", page.read_text())
+    assert [x for x in labels if not is_target(*x) and not IMAGINED.search(":".join(x))] == []
+
+
+@each_page
+def test_each_block_is_run_or_quoted_or_says_why_not(page):
+    for block in blocks_of(page):
+        place = f"{page.name}:{block.line}"
+        if "from" in block.notes:
+            source = (ROOT / block.notes["from"]).read_text()
+            indented = (textwrap.indent(block.code, " " * depth) for depth in (0, 2, 4, 8))
+            assert any(code in source for code in indented), f"{place} is not in its file"
+        elif block.language == "python":
+            ast.parse(block.code, place)
+        elif block.language == "toml":
+            tomllib.loads(block.code)
+        elif block.language not in ("sh", "text", ""):
+            assert block.notes.keys() & {"save as", "not run:"}, f"nothing checks {place}"
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = all_pages(ROOT)
+    table = readme.read_text().partition("\n## Documentation\n")[2]
+    assert [page.name for page in pages if f"]({page.relative_to(ROOT)})" not in table] == []
+
+
+def test_pages_that_the_source_names_exist():
+    files = [file for folder in FOLDERS.split("|") for file in (ROOT / folder).rglob("*.*")]
+    texts = {file: file.read_bytes() for file in files if file.is_file() and file.suffix != ".pyc"}
+    named = {
+        (name, file) for file in texts for name in re.findall(rb"docs/[\w-]+\.md", texts[file])
+    }
+    assert named
+    assert [(name, file) for name, file in named if not (ROOT / name.decode()).exists()] == []
