@@ -20,7 +20,7 @@ C_EXPRESSIONS = {
 def expand_powers(graph: kr.Graph, *examples: kr.Tensor) -> kr.Graph:
     """Turns squares, cubes and fourth powers into products, by tracing an interpretation."""
 
-    def rewrite(node: Any, args: tuple[Any, ...]) -> Any:
+    def rewrite(node: kr.Graph.Node, args: tuple[Any, ...]) -> Any:
         if node.op == kr.ops.pow and type(node.args[1]) is int and 2 <= args[1] <= 4:
             return math.prod([args[0]] * (args[1] - 1), start=args[0])
         return node.op(*args)
@@ -38,7 +38,7 @@ def generate_c(graph: kr.Graph, name: str) -> str:
     def operand(arg: Any) -> str:
         if isinstance(arg, (int, float)) and math.isfinite(arg):
             return f"({float(arg)!r})"
-        if arg not in values:
+        if not isinstance(arg, kr.Graph.Value):
             raise ValueError(f"there is no C for the operand {arg}")
         return f"in_{arg.name}[i]" if arg.producer is None else str(arg.name)
 

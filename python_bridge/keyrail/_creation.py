@@ -7,9 +7,10 @@ import sys
 from operator import index
 from typing import Any, Literal, cast
 
-from keyrail._core import SymBool, SymFloat, SymInt, Tensor, asarray, sym_max
+from keyrail._core import SymBool, SymFloat, SymInt, Tensor, asarray, assume, sym_max
 from keyrail._dtypes import isdtype, widened
 from keyrail._ops import operator, ops
+from keyrail._symbols import as_size
 from keyrail.typing import ArrayLike, DeviceLike, DTypeLike, Shape
 
 
@@ -136,6 +137,8 @@ def linspace(
     if not any(map(_is_array_end, ends)):
         result: Tensor = ops.linspace(start, stop, num, endpoint, dtype, device)
         return result
+    if not assume(as_size(num) >= 0):
+        raise ValueError(f"linspace: the number of values cannot be {num}")
     device = device or next((end.device for end in ends if isinstance(end, Tensor)), None)
     ends = [asarray(end, device=device) if _is_array_end(end) else end for end in ends]
     first, last = (ops.multiply(end, 1.0) if isinstance(end, Tensor) else end for end in ends)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-from keyrail import _core, _subclasses
+from keyrail import _core, _nodes, _subclasses
 from keyrail._calling import Arguments, Results
 from keyrail._core import Tensor
 from keyrail._nodes import Contents, Expression, Node, Value
@@ -23,6 +23,11 @@ class Graph:
     A call checks the guards, raising `GuardError` before anything is written, and then runs the
     nodes in C++.
     """
+
+    # For `isinstance` and annotations.
+    Expression: TypeAlias = _nodes.Expression
+    Node: TypeAlias = _nodes.Node
+    Value: TypeAlias = _nodes.Value
 
     __slots__ = ("__weakref__", "_arguments", "_cached", "_handle", "_results", "_run")
 

@@ -113,7 +113,7 @@ def isclose(
         dtype = result_type(x, cast(complex, b), 1.0)
     else:
         dtype = result_type(cast(complex, a) if type(a) in _NUMBERS else x, y, 1.0)
-    x, y = x.to(widened(dtype)), y.to(widened(dtype))  # A half type has no room for `atol`.
+    x, y = (each.to(dtype).to(widened(dtype)) for each in (x, y))  # A half type loses `atol`.
     close = ((abs(x - y) <= atol + rtol * abs(y)) & isfinite(y)) | (x == y)
     return close | (isnan(x) & isnan(y)) if equal_nan else close
 

@@ -14,7 +14,7 @@ from typing import Any, Self, overload
 from keyrail import _core
 from keyrail._core import Operator
 
-__all__ = ["Registration", "define", "dispatch_tables_built", "impl", "unknown_size"]
+__all__ = ["Registration", "define", "dispatch_tables_built", "hold", "impl", "unknown_size"]
 
 _Kernel = Callable[..., Any]
 
@@ -125,6 +125,11 @@ def impl(op: Operator | str, key: str, function: Any = ...) -> Any:
 def unknown_size(*, min: int = 0, max: int) -> int:
     """For the shape rule of a "dynamic_shape" operator: a size that depends on data."""
     return _core.unknown_size(min, max)
+
+
+def hold(function: _Kernel) -> _core.Object:
+    """An object that a plugin can keep, and pass to the service `python::call` to run `function`."""
+    return _core.hold(function)
 
 
 def dispatch_tables_built() -> int:

@@ -20,15 +20,18 @@ def parameters_of(thing):
     return [marks.get(p.kind.name, "_").format(p.name) for p in parameters if p.name != "self"]
 
 
+def described(path, thing):
+    yield path, parameters_of(thing) if inspect.isroutine(thing) else []
+    if isinstance(thing, type) and not issubclass(thing, Exception):
+        for member in vars(thing):
+            if not member.startswith("_"):
+                yield from described(f"{path}.{member}", getattr(thing, member))
+
+
 def python_names():
     for module in MODULES:
         for name in module.__all__:
-            thing, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield path, parameters_of(thing) if inspect.isroutine(thing) else []
-            if isinstance(thing, type) and not issubclass(thing, Exception):
-                for member in vars(thing):
-                    if not member.startswith("_"):
-                        yield f"{path}.{member}", parameters_of(getattr(thing, member))
+            yield from described(f"{module.__name__}.{name}", getattr(module, name))
 
 
 def operator_names():
