@@ -11,9 +11,10 @@ namespace keyrail::python {
 // One Python object, in its interpreter's list of those that the runtime holds.
 class HeldObject final : public Loan {
  public:
-  HeldObject(State& state, PyObject* object)
+  HeldObject(State& state, PyObject* object, HeldBy by)
       : Loan(state.releases),
         state_(state),
+        by_(by),
         object_(PyRef::Share(object)),
         next_(std::exchange(state.held_objects, this)),
         link_(&state.held_objects) {
@@ -22,6 +23,12 @@ class HeldObject final : public Loan {
   ~HeldObject() override { Drop(); }
 
   PyObject* In(const State& state) const { return &state == &state_ ? object_.get() : nullptr; }
+
+  static bool AnyHeldByObjects(const State& state) {
+    const HeldObject* held = state.held_objects;
+    while (held != nullptr && held->by_ == HeldBy::kRegistry) held = held->next_;
+    return held != nullptr;
+  }
 
   // The object's destructor may end this loan, so it runs last.
   void Drop() {
@@ -33,6 +40,7 @@ class HeldObject final : public Loan {
 
  private:
   State& state_;
+  const HeldBy by_;
   PyRef object_;
   HeldObject* next_;
   HeldObject** link_;
@@ -49,7 +57,7 @@ constexpr size_t kStackMargin = size_t{128} << 10;
 struct Holder {
   static constexpr char kTypeName[] = "Python object";
 
-  Holder(State& state, PyObject* object) : held(new HeldObject(state, object)) {}
+  Holder(State& state, PyObject* object, HeldBy by) : held(new HeldObject(state, object, by)) {}
   Holder(const Holder&) = delete;
   Holder& operator=(const Holder&) = delete;
   ~Holder() { Loan::Return(static_cast<Loan*>(held)); }
@@ -207,7 +215,11 @@ void DefineServices() {
 
 }  // namespace
 
-Object Hold(State& state, PyObject* object) { return MakeObject<Holder>(state, object); }
+Object Hold(State& state, PyObject* object, HeldBy by) {
+  return MakeObject<Holder>(state, object, by);
+}
+
+bool MayHoldCycles(const State& state) { return HeldObject::AnyHeldByObjects(state); }
 
 PyObject* HeldIn(const State& state, KrObject* holder) {
   const Holder* found = TryUnwrap<Holder>(holder);

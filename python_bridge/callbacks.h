@@ -9,7 +9,11 @@ namespace keyrail::python {
 
 // Any Python object as a runtime object, which any thread may release. The interpreter takes the
 // Python object back when it closes.
-Object Hold(State& state, PyObject* object);
+enum class HeldBy : bool { kAnything, kRegistry };
+Object Hold(State& state, PyObject* object, HeldBy by = HeldBy::kAnything);
+// Whether the runtime holds a Python object other than through the registry, which is never
+// garbage.
+bool MayHoldCycles(const State& state);
 // Borrowed. Null unless `holder` came from Hold in this interpreter, and still has its object.
 PyObject* HeldIn(const State& state, KrObject* holder);
 // Lets go of the Python object now, to break a cycle.

@@ -200,8 +200,7 @@ PyObject* OnCollection(PyObject* capsule, PyObject* args) {
     PyObject* info = nullptr;
     if (PyArg_ParseTuple(args, "sO", &phase, &info) == 0) ThrowPythonError();
     Stop(*state.mirrors);
-    if (std::string_view(phase) == "start" &&
-        (state.keeps_objects || state.held_objects != nullptr)) {
+    if (std::string_view(phase) == "start" && (state.keeps_objects || MayHoldCycles(state))) {
       const PyRef generation = PyRef::Adopt(PyMapping_GetItemString(info, "generation"));
       Start(state, Checked(PyLong_AsLong(generation.get())));
     }

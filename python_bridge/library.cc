@@ -59,6 +59,24 @@ class ModeKernelScope {
   const ModeKernelScope* outer_ = nullptr;
 };
 
+// The host sees to this only if there is a rule: new results are on the device, and alias nothing.
+void HoldToSchema(const KrCall& call, const KrValue* args, KrValue* results) {
+  const auto is_shared = [&](const KrTensor* made) {
+    bool shared = false;
+    ForEachTensor(ArgsOf(call, args),
+                  [&](const KrTensor* arg) { shared |= arg->storage == made->storage; });
+    return shared;
+  };
+  for (int i = 0; i < call.num_results; ++i) {
+    if (call.op->schema->results[i].alias >= 0) continue;
+    const Value given = Value::Adopt(std::exchange(results[i], kr_none()));
+    results[i] = MapTensors(*given, [&](KrTensor* made) {
+                   CheckDevice(made, call.device);
+                   return is_shared(made) ? kCopy(made) : Tensor::Share(made);
+                 }).Release();
+  }
+}
+
 bool RunInRole(State& state, const PythonKernel& kernel, PyObject* function, KrCall& call,
                const KrValue* args, KrValue* results) {
   if (kernel.role == KR_ROLE_RULE) return CallShapeRule(state, function, call, args, results);
@@ -70,13 +88,7 @@ bool RunInRole(State& state, const PythonKernel& kernel, PyObject* function, KrC
     return true;
   }
   if (!CallKernel(state, function, call, args, results)) return false;
-  if (kernel.role == KR_ROLE_DEVICE) {
-    // The host checks this only if there is a rule.
-    for (int i = 0; i < call.num_results; ++i) {
-      if (call.op->schema->results[i].alias >= 0) continue;
-      ForEachTensor(results[i], [&](const KrTensor* made) { CheckDevice(made, call.device); });
-    }
-  }
+  if (kernel.role == KR_ROLE_DEVICE) HoldToSchema(call, args, results);
   return true;
 }
 
@@ -193,7 +205,7 @@ PyRef RegisterKernel(State& state, PyObject* op, PyObject* role, PyObject* targe
                      .kernel = RunKernel,
                      .destroy = [](void* data) { delete static_cast<PythonKernel*>(data); }};
   const KrKey* key = def.role == KR_ROLE_MODE ? GetKey(ToName(target)) : nullptr;
-  def.data = new PythonKernel{Hold(state, function), def.role, key};
+  def.data = new PythonKernel{Hold(state, function, HeldBy::kRegistry), def.role, key};
   return Remember(state, Registrar().Register(def));
 }
 

@@ -555,3 +555,10 @@ def test_an_exception_leaves_no_mode_on_and_reaches_a_graph_s_caller():
             way(seq(2))
         assert caught.traceback[-1].name == "fail"
         assert op(seq(2)).tolist() == [2, 4]
+
+
+def test_a_kernel_with_no_rule_cannot_hand_back_its_argument():
+    op = kr.library.define("demo::unruly(Tensor x) -> Tensor")
+    kr.library.impl(op, "cpu", lambda x: x[::-1])
+    x = kr.arange(3.0)
+    assert op(x).tolist() == [2, 1, 0] and not kr.shares_storage(op(x), x)

@@ -180,3 +180,20 @@ def test_another_interpreter_sees_the_tensor_but_not_its_object():
         print(type(x).__name__, x.note, vars(plain))
     """
     assert output_of(program) == "True\nMine mine {}"
+
+
+def test_a_collection_surveys_nothing_until_a_cycle_could_pass_through_the_runtime():
+    program = """
+        import gc, sys
+        import keyrail as kr
+        surveys = []
+        sys.addaudithook(lambda event, _: event == "gc.get_objects" and surveys.append(event))
+        x = kr.ones(2).requires_grad_()
+        (x * x).sum().backward()
+        gc.collect()
+        print(bool(surveys))
+        x.register_hook(print)
+        gc.collect()
+        print(bool(surveys))
+    """
+    assert output_of(program).split() == ["False", "True"]
