@@ -49,6 +49,14 @@ PyRef AsInteger(State& state, PyObject* object) {
   return PyRef::AdoptUnless(PyNumber_Index(object), PyExc_TypeError);
 }
 
+// Whether autograd would record a call on it.
+bool IsRecorded(const KrTensor* tensor) {
+  static const KrKey* const key = GetKey("autograd");
+  static constinit const Op requires_grad("autograd::requires_grad");
+  return ((tensor->keys | tensor->storage->keys) & key->mask & ~api->keys_exclude(0, 0)) != 0 &&
+         requires_grad.Invoke(tensor)->as.i != 0;
+}
+
 const KrDevice* FirstDevice(const State& state, std::span<PyObject* const> objects) {
   for (PyObject* object : objects) {
     if (object == nullptr) continue;
@@ -144,6 +152,10 @@ KrValue Converter::ConvertItem(PyObject* object, const KrParam& param) {
       return ConvertArray(object, param);
     case KR_TYPE_SCALAR:
     case KR_TYPE_FLOAT: {
+      if (IsTensor(state_, object) && IsRecorded(TensorIn(object))) {
+        Fail(KR_ERROR_TYPE, "'", param.name, "' is a number, so no gradient could reach ",
+             Quote(object), ", which requires one; detach it");
+      }
       PyObject* number = Keep(AsNumber(state_, object));
       if (number == nullptr) break;
       if (param.type == KR_TYPE_SCALAR) return ConvertNumber(number);

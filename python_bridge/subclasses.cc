@@ -204,7 +204,7 @@ void AddSubclasses(State& state) {
                  "fake_twins autocast autograd python_modes", kKernel<Handle>, KR_KEY_REENTRANT);
   registrar.Service("python::dress_twin(Object fake_mode, Tensor twin, Tensor original) -> ()",
                     kKernel<DressTwin>,
-                    "Gives a new fake twin the Python class and attributes of its original.");
+                    "Gives a fake twin the Python class and attributes that its original has now.");
 }
 
 PyRef NewShell(State& state, PyObject* shape, PyObject* strides, PyObject* offset, PyObject* dtype,

@@ -81,3 +81,13 @@ def test_gradients_have_the_parameters_dtype():
 def test_a_bad_dtype():
     with pytest.raises(ValueError, match="float16 or bfloat16, not float32"):
         kr.autocast(kr.float32)
+
+
+def test_norms_are_float32_and_a_pseudo_inverse_keeps_its_precision():
+    x = kr.asarray([[1.0, 0.3], [0.7, 2.1]], dtype=kr.float32)
+    half, expected = x.astype(kr.float16), kr.linalg.pinv(x)
+    with kr.autocast(kr.float16):
+        assert {kr.linalg.vector_norm(half, ord=p).dtype for p in (0, 1, 2, 3)} == {kr.float32}
+        assert kr.linalg.pinv(x).tolist() == expected.tolist()
+        with kr.autocast(enabled=False):
+            assert kr.linalg.vector_norm(half).dtype == kr.float16

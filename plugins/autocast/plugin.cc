@@ -61,9 +61,15 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
 void NewMode(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const auto dtype = static_cast<KrDType>(args[0].tag == KR_NONE ? 0 : args[0].as.i);
   if (dtype != KR_DTYPE_NONE && !IsHalf(dtype)) {
-    Fail(KR_ERROR_VALUE, "autocast: the dtype must be float16 or bfloat16, not ", DTypeName(dtype));
+    Fail(KR_ERROR_VALUE, "the dtype must be float16 or bfloat16, not ", DTypeName(dtype));
   }
   results[0] = kr_object(MakeObject<Mode>(Mode{dtype}).Release());
+}
+
+void CurrentDType(KrCall& /*call*/, const KrValue* /*args*/, KrValue* results) {
+  const Mode* mode = TryUnwrap<Mode>(api->mode_top(autocast_key));
+  const bool is_on = mode != nullptr && (api->keys_active() & autocast_key->mask) != 0;
+  if (is_on && mode->half != KR_DTYPE_NONE) results[0] = kr_dtype(mode->half);
 }
 
 }  // namespace
@@ -77,6 +83,8 @@ KEYRAIL_PLUGIN("autocast", registrar) {
       "fake_twins", kKernel<Handle>);
   registrar.Service("autocast::new_mode(DType? dtype) -> Object", kKernel<NewMode>,
                     "An instance to push on the key autocast. With no dtype it casts nothing.");
+  registrar.Service("autocast::current_dtype() -> DType?", kKernel<CurrentDType>,
+                    "The half type of this thread's matrix products, or none if it casts nothing.");
   for (const char* op : {"matmul", "linear", "conv2d", "scaled_dot_product_attention"}) {
     registrar.Attribute(op, "autocast", StringValue("half"));
   }

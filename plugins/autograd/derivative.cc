@@ -17,13 +17,13 @@ Tensor Unpack(const Node& node, const Saved& slot, const Type& type, const char*
   const Saved saved = slot;
   lock.unlock();
   if (saved.state == Saved::kFreed) {
-    Fail(KR_ERROR_RUNTIME, "backward: an earlier pass has freed the tensors that ", node.name(),
+    Fail(KR_ERROR_RUNTIME, "an earlier pass has freed the tensors that ", node.name(),
          " saved; give that pass retain_graph=True");
   }
   if (saved.state == Saved::kOverwritten ||
       (saved.alias &&
        __atomic_load_n(&saved.alias->storage->version, __ATOMIC_RELAXED) != saved.version)) {
-    Fail(KR_ERROR_RUNTIME, "backward: the gradient of ", node.name(), " needs its ", name, ", ",
+    Fail(KR_ERROR_RUNTIME, "the gradient of ", node.name(), " needs its ", name, ", ",
          FormatType(type.dtype(), type.shape()),
          ", which has since been modified by an in-place operation");
   }
@@ -89,7 +89,7 @@ Tensor CheckedGradient(const Node& node, const Input& input, const KrValue& give
   if (x == nullptr || KindOf(DTypeOf(x)) != Kind::kFloat ||
       !BroadcastsTo(input.type.shape(), ShapeOf(x))) {
     Fail(x == nullptr || KindOf(DTypeOf(x)) != Kind::kFloat ? KR_ERROR_TYPE : KR_ERROR_VALUE,
-         "backward: the derivative of ", node.name(), " gave ", FormatValue(given), " for '",
+         "the derivative of ", node.name(), " gave ", FormatValue(given), " for '",
          node.op->schema->args[input.arg].name, "', which is ", input.type);
   }
   return Tensor::Share(given.as.tensor);
@@ -117,7 +117,7 @@ Gradients ByService(const Node& node, const Unpacked& saved, const Gradients& gr
   const std::span<const KrValue> entries =
       answer[0].tag == KR_LIST ? ItemsOf(answer[0]) : answer.span().first(1);
   if (std::ssize(entries) > args.size()) {
-    Fail(KR_ERROR_VALUE, "backward: the derivative of ", node.name(), " gave ", entries.size(),
+    Fail(KR_ERROR_VALUE, "the derivative of ", node.name(), " gave ", entries.size(),
          " gradients for ", args.size(), " arguments");
   }
 
@@ -130,9 +130,8 @@ Gradients ByService(const Node& node, const Unpacked& saved, const Gradients& gr
     if (args[input.arg].tag == KR_LIST && entry->tag != KR_NONE) {
       const auto count = std::ranges::count(node.inputs, input.arg, &Input::arg);
       if (entry->tag != KR_LIST || entry->count != count) {
-        Fail(KR_ERROR_VALUE, "backward: the derivative of ", node.name(), " gave ",
-             FormatValue(*entry), " for the list of ", count, " tensors '",
-             node.op->schema->args[input.arg].name, "'");
+        Fail(KR_ERROR_VALUE, "the derivative of ", node.name(), " gave ", FormatValue(*entry),
+             " for the list of ", count, " tensors '", node.op->schema->args[input.arg].name, "'");
       }
       entry = &entry->as.items[item];
     }
@@ -190,15 +189,24 @@ Gradients ByDecomposition(const Node& node, Unpacked saved, const Gradients& gra
 }
 
 void CheckDifferentiable(const Node& node) {
+  Opaque::Refuse(node);
   const auto is_complex = [](const auto& x) { return KindOf(x.type.dtype()) == Kind::kComplex; };
   if (std::ranges::any_of(node.inputs, is_complex) ||
       std::ranges::any_of(node.outputs, is_complex)) {
-    Fail(KR_ERROR_NOT_IMPLEMENTED, "backward: cannot differentiate ", node.name(),
+    Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot differentiate ", node.name(),
          " here: complex gradients are not supported");
   }
   if (node.rule.kind == Rule::kNone) {
-    Fail(KR_ERROR_NOT_IMPLEMENTED, "backward: cannot differentiate ", node.name(),
+    Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot differentiate ", node.name(),
          ": it has no derivative and no decomposition");
+  }
+  if (node.rule.kind == Rule::kInvalid) {
+    Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot differentiate ", node.name(),
+         " here: a mode or a subclass answered a call that its shape rule rejects");
+  }
+  if (node.rule.kind == Rule::kDecomposition && HasTag(node.op, KR_OP_RANDOM)) {
+    Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot differentiate ", node.name(),
+         ": its decomposition could draw other numbers a second time; give it a derivative");
   }
 }
 

@@ -12,6 +12,7 @@ namespace keyrail::autograd {
 namespace {
 
 constinit const Op kAdd("add");
+constexpr uint64_t kNodesBetweenChecks = 16;
 
 // Every node from `oldest` on that the roots lead to.
 std::vector<Node*> Reachable(std::span<const Edge> roots, uint64_t oldest) {
@@ -40,7 +41,8 @@ class Engine {
     for (auto& [edge, gradient] : pass_.seeds) {
       if (IsWanted(edge)) Send(edge, std::move(gradient));
     }
-    while (!queue_.empty()) {
+    for (uint64_t count = 1; !queue_.empty(); ++count) {
+      if (count % kNodesBetweenChecks == 0) Check(api->interrupt_check());
       Node& node = *queue_.top().second;
       queue_.pop();
       Visit(node, std::move(waiting_.extract(&node).mapped()));
@@ -76,9 +78,8 @@ class Engine {
     Node& node = edge.node();
     // A leaf has no formula that relies on its shape.
     if (!node.is_leaf() && !node.outputs[edge.output].type.Describes(gradient.get())) {
-      Fail(KR_ERROR_RUNTIME, "backward: a result of ", node.name(), " was ",
-           node.outputs[edge.output].type, ", and has become ", Type(gradient.get()),
-           " under no_grad()");
+      Fail(KR_ERROR_RUNTIME, "a result of ", node.name(), " was ", node.outputs[edge.output].type,
+           ", and has become ", Type(gradient.get()), " under no_grad()");
     }
     const auto [entry, is_first] = waiting_.try_emplace(&node, node.outputs.size());
     if (is_first) queue_.emplace(node.sequence, &node);

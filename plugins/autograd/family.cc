@@ -31,6 +31,12 @@ Edge Imagined(const Op& op, std::initializer_list<Input> inputs, const Type& res
   return edge;
 }
 
+Edge AcrossDTypes(std::initializer_list<Edge> from, const Type& to, KrDType other) {
+  const std::string reason = Concat("cannot differentiate through memory that is both ",
+                                    DTypeName(to.dtype()), " and ", DTypeName(other));
+  return Opaque(from, reason).Add(to);
+}
+
 }  // namespace
 
 Region::Region(const KrTensor* x, const KrLayout& layout)
@@ -45,10 +51,14 @@ Region Region::StorageOf(const KrTensor* x) {
 }
 
 Edge Region::Read(const Edge& whole, const Region& part) const {
+  if (part.type_.dtype() != type_.dtype()) return AcrossDTypes({whole}, part.type_, type_.dtype());
   return whole ? Gather(Flattened(whole), part) : Edge();
 }
 
 Edge Region::Write(const Edge& whole, const Region& part, const Edge& written) const {
+  if (part.type_.dtype() != type_.dtype()) {
+    return AcrossDTypes({whole, written}, type_, part.type_.dtype());
+  }
   Edge flat = Scatter(Flattened(whole), part, written);
   return is_storage_ ? flat : Gather(std::move(flat), *this);
 }

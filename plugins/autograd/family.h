@@ -18,7 +18,8 @@ class Region {
 
   const Type& type() const { return type_; }
 
-  // In each of these, `whole` is the history of this region.
+  // In each of these, `whole` is the history of this region. No gradient can pass to or from a part
+  // of another dtype.
 
   // The history of a part of it.
   Edge Read(const Edge& whole, const Region& part) const;

@@ -28,9 +28,8 @@ Value ListOf(const Gradients& gradients) {
 Tensor Replacement(const Node& node, const KrValue& given, const Type& type) {
   KrTensor* x = TensorOf(given);
   if (x == nullptr || !type.Describes(x)) {
-    Fail(x == nullptr ? KR_ERROR_TYPE : KR_ERROR_RUNTIME, "backward: a hook at ", node.name(),
-         " gave ", x != nullptr ? ToString(Type(x)) : FormatValue(given), " for a gradient of ",
-         type);
+    Fail(x == nullptr ? KR_ERROR_TYPE : KR_ERROR_RUNTIME, "a hook at ", node.name(), " gave ",
+         x != nullptr ? ToString(Type(x)) : FormatValue(given), " for a gradient of ", type);
   }
   return Tensor::Share(x);
 }
@@ -40,9 +39,9 @@ template <typename Places>
 void ReplaceAll(const Node& node, const Value& given, const Places& places, Gradients& gradients) {
   if (given->tag == KR_NONE) return;
   if (given->tag != KR_LIST || given->count != gradients.size()) {
-    Fail(given->tag != KR_LIST ? KR_ERROR_TYPE : KR_ERROR_RUNTIME, "backward: a hook at ",
-         node.name(), " gave ", FormatValue(*given), ", not None or a sequence of ",
-         gradients.size(), " gradients");
+    Fail(given->tag != KR_LIST ? KR_ERROR_TYPE : KR_ERROR_RUNTIME, "a hook at ", node.name(),
+         " gave ", FormatValue(*given), ", not None or a sequence of ", gradients.size(),
+         " gradients");
   }
   for (size_t i = 0; i < gradients.size(); ++i) {
     const KrValue& item = given->as.items[i];

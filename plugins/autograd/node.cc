@@ -8,6 +8,8 @@
 namespace keyrail::autograd {
 namespace {
 
+constinit const Op kOpaque("autograd::record_opaque");
+
 std::atomic<uint64_t> next_sequence = 0;
 
 void VisitValue(const KrValue& value, KrVisitor visitor, void* context) {
@@ -28,7 +30,10 @@ Saved Saved::Of(Tensor alias) {
 }
 
 Node::Node(const KrOp* plain, Rule how)
-    : op(plain), rule(how), sequence(next_sequence.fetch_add(1, std::memory_order_relaxed)) {}
+    : op(plain),
+      rule(how),
+      sequence(next_sequence.fetch_add(1, std::memory_order_relaxed)),
+      trace(api->mode_top(proxy_key)) {}
 
 Observers& Node::Observed() {
   if (!observers) observers = std::make_unique<Observers>();
@@ -82,6 +87,28 @@ Edge NewRelay(const Type& type, Edge next) {
   edge.node().inputs.push_back({0, type, std::move(next), {}});
   edge.node().outputs.push_back({type, {}});
   return edge;
+}
+
+Opaque::Opaque(std::span<const Edge> from, std::string_view reason) {
+  if (std::ranges::none_of(from, &Edge::operator bool)) return;
+  object_ = MakeObject<Node>(kOpaque.get(), Rule());
+  Node& node = Node::Of(object_.get());
+  node.args = {Value::Copy(StringValue(reason))};
+  for (const Edge& edge : from) {
+    if (edge) node.inputs.push_back({0, edge.node().outputs[edge.output].type, edge, {}});
+  }
+}
+
+Edge Opaque::Add(const Type& type) const {
+  if (!object_) return {};
+  Node& node = Node::Of(object_.get());
+  const Lock lock = LockGraph();
+  node.outputs.push_back({type, {}});
+  return {object_, static_cast<int>(node.outputs.size()) - 1};
+}
+
+void Opaque::Refuse(const Node& node) {
+  if (node.op == kOpaque.get()) Fail(KR_ERROR_NOT_IMPLEMENTED, StringOf(*node.args[0]));
 }
 
 }  // namespace keyrail::autograd

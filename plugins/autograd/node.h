@@ -73,6 +73,8 @@ struct Observers {
   std::vector<Hook> hooks;
   // The variables whose `grad` may receive an output's gradient.
   std::vector<WeakRef<KrObject>> receivers;
+  // For the history of a stand-in: the node of its original.
+  WeakRef<KrObject> original;
 };
 
 struct Node {
@@ -93,6 +95,7 @@ struct Node {
   const KrOp* const op;
   const Rule rule;
   const uint64_t sequence;             // Greater than that of every node that it leads to.
+  const KrObject* const trace;         // The one that saw the call, if any. Only to be compared.
   absl::InlinedVector<Value, 3> args;  // With holes.
   absl::InlinedVector<Input, 2> inputs;
   absl::InlinedVector<Output, 1> outputs;
@@ -117,5 +120,18 @@ Value FillHoles(const KrValue& value, Next&& next) {
 Object NewNode(const KrOp* op, Rule rule, const KrValue* args, std::span<Edge> edges);
 // A node that passes a gradient on as it is, or ends its way if `next` is null.
 Edge NewRelay(const Type& type, Edge next);
+
+// Values that depend on others in an unknown way. A gradient that has to pass is an error.
+class Opaque {
+ public:
+  Opaque(std::span<const Edge> from, std::string_view reason);
+  // The history of one more such value. Null if none of the others had one.
+  Edge Add(const Type& type) const;
+  // Fails if it is such a node.
+  static void Refuse(const Node& node);
+
+ private:
+  Object object_;
+};
 
 }  // namespace keyrail::autograd

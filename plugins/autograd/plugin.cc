@@ -1,12 +1,15 @@
 // Autograd: the key that records calls, and the services around it.
 #include "keyrail/sdk/plugin.h"
 
+#include <unordered_set>
+
 #include "keyrail/sdk/format.h"
 #include "plugins/autograd/derivative.h"
 #include "plugins/autograd/engine.h"
 #include "plugins/autograd/formulas/formula.h"
 #include "plugins/autograd/hooks.h"
 #include "plugins/autograd/record.h"
+#include "plugins/autograd/stand_ins.h"
 #include "plugins/autograd/variable.h"
 
 namespace keyrail::autograd {
@@ -21,12 +24,9 @@ Tensor Subject(const KrValue& x) {
   return fake_mode != nullptr ? kTwin(kr_object(fake_mode), x) : Tensor::Share(x.as.tensor);
 }
 
-Edge RequiredHistory(const KrValue& x, const char* caller, std::string_view role = "the tensor") {
+Edge RequiredHistory(const KrValue& x, std::string_view role = "the tensor") {
   Edge history = HistoryOf(Subject(x).get());
-  if (!history) {
-    Fail(KR_ERROR_RUNTIME, caller, ": ", role, ", ", FormatValue(x),
-         ", does not require a gradient");
-  }
+  if (!history) Fail(KR_ERROR_RUNTIME, role, ", ", FormatValue(x), ", does not require a gradient");
   return history;
 }
 
@@ -48,47 +48,48 @@ class BackwardScope {
   uint64_t added_ = 0;
 };
 
-Tensor SeedFor(const KrTensor* output, const KrValue& given, const char* caller) {
+Tensor SeedFor(const KrTensor* output, const KrValue& given) {
   const Type type(output);
   if (KindOf(type.dtype()) == Kind::kComplex) {
-    Fail(KR_ERROR_NOT_IMPLEMENTED, caller, ": complex gradients are not supported");
+    Fail(KR_ERROR_NOT_IMPLEMENTED, "complex gradients are not supported");
   }
   if (given.tag == KR_NONE) {
     if (Require(Size(output->numel) == 1)) return Filled(type, 1);
-    Fail(KR_ERROR_RUNTIME, caller, ": an output of shape ", type.shape(),
+    Fail(KR_ERROR_RUNTIME, "an output of shape ", type.shape(),
          " needs a gradient to start from; only a scalar implies one");
   }
   KrTensor* x = TensorOf(given);
   if (x == nullptr || KindOf(DTypeOf(x)) == Kind::kComplex) {
-    Fail(KR_ERROR_TYPE, caller, ": a gradient must be a real tensor, not ", FormatValue(given));
+    Fail(KR_ERROR_TYPE, "a gradient must be a real tensor, not ", FormatValue(given));
   }
   if (!Require(Equal(ShapeOf(x), type.shape()))) {
-    Fail(KR_ERROR_RUNTIME, caller, ": an output of shape ", type.shape(),
-         " cannot have a gradient of shape ", ShapeOf(x));
+    Fail(KR_ERROR_RUNTIME, "an output of shape ", type.shape(), " cannot have a gradient of shape ",
+         ShapeOf(x));
   }
   return Converted(Tensor::Share(x), type.dtype(), type.device());
 }
 
 // From (outputs, gradients, inputs, retain_graph, create_graph).
-Pass PassOf(const KrValue* args, const char* caller) {
+Pass PassOf(const KrValue* args) {
   const std::span<const KrValue> outputs = ItemsOf(args[0]);
   if (args[1].tag != KR_NONE && (args[1].tag != KR_LIST || args[1].count != outputs.size())) {
-    Fail(KR_ERROR_VALUE, caller, ": ", outputs.size(), " outputs cannot have the gradients ",
+    Fail(KR_ERROR_VALUE, outputs.size(), " outputs cannot have the gradients ",
          FormatValue(args[1]));
   }
-  if (args[2].tag == KR_LIST && args[2].count == 0) Fail(KR_ERROR_VALUE, caller, ": no inputs");
+  if (args[2].tag == KR_LIST && args[2].count == 0) Fail(KR_ERROR_VALUE, "no inputs");
   Pass pass;
   pass.records = args[4].as.i != 0;
   pass.keeps_saved = args[3].tag == KR_NONE ? pass.records : args[3].as.i != 0;
   const RecordingScope recording(pass.records);
   for (size_t i = 0; i < outputs.size(); ++i) {
-    Edge history = RequiredHistory(outputs[i], caller, "an output");
+    Edge history = RequiredHistory(outputs[i], "an output");
     const KrValue given = args[1].tag == KR_LIST ? args[1].as.items[i] : kr_none();
-    pass.seeds.emplace_back(std::move(history), SeedFor(outputs[i].as.tensor, given, caller));
+    pass.seeds.emplace_back(std::move(history), SeedFor(outputs[i].as.tensor, given));
   }
   for (const KrValue& input : ItemsOf(args[2])) {
-    pass.targets.push_back(RequiredHistory(input, caller, "an input"));
+    pass.targets.push_back(RequiredHistory(input, "an input"));
   }
+  CheckTraceable(pass);
   return pass;
 }
 
@@ -96,15 +97,13 @@ void Backward(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
   const BackwardScope scope(args[0]);
   const bool records = args[4].as.i != 0;
   const RecordingScope recording(records);
-  std::vector<Tensor> reached = RunBackward(PassOf(args, "backward"));
-  std::vector<const KrObject*> done;
+  std::vector<Tensor> reached = RunBackward(PassOf(args));
+  std::unordered_set<const KrObject*> done;
   for (size_t i = 0; i < reached.size(); ++i) {
     const Object variable = VariableOf(Subject(args[2].as.items[i]).get());
     Lock lock = LockGraph();
-    const bool has_it =
-        Variable::Of(variable).retains_grad || std::ranges::count(done, variable.get()) > 0;
+    const bool has_it = Variable::Of(variable).retains_grad || !done.insert(variable.get()).second;
     lock.unlock();
-    done.push_back(variable.get());
     if (reached[i] && !has_it) Accumulate(variable, std::move(reached[i]), !records);
   }
 }
@@ -112,7 +111,7 @@ void Backward(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
 void Grad(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const BackwardScope scope(args[0]);
   const RecordingScope recording(args[4].as.i != 0);
-  std::vector<Tensor> reached = RunBackward(PassOf(args, "grad"));
+  std::vector<Tensor> reached = RunBackward(PassOf(args));
   results[0] = Value::List(reached.size(), [&](size_t i) {
                  return reached[i] ? Owned(std::move(reached[i])) : nullptr;
                }).Release();
@@ -120,8 +119,7 @@ void Grad(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 
 Value HasOtherLeaves(const KrValue* args) {
   std::vector<Edge> inputs;
-  for (const KrValue& x : ItemsOf(args[1]))
-    inputs.push_back(RequiredHistory(x, "has_other_leaves"));
+  for (const KrValue& x : ItemsOf(args[1])) inputs.push_back(RequiredHistory(x));
   const Edge output = HistoryOf(Subject(args[0]).get());
   return Value::Adopt(kr_bool(DependsOnOthers({&output, 1}, inputs)));
 }
@@ -139,29 +137,16 @@ Value IsLeaf(const KrValue* args) { return Value::Adopt(kr_bool(GradFn(args)->ta
 
 void SetFlag(const KrValue* args) { SetRequiresGrad(Subject(args[0]).get(), args[1].as.i != 0); }
 
-Tensor GradOf(KrTensor* x) {
-  const Object variable = FindVariable(x);
-  const Lock lock = LockGraph();
-  return variable ? Variable::Of(variable).grad : nullptr;
-}
-
 Value GetGrad(const KrValue* args) { return GradOf(Subject(args[0]).get()); }
-
-void Assign(KrTensor* x, Tensor grad) {
-  const Object variable = grad ? VariableOf(x) : FindVariable(x);
-  const Lock lock = LockGraph();
-  if (variable) std::swap(Variable::Of(variable).grad, grad);
-}
 
 void SetGrad(const KrValue* args) {
   const Tensor x = Subject(args[0]);
   KrTensor* grad = TensorOf(args[1]);
-  if (grad == args[0].as.tensor)
-    Fail(KR_ERROR_RUNTIME, "grad: a tensor cannot be its own gradient");
+  if (grad == args[0].as.tensor) Fail(KR_ERROR_RUNTIME, "a tensor cannot be its own gradient");
   if (grad != nullptr && !Type(x.get()).Describes(grad)) {
-    Fail(KR_ERROR_RUNTIME, "grad: ", Type(x.get()), " cannot have a gradient of ", Type(grad));
+    Fail(KR_ERROR_RUNTIME, Type(x.get()), " cannot have a gradient of ", Type(grad));
   }
-  Assign(x.get(), Tensor::Share(grad));
+  AssignGrad(x.get(), Tensor::Share(grad));
 }
 
 Value Detach(const KrValue* args) {
@@ -171,7 +156,7 @@ Value Detach(const KrValue* args) {
 }
 
 void RetainGrad(const KrValue* args) {
-  if (RequiredHistory(args[0], "retain_grad").node().is_leaf()) return;
+  if (RequiredHistory(args[0]).node().is_leaf()) return;
   const Object variable = VariableOf(Subject(args[0]).get());
   const Lock lock = LockGraph();
   Variable::Of(variable).RetainGrad();
@@ -183,22 +168,18 @@ Value RetainsGrad(const KrValue* args) {
   return Value::Adopt(kr_bool(variable && Variable::Of(variable).retains_grad));
 }
 
-void CopyFlags(const KrValue* args) {
-  KrTensor* to = args[0].as.tensor;
-  KrTensor* from = args[1].as.tensor;
-  const Edge history = HistoryOf(from);
-  if (history && history.node().is_leaf()) {
-    SetRequiresGrad(to, true);
-    CopyTensorHooks(history.node(), HistoryOf(to).node());
-  } else if (history) {
-    Track(to, NewRelay(Type(to), {}));
+void UpdateStandIn(const KrValue* args) { CopyFlags(args[0].as.tensor, args[1].as.tensor); }
+
+void NoteOpaque(const KrValue* args) {
+  std::vector<Tensor> lists[3];
+  for (int i = 0; i < 3; ++i) {
+    for (const KrValue& x : ItemsOf(args[i])) lists[i].push_back(Subject(x));
   }
-  Tensor grad = GradOf(from);
-  if (grad && Known(Equal(ShapeOf(to), ShapeOf(grad.get())))) Assign(to, std::move(grad));
+  if (RecordingScope::IsOn()) RecordOpaque(lists[0], lists[1], lists[2], StringOf(args[3]));
 }
 
 Value HookTensor(const KrValue* args) {
-  return AddHook(RequiredHistory(args[0], "register_hook"), Hook::kOnTensor, args[1].as.op,
+  return AddHook(RequiredHistory(args[0]), Hook::kOnTensor, args[1].as.op,
                  Object::Share(args[2].as.object));
 }
 
@@ -225,9 +206,7 @@ Value SetEnabled(const KrValue* args) {
   return Value::Adopt(kr_bool(RecordingScope::Switch(args[0].as.i != 0)));
 }
 
-Value IsEnabled(const KrValue* /*args*/) {
-  return Value::Adopt(kr_bool((api->keys_exclude(0, 0) & autograd_key->mask) == 0));
-}
+Value IsEnabled(const KrValue* /*args*/) { return Value::Adopt(kr_bool(RecordingScope::IsOn())); }
 
 // For a function of the arguments alone, which returns a Value or nothing.
 template <auto kFunction>
@@ -254,9 +233,13 @@ void RegisterServices(const Registrar& registrar) {
   serve("retain_grad(Tensor x) -> ()", kServes<RetainGrad>, "Keeps such a sum for a non-leaf.");
   serve("retains_grad(Tensor x) -> bool", kServes<RetainsGrad>, "Whether it does.");
   serve("detach(Tensor x) -> Tensor", kServes<Detach>, "A view of x that has no history.");
-  serve("copy_flags(Tensor to, Tensor original) -> ()", kServes<CopyFlags>,
+  serve("copy_flags(Tensor to, Tensor original) -> ()", kServes<UpdateStandIn>,
         "Gives a stand-in the requires_grad, is_leaf and grad of its original, and a leaf's hooks. "
-        "No gradient passes from it to the original.");
+        "Another call copies what has changed. No gradient passes from it to the original.");
+  serve("record_opaque(Tensor[] results, Tensor[] written, Tensor[] inputs, str reason) -> ()",
+        kServes<NoteOpaque>,
+        "Says that unrecorded work made the results and wrote to the others, from the inputs. A "
+        "gradient that has to pass through it is an error, with this reason.");
   serve("set_enabled(bool enabled) -> bool", kServes<SetEnabled>,
         "Whether this thread records calls. Returns the previous setting.");
   serve("is_enabled() -> bool", kServes<IsEnabled>, "The present setting.");
@@ -297,10 +280,13 @@ KEYRAIL_PLUGIN("autograd", registrar) {
   StartVariables();
   twins_key = GetKey("fake_twins");
   fake_key = GetKey("fake");
+  proxy_key = GetKey("proxy");
   autocast_key = GetKey("autocast");
   autograd_key =
       registrar.Mode("autograd", "python_modes python_subclasses decompose functional proxy fake",
                      "fake_twins autocast", kKernel<Record>);
+  views_key =
+      registrar.Mode("autograd_views", "autograd", "fake_twins autocast", kKernel<CutOffViews>);
   RegisterServices(registrar);
   const KrValue built_in = kr_op(Op("autograd::derivative").get());
   for (const auto& [op, formula] : AllFormulas())

@@ -6,16 +6,32 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kAdopt("fake::adopt"), kCopy("copy");
+constinit const Op kCopy("copy");
 
 using Tensors = absl::InlinedVector<KrTensor*, 4>;
 
-Saved Save(KrTensor* x, bool as_copy) {
-  static const KrKey* const fake_key = GetKey("fake");
-  Tensor kept = as_copy ? kCopy(x) : Alias(x);
-  // Fake mode's outer key has not seen it made, and would take it for a real tensor.
-  if (KrObject* fake_mode = api->mode_top(fake_key)) kAdopt.Invoke(kr_object(fake_mode), kept);
-  return Saved::Of(std::move(kept));
+Saved Save(KrTensor* x, bool as_copy) { return Saved::Of(as_copy ? kCopy(x) : Alias(x)); }
+
+bool Infers(const KrOp* op, const KrValue* args) {
+  Results unused(op->schema->num_results);
+  KrError* error = api->infer(op, args, nullptr, unused.data());
+  const bool infers = error == nullptr || error->code == KR_ERROR_DATA_DEPENDENT;
+  if (error != nullptr && error->code == KR_ERROR_MEMORY) Throw(error);
+  api->error_free(error);
+  return infers;
+}
+
+// A mode may answer a call that the shape rule rejects. Formulas rely on valid shapes and axes,
+// though not on devices or strides.
+bool SuitsFormulas(const KrOp* op, const KrValue* args, const KrDevice* device) {
+  if (Infers(op, args)) return true;
+  Arguments outlines;
+  for (const KrValue& arg : std::span(args, op->schema->num_args)) {
+    outlines.Append(MapTensors(arg, [&](const KrTensor* x) {
+      return NewTensor(device, MakeLayout(DTypeOf(x), ShapeOf(x)), KR_STORAGE_NO_DATA);
+    }));
+  }
+  return Infers(op, outlines.data());
 }
 
 // A call of a plain operator, on its way to being a node.
@@ -34,7 +50,11 @@ class Recording {
   void CutAll() { std::ranges::fill(edges_, Edge()); }
 
   // Makes the node, and saves the inputs that it needs, before `written` are overwritten.
-  void Start(const Rule& rule, const Tensors& written = {}) {
+  void Start(Rule rule, const Tensors& written = {}) {
+    if (rule.kind == Rule::kFormula && !tensors_.empty() && HasOtherModes() &&
+        !SuitsFormulas(op_, args_, tensors_[0]->device)) {
+      rule = {Rule::kInvalid};
+    }
     object_ = NewNode(op_, rule, args_, edges_);
     for (const Input& input : node().inputs) reads_ |= input.edge ? rule.ReadsFor(input.arg) : 0;
     for (size_t i = 0; i < tensors_.size(); ++i) {
@@ -45,7 +65,7 @@ class Recording {
       const bool is_doomed = std::ranges::count(written, x->storage, &KrTensor::storage) > 0 ||
                              (HasTag(op_, KR_OP_RANDOM) && !IsInexact(DTypeOf(x)));
       input.saved = Save(x, is_doomed);
-      if (!is_doomed && IsInexact(DTypeOf(x)) && (!input.edge || x->storage->keys != 0)) {
+      if (!is_doomed && IsInexact(DTypeOf(x)) && (!input.edge || HasFamily(x->storage))) {
         noted_.push_back(x);
       }
     }
@@ -85,6 +105,11 @@ class Recording {
 
  private:
   Node& node() const { return Node::Of(object_.get()); }
+  bool HasOtherModes() const {
+    uint64_t keys = api->keys_active();
+    for (const KrTensor* x : tensors_) keys |= x->keys;
+    return (keys & ~autograd_key->mask) != 0;
+  }
   bool IsNew(KrTensor* x) const {
     return (x->keys & autograd_key->mask) == 0 && std::ranges::count(tensors_, x) == 0;
   }
@@ -160,7 +185,7 @@ void RecordView(const KrCall& call, const KrValue* args, KrValue* results) {
     KrTensor* base = alias >= 0 ? TensorOf(args[alias]) : nullptr;
     ForEachTensor(views[i], [&](KrTensor* view) {
       Edge history = edges.empty() ? Edge() : std::move(edges[next++]);
-      if (base != nullptr && DTypeOf(view) == DTypeOf(base)) {
+      if (base != nullptr && IsInexact(DTypeOf(base)) && IsInexact(DTypeOf(view))) {
         TrackView(view, base, std::move(history));
       } else if (history) {
         Track(view, std::move(history));
@@ -266,6 +291,36 @@ void Record(KrCall& call, const KrValue* args, KrValue* results) {
   if (HasTag(call.op, KR_OP_VIEW)) return RecordView(call, args, results);
   const bool copies_view = schema.form == KR_FORM_PURE && HasTag(schema.origin, KR_OP_VIEW);
   (copies_view ? RecordCopyOfView : RecordPure)(call, args, results);
+}
+
+void CutOffViews(KrCall& call, const KrValue* args, KrValue* results) {
+  Continue(call, args, results);
+  if (!HasTag(call.op, KR_OP_VIEW) || RecordingScope::IsOn()) return;
+  ForEachTensor(std::span(results, call.num_results), [](KrTensor* view) {
+    if (IsInexact(DTypeOf(view)) && (view->keys & autograd_key->mask) == 0) Track(view, {});
+  });
+}
+
+void RecordOpaque(std::span<const Tensor> results, std::span<const Tensor> written,
+                  std::span<const Tensor> inputs, std::string_view reason) {
+  std::vector<Edge> edges;
+  std::vector<const KrTensor*> given;
+  for (const Tensor& x : inputs) {
+    edges.push_back(HistoryOf(x.get()));
+    given.push_back(x.get());
+  }
+  if (std::ranges::none_of(edges, &Edge::operator bool)) return;
+  std::ranges::sort(given);
+  const Opaque opaque(edges, reason);
+  for (const Tensor& x : written) {
+    if (!IsInexact(DTypeOf(x.get())) || LiesInLeaf(x.get())) continue;
+    PrepareToWrite(x.get());
+    FinishWrite(x.get(), opaque.Add(Type(x.get())));
+  }
+  for (const Tensor& x : results) {
+    if (!IsInexact(DTypeOf(x.get())) || std::ranges::binary_search(given, x.get())) continue;
+    Track(x.get(), opaque.Add(Type(x.get())));
+  }
 }
 
 }  // namespace keyrail::autograd

@@ -12,7 +12,8 @@ using ReadSet = uint32_t;
 inline constexpr ReadSet kResults = 1U << 31;
 
 struct Rule {
-  enum Kind : uint8_t { kNone, kFormula, kService, kDecomposition };
+  // kInvalid is for a call that only a mode has given a meaning.
+  enum Kind : uint8_t { kNone, kFormula, kService, kDecomposition, kInvalid };
 
   Kind kind = kNone;
   ReadSet reads = 0;  // Unless it is a formula, which has a set for each argument.

@@ -64,7 +64,11 @@ Tensor Alias(KrTensor* x) {
   // Other modes know a tensor only if they have seen it made.
   if (((api->keys_active() | x->keys) & ~autograd_key->mask) == 0) return NewView(x, x->layout);
   const RecordingScope off(false);
-  return kSlice(x, ListValue({}));
+  Tensor alias = kSlice(x, ListValue({}));
+  if (alias.get() != x) return alias;
+  if (HasData(x)) return NewView(x, x->layout);
+  Fail(KR_ERROR_RUNTIME, "autograd needs a new view of ", FormatValue(Borrow(x)),
+       ", but a mode or a subclass answers slice with the tensor itself");
 }
 
 Tensor Owned(Tensor x) {

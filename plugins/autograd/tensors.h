@@ -9,6 +9,8 @@ namespace keyrail::autograd {
 
 // Set once, when the plugin loads.
 inline const KrKey* autograd_key = nullptr;
+inline const KrKey* views_key = nullptr;
+inline const KrKey* proxy_key = nullptr;
 
 // Turns recording on or off for a scope.
 class RecordingScope {
@@ -18,6 +20,7 @@ class RecordingScope {
   RecordingScope& operator=(const RecordingScope&) = delete;
   ~RecordingScope() { Switch(recorded_); }
 
+  static bool IsOn() { return (api->keys_exclude(0, 0) & autograd_key->mask) == 0; }
   // Returns the setting as it was.
   static bool Switch(bool records) {
     const uint64_t mask = autograd_key->mask;

@@ -62,7 +62,7 @@ void Attach(KrTensor* x, const Object& variable) {
 }
 
 Object FamilyOfStorage(KrStorage* storage) {
-  if ((storage->keys & autograd_key->mask) == 0) return nullptr;
+  if (!HasFamily(storage)) return nullptr;
   const Object state = StateOf(storage);
   const Lock lock = LockGraph();
   return Unwrap<StorageState>(state.get()).family;
@@ -105,20 +105,21 @@ bool IsLiveLeaf(const Edge& edge) {
 }
 
 // The caller holds the lock.
+bool LiesInLeaf(const Variable& variable) {
+  return IsLiveLeaf(variable.history) ||
+         (variable.family && IsLiveLeaf(Family::Of(variable.family).history));
+}
+
+// The caller holds the lock.
 void RefuseIfLeaf(const Variable& variable, const KrTensor* x) {
-  const bool itself = IsLiveLeaf(variable.history);
-  if (itself || (variable.family && IsLiveLeaf(Family::Of(variable.family).history))) {
-    Fail(KR_ERROR_RUNTIME, "cannot change ", FormatType(DTypeOf(x), ShapeOf(x)), ", which is ",
-         itself ? "" : "a view of ", "a leaf that requires a gradient; do it under no_grad()");
-  }
+  if (!LiesInLeaf(variable)) return;
+  Fail(KR_ERROR_RUNTIME, "cannot change ", FormatType(DTypeOf(x), ShapeOf(x)), ", which is ",
+       IsLiveLeaf(variable.history) ? "" : "a view of ",
+       "a leaf that requires a gradient; do it under no_grad()");
 }
 
 // For a tensor with no variable, whose storage has others on it.
 Object StartFamilyOfStorage(KrTensor* x) {
-  if (const Object other = FamilyOfStorage(x->storage)) {
-    Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot record a write of ", DTypeName(DTypeOf(x)),
-         " to memory that has a history as ", DTypeName(Family::Of(other).root.type().dtype()));
-  }
   const bool covers = CoversStorage(x);
   const Object state = StateOf(x->storage);
   const Object family =
@@ -127,7 +128,7 @@ Object StartFamilyOfStorage(KrTensor* x) {
     const Lock lock = LockGraph();
     Unwrap<StorageState>(state.get()).family = family;
   }
-  x->storage->keys |= autograd_key->mask;
+  __atomic_fetch_or(&x->storage->keys, autograd_key->mask | views_key->mask, __ATOMIC_RELEASE);
   return Join(x, family, covers);
 }
 
@@ -169,11 +170,15 @@ void Variable::RetainGrad() {
 
 void StartVariables() { owner = MakeObject<Owner>().Release(); }
 
+bool HasFamily(const KrStorage* storage) {
+  return (__atomic_load_n(&storage->keys, __ATOMIC_ACQUIRE) & autograd_key->mask) != 0;
+}
+
 Object FindVariable(KrTensor* x) {
   Object object = HasKey(x) ? Attached(x) : nullptr;
   if (!object) {
     const Object family = FamilyOfStorage(x->storage);
-    if (!family || Family::Of(family).root.type().dtype() != DTypeOf(x)) return nullptr;
+    if (!family || !IsInexact(DTypeOf(x))) return nullptr;
     object = Join(x, family, /*as_root=*/false);
   }
   Variable& variable = Variable::Of(object);
@@ -290,6 +295,12 @@ bool IsView(KrTensor* x) {
   return object && !Variable::Of(object).is_root;
 }
 
+bool LiesInLeaf(KrTensor* x) {
+  const Object object = FindVariable(x);
+  const Lock lock = LockGraph();
+  return object && LiesInLeaf(Variable::Of(object));
+}
+
 void NoteSaved(KrTensor* x, KrObject* node) {
   const Object state = StateOf(x->storage);
   const Lock lock = LockGraph();
@@ -305,14 +316,12 @@ void SetRequiresGrad(KrTensor* x, bool requires_grad) {
   if (const Edge history = HistoryOf(x); static_cast<bool>(history) == requires_grad) {
     return;
   } else if (history && !history.node().is_leaf()) {
-    Fail(KR_ERROR_RUNTIME,
-         "requires_grad: only a leaf can stop requiring a gradient, and this is a ", "result of ",
+    Fail(KR_ERROR_RUNTIME, "only a leaf can stop requiring a gradient, and this is a result of ",
          history.node().name(), "; use detach()");
   }
   if (const Kind kind = KindOf(DTypeOf(x)); kind != Kind::kFloat) {
     Fail(kind == Kind::kComplex ? KR_ERROR_NOT_IMPLEMENTED : KR_ERROR_TYPE,
-         "requires_grad: only real floating-point tensors have gradients, not ",
-         DTypeName(DTypeOf(x)), " ones");
+         "only real floating-point tensors have gradients, not ", DTypeName(DTypeOf(x)), " ones");
   }
   const Object object = VariableOf(x);
   Variable& variable = Variable::Of(object);
@@ -325,6 +334,18 @@ void SetRequiresGrad(KrTensor* x, bool requires_grad) {
   variable.family = nullptr;
   variable.is_root = true;
   variable.history = requires_grad ? Edge{variable.leaf} : Edge();
+}
+
+Tensor GradOf(KrTensor* x) {
+  const Object variable = FindVariable(x);
+  const Lock lock = LockGraph();
+  return variable ? Variable::Of(variable).grad : nullptr;
+}
+
+void AssignGrad(KrTensor* x, Tensor grad) {
+  const Object variable = grad ? VariableOf(x) : FindVariable(x);
+  const Lock lock = LockGraph();
+  if (variable) std::swap(Variable::Of(variable).grad, grad);
 }
 
 void Accumulate(const Object& object, Tensor gradient, bool in_place) {

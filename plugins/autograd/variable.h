@@ -23,11 +23,16 @@ struct Variable {
   bool retains_grad = false;
   Object leaf;  // Its node as a leaf, which keeps its hooks while it requires no gradient.
   Tensor grad;
+  // Of a stand-in: what its original had when they were last copied.
+  WeakRef<KrObject> copied_history;
+  WeakRef<KrTensor> copied_grad;
 };
 
 // Call once, when the plugin loads.
 void StartVariables();
 
+// Whether the storage holds a history for the tensors on it that have no variable.
+bool HasFamily(const KrStorage* storage);
 // Null if the tensor has none. Its history is up to date.
 Object FindVariable(KrTensor* x);
 Object VariableOf(KrTensor* x);
@@ -50,10 +55,14 @@ void LeaveFamily(KrTensor* x);
 bool PrepareToWrite(KrTensor* x);
 void FinishWrite(KrTensor* x, Edge history);
 bool IsView(KrTensor* x);
+// Whether it is a leaf that requires a gradient, or a view of one.
+bool LiesInLeaf(KrTensor* x);
 // Says that a node has saved an alias of x, which could come to form a cycle through x's storage.
 void NoteSaved(KrTensor* x, KrObject* node);
 
 void SetRequiresGrad(KrTensor* x, bool requires_grad);
+Tensor GradOf(KrTensor* x);
+void AssignGrad(KrTensor* x, Tensor grad);
 // Adds to a variable's `grad`.
 void Accumulate(const Object& variable, Tensor gradient, bool in_place);
 

@@ -8,6 +8,14 @@ namespace {
 
 constinit const Op kDressTwin("python::dress_twin");
 
+void CopyFlags(const KrTensor* fake, const KrTensor* original) {
+  static const KrKey* const autograd_key = GetKey("autograd");
+  static constinit const Op copy_flags("autograd::copy_flags");
+  if (((original->keys | original->storage->keys) & autograd_key->mask) != 0) {
+    copy_flags.Invoke(fake, original);
+  }
+}
+
 // An in-place view operator may have changed either tensor since the twin was made.
 bool StillMatches(const KrTensor* twin, const KrTensor* original) {
   return DTypeOf(twin) == DTypeOf(original) && Known(Equal(ShapeOf(twin), ShapeOf(original))) &&
@@ -52,12 +60,14 @@ Tensor FakeMode::Twin(KrTensor* tensor) {
     if (!known || known->storage != storage || !StillMatches(known.get(), tensor)) {
       known = NewFake(storage, tensor, tensor->layout);
       if (isolated_) twins_and_originals_[known.get()] = {known, Tensor::Share(tensor)};
+    } else {
+      CopyFlags(known.get(), tensor);
     }
     twin = known;
   }
-  // A subclass's twin has to dispatch as it does. That runs Python, which asks for more twins.
+  // A subclass's twin has to dispatch as it does now. That runs Python, which asks for more twins.
   static const KrKey* const subclasses = GetKey("python_subclasses");
-  if ((tensor->keys & ~twin->keys & subclasses->mask) != 0) {
+  if ((tensor->keys & subclasses->mask) != 0) {
     kDressTwin.Invoke(kr_object(ObjectOf(this)), twin, tensor);
   }
   return twin;
@@ -73,6 +83,12 @@ Tensor FakeMode::Original(KrTensor* twin) {
   const std::lock_guard lock(mutex_);
   const auto found = twins_and_originals_.find(twin);
   return found != twins_and_originals_.end() ? found->second.second : nullptr;
+}
+
+Value FakeMode::Originals() {
+  const std::lock_guard lock(mutex_);
+  auto next = twins_and_originals_.begin();
+  return Value::List(twins_and_originals_.size(), [&](size_t) { return (next++)->second.second; });
 }
 
 Symbols& FakeMode::MakeSymbols(bool own) {
@@ -132,11 +148,7 @@ Tensor FakeMode::NewFake(KrStorage* storage, const KrTensor* like, const KrLayou
   Tensor fake;
   Check(api->tensor_view(storage, &layout, like->flags & KR_TENSOR_READ_ONLY, fake.Out()));
   Adopt(fake.get());
-  static const KrKey* const autograd_key = GetKey("autograd");
-  static constinit const Op copy_flags("autograd::copy_flags");
-  if (((like->keys | like->storage->keys) & autograd_key->mask) != 0) {
-    copy_flags.Invoke(fake, like);
-  }
+  CopyFlags(fake.get(), like);
   return fake;
 }
 

@@ -61,6 +61,8 @@ class FakeMode {
   Tensor Alias(KrTensor* tensor);
   // Null unless this mode is isolated and made `twin` in `Twin`.
   Tensor Original(KrTensor* twin);
+  // A list of all that `Original` can give, in no order.
+  Value Originals();
 
   // The owner of the sizes that a call leaves unknown. Modes that are not isolated take each
   // other's fakes, so they have one owner between them, unless they have made variables.

@@ -180,6 +180,10 @@ void Adopt(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
   if (!HasData(args[1].as.tensor)) ModeIn(args).Adopt(args[1].as.tensor);
 }
 
+void Originals(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  results[0] = ModeIn(args).Originals().Release();
+}
+
 void Symbolic(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   results[0] =
       Value(ModeIn(args).Symbolic(args[1].as.tensor, StringOf(args[2]), args[3])).Release();
@@ -224,10 +228,12 @@ KEYRAIL_PLUGIN("fake", registrar) {
   registrar.Service(
       "fake::adopt(Object mode, Tensor x) -> ()", kKernel<Adopt>,
       "Makes x one of the mode's fakes, if it has no data. For a mode between the two "
-      "keys that keeps a result of its own calls, to use it outside its handler.");
+      "keys that makes results itself, which a mode above it may keep.");
   registrar.Service("fake::original(Object mode, Tensor twin) -> Tensor?",
                     kKernel<Conversion<&FakeMode::Original>>,
                     "The tensor that an isolated mode replaced by this twin, if any.");
+  registrar.Service("fake::originals(Object mode) -> Tensor[]", kKernel<Originals>,
+                    "Every tensor that an isolated mode has replaced, in no order.");
   registrar.Service(
       "fake::symbolic(Object mode, Tensor x, str source, int[]? axes=None) -> Tensor",
       kKernel<Symbolic>,

@@ -180,6 +180,18 @@ void CopyInto(Mode& mode, const KrCall& call, const KrValue* args, KrValue* resu
   mode.Write(destination, Borrow(mode.Read(source)), /*spare=*/false);
 }
 
+// Fake mode's outer key sees only what reaches the program, and would take a result that a mode in
+// between has kept for a real tensor.
+void AdoptIfFake(const KrCall& call, const KrValue* results) {
+  static const KrKey* const fake_key = GetKey("fake");
+  static constinit const Op adopt("fake::adopt");
+  KrObject* fake_mode = api->mode_top(fake_key);
+  for (int i = 0; i < call.num_results && fake_mode != nullptr; ++i) {
+    if (IsWritten(call.op->schema->results[i])) continue;
+    ForEachTensor(results[i], [&](KrTensor* made) { adopt.Invoke(kr_object(fake_mode), made); });
+  }
+}
+
 template <void (*Handler)(Mode&, const KrCall&, const KrValue*, KrValue*)>
 void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   Mode& mode = Unwrap<Mode>(call.instance);
@@ -193,6 +205,7 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   }
   Handler(mode, call, args, results);
   for (const auto& [storage, version] : versions) storage->version = version + 1;
+  AdoptIfFake(call, results);
 }
 
 void NewMode(KrCall& /*call*/, const KrValue* args, KrValue* results) {

@@ -11,18 +11,6 @@ namespace {
 
 uint64_t KeysOf(const KrTensor* tensor) { return tensor->keys | tensor->storage->keys; }
 
-uint64_t AutogradKey() {
-  static const KrKey* const key = GetKey("autograd");
-  return key->mask;
-}
-
-// Whether it is a leaf that requires a gradient.
-bool IsParameter(const KrTensor* tensor) {
-  static constinit const Op is_leaf("autograd::is_leaf"), requires_grad("autograd::requires_grad");
-  return (tensor->keys & AutogradKey()) != 0 && requires_grad.Invoke(tensor)->as.i != 0 &&
-         is_leaf.Invoke(tensor)->as.i != 0;
-}
-
 constinit const Op kCopyInto("copy_");
 
 // With this many nodes a run is long enough for an interpreter to let its other threads work.
@@ -65,14 +53,12 @@ class Frame {
       if (!tensor) continue;
       keys_ |= KeysOf(tensor.get());
       is_watched_ |= !HasData(tensor.get());
-      if (source.written && IsParameter(tensor.get())) unwanted_keys_ = AutogradKey();
       has_own_strides_ |= HasOtherStrides(tensor.get(), graph.values[source.value]);
     }
   }
 
   Value Run() {
     if (graph_.nodes.size() >= kLongGraph) api->yield();
-    const ExcludeScope unrecorded(unwanted_keys_);
     is_watched_ |= keys_ != 0 && (keys_ & ~api->keys_exclude(0, 0)) != 0;
     is_watched_ ? RunNodes() : RunPlan(PlanOf(graph_));
     KrValue* no_items = nullptr;
@@ -222,8 +208,6 @@ class Frame {
   std::vector<Tensor> slots_;
   std::vector<KrValue> open_items_;
   uint64_t keys_ = 0;  // Of the sources.
-  // A graph that updates a parameter did so with autograd off, and is not to be differentiated.
-  uint64_t unwanted_keys_ = 0;
   bool is_watched_ = api->keys_active() != 0;
   bool has_own_strides_ = false;
 };

@@ -41,6 +41,16 @@ Value Outline(const Graph& graph, const KrValue* /*args*/) {
                  ListOf(constants, describe), ListOf(graph.outputs, DescribeTerm)});
 }
 
+Value Sources(const Graph& graph, const KrValue* /*args*/) {
+  std::vector<const Source*> sources;
+  for (const Source& source : graph.sources) {
+    if (source.IsGuarded()) sources.push_back(&source);
+  }
+  return ListOf(sources, [](const Source* source) {
+    return Fields({source->tensor, Value::Adopt(kr_bool(source->written || source->relaid))});
+  });
+}
+
 Value DescribeNode(const Graph& graph, const KrValue* args) {
   const Node& node = At(graph.nodes, args[0], "node");
   return Fields({Value::Adopt(kr_op(node.op)), ListOf(node.args, DescribeTerm),
@@ -120,6 +130,9 @@ void RegisterInspection(const Registrar& registrar) {
                     "[number of nodes, inputs, [[constant, its tensor], ...], outputs]. An input "
                     "or an output is a term: ['value', number], ['expression', number], "
                     "['list', terms], ['slice', terms] or ['plain', itself].");
+  registrar.Service("proxy::sources(Object graph) -> Any", kOnGraph<Sources>,
+                    "[none, whether a run changes it] for each tensor among the inputs, and then "
+                    "[tensor, the same] for each that was captured.");
   registrar.Service("proxy::node(Object graph, int index) -> Any", kOnGraph<DescribeNode>,
                     "[operator, terms of the arguments, of the results, values last used, text]");
   registrar.Service("proxy::value(Object graph, int number) -> Any", kOnGraph<DescribeValue>,

@@ -13,6 +13,8 @@ from keyrail._unwrapping import open_argument
 if TYPE_CHECKING:
     from inspect import Signature
 
+    from keyrail._replay import Histories
+
 _PLAIN_TYPES = (type(None), int, float, complex, str, bytes, DType, Device, type)
 _SYMBOL_TYPES = (SymInt, SymBool, SymFloat)
 
@@ -42,6 +44,7 @@ class Arguments:
             for i, leaf in enumerate(leaves)
             if not _is_array(leaf) and i not in self.integers
         }
+        self.has_subclasses = self.spec != _tree.flatten(self.bind(args, kwargs))[1]
         # The usual call needs no flattening.
         self._flat_types = None
         if self.spec == _tree.flatten(((None,) * len(leaves), {}))[1] and not self.others:
@@ -130,6 +133,8 @@ class Arguments:
 
 class Results:
     """The structure of what the function returned, and its results that are not outputs."""
+
+    histories: Histories | None = None
 
     def __init__(self, leaves: list[Any], spec: _tree.Spec, arguments: Arguments):
         _refuse_tensor_keys(spec, "results")

@@ -6,7 +6,7 @@ from os import PathLike
 from types import EllipsisType, ModuleType
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
-from keyrail._history import Handle, Node
+from keyrail._history import Node, RemovableHandle
 from keyrail.random import Generator
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape, SupportsDLPack
 
@@ -228,7 +228,7 @@ class Tensor:
         """Adds its gradient to the `grad` of each leaf that it depends on, or of `inputs`."""
     def retain_grad(self) -> None:
         """Has backward passes fill its `grad`, although it is not a leaf."""
-    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Handle:
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         """Calls `hook(gradient)` with the gradient of its present value. It may return another."""
     @property
     def is_cpu(self) -> _bool:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from keyrail._core import Tensor, asarray, int64
 from keyrail._dtypes import widened
-from keyrail._grad_mode import no_grad
+from keyrail._grad_mode import no_grad, note_steering
 from keyrail._ops import ops
 from keyrail.linalg import vector_norm
 from keyrail.typing import ArrayLike
@@ -36,6 +36,8 @@ def embedding(
             )
     if max_norm is not None:
         y = ops.embedding(input, _shorten_rows(input, weight, max_norm, norm_type))
+    if scale_grad_by_freq or padding_idx is not None:
+        note_steering()  # A replay may be asked for a gradient that this call was not.
     if scale_grad_by_freq and y.requires_grad:
         y = ops.embedding(input, _with_gradient_per_use(asarray(weight), input))
     if padding_idx is not None and y.requires_grad:
@@ -69,6 +71,8 @@ def embedding_bag(
     y: Tensor = ops.embedding_bag(input, weight, *options)
     if max_norm is not None:
         y = ops.embedding_bag(input, _shorten_rows(input, weight, max_norm, norm_type), *options)
+    if scale_grad_by_freq:
+        note_steering()
     if scale_grad_by_freq and y.requires_grad:
         y = ops.embedding_bag(input, _with_gradient_per_use(asarray(weight), input), *options)
     return y

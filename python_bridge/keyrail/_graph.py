@@ -11,6 +11,7 @@ from keyrail._calling import Arguments, Results
 from keyrail._core import Tensor
 from keyrail._nodes import Contents, Expression, Node, Value
 from keyrail._ops import ops
+from keyrail._replay import Replayer
 from keyrail.typing import DeviceLike
 
 # A notebook shows a graph with more nodes as text.
@@ -29,7 +30,7 @@ class Graph:
     Node: TypeAlias = _nodes.Node
     Value: TypeAlias = _nodes.Value
 
-    __slots__ = ("__weakref__", "_arguments", "_cached", "_handle", "_results", "_run")
+    __slots__ = ("__weakref__", "_arguments", "_cached", "_handle", "_replayer", "_results", "_run")
 
     def __init__(self, handle: _core.Object, arguments: Arguments, results: Results):
         self._handle = handle
@@ -39,10 +40,20 @@ class Graph:
         if _subclasses.data_dispatches:
             # The nodes already hold whatever the class of a captured tensor did.
             self._run = lambda *args: _core.call_plainly(ops.proxy.run, args)
+        self._replayer = None if results.histories is None else Replayer(handle, results.histories)
         self._cached: Contents | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._results.build(self._run(self._handle, self._arguments.inputs(args, kwargs)))
+        inputs = self._arguments.inputs(args, kwargs)
+        if self._replayer is None:
+            return self._results.build(self._run(self._handle, inputs))
+        return self._replay(lambda: self._run(self._handle, inputs), inputs, args, kwargs)
+
+    def _replay(self, run: Callable[[], Any], inputs: Any, *call: Any) -> Any:
+        if self._replayer is None:
+            return self._results.build(run())
+        passed = call if self._arguments.has_subclasses else None
+        return self._replayer(lambda: self._results.build(run()), inputs, passed)
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -82,12 +93,16 @@ class Graph:
         `lambda node, args: node.op(*args)` changes nothing. To rewrite a graph, trace this.
         """
         inputs = self._arguments.inputs(args, kw)
-        contents = self._contents()
-        frame = _Frame(ops.proxy.begin(self._handle, inputs), contents.constants)
-        frame.bind(list(contents.inputs), inputs)
-        for index, node in enumerate(contents.nodes):
-            frame.store(index, node, fn(node, tuple(map(frame.load, node.args))))
-        return self._results.build(frame.load(list(contents.outputs)))
+
+        def run() -> Any:
+            contents = self._contents()
+            frame = _Frame(ops.proxy.begin(self._handle, inputs), contents.constants)
+            frame.bind(list(contents.inputs), inputs)
+            for index, node in enumerate(contents.nodes):
+                frame.store(index, node, fn(node, tuple(map(frame.load, node.args))))
+            return frame.load(list(contents.outputs))
+
+        return self._replay(run, inputs, args, kw)
 
     def optimize(self, *, freeze: bool = False) -> Graph:
         """Returns a graph with dead and repeated nodes removed, and constants folded.

@@ -18,6 +18,7 @@ from keyrail import _core, _tree
 from keyrail._calling import Arguments, Results, _is_numpy
 from keyrail._core import Device, DType, Object, PluginError
 from keyrail._ops import ops
+from keyrail._replay import Histories
 from keyrail.typing import DeviceLike
 
 _Loaded = tuple[Object, Arguments, Results]
@@ -102,6 +103,8 @@ def _describe(arguments: Arguments, results: Results) -> str:
             results.build([_COMPUTED] * results.num_outputs, _refuse_subclass), "a result"
         ),
     }
+    if (histories := results.histories) is not None and histories.is_opaque:
+        fields["opaque"] = [list(histories.inputs), list(histories.results), histories.writes]
     return json.dumps(fields, separators=(",", ":"))
 
 
@@ -232,13 +235,23 @@ def _rebuild(handle: Object, interface: str, context: str) -> _Loaded:
         if fields["parameters"] is not None:
             signature = Signature([_parameter(*each) for each in fields["parameters"]])
         args, kwargs, result = (_decode(fields[key]) for key in ("args", "kwargs", "result"))
-        return handle, *_calling(signature, args, kwargs, result, slots, len(outputs))
+        arguments, results = _calling(signature, args, kwargs, result, slots, len(outputs))
+        if "opaque" in fields:
+            counts = slots.count(_COMPUTED), len(_tree.flatten(result)[0])
+            results.histories = _histories(counts, *fields["opaque"])
+        return handle, arguments, results
     except ImportError as error:
         raise PluginError(f"{context}: the graph file needs {error.name}") from None
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise ValueError(
             f"{context}: the graph file is corrupted: its interface is not valid: {error!r:.200}"
         ) from None
+
+
+def _histories(counts: tuple[int, int], inputs: Any, results: Any, writes: Any) -> Histories:
+    if (len(inputs), len(results)) != counts or {*map(type, [*inputs, *results, writes])} != {bool}:
+        raise ValueError("it does not say of each input and result whether it had a history")
+    return Histories(True, inputs, results, writes)
 
 
 def _parameter(name: str, kind: str, has_default: bool) -> Parameter:

@@ -7,24 +7,26 @@ from typing import Any, TypeAlias
 
 from keyrail import _core
 from keyrail._core import Operator, Tensor
+from keyrail._grad_mode import note_steering
 from keyrail._ops import ops
 
 _Gradients: TypeAlias = tuple[Tensor | None, ...]
 
 
-class Handle:
+class RemovableHandle:
     """A registered hook. Dropping the handle leaves the hook in place; `with` removes it."""
 
     __slots__ = ("_object",)
 
     def __init__(self, register: Operator, target: object, hook: Callable[..., object]) -> None:
+        note_steering()
         self._object = register(target, ops.python.call, _core.hold(hook))
 
     def remove(self) -> None:
         """Removes the hook. Doing so again does nothing."""
         ops.autograd.remove_hook(self._object)
 
-    def __enter__(self) -> Handle:
+    def __enter__(self) -> RemovableHandle:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -53,17 +55,21 @@ class Node:
         edges = ops.autograd.describe_node(self._object)[2]
         return tuple((None if node is None else Node(node), output) for node, output in edges)
 
-    def register_prehook(self, hook: Callable[[_Gradients], Sequence[Any] | None]) -> Handle:
+    def register_prehook(
+        self, hook: Callable[[_Gradients], Sequence[Any] | None]
+    ) -> RemovableHandle:
         """Calls `hook(grad_outputs)` before the node runs. It may return others in their place."""
         _check_callable("register_prehook", hook)
-        return Handle(ops.autograd.hook_before, self._object, lambda given: hook(tuple(given)))
+        return RemovableHandle(
+            ops.autograd.hook_before, self._object, lambda given: hook(tuple(given))
+        )
 
     def register_hook(
         self, hook: Callable[[_Gradients, _Gradients], Sequence[Any] | None]
-    ) -> Handle:
+    ) -> RemovableHandle:
         """Calls `hook(grad_inputs, grad_outputs)` after the node. It may return new grad_inputs."""
         _check_callable("register_hook", hook)
-        return Handle(
+        return RemovableHandle(
             ops.autograd.hook_after,
             self._object,
             lambda made, given: hook(tuple(made), tuple(given)),
@@ -88,11 +94,14 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
     """Makes it a leaf whose `grad` collects gradients, or stops that. Returns it."""
     ops.autograd.set_requires_grad(self, requires_grad)
     _core.watch(self)
+    if not requires_grad:
+        note_steering()
     return self
 
 
 def detach(self: Tensor) -> Tensor:
     """A view of the same elements that requires no gradient."""
+    note_steering()
     alias: Tensor = ops.autograd.detach(self)
     return alias
 
@@ -111,6 +120,7 @@ def backward(
     """
     targets = [inputs] if isinstance(inputs, Tensor) else inputs
     start = gradient if gradient is None else _core.asarray(gradient)
+    note_steering()
     ops.autograd.backward([self], [start], targets, retain_graph, create_graph)
 
 
@@ -119,15 +129,20 @@ def retain_grad(self: Tensor) -> None:
     ops.autograd.retain_grad(self)
 
 
-def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Handle:
+def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Calls `hook(gradient)` with the gradient of its present value. It may return another."""
     _check_callable("register_hook", hook)
     _core.watch(self)
-    return Handle(ops.autograd.hook_tensor, self, hook)
+    return RemovableHandle(ops.autograd.hook_tensor, self, hook)
+
+
+def _set_requires_grad(self: Tensor, requires_grad: bool) -> None:
+    requires_grad_(self, requires_grad)
 
 
 def _grad_fn(self: Tensor) -> Node | None:
     node = ops.autograd.grad_fn(self)
+    _core.watch(self)  # A hook on the node may lead back to it.
     return None if node is None else Node(node)
 
 
@@ -142,7 +157,7 @@ def add_methods() -> None:
     attributes |= {
         "requires_grad": property(
             services.requires_grad,
-            services.set_requires_grad,
+            _set_requires_grad,
             doc="Whether backward passes reach it.",
         ),
         "grad": property(

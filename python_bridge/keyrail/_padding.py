@@ -56,6 +56,8 @@ def _pairs(name: str, given: Any, ndim: int) -> list[list[Any]]:
     """Broadcasts to one pair for each axis."""
 
     def items(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.requires_grad:
+            return list(value) if value.ndim else [value]
         value = value.tolist() if hasattr(value, "tolist") else value
         return value if isinstance(value, Sequence) else [value]
 
@@ -75,9 +77,10 @@ def _pad_with(x: Tensor, widths: list[list[int]], values: list[list[complex]]) -
         slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True)
     ]
     shape = [part.stop + after for part, (_, after) in zip(inside, widths, strict=True)]
-    result: Tensor = ops.full(shape, values[0][0], x.dtype, x.device)
+    is_tensor = isinstance(values[0][0], Tensor)
+    result: Tensor = ops.full(shape, 0 if is_tensor else values[0][0], x.dtype, x.device)
     # Later axes own the corners, as in NumPy.
-    if any(value is not values[0][0] for pair in values for value in pair):
+    if is_tensor or any(value is not values[0][0] for pair in values for value in pair):
         for axis, (part, (first, last)) in enumerate(zip(inside, values, strict=True)):
             whole = (slice(None),) * axis
             result[*whole, : part.start] = first

@@ -17,6 +17,9 @@ _Subclass = TypeVar("_Subclass", bound=Tensor)
 # As in objects.h.
 WRAPPER, DISPATCHES, OWN_LAYOUT = 1, 2, 4
 
+# The attribute in which a twin notes the state of its original that it was made from.
+_DRESSED_AS = "_keyrail_dressed_as"
+
 # Whether any tensor with data has dispatched to its class. Until then no graph can hold one.
 data_dispatches = False
 
@@ -158,17 +161,36 @@ def _keyrail_read(cls: Any, op: Operator, args: Sequence[Any], kwargs: dict[str,
     return parts[0] if len(parts) == 1 else result
 
 
-def _keyrail_dress(self: _Subclass, fake: Tensor, mode: _core.Object) -> _Subclass:
-    """Gives a fake stand-in this tensor's class and attributes, with twins as inner tensors."""
-    model: Any = self
-    if is_wrapper(self) and hasattr(self, "__tensor_flatten__"):
-        inner, context = inner_tensors(self)
-        twins = {name: twin_of(mode, tensor) for name, tensor in inner.items()}
-        model = rebuild(type(self), twins, context, fake.shape, fake.stride())
-    if type(model) is not Tensor:
+def dress(self: _Subclass, fake: Tensor, mode: _core.Object) -> _Subclass:
+    """Gives a fake stand-in this tensor's class and attributes, with twins as inner tensors.
+
+    What fake mode has since done to the stand-in stays, until this tensor itself changes.
+    """
+    flattens = is_wrapper(self) and hasattr(self, "__tensor_flatten__")
+    inner, context = inner_tensors(self) if flattens else ({}, None)
+    twins = {name: twin_of(mode, tensor) for name, tensor in inner.items()}
+    state = state_of(self)
+    # A twin keeps no real tensor alive that it has no use for.
+    marks = {k: id(v) if isinstance(v, Tensor) else v for k, v in state.items()} | twins
+    if type(fake) is not Tensor and _same_items(getattr(fake, _DRESSED_AS, None), marks):
+        return cast("_Subclass", fake)
+    model = rebuild(type(self), twins, context, fake.shape, fake.stride()) if flattens else self
+    if type(fake) is not Tensor:
+        for name in state_of(fake):
+            Tensor.__delattr__(fake, name)
+    elif type(model) is not Tensor:
         fake = _core.bind_subclass(type(model), fake, _core.traits(model))
+    if type(fake) is not Tensor:
+        set_state(fake, {_DRESSED_AS: marks})
     dressed: _Subclass = set_state(fake, state_of(model))
     return dressed
+
+
+def _same_items(a: dict[str, Any] | None, b: dict[str, Any]) -> bool:
+    def same(x: object, y: object) -> bool:
+        return x is y or (type(x) is type(y) is int and x == y)
+
+    return a is not None and a.keys() == b.keys() and all(same(a[name], b[name]) for name in a)
 
 
 # ---- Attributes and inner tensors
@@ -177,7 +199,9 @@ def _keyrail_dress(self: _Subclass, fake: Tensor, mode: _core.Object) -> _Subcla
 def state_of(x: Tensor) -> dict[str, Any]:
     """Its attributes, with those in `__slots__`."""
     state: Any = object.__getstate__(x)
-    return (state[0] or {}) | state[1] if isinstance(state, tuple) else dict(state or ())
+    found = (state[0] or {}) | state[1] if isinstance(state, tuple) else dict(state or ())
+    found.pop(_DRESSED_AS, None)
+    return found
 
 
 def set_state(x: Any, state: dict[str, Any]) -> Any:
@@ -218,10 +242,6 @@ def rebuild(cls: Any, inner: dict[str, Tensor], context: Any, shape: Any, stride
     return wrapper
 
 
-def dress(original: Tensor, fake: Tensor, mode: _core.Object) -> Tensor:
-    return _keyrail_dress(original, fake, mode) if type(fake) is Tensor else fake
-
-
 def twin_of(mode: _core.Object, x: Tensor) -> Tensor:
     twin: Tensor = ops.fake.twin(mode, x)
     return twin if twin is x else dress(x, twin, mode)
@@ -239,21 +259,26 @@ def reduce(x: Tensor) -> tuple[Any, ...]:
     if is_wrapper(x):
         fields: Any = (tuple(x.shape), tuple(x.stride()), x.dtype.name, str(x.device))
     else:
-        fields = x.as_subclass(Tensor)
-    return load, (type(x), fields), x.__getstate__()
+        fields = x.as_subclass(Tensor).detach()
+    return load, (type(x), fields, x.requires_grad), x.__getstate__()
 
 
-def load(cls: type[Tensor], fields: Any) -> Tensor:
+def load(cls: type[Tensor], fields: Any, requires_grad: bool = False) -> Tensor:
     """Stored pickles name this function, so it may not move."""
     if isinstance(fields, Tensor):
-        return fields.as_subclass(cls)
+        return (
+            fields.as_subclass(cls).requires_grad_() if requires_grad else fields.as_subclass(cls)
+        )
     shape, strides, dtype, device = fields
-    return make_wrapper(cls, shape, strides, dtype=dtype, device=device)
+    return make_wrapper(
+        cls, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad
+    )
 
 
 def add_methods() -> None:
-    for method in (as_subclass, refresh_layout, _keyrail_dress):
+    for method in (as_subclass, refresh_layout):
         setattr(Tensor, method.__name__, method)
+    setattr(Tensor, "_keyrail_dress", dress)  # noqa: B010
     for function in (__keyrail_dispatch__, __init_subclass__, _keyrail_read):
         setattr(Tensor, function.__name__, classmethod(function))
     setattr(Tensor, "make_wrapper", staticmethod(make_wrapper))  # noqa: B010

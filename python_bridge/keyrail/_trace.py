@@ -13,6 +13,7 @@ from keyrail._core import Operator, Tensor
 from keyrail._graph import Graph
 from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Scope, any_active
 from keyrail._ops import ops
+from keyrail._replay import Observer
 from keyrail._unwrapping import Recipe, layout_of, open_argument, open_result
 
 _Axes: TypeAlias = "bool | int | Iterable[int]"
@@ -65,6 +66,7 @@ def make_graph(
         originals = _subclass_instances(arguments.bind(args, kwargs))
         # Fakes that have left their mode would each turn on one that the trace cannot follow.
         real = mode == "real" and (any_active(FAKE_KEYS) or not any(x.is_fake for x in inputs))
+        observer = Observer(inputs, originals)
         with Scope() as scope:
             if real:
                 instance, stand_ins = ops.proxy.new_trace(scope.suspend(RECORDING_KEYS)), inputs
@@ -84,8 +86,9 @@ def make_graph(
             call = _build_call(arguments, stand_ins, originals, real)
             if decompose:
                 scope.push(["decompose"], ops.proxy.new_decomposer(kept))
-            results = _run(f, instance, arguments, *call)
-        return Graph(ops.proxy.finish(instance), arguments, results)
+            results = _run(observer.watching(f, stand_ins, real), instance, arguments, *call)
+        handle, results.histories = observer.finish(instance)
+        return Graph(handle, arguments, results)
 
     return trace
 

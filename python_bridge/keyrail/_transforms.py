@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import index
 from typing import Any
 
 from keyrail import _tree
 from keyrail._core import Tensor, asarray
-from keyrail._grad_mode import enable_grad, is_grad_enabled
 from keyrail._ops import ops
 
 
@@ -43,17 +43,21 @@ def _differentiated(
 ) -> Callable[..., tuple[Any, Any]]:
     if not callable(f):
         raise TypeError(f"{caller}: expected a function, got {type(f).__name__}")
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    single = not isinstance(argnums, Iterable)
+    numbers = list(map(index, argnums if isinstance(argnums, Iterable) else [argnums]))
 
     @functools.wraps(f, updated=())
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         places = _places(caller, numbers, len(args))
         given, spec = _tree.flatten(tuple([args[i] for i in places]))
-        recording = is_grad_enabled()
-        with enable_grad():
+        # The services, unlike `enable_grad` and `detach`, leave a trace of this differentiable.
+        recording = ops.autograd.set_enabled(True)
+        try:
             inputs = [_input(caller, x, recording) for x in given]
             replaced = dict(zip(places, _tree.unflatten(spec, inputs), strict=True))
             value = f(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
+        finally:
+            ops.autograd.set_enabled(recording)
         output = _scalar_in(caller, value, has_aux)
         # The gradient needs a history only if something outside could ask for it.
         nested = recording and ops.autograd.has_other_leaves(output, inputs)
@@ -65,7 +69,7 @@ def _differentiated(
             [ops.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)],
         )
         value = _released(value, inputs if recording else None)
-        return value, gradients[0] if isinstance(argnums, int) else gradients
+        return value, gradients[0] if single else gradients
 
     return both
 
@@ -87,7 +91,10 @@ def _input(caller: str, given: Any, recording: bool) -> Tensor:
     if x.dtype.kind != "f":
         error = NotImplementedError if x.dtype.kind == "c" else TypeError
         raise error(f"{caller}: only real floating-point arguments have gradients, not {x.dtype}")
-    return x[...] if recording and x.requires_grad else x.detach().requires_grad_()
+    if recording and x.requires_grad:
+        return x[...]
+    alias: Tensor = ops.autograd.detach(x)
+    return alias.requires_grad_()
 
 
 def _scalar_in(caller: str, value: Any, has_aux: bool) -> Tensor:
@@ -112,7 +119,8 @@ def _released(value: Any, inputs: list[Tensor] | None) -> Any:
     def release(x: Any) -> Any:
         if not isinstance(x, Tensor) or not x.requires_grad:
             return x
-        return x if inputs is not None and ops.autograd.has_other_leaves(x, inputs) else x.detach()
+        is_of_use = inputs is not None and ops.autograd.has_other_leaves(x, inputs)
+        return x if is_of_use else ops.autograd.detach(x)
 
     leaves, spec = _tree.flatten(value)
     return _tree.unflatten(spec, map(release, leaves))

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from keyrail._core import Tensor, asarray
-from keyrail._history import Handle, Node
+from keyrail._grad_mode import note_steering
+from keyrail._history import Node, RemovableHandle
 from keyrail._ops import ops
 
-__all__ = ["Handle", "Node", "backward", "grad"]
+__all__ = ["Node", "RemovableHandle", "backward", "grad"]
 
 
 def backward(
@@ -21,6 +22,7 @@ def backward(
 ) -> None:
     """`Tensor.backward` for the sum of several tensors, in one pass."""
     outputs, targets = _listed(tensors), _listed(inputs)
+    note_steering()
     ops.autograd.backward(outputs, _seeds(grad_tensors), targets, retain_graph, create_graph)
 
 
@@ -40,6 +42,8 @@ def grad(
     with `materialize_grads` zeros. With `create_graph` the gradients can be differentiated.
     """
     targets = _listed(inputs)
+    if not create_graph:
+        note_steering()
     found = ops.autograd.grad(
         _listed(outputs), _seeds(grad_outputs), targets, retain_graph, create_graph
     )

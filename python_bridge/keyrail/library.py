@@ -258,7 +258,8 @@ def _differentiate(
         if (covered := _plugin_derivative(op)) is None:
             raise NotImplementedError(f"{op}: this interpreter has no derivative for the call")
         return covered(op, args, results, grads, needed)
-    return answer
+    # Only a tuple has an item for each argument. A list is the gradient of a first one that is.
+    return (answer,) if isinstance(answer, list) and isinstance(args[0], list) else answer
 
 
 _core.register_kernel(_DERIVATIVE, "decomposition", None, _differentiate)

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from math import inf, prod
 from operator import index
 from typing import Literal, NamedTuple
@@ -11,6 +12,7 @@ from keyrail._core import LinAlgError, Tensor, asarray, assume, float64, sym_max
 from keyrail._creation import arange
 from keyrail._dtypes import finfo, isdtype, widened
 from keyrail._elementwise import where
+from keyrail._grad_mode import autocast, is_autocasting
 from keyrail._manipulation import broadcast_to, matrix_transpose, stack
 from keyrail._ops import operator, ops
 from keyrail._products import axes_from_start, conjugate, matmul, move_last, tensordot, vecdot
@@ -202,7 +204,8 @@ def pinv(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> Tensor:
     tensor = _matrices("pinv", x)
     u, s, vh = svd(tensor.to(widened(tensor.dtype)), full_matrices=False)
     inverses = where(_significant(s, tensor, rtol), 1 / s, 0)
-    result = conjugate((u * inverses[..., None, :]) @ vh).mT
+    with autocast(enabled=False) if is_autocasting() else nullcontext():
+        result = conjugate((u * inverses[..., None, :]) @ vh).mT
     return result if widened(tensor.dtype) == tensor.dtype else result.to(tensor.dtype)
 
 
@@ -220,8 +223,9 @@ def vector_norm(
     x: ArrayLike, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2
 ) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)`. `inf`, `-inf` and 0 give the max, the min and a count."""
-    sizes = _magnitudes(asarray(x))
-    dtype = sizes.dtype
+    tensor = asarray(x)
+    sizes = _magnitudes(tensor)
+    dtype = widened(sizes.dtype) if is_autocasting() else sizes.dtype
     axes = axes_from_start("vector_norm", range(sizes.ndim) if axis is None else axis, sizes.ndim)
     if isinstance(ord, str):
         raise ValueError(f"vector_norm: ord must be a number, not {ord!r}")
@@ -231,6 +235,11 @@ def vector_norm(
         return sizes.min(axes, keepdims=keepdims)
     if ord == 0:
         return (sizes != 0).sum(axes, keepdims=keepdims).to(dtype)
+    if sizes.requires_grad:
+        # A power has no finite slope at 0, where the gradient is to be 0. A square is smooth there.
+        smooth = ord == 2 and tensor.dtype == sizes.dtype
+        flat = (sizes == 0).all(axes, keepdims=True) if smooth else sizes == 0
+        sizes = where(flat, 0.0, tensor if smooth else sizes)
     sizes = sizes.to(widened(dtype))  # Squares overflow a half type early.
     if ord == 1:
         return sizes.sum(axes, keepdims=keepdims).to(dtype)

@@ -1,6 +1,8 @@
 """Subclasses under autograd, and cycles that pass through its graph."""
 
+import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -143,3 +145,12 @@ def test_constant_collections_lose_nothing_while_threads_run_backward():
         gc.set_threshold(*thresholds)
     gc.collect()
     assert list(grads) == list(range(30)) and [each() for each in weak] == [None] * 30
+
+
+@pytest.mark.parametrize("make", [Wrapper, lambda x: x.as_subclass(Tagged)])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_deep_copy_or_a_pickle_is_a_new_leaf(make, clone):
+    x = make(kr.ones(2)).requires_grad_()
+    y = clone(x)
+    (y * 3).sum().backward()
+    assert type(y) is type(x) and y.grad.tolist() == [3, 3] and x.grad is None

@@ -140,3 +140,32 @@ def test_an_estimate_counts_what_the_class_does():
         for cls in (kr.Tensor, Doubling)
     )
     assert doubling == 2 * plain > 0
+
+
+def test_a_twin_follows_its_wrapper_when_that_changes():
+    x, mode = Outer(Wrapper(kr.ones(2))), kr.fake_mode()
+    twin = mode.from_tensor(x)
+    twin.note = "kept"
+    assert mode.from_tensor(x).note == "kept"
+    x.inner.inner, x.unit = kr.ones(4)[::2], "km"
+    with mode:
+        assert x[...].inner.inner.stride() == (2,)
+    assert mode.from_tensor(x) is twin and twin.unit == "km"
+    assert twin.inner.inner is mode.from_tensor(x.inner.inner)
+
+
+@pytest.mark.parametrize("remove", ["mutations", "mutations_and_views"])
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+def test_what_a_handler_keeps_is_traced_under_functionalize(mode, remove):
+    class Keeping(kr.DispatchMode):
+        def dispatch(self, op, args, kwargs):
+            self.kept = op(*args, **kwargs)[::-1] * 2
+            return NotImplemented
+
+    def f(x):
+        with Keeping() as keeping:
+            x + 1
+        return (Wrapper(x) * 10).inner + keeping.kept
+
+    graph = kr.make_graph(kr.functionalize(f, remove), mode)(kr.ones(2))
+    assert graph(kr.asarray([1.0, 2.0])).tolist() == [16, 24]

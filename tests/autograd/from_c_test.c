@@ -69,6 +69,11 @@ static double backward_and_read(KrValue y, KrValue x) {
 
 int main(void) {
   api = keyrail_get_api(KR_ABI_VERSION);
+  // So that autograd's keys lie above bit 31.
+  for (int i = 0; i < 40; ++i) {
+    const char name[] = {'k', (char)('a' + i / 26), (char)('a' + i % 26), '\0'};
+    REQUIRE_OK(api->key_define(NULL, &(KrKeyDef){.size = sizeof(KrKeyDef), .name = name}));
+  }
   REQUIRE_OK(api->plugin_load_default());
   const KrValue straight =
       serve("demo::straight",
@@ -100,6 +105,18 @@ int main(void) {
   y = call("floor", &x, 1);
   REQUIRE(backward_and_read(y, x) == 3 + 1 + 0);
 
+  // Only its storage tells a base that a view of it was given a history.
+  KrValue base = call("full", (KrValue[]){kr_list(NULL, 0), kr_float(0)}, 2);
+  KrValue view = call("slice", (KrValue[]){base, kr_list(NULL, 0)}, 2);
+  KrValue written = call("add_", (KrValue[]){view, x}, 2);
+  REQUIRE(base.as.tensor->storage->keys > UINT32_MAX);
+  KrValue doubled = call("add", (KrValue[]){base, base}, 2);
+  REQUIRE(backward_and_read(doubled, x) == 3 + 1 + 0 + 2);
+
+  api->value_release(&doubled);
+  api->value_release(&written);
+  api->value_release(&view);
+  api->value_release(&base);
   for (int i = 0; i < 3; ++i) api->value_release(&handles[i]);
   api->value_release(&node);
   api->value_release(&y);

@@ -78,3 +78,32 @@ def test_an_estimate_counts_the_backward_pass():
     args = kr.ones((64, 64)), kr.ones((64, 64))
     forward, both = (kr.estimate(f)(*args).flops for f in (loss, kr.grad(loss, (0, 1))))
     assert both == pytest.approx(3 * forward, rel=0.02)
+
+
+def test_a_twin_follows_its_original_when_the_mode_is_entered_again():
+    x, mode = kr.ones(2), kr.fake_mode()
+    twin = mode.from_tensor(x)
+    x.requires_grad_().grad = kr.ones(2)
+    assert mode.from_tensor(x) is twin and twin.requires_grad and twin.grad is x.grad
+    x.requires_grad_(False).grad = None
+    assert mode.from_tensor(x) is twin and not twin.requires_grad and twin.grad is None
+
+
+class Lenient(kr.DispatchMode):
+    def dispatch(self, op, args, kwargs):
+        if op == kr.ops.transpose:
+            return args[0] * 1
+        if op == kr.ops.multiply:
+            return op(*[x.to("cpu") if isinstance(x, kr.Tensor) else x for x in args])
+        return args[0] if op == kr.ops.slice and not args[1] else NotImplemented
+
+
+def test_a_mode_may_answer_what_a_rule_rejects():
+    x = kr.ones(2).requires_grad_()
+    with Lenient():
+        meaningless, mixed = kr.ops.transpose(x, [10**7, 5]), x * kr.full(2, 3.0, device="mtia")
+        assert not x.detach().requires_grad and x.requires_grad
+        mixed.sum().backward()
+    assert x.grad.tolist() == [3, 3]
+    with pytest.raises(NotImplementedError, match="its shape rule rejects"):
+        meaningless.sum().backward()

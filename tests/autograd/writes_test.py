@@ -157,3 +157,25 @@ def test_a_layout_that_changed_unrecorded_is_an_error():
         y.transpose_()
     with pytest.raises(RuntimeError, match="under no_grad"):
         y.sum().backward()
+
+
+def test_a_view_under_no_grad_is_cut_off_from_such_a_base():
+    x, base = leaf(1, 2), kr.zeros(4)
+    base[1:3] = x * 3
+    with kr.no_grad():
+        target, of_detached = base[1:3], base.detach()[1:3]
+    assert not target.requires_grad and not of_detached.requires_grad
+    (base[1:3] * target).sum().backward()
+    assert x.grad.tolist() == [9, 18]
+
+
+@pytest.mark.parametrize("start", [lambda z: z, kr.Tensor.detach, lambda z: z + leaf(0, 0)])
+def test_a_write_as_another_dtype_loses_no_gradient_in_silence(start):
+    x, z = leaf(1, 2), start(kr.zeros(2, dtype=kr.complex128))
+    z.real[...] = x
+    with pytest.raises(NotImplementedError, match="complex"):
+        kr.autograd.grad(abs(z).sum() + x.sum(), [x])
+    y = x * 1
+    y.view(kr.float32).fill_(0)
+    with pytest.raises(NotImplementedError, match="both float64 and float32"):
+        y.sum().backward()

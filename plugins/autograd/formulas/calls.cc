@@ -44,4 +44,14 @@ Tensor Padded(const Tensor& x, int axis, Size count, double number) {
   return kConcat(Borrow({Borrow(x), Borrow(padding)}), axis);
 }
 
+Tensor Reversed(const Tensor& x, int axis) { return kFlip(x, Borrow({kr_int(axis)})); }
+
+Tensor ProductsBefore(const Tensor& x, int axis) {
+  return Part(kCumulativeProd(x, axis, kr_none(), true), axis, kr_none(), kr_int(-1));
+}
+
+Tensor ProductsOfOthers(const Tensor& x, int axis) {
+  return ProductsBefore(x, axis) * Reversed(ProductsBefore(Reversed(x, axis), axis), axis);
+}
+
 }  // namespace keyrail::autograd

@@ -100,5 +100,10 @@ Tensor SumAlong(const Tensor& x, int64_t axis);
 Tensor Part(const Tensor& x, int axis, const KrValue& start, const KrValue& stop);
 // x with `count` slices of a number after it along an axis.
 Tensor Padded(const Tensor& x, int axis, Size count, double number);
+Tensor Reversed(const Tensor& x, int axis);
+// For each element, the product of those before it along an axis, or of all the others. Neither
+// divides, so zeros need no cases.
+Tensor ProductsBefore(const Tensor& x, int axis);
+Tensor ProductsOfOthers(const Tensor& x, int axis);
 
 }  // namespace keyrail::autograd

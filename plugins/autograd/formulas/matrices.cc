@@ -4,6 +4,8 @@
 namespace keyrail::autograd {
 namespace {
 
+constinit const Op kDet("det"), kSvd("svd");
+
 Tensor Swapped(const Tensor& x) { return kSwapaxes(x, -1, -2); }
 
 // With all axes but the last merged.
@@ -43,9 +45,34 @@ Tensor Solve(const Step& s) {
   return -kMatmul(of_right, Swapped(as_matrix(s.result())));
 }
 
+Tensor Scaled(const Tensor& matrices, const Tensor& factors) {
+  return kUnsqueeze(kUnsqueeze(factors, -1), -1) * matrices;
+}
+
 // `slope` is the gradient of log |det x|.
 Tensor ThroughLogarithm(const Step& s, const Tensor& slope) {
-  return kUnsqueeze(kUnsqueeze(slope, -1), -1) * Swapped(kInv(s.x()));
+  return Scaled(Swapped(kInv(s.x())), slope);
+}
+
+// From the singular values, so that it needs no inverse.
+Tensor Cofactors(const Tensor& x) {
+  const KrValue arg = Borrow(x);
+  Results parts(3);
+  Check(api->call(kSvd.get(), &arg, 1, parts.data()));
+  const Tensor left = parts.Take(0).TakeTensor();
+  const Tensor values = parts.Take(1).TakeTensor();
+  const Tensor right = parts.Take(2).TakeTensor();
+  const Tensor others = ProductsOfOthers(values, RankOf(values.get()) - 1);
+  return Scaled(kMatmul(left * kUnsqueeze(others, -2), right), kSign(kDet(left) * kDet(right)));
+}
+
+Tensor Determinant(const Step& s) {
+  try {
+    return ThroughLogarithm(s, s.g * s.result());
+  } catch (const Error& error) {
+    if (error.code() != KR_ERROR_LINALG) throw;
+  }
+  return Scaled(Cofactors(Widened(s.x())), s.g);
 }
 
 }  // namespace
@@ -55,8 +82,7 @@ void AddMatrices(Formulas& f) {
   f["linear"] = {Linear, {kSecond, kFirst}};
   f["inv"] = {Inverse, {kResults}};
   f["solve"] = {Solve, {kFirst | kResults, kFirst}};
-  f["det"] = {[](const Step& s) { return ThroughLogarithm(s, s.g * s.result()); },
-              {kFirst | kResults}};
+  f["det"] = {Determinant, {kFirst | kResults}};
   f["slogdet"] = {[](const Step& s) { return ThroughLogarithm(s, s.g); }, {kFirst}, /*output=*/1};
 }
 

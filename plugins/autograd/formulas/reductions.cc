@@ -72,15 +72,7 @@ Tensor Deviation(const Step& s) {
   return ThroughVariance(s, Where(flat, 0.0, Widened(s.g) / (Where(flat, 1, result) * 2)));
 }
 
-Tensor Reversed(const Tensor& x, int axis) { return kFlip(x, Borrow({kr_int(axis)})); }
-
-// The product of the elements before each one.
-Tensor ProductsBefore(const Tensor& x, int axis) {
-  return Part(kCumulativeProd(x, axis, kr_none(), true), axis, kr_none(), kr_int(-1));
-}
-
-// No division, so that zeros need no cases.
-Tensor ProductOfOthers(const Step& s) {
+Tensor TotalProduct(const Step& s) {
   const Reduction reduction(s);
   const int rank = s.shape().size();
   KrValue order[KR_MAX_RANK];
@@ -98,7 +90,7 @@ Tensor ProductOfOthers(const Step& s) {
   }
   const Tensor x = Reshaped(kTranspose(Widened(s.x()), kr_list(order, rank)),
                             SizeVector{lines, reduction.Count()});
-  const Tensor others = ProductsBefore(x, 1) * Reversed(ProductsBefore(Reversed(x, 1), 1), 1);
+  const Tensor others = ProductsOfOthers(x, 1);
   return reduction.Aligned(s.g) * kTranspose(Reshaped(others, moved), kr_list(inverse, rank));
 }
 
@@ -139,7 +131,7 @@ void AddReductions(Formulas& f) {
     return Reduction(s).Spread(Converted(s.g, s.type().dtype(), s.g->device));
   }};
   f["mean"] = {Mean};
-  f["prod"] = {ProductOfOthers, {kFirst}};
+  f["prod"] = {TotalProduct, {kFirst}};
   for (const char* op : {"max", "min"}) f[op] = {Extreme, {kFirst | kResults}};
   f["var"] = {[](const Step& s) { return ThroughVariance(s, Widened(s.g)); }, {kFirst}};
   f["std"] = {Deviation, {kFirst | kResults}};

@@ -1,0 +1,15 @@
+// Tensors that stand for others, as fake twins do, and have histories of their own.
+#pragma once
+
+#include "plugins/autograd/engine.h"
+
+namespace keyrail::autograd {
+
+// Gives a stand-in whichever of its original's history and `grad` has changed since the last call.
+void CopyFlags(KrTensor* to, KrTensor* original);
+
+// A graph takes its sources to be independent, and cannot reach what they were computed from. So in
+// a trace this fails if the pass would have to know that.
+void CheckTraceable(const Pass& pass);
+
+}  // namespace keyrail::autograd
