@@ -49,5 +49,13 @@ def test_c_runs_a_saved_graph_with_no_python(tmp_path):
     assert run("1", "2", "3.5") == (0, "1 10 2 20 3.5 35\n3\n6.5\n")
     assert run("1", "two") == (1, "run_graph: only numbers may follow the file\n")
     assert "the graph assumes" in run()[1]
+    rows = kr.ones((4, 2), dtype=kr.float32, device="mtia")
+    kr.make_graph(lambda x: x @ weights, "symbolic", dynamic={"x": 0})(rows).save(
+        tmp_path / "f.krg"
+    )
+    assert run("1", "2", "3", "4") == (0, "21 43\n")
+    assert "cannot reshape" in run("1", "2", "3")[1]
+    kr.make_graph(kr.add)(rows, rows).save(tmp_path / "f.krg")
+    assert run("1") == (1, "run_graph: the graph has to take one tensor\n")
     os.truncate(tmp_path / "f.krg", 100)
     assert "truncated" in run("1", "2")[1]

@@ -228,4 +228,6 @@ def _same_argument(traced: object, given: object) -> bool:
 def _show(value: object) -> str:
     if _is_value(value):
         return repr(value)
+    if hasattr(type(value), "__dlpack__") and not _is_array(value):
+        return "an array of another library; convert it with kr.from_dlpack"
     return "a tensor" if _is_array(value) else f"the {type(value).__name__} at {id(value):#x}"

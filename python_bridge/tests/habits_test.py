@@ -108,6 +108,7 @@ def test_a_module_lists_only_what_is_public():
         ("kr.make_graph(kr.exp, x)", r"make_graph: .*as in make_graph\(f\)\(x, y\)"),
         ("kr.make_graph(kr.exp)(x)(x[1:])", "the graph assumes that"),
         ("kr.make_graph(abs, decompose=True, keep=[abs])(x)", "make_graph: .*operator of kr.ops"),
+        ("kr.make_graph(kr.exp)(x)(type('T', (), {'__dlpack__': 0})())", "the graph .*from_dlpack"),
         ("x.backward()", "backward: an output"),
         ("kr.arange(3).requires_grad_()", "requires_grad: only real"),
         ("kr.autocast(kr.int8)", "autocast: the dtype"),
