@@ -132,6 +132,17 @@ PyRef RequestCapsule(State& state, PyObject* producer, bool to_host, Copy copy) 
   return capsule;
 }
 
+// PyTorch negates some views lazily, and exports them with the wrong sign. Gives a copy of such a
+// view, and nothing for any other producer.
+PyRef WithSignResolved(PyObject* producer, Copy copy) {
+  const PyRef is_neg = FindAttribute(producer, "is_neg");
+  if (!is_neg || PyRef::Adopt(PyObject_CallNoArgs(is_neg.get())).get() != Py_True) return {};
+  if (copy == Copy::kNever) {
+    Fail(KR_ERROR_BUFFER, "the tensor's negation has to be resolved, but copy is False");
+  }
+  return PyRef::Adopt(PyObject_CallMethod(producer, "resolve_neg", nullptr));
+}
+
 // ---- Export
 
 template <typename Managed>
@@ -160,6 +171,9 @@ Imported ImportDLPack(State& state, PyObject* object, const KrDevice* device, Co
       // Anywhere else the producer has to be asked again, and told our stream.
       if (IsHost(TensorIn(imported.tensor)->device)) return imported;
     }
+  }
+  if (const PyRef resolved = WithSignResolved(object, copy)) {
+    return Open(state, RequestCapsule(state, resolved.get(), to_host, copy).get(), copy);
   }
   return Open(state, RequestCapsule(state, object, to_host, copy).get(), copy);
 }

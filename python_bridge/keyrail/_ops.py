@@ -65,4 +65,4 @@ def operator(declaration: _Function) -> _Function:
 
 def function_of(name: str) -> Callable[..., Any]:
     """The quickest way to call an operator, for a public function that does more than that."""
-    return cast(Callable[..., Any], _core.make_function(name, name, None, "keyrail"))
+    return _core.make_function(name, name, None, "keyrail")

@@ -35,7 +35,7 @@ def argsort(
     stable: bool = True,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The indices that sort `x` along the axis, or flattened. `stable` keeps the order of equals."""
+    """The indices that sort `x` along the axis, or flattened. If `stable`, equals keep order."""
     if axis is None:
         x, axis = ops.reshape(x, -1), 0
     result: Tensor = _argsort(x, axis, descending=descending, stable=stable, out=out)

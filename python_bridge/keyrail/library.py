@@ -128,7 +128,7 @@ def unknown_size(*, min: int = 0, max: int) -> int:
 
 
 def hold(function: _Kernel) -> _core.Object:
-    """An object that a plugin can keep, and pass to the service `python::call` to run `function`."""
+    """An object that a plugin can keep, and give to the service `python::call` to run it."""
     return _core.hold(function)
 
 

@@ -84,7 +84,26 @@ def test_view_takes_a_dtype_or_a_shape():
 
 
 @pytest.mark.parametrize(
-    "name", "int float double complex i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()
+    "name",
+    [
+        "int",
+        "float",
+        "double",
+        "complex",
+        "i1",
+        "i2",
+        "i4",
+        "i8",
+        "u1",
+        "u2",
+        "u4",
+        "u8",
+        "f2",
+        "f4",
+        "f8",
+        "c8",
+        "c16",
+    ],
 )
 def test_numpy_and_keyrail_read_each_others_dtypes(name):
     assert np.zeros(1, kr.zeros(1, name).dtype).dtype == np.dtype(name)

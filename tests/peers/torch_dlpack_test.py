@@ -89,3 +89,11 @@ def test_separate_imports_of_one_tensor_are_seen_to_overlap():
 def test_a_dtype_that_keyrail_lacks():
     with pytest.raises(BufferError, match="dtype"):
         kr.from_dlpack(torch.zeros(3, dtype=torch.float8_e4m3fn))
+
+
+def test_a_lazily_negated_view_keeps_its_sign():
+    view = torch.tensor([1 + 2j]).conj().imag
+    assert view.is_neg()
+    assert kr.from_dlpack(view).tolist() == kr.asarray(view).tolist() == [-2]
+    with pytest.raises(BufferError, match="copy is False"):
+        kr.from_dlpack(view, copy=False)
