@@ -35,6 +35,11 @@ def op(name, expression, *, numpy=None, torch=None, **inputs):
     return Timed(name, {k: [v] for k, v in zip(LIBRARIES, spellings, strict=True)}, inputs)
 
 
+def layer(name, expression, **inputs):
+    """A case that NumPy does not have."""
+    return Timed(name, {"keyrail": [expression], "torch": [expression]}, inputs)
+
+
 def generate(name, prompt_length, count):
     """Greedy generation from an empty cache, timed for each token that it gives."""
     expressions = {
@@ -159,6 +164,59 @@ def selections(side):
     ]
 
 
+def others():
+    """Kernels at one size, mostly the one that they have in a well-known network."""
+    count = 1 << 22
+    channel = "abs(normal(256)) + 0.1"
+    complex_square = "own(rng.standard_normal((1024, 2048), np.float32).view(np.complex64))"
+
+    def convolution(name, image, weight, settings):
+        expression = f"nn.conv2d(a, weight, {settings})"
+        return layer(name, expression, a=f"normal{image}", weight=f"normal{weight} / 16")
+
+    return [
+        convolution("conv2d 7x7, stride 2", (1, 3, 224, 224), (64, 3, 7, 7), "stride=2, padding=3"),
+        convolution(
+            "conv2d 3x3, stride 2", (1, 256, 28, 28), (256, 256, 3, 3), "stride=2, padding=1"
+        ),
+        convolution("conv2d 1x1, on 7x7", (1, 2048, 7, 7), (512, 2048, 1, 1), "stride=1"),
+        convolution("conv2d depthwise", (8, 144, 56, 56), (144, 1, 3, 3), "padding=1, groups=144"),
+        layer("max pool", "nn.max_pool2d(a, 3, 2, 1)", a="normal(4, 64, 112, 112)"),
+        layer(
+            "batch norm",
+            "nn.batch_norm(a, c, c, c, c)",
+            a="normal(4, 256, 56, 56)",
+            c=channel,
+        ),
+        layer(
+            "attention",
+            "nn.scaled_dot_product_attention(a, a, a, is_causal=True)",
+            a="normal(1, 12, 512, 64)",
+        ),
+        layer(
+            "embedding bag",
+            "nn.embedding_bag(i, a, mode='sum')",
+            i="own(rng.integers(0, 100000, (2048, 32)))",
+            a="normal(100000, 64)",
+        ),
+        op(
+            "scatter elements",
+            "a.__setitem__(i, b) or a",
+            a=f"normal({count})",
+            i=f"own(rng.permutation({count}))",
+            b=f"normal({count})",
+        ),
+        op("any", "a.any()", a=f"{LARGE} > 9"),
+        op("multiply complex64", "a * b", a=complex_square, b=complex_square),
+        op("fft", "xp.fft.fft(a)", a=complex_square),
+        op(  # The numbers differ, so none is kept.
+            "uniform random",
+            f"xp.random.default_rng(0).random({count}, dtype=xp.float32)[:0]",
+            torch=f"xp.rand({count})[:0]",
+        ),
+    ]
+
+
 SUITES = {
     "small": [
         op("add", "a + b", a=EIGHT, b=EIGHT),
@@ -186,6 +244,7 @@ SUITES = {
         op("256x256 matmul", "a @ b", a="normal(256, 256)", b="normal(256, 256)"),
         op("batched matmul", "a @ b", a="normal(16, 64, 64)", b="normal(16, 64, 64)"),
     ],
+    "other": others(),
     "gpt2": [
         generate("decode, a token", prompt_length=1, count=32),
         generate("prefill, 256 tokens", prompt_length=256, count=1),
