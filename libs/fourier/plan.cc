@@ -9,15 +9,35 @@ namespace {
 
 constexpr int kLargestFactor = 31;
 
-// Without the standard operator's slow rescue of infinities.
 template <typename T>
-std::complex<T> Times(std::complex<T> a, std::complex<T> b) {
-  return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
+[[gnu::always_inline]] inline Bundle<T> operator+(const Bundle<T>& a, const Bundle<T>& b) {
+  return {a.re + b.re, a.im + b.im};
 }
 
 template <typename T>
-std::complex<T> TimesMinusI(std::complex<T> a) {
+[[gnu::always_inline]] inline Bundle<T> operator-(const Bundle<T>& a, const Bundle<T>& b) {
+  return {a.re - b.re, a.im - b.im};
+}
+
+template <typename T>
+[[gnu::always_inline]] inline Bundle<T> operator*(const Bundle<T>& a, T b) {
+  return {a.re * b, a.im * b};
+}
+
+// Without the standard operator's slow rescue of infinities.
+template <typename Point, typename T>
+[[gnu::always_inline]] inline Point Times(const Point& a, std::complex<T> b) {
+  return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
+}
+
+template <typename Point>
+[[gnu::always_inline]] inline Point TimesMinusI(const Point& a) {
   return {a.imag(), -a.real()};
+}
+
+template <typename Point>
+Point Conjugate(const Point& a) {
+  return {a.real(), -a.imag()};
 }
 
 // exp(-2 pi i k / n), as the product of entries of two tables of about sqrt(n).
@@ -54,17 +74,15 @@ int64_t SmoothLength(int64_t least) {
 }
 
 // The transform of `radix` points, in place. `unit[k]` is exp(-2 pi i k / radix).
-template <int kRadix, typename T>
-[[gnu::always_inline]] inline void Butterfly(std::complex<T>* a, int radix,
-                                             const std::complex<T>* unit) {
-  using Complex = std::complex<T>;
+template <int kRadix, typename Point, typename T>
+[[gnu::always_inline]] inline void Butterfly(Point* a, int radix, const std::complex<T>* unit) {
   if constexpr (kRadix == 2) {
-    const Complex difference = a[0] - a[1];
-    a[0] += a[1];
+    const Point difference = a[0] - a[1];
+    a[0] = a[0] + a[1];
     a[1] = difference;
   } else if constexpr (kRadix == 4) {
-    const Complex sums[] = {a[0] + a[2], a[1] + a[3]};
-    const Complex differences[] = {a[0] - a[2], TimesMinusI(a[1] - a[3])};
+    const Point sums[] = {a[0] + a[2], a[1] + a[3]};
+    const Point differences[] = {a[0] - a[2], TimesMinusI(a[1] - a[3])};
     a[0] = sums[0] + sums[1];
     a[1] = differences[0] + differences[1];
     a[2] = sums[0] - sums[1];
@@ -72,20 +90,20 @@ template <int kRadix, typename T>
   } else {
     // An odd radix: points r and radix - r share a cosine, and a sine but for its sign.
     constexpr int kPairs = (kRadix > 0 ? kRadix : kLargestFactor) / 2;
-    Complex sums[kPairs];
-    Complex differences[kPairs];
-    const Complex first = a[0];
+    Point sums[kPairs];
+    Point differences[kPairs];
+    const Point first = a[0];
     for (int r = 1; r <= radix / 2; ++r) {
       sums[r - 1] = a[r] + a[radix - r];
       differences[r - 1] = a[r] - a[radix - r];
-      a[0] += sums[r - 1];
+      a[0] = a[0] + sums[r - 1];
     }
     for (int k = 1; k <= radix / 2; ++k) {
-      Complex even = first;
-      Complex odd = 0;
+      Point even = first;
+      Point odd{};
       for (int r = 1, turn = k; r <= radix / 2; ++r, turn += turn + k >= radix ? k - radix : k) {
-        even += sums[r - 1] * unit[turn].real();
-        odd += differences[r - 1] * unit[turn].imag();
+        even = even + sums[r - 1] * unit[turn].real();
+        odd = odd + differences[r - 1] * unit[turn].imag();
       }
       a[k] = even - TimesMinusI(odd);
       a[radix - k] = even + TimesMinusI(odd);
@@ -94,15 +112,16 @@ template <int kRadix, typename T>
 }
 
 // Splits `stride` interleaved transforms into `radix` times as many. kRadix 0 takes any odd one.
-template <int kRadix, typename T>
-void Pass(int any_radix, int64_t length, int64_t stride, const std::complex<T>* roots,
-          const std::complex<T>* __restrict from, std::complex<T>* __restrict to) {
+template <int kRadix, typename Point, typename T>
+[[gnu::always_inline]] inline void Split(int any_radix, int64_t length, int64_t stride,
+                                         const std::complex<T>* roots, const Point* __restrict from,
+                                         Point* __restrict to) {
   constexpr int kRoom = kRadix > 0 ? kRadix : kLargestFactor;
   const int radix = kRadix > 0 ? kRadix : any_radix;
   const int64_t span = length / radix;
   std::complex<T> unit[kRoom];
   std::complex<T> twiddles[kRoom];
-  std::complex<T> points[kRoom];
+  Point points[kRoom];
   for (int k = 0; k < radix; ++k) unit[k] = roots[k * span];
   for (int64_t start = 0; start < span; start += stride) {
     for (int k = 1; k < radix; ++k) twiddles[k] = roots[k * start];
@@ -110,12 +129,50 @@ void Pass(int any_radix, int64_t length, int64_t stride, const std::complex<T>* 
 #pragma GCC unroll 5
       for (int r = 0; r < radix; ++r) points[r] = from[start + lane + r * span];
       Butterfly<kRadix>(points, radix, unit);
-      std::complex<T>* out = to + start * radix + lane;
+      Point* out = to + start * radix + lane;
       out[0] = points[0];
 #pragma GCC unroll 5
       for (int k = 1; k < radix; ++k) out[k * stride] = Times(points[k], twiddles[k]);
     }
   }
+}
+
+template <typename Point, typename T>
+[[gnu::always_inline]] inline void Pass(int radix, int64_t length, int64_t stride,
+                                        const std::complex<T>* roots, const Point* from,
+                                        Point* to) {
+  // clang-format off
+  switch (radix) {
+    case 2: return Split<2>(radix, length, stride, roots, from, to);
+    case 3: return Split<3>(radix, length, stride, roots, from, to);
+    case 4: return Split<4>(radix, length, stride, roots, from, to);
+    case 5: return Split<5>(radix, length, stride, roots, from, to);
+    default: return Split<0>(radix, length, stride, roots, from, to);
+  }
+  // clang-format on
+}
+
+template <typename T>
+auto PassFor(const std::complex<T>* /*line*/) {
+  return Pass<std::complex<T>, T>;
+}
+
+#ifdef __x86_64__
+// Not FMA, which would round in another way.
+template <typename T>
+[[gnu::target("avx2")]] void WidePass(int radix, int64_t length, int64_t stride,
+                                      const std::complex<T>* roots, const Bundle<T>* from,
+                                      Bundle<T>* to) {
+  Pass(radix, length, stride, roots, from, to);
+}
+#endif
+
+template <typename T>
+auto PassFor(const Bundle<T>* /*lines*/) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return WidePass<T>;
+#endif
+  return Pass<Bundle<T>, T>;
 }
 
 }  // namespace
@@ -153,14 +210,19 @@ void Plan<T>::Forward(Complex* line, Complex* work) const {
 }
 
 template <typename T>
-void Plan<T>::RunPasses(Complex* line, Complex* work) const {
-  constexpr decltype(&Pass<0, T>) kPasses[] = {Pass<2, T>, Pass<3, T>, Pass<4, T>, Pass<5, T>,
-                                               Pass<0, T>};
-  Complex* from = line;
-  Complex* to = work;
+void Plan<T>::Forward(Bundle<T>* lines, Bundle<T>* work) const {
+  padded_ != nullptr ? Convolve(lines, work) : RunPasses(lines, work);
+}
+
+template <typename T>
+template <typename Point>
+void Plan<T>::RunPasses(Point* line, Point* work) const {
+  const auto pass = PassFor(line);
+  Point* from = line;
+  Point* to = work;
   int64_t stride = 1;
   for (const int radix : factors_) {
-    kPasses[std::min(radix, 6) - 2](radix, length_, stride, roots_.data(), from, to);
+    pass(radix, length_, stride, roots_.data(), from, to);
     std::swap(from, to);
     stride *= radix;
   }
@@ -168,14 +230,15 @@ void Plan<T>::RunPasses(Complex* line, Complex* work) const {
 }
 
 template <typename T>
-void Plan<T>::Convolve(Complex* line, Complex* work) const {
+template <typename Point>
+void Plan<T>::Convolve(Point* line, Point* work) const {
   const int64_t longer = padded_->length();
-  std::transform(line, line + length_, chirp_.begin(), work, Times<T>);
-  std::fill(work + length_, work + longer, Complex());
+  for (int64_t k = 0; k < length_; ++k) work[k] = Times(line[k], chirp_[k]);
+  std::fill(work + length_, work + longer, Point{});
   padded_->Forward(work, work + longer);
-  for (int64_t k = 0; k < longer; ++k) work[k] = std::conj(Times(work[k], chirp_spectrum_[k]));
+  for (int64_t k = 0; k < longer; ++k) work[k] = Conjugate(Times(work[k], chirp_spectrum_[k]));
   padded_->Forward(work, work + longer);
-  for (int64_t k = 0; k < length_; ++k) line[k] = Times(std::conj(work[k]), chirp_[k]);
+  for (int64_t k = 0; k < length_; ++k) line[k] = Times(Conjugate(work[k]), chirp_[k]);
 }
 
 template class Plan<float>;

@@ -42,5 +42,28 @@ TEST(Plan, MatchesTheDefinitionAtEveryKindOfLength) {
   }
 }
 
+TEST(Plan, GivesEachLineOfABundleItsOwnBits) {
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal;
+  for (const int64_t length : {1, 2 * 4 * 3 * 5 * 7, 37}) {
+    const Plan<float> plan(length);
+    std::vector<Bundle<float>> bundles(length + plan.work_length());
+    std::vector<std::vector<std::complex<float>>> lines(Bundle<float>::kLines);
+    for (int i = 0; i < Bundle<float>::kLines; ++i) {
+      for (int64_t k = 0; k < length; ++k) {
+        lines[i].emplace_back(bundles[k].re[i] = normal(random), bundles[k].im[i] = normal(random));
+      }
+      lines[i].resize(bundles.size());
+      plan.Forward(lines[i].data(), &lines[i][length]);
+    }
+    plan.Forward(bundles.data(), &bundles[length]);
+    for (int i = 0; i < Bundle<float>::kLines; ++i) {
+      for (int64_t k = 0; k < length; ++k) {
+        ASSERT_EQ(lines[i][k], std::complex(bundles[k].re[i], bundles[k].im[i])) << length;
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace keyrail::fourier

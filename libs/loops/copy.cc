@@ -170,6 +170,26 @@ void Convert(void* target, const void* source, int64_t count) {
   for (; i < count; ++i) to[i] = ConvertStored<To, From>(from[i]);
 }
 
+// Looks at the range of a whole piece, by the magnitudes' bits, while it converts.
+void TruncateToInt32(void* target, const void* source, int64_t count) {
+  constexpr int64_t kPiece = 1024;
+  const Tag<int32_t> d;
+  for (int64_t first = 0; first < count; first += kPiece) {
+    int32_t* to = static_cast<int32_t*>(target) + first;
+    const float* from = static_cast<const float*>(source) + first;
+    const int64_t length = std::min(kPiece, count - first);
+    Vec<int32_t> largest = hn::Zero(d);
+    ForEachVector<float>(length, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+      const Vec<float> x = place.Load(Tag<float>(), from);
+      largest = hn::Max(largest, hn::BitCast(d, hn::Abs(x)));
+      place.Store(hn::ConvertInRangeTo(d, x), d, to);
+    });
+    if (hn::ReduceMax(d, largest) >= std::bit_cast<int32_t>(0x1p31F)) {
+      Convert<int32_t, float>(to, from, length);
+    }
+  }
+}
+
 template <typename Half>
 void Widen(void* to, const void* from, int64_t count) {
   ForEachVector<float>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
@@ -202,7 +222,8 @@ void AddLoops(Loops& loops) {
   }
   AddConversionsTo<bool>(loops, Types<int32_t, int64_t, float, double>());
   AddConversionsTo<uint8_t>(loops, Types<bool, float>());
-  AddConversionsTo<int32_t>(loops, Types<bool, int8_t, uint8_t, int16_t, int64_t, float, double>());
+  AddConversionsTo<int32_t>(loops, Types<bool, int8_t, uint8_t, int16_t, int64_t, double>());
+  loops.convert[KR_DTYPE_INT32][KR_DTYPE_FLOAT32] = TruncateToInt32;
   AddConversionsTo<int64_t>(loops, Types<bool, int8_t, uint8_t, int32_t, float, double>());
   AddConversionsTo<float>(loops, Types<bool, int8_t, uint8_t, int16_t, int32_t, int64_t, double>());
   AddConversionsTo<double>(loops, Types<bool, uint8_t, int32_t, int64_t, float>());

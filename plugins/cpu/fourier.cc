@@ -1,14 +1,13 @@
-// Kernels of the Fourier transforms. Each line is copied out, transformed by one thread, and put
-// back.
+// Kernels of the Fourier transforms. A few lines at a time are copied out, transformed by one
+// thread, and put back.
 #include <algorithm>
 #include <cmath>
 #include <memory>
-#include <vector>
 
 #include "libs/fourier/plan.h"
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/libraries.h"
-#include "plugins/cpu/staging.h"
+#include "plugins/cpu/lines.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -24,64 +23,96 @@ std::shared_ptr<const fourier::Plan<T>> PlanFor(int64_t length) {
   return plan;
 }
 
-// Line number `index` along an axis, as one row.
-Matrix LineOf(const KrTensor* tensor, int axis, int64_t index) {
-  int64_t offset = 0;
-  for (int i = RankOf(tensor) - 1; i >= 0 && tensor->numel > 0; --i) {
-    if (i == axis) continue;
-    offset += index % tensor->dl.shape[i] * ByteStride(tensor, i);
-    index /= tensor->dl.shape[i];
-  }
-  return {DataOf<std::byte>(tensor) + offset,
-          DTypeOf(tensor),
-          1,
-          tensor->dl.shape[axis],
-          0,
-          ByteStride(tensor, axis)};
-}
-
 double ScaleOf(const KrValue& given, bool inverse, int64_t points) {
   const std::string_view norm = given.tag == KR_NONE ? "backward" : StringOf(given);
   if (norm == "ortho") return 1 / std::sqrt(static_cast<double>(points));
   return (norm == "backward") == inverse ? 1 / static_cast<double>(points) : 1;
 }
 
+// One point of each of kLines lines: first all the real parts, and then the imaginary ones.
+template <typename T, int kLines>
+using Parts = T[2][kLines];
+
+// Copies between `lines` and the points, in either direction. Real lines have only real parts.
+template <typename T, int kLines>
+void CopyLines(const Matrix& lines, Parts<T, kLines>* points, bool into_lines) {
+  constexpr KrDType kReal = sizeof(T) == 4 ? KR_DTYPE_FLOAT32 : KR_DTYPE_FLOAT64;
+  const auto copy = [&](const Matrix& part, T* first, int64_t stride) {
+    const Matrix lanes = {
+        reinterpret_cast<std::byte*>(first), kReal, part.rows, part.cols, sizeof(T), stride};
+    into_lines ? CopyMatrix(part, lanes) : CopyMatrix(lanes, part);
+  };
+  if (KindOf(lines.dtype) != Kind::kComplex) return copy(lines, points[0][0], sizeof(*points));
+  Matrix parts = lines;
+  parts.dtype = lines.dtype == KR_DTYPE_COMPLEX64 ? KR_DTYPE_FLOAT32 : KR_DTYPE_FLOAT64;
+  if (lines.HasDenseRows()) {
+    parts.cols *= 2;
+    parts.col_stride = ItemSize(parts.dtype);
+    return copy(parts, points[0][0], sizeof(points[0][0]));
+  }
+  copy(parts, points[0][0], sizeof(*points));
+  copy(parts.Shifted(ItemSize(parts.dtype)), points[0][1], sizeof(*points));
+}
+
+template <typename T>
+struct Job {
+  const fourier::Plan<T>& plan;
+  int64_t taken;  // How many points of the input count.
+  bool inverse;
+  bool from_half;  // The input is half the spectrum of a real signal.
+  T scale;
+};
+
+// A Point is a complex number or a bundle.
+template <typename Point, typename T>
+void TransformBlock(const Job<T>& job, const Matrix& to, const Matrix& from, Scratch& scratch) {
+  constexpr int kLines = sizeof(Point) / sizeof(T) / 2;
+  const int64_t points = job.plan.length();
+  std::byte* bytes = scratch.Get((points + job.plan.work_length()) * sizeof(Point));
+  auto* parts = reinterpret_cast<Parts<T, kLines>*>(bytes);
+  const bool fills = from.rows == kLines && KindOf(from.dtype) == Kind::kComplex;
+  std::fill(bytes + (fills ? job.taken : 0) * sizeof(Point), bytes + points * sizeof(Point),
+            std::byte{});
+  if (job.taken > 0) CopyLines(from.Cols(0, job.taken), parts, /*into_lines=*/false);
+  const auto multiply = [&](int64_t target, int64_t source, T real, T imaginary) {
+    for (int i = 0; i < kLines; ++i) parts[target][0][i] = parts[source][0][i] * real;
+    for (int i = 0; i < kLines; ++i) parts[target][1][i] = parts[source][1][i] * imaginary;
+  };
+  if (job.from_half) {
+    for (int64_t k = 1; 2 * k < points; ++k) multiply(points - k, k, 1, -1);
+    // These terms of a real signal are real.
+    std::fill_n(parts[0][1], kLines, 0);
+    if (points % 2 == 0) std::fill_n(parts[points / 2][1], kLines, 0);
+  }
+  for (int64_t k = 0; job.inverse && k < points; ++k) multiply(k, k, 1, -1);
+  auto* line = reinterpret_cast<Point*>(bytes);
+  job.plan.Forward(line, line + points);
+  for (int64_t k = 0; (job.inverse || job.scale != 1) && k < to.cols; ++k) {
+    multiply(k, k, job.scale, job.inverse ? -job.scale : job.scale);
+  }
+  CopyLines(to, parts, /*into_lines=*/true);
+}
+
 template <typename T>
 void TransformLines(const KrValue* args, const KrTensor* out, bool inverse, bool real) {
-  using Complex = std::complex<T>;
-  constexpr KrDType kComplex = sizeof(T) == 4 ? KR_DTYPE_COMPLEX64 : KR_DTYPE_COMPLEX128;
+  constexpr int64_t kLongestBundle = 1 << 15;  // A longer one would leave the cache.
   const KrTensor* x = args[0].as.tensor;
   const int axis = AxisOf(args[2], x);
   const int64_t given = args[1].tag == KR_INT ? args[1].as.i : x->dl.shape[axis];
   const int64_t points = inverse ? out->dl.shape[axis] : given;
   const bool from_half = real && inverse;
-  const int64_t taken = std::min(x->dl.shape[axis], from_half ? points / 2 + 1 : points);
-  const auto scale = static_cast<T>(ScaleOf(args[3], inverse, points));
   if (points > kWorkPerThread / 16) api->yield();
   const auto plan = PlanFor<T>(points);
-
-  ParallelFor(out->numel / out->dl.shape[axis], 32 * points, [&](int64_t begin, int64_t end) {
-    std::vector<Complex> buffer(points + plan->work_length());
-    Complex* line = buffer.data();
-    const Matrix row = Matrix::Dense(line, kComplex, 1, points);
-    for (int64_t index = begin; index < end; ++index) {
-      if (taken > 0) CopyMatrix(row.Cols(0, taken), LineOf(x, axis, index).Cols(0, taken));
-      std::fill(line + taken, line + points, Complex());
-      for (int64_t k = 1; from_half && 2 * k < points; ++k) line[points - k] = std::conj(line[k]);
-      if (from_half) {  // These terms of a real signal are real.
-        line[0].imag(0);
-        if (points % 2 == 0) line[points / 2].imag(0);
-      }
-      for (int64_t k = 0; inverse && k < points; ++k) line[k] = std::conj(line[k]);
-      plan->Forward(line, line + points);
-      const Matrix to = LineOf(out, axis, index);
-      for (int64_t k = 0; k < to.cols; ++k)
-        line[k] = (inverse ? std::conj(line[k]) : line[k]) * scale;
-      Matrix from = row.Cols(0, to.cols);
-      if (from_half) from.dtype = to.dtype;  // The real parts alone.
-      CopyMatrix(to, from);
-    }
-  });
+  const Job<T> job = {*plan, std::min(x->dl.shape[axis], from_half ? points / 2 + 1 : points),
+                      inverse, from_half, static_cast<T>(ScaleOf(args[3], inverse, points))};
+  const bool bundled = points <= kLongestBundle;
+  Lines(out, x, axis)
+      .ForEachBlock(bundled ? fourier::Bundle<T>::kLines : 1, /*cost=*/bundled ? 8 : 32,
+                    [&](const Matrix& to, const Matrix& from, Scratch& scratch, Scratch&) {
+                      if (to.rows > 1)
+                        return TransformBlock<fourier::Bundle<T>>(job, to, from, scratch);
+                      TransformBlock<std::complex<T>>(job, to, from, scratch);
+                    });
 }
 
 template <bool kInverse, bool kReal>

@@ -91,6 +91,7 @@ class SmallBag {
 
 void EmbeddingBag(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   constexpr int64_t kAhead = 8;
+  constexpr int64_t kBagAhead = 32;  // A small bag reads all its rows at once.
   const Matrix out = FirstMatrix(results[0].as.tensor);
   const KrDType narrow = LayerDType(results[0].as.tensor);
   const Matrix table = FirstMatrix(args[1].as.tensor);
@@ -125,6 +126,7 @@ void EmbeddingBag(KrCall& /*call*/, const KrValue* args, KrValue* results) {
         VisitLayerDType(dtype, [&]<typename T>() {
           SmallBag<T> small;
           for (int64_t i = bounds[bag]; i < bounds[bag + 1]; ++i) {
+            if (i + kBagAhead < indices.size()) PrefetchRow(table, indices[i + kBagAhead]);
             if (indices[i] == padding) continue;
             small.Take(table.At(indices[i]), factors ? DataOf<double>(factors.get())[i] : 1);
           }

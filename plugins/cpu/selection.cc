@@ -129,6 +129,7 @@ void CopySelection(const KrTensor* x, const KrValue& indices, int axis, const Kr
   const Matrix to = matrix(0);
   const Matrix from = matrix(1);
   const bool dense = stack.rank() == 0 && to.IsDense() && from.IsDense();
+  const bool scattered = into_x && x->numel * x->itemsize > (1 << 20);
 
   const auto copy = [&](int64_t begin, int64_t end) {
     constexpr int64_t kPiece = 256;
@@ -138,6 +139,8 @@ void CopySelection(const KrTensor* x, const KrValue& indices, int axis, const Kr
       in_other.WriteOffsets(first, n, offsets[1 - x_side]);
       in_x.WriteOffsets(first, n, offsets[x_side]);
       for (const IndexArray& array : arrays) array.AddOffsets(first, n, offsets[x_side]);
+      // Stores that miss the cache wait in line, where these go side by side.
+      for (int64_t i = 0; i < n && scattered; ++i) __builtin_prefetch(to.data + offsets[0][i], 1);
       const auto copy_runs = [&, n, target = to.data, source = from.data](auto nbytes) {
 #pragma GCC unroll 4
         for (int64_t i = 0; i < n; ++i) {

@@ -227,3 +227,20 @@ def test_norm_refuses_an_order_that_does_not_suit_the_axes():
     for shape, order in [((2, 3, 4), 2), ((3,), "fro")]:
         with pytest.raises(ValueError, match=f"norm.*{order}"):
             kr.linalg.norm(normal(*shape), order)
+
+
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+def test_lines_transform_together_as_they_do_alone(name, dtype):
+    x = normal(19, 37, dtype=dtype)
+    x = x.real if name == "rfft" else x
+    if name == "irfft":
+        x = x * 1j
+    transform = getattr(kr.fft, name)
+    for lines in [kr.asarray(x), kr.asarray(x.T.copy()).T]:
+        for n in [None, 24, 41]:
+            together = transform(lines, n=n).numpy()
+            np.testing.assert_allclose(together, getattr(np.fft, name)(x, n=n), atol=1e-4)
+            alone = [transform(line, n=n).numpy() for line in lines]
+            np.testing.assert_array_equal(together, alone)
+            np.testing.assert_array_equal(transform(lines.T, n=n, axis=0).numpy().T, alone)

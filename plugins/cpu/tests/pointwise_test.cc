@@ -230,5 +230,16 @@ TEST_P(Pointwise, RefusesANegativeIntegerExponentBeforeWriting) {
   EXPECT_TRUE(Matches(x, twos));
 }
 
+TEST_P(Pointwise, ACastWrapsOneLargeFloatAmongSmallOnes) {
+  for (const long double large : {0x1p31L, -0x1.8p31L, 0x1p33L + 1024}) {
+    const Array x = Tabulate({2500}, [&](int64_t i) { return i == 1500 ? large : i - 1200.5L; });
+    const Array expected = Tabulate({2500}, [&](int64_t i) {
+      return static_cast<int32_t>(static_cast<int64_t>(x.values[i].real()));
+    });
+    EXPECT_TRUE(
+        Matches(Op("astype")(Dense(KR_DTYPE_FLOAT32, x), kr_dtype(KR_DTYPE_INT32)), expected));
+  }
+}
+
 }  // namespace
 }  // namespace keyrail::cpu
