@@ -61,9 +61,9 @@ class Reducer {
     // Rows a whole number of pages apart share one set of the nearest cache, which has few ways.
     const bool crowded = along_.strides[0] % kPageSize == 0 && !Locates(job_.fold);
     const int64_t rows = crowded ? kMaxFoldedRows / 2 : kMaxFoldedRows;
-    depth_ = std::min(along_.size, by_rows_ ? kLeafArea / (narrow ? across_.size : 1) : rows);
-    width_ =
-        std::min(across_.size, by_rows_ ? std::min(kMaxWidth, kLeafArea / depth_) : kMaxColumns);
+    const int64_t area = dtype_ == KR_DTYPE_UINT8 ? 4 * kLeafArea : kLeafArea;
+    depth_ = std::min(along_.size, by_rows_ ? area / (narrow ? across_.size : 1) : rows);
+    width_ = std::min(across_.size, by_rows_ ? std::min(kMaxWidth, area / depth_) : kMaxColumns);
     blocks_across_ = CeilDiv(across_.size, width_);
     leaves_along_ = CeilDiv(along_.size, depth_);
   }

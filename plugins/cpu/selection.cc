@@ -4,12 +4,15 @@
 #include <numeric>
 #include <vector>
 
+#include "libs/strided/window.h"
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/map.h"
 #include "plugins/cpu/picks.h"
 
 namespace keyrail::cpu {
 namespace {
+
+using strided::Span;
 
 // Visits strided positions in row-major order, as runs of evenly spaced ones.
 class Walk {
@@ -80,6 +83,19 @@ SizeVector ShapeOfPoints(const KrTensor* x, const KrValue& indices, int axis) {
   return shape;
 }
 
+// Keeps the pairs of offsets whose target lies in a page that falls to `mine`, and counts them.
+int64_t KeepOwn(int64_t* targets, int64_t* sources, int64_t count, Span mine, int64_t owners) {
+  int64_t kept = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t hash = static_cast<uint32_t>(targets[i] >> 12) * 0x9E3779B1U;
+    const auto owner = static_cast<uint64_t>(hash * owners >> 32);
+    targets[kept] = targets[i];
+    sources[kept] = sources[i];
+    kept += owner - mine.begin < static_cast<uint64_t>(mine.size()) ? 1 : 0;
+  }
+  return kept;
+}
+
 // Copies between the slices of `x` that the indices pick and `other`, which has x's dtype and
 // broadcasts to the shape of that selection.
 void CopySelection(const KrTensor* x, const KrValue& indices, int axis, const KrTensor* other,
@@ -130,15 +146,20 @@ void CopySelection(const KrTensor* x, const KrValue& indices, int axis, const Kr
   const Matrix from = matrix(1);
   const bool dense = stack.rank() == 0 && to.IsDense() && from.IsDense();
   const bool scattered = into_x && x->numel * x->itemsize > (1 << 20);
+  // Writes go in order, so that the last of repeated indices wins. So threads cannot share out the
+  // points. Each looks at them all, and writes to its own pages.
+  const int64_t owners =
+      scattered && count * slice > 4 * kWorkPerThread ? std::min(NumThreads(), 4) : 1;
 
-  const auto copy = [&](int64_t begin, int64_t end) {
+  const auto copy = [&](int64_t begin, int64_t end, Span mine) {
     constexpr int64_t kPiece = 256;
     int64_t offsets[2][kPiece];
     for (int64_t first = begin; first < end; first += kPiece) {
-      const int64_t n = std::min(kPiece, end - first);
+      int64_t n = std::min(kPiece, end - first);
       in_other.WriteOffsets(first, n, offsets[1 - x_side]);
       in_x.WriteOffsets(first, n, offsets[x_side]);
       for (const IndexArray& array : arrays) array.AddOffsets(first, n, offsets[x_side]);
+      if (mine.size() < owners) n = KeepOwn(offsets[0], offsets[1], n, mine, owners);
       // Stores that miss the cache wait in line, where these go side by side.
       for (int64_t i = 0; i < n && scattered; ++i) __builtin_prefetch(to.data + offsets[0][i], 1);
       const auto copy_runs = [&, n, target = to.data, source = from.data](auto nbytes) {
@@ -162,9 +183,11 @@ void CopySelection(const KrTensor* x, const KrValue& indices, int axis, const Kr
       }
     }
   };
-  // Writes go in order, so that the last of repeated indices wins.
-  if (into_x) return copy(0, count);
-  ParallelFor(count, slice + 8, copy);
+  if (into_x) {
+    return ParallelFor(owners, kWorkPerThread,
+                       [&](int64_t begin, int64_t end) { copy(0, count, {begin, end}); });
+  }
+  ParallelFor(count, slice + 8, [&](int64_t begin, int64_t end) { copy(begin, end, {0, 1}); });
 }
 
 void Index(KrCall& /*call*/, const KrValue* args, KrValue* results) {

@@ -55,5 +55,24 @@ TEST_P(Selection, WritesGoInOrderAndReadsFindThem) {
   }
 }
 
+TEST_P(Selection, TheLastWriteWinsWhenThreadsShareALargeTarget) {
+  constexpr int64_t kSize = 140'000;
+  const Array places = Tabulate({kSize}, [&](int64_t) { return Pick(0, kSize / 7 - 1) * 7; });
+  const Array order = Tabulate({kSize}, [](int64_t i) { return i; });
+  const Array zeros = Tabulate({kSize}, [](int64_t) { return 0; });
+  Array expected = zeros;
+  for (int64_t i = 0; i < kSize; ++i) {
+    expected.values[static_cast<int64_t>(places.values[i].real())] = order.values[i];
+  }
+  const Tensor indices = Dense(KR_DTYPE_INT64, places);
+  const Tensor values = Dense(KR_DTYPE_FLOAT64, order);
+  const Tensor x = OnAnyThreads([&] {
+    const Tensor backwards = Op("flip")(Dense(KR_DTYPE_FLOAT64, zeros));
+    Op("index_put_")(backwards, Borrow({Borrow(indices)}), values);
+    return Op("copy")(backwards);
+  });
+  EXPECT_TRUE(Matches(x, expected));
+}
+
 }  // namespace
 }  // namespace keyrail::cpu
