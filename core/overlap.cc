@@ -16,9 +16,28 @@ struct Axis {
   int64_t reach;   // Of this axis and the finer ones together.
 };
 
+// These searches solve subset sums, which contrived strides can make take for ever.
+class Budget {
+ public:
+  explicit Budget(int64_t extra_steps = 0) : left_(kSteps + extra_steps) {}
+
+  void Spend() {
+    if (--left_ >= 0) return;
+    Fail(KR_ERROR_VALUE,
+         "the strides are too tangled to tell whether the written elements overlap; write to a "
+         "copy");
+  }
+
+ private:
+  static constexpr int64_t kSteps = 1 << 22;
+
+  int64_t left_;
+};
+
 // Whether index steps d[i] in [-last, last] along `axes`, finest first, can add up to `target`.
 // With `nonzero`, at least one step has to be taken.
-bool Reaches(std::span<const Axis> axes, int64_t target, bool nonzero) {
+bool Reaches(std::span<const Axis> axes, int64_t target, bool nonzero, Budget& budget) {
+  budget.Spend();
   if (axes.empty()) return target == 0 && !nonzero;
   const Axis& axis = axes.back();
   const std::span<const Axis> finer = axes.first(axes.size() - 1);
@@ -27,20 +46,21 @@ bool Reaches(std::span<const Axis> axes, int64_t target, bool nonzero) {
   const int64_t first = nonzero ? 0 : std::max(-axis.last, (target - slack) / axis.stride);
   const int64_t last = std::min(axis.last, (target + slack) / axis.stride);
   for (int64_t step = first; step <= last; ++step) {
-    if (Reaches(finer, target - step * axis.stride, nonzero && step == 0)) return true;
+    if (Reaches(finer, target - step * axis.stride, nonzero && step == 0, budget)) return true;
   }
   return false;
 }
 
 // The same for steps in [0, last].
-bool ReachesForwards(std::span<const Axis> axes, int64_t target) {
+bool ReachesForwards(std::span<const Axis> axes, int64_t target, Budget& budget) {
+  budget.Spend();
   if (axes.empty()) return target == 0;
   const Axis& axis = axes.back();
   const std::span<const Axis> finer = axes.first(axes.size() - 1);
   const int64_t slack = finer.empty() ? 0 : finer.back().reach;
   for (int64_t step = std::min(axis.last, target / axis.stride);
        step >= 0 && target - step * axis.stride <= slack; --step) {
-    if (ReachesForwards(finer, target - step * axis.stride)) return true;
+    if (ReachesForwards(finer, target - step * axis.stride, budget)) return true;
   }
   return false;
 }
@@ -62,8 +82,9 @@ bool HasRepeats(const KrSize* shape, const KrSize* strides, int rank, int64_t nu
     if (shape[i] > 1) axes.push_back({std::abs(strides[i]), shape[i] - 1, 0});
   }
   const int64_t reach = SortAndMeasure(axes);
+  Budget budget;
   // More elements than places settles it with no search.
-  return numel > reach + 1 || Reaches(axes, 0, true);
+  return numel > reach + 1 || Reaches(axes, 0, true, budget);
 }
 
 // That each axis steps over all of the finer ones, which is how nearly every view avoids itself.
@@ -151,7 +172,8 @@ bool ShareBytes(const KrTensor* a, const KrTensor* b) {
   }
   SortAndMeasure(axes);
   const auto shift = static_cast<int64_t>(b->storage->address - a->storage->address);
-  return ReachesForwards(axes, SpanOf(*b).end + shift - 1 - SpanOf(*a).begin);
+  Budget budget(std::max(a->numel, b->numel));  // Interleaved views take a step for each element.
+  return ReachesForwards(axes, SpanOf(*b).end + shift - 1 - SpanOf(*a).begin, budget);
 }
 
 bool OverlapsItself(const KrTensor* tensor) {

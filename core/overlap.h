@@ -8,6 +8,7 @@ namespace keyrail::core {
 // Errs towards KR_OVERLAP_PARTIAL.
 KrOverlap Overlap(const KrTensor* a, const KrTensor* b);
 
+// These two fail if the answer takes too long a search.
 // Exact, but for symbolic layouts, where it only sees those that are known to be the same.
 bool ShareBytes(const KrTensor* a, const KrTensor* b);
 
