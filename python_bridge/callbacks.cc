@@ -1,6 +1,7 @@
 #include "python_bridge/callbacks.h"
 
 #include <algorithm>
+#include <chrono>
 #include <vector>
 
 #include "keyrail/sdk/plugin.h"
@@ -133,6 +134,7 @@ class GilScope {
 
 // Never one of the codes that tell the host to try another way, which would swallow the exception.
 KrErrorCode CodeOf(const State& state, PyObject* type) {
+  if (PyErr_GivenExceptionMatches(type, PyExc_KeyboardInterrupt)) return KR_ERROR_INTERRUPTED;
   for (KrErrorCode code = KR_ERROR_IO; code > KR_ERROR_RUNTIME; --code) {
     if (code != KR_ERROR_NOT_IMPLEMENTED && PyErr_GivenExceptionMatches(type, state.errors[code])) {
       return code;
@@ -205,6 +207,51 @@ void CallFunction(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   }
 }
 
+// ---- Signals
+
+// Only this thread can run Python's signal handlers. Python names it by running a pending call.
+std::atomic<pthread_t> main_thread;
+
+void NoteMainThread() { main_thread.store(pthread_self(), std::memory_order_relaxed); }
+
+// Good to a few milliseconds, and several times as quick to read as the precise clock.
+std::chrono::nanoseconds CoarseTime() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+}
+
+// The interrupt hook: runs the handlers of pending signals, and stops the call if one raises.
+KrError* RunSignalHandlers() {
+  using namespace std::chrono_literals;
+  if (main_thread.load(std::memory_order_relaxed) != pthread_self()) return nullptr;
+  static std::chrono::nanoseconds next_look;
+  const std::chrono::nanoseconds start = CoarseTime();
+  if (start < next_look || Py_IsInitialized() == 0) return nullptr;
+  next_look = start + 20ms;
+  KrError* error = Protect(
+      [] { RunInPython([](State& /*caller*/) { Checked(ParkIfEnded(PyErr_CheckSignals)); }); });
+  if (error == nullptr) {
+    // Getting the GIL from a busy thread is slow, so that may take only a twentieth of the time.
+    next_look += std::min<std::chrono::nanoseconds>(20 * (CoarseTime() - start), 500ms);
+  } else if (error->payload != nullptr) {
+    error->code = KR_ERROR_INTERRUPTED;
+  } else {
+    api->error_free(std::exchange(error, nullptr));  // No handler ran, so the signal still waits.
+  }
+  return error;
+}
+
+void WatchSignals() {
+  const auto note = [](void* /*unused*/) {
+    NoteMainThread();
+    return 0;
+  };
+  if (Py_AddPendingCall(note, nullptr) != 0) NoteMainThread();
+  pthread_atfork(nullptr, nullptr, NoteMainThread);
+  api->interrupt_set_hook(RunSignalHandlers);
+}
+
 void DefineServices() {
   const Registrar registrar;
   registrar.Service("python::enter() -> bool", kKernel<Enter>,
@@ -247,7 +294,10 @@ void OpenInterpreter(State& state, PyObject* module) {
                     "back into Python cannot tell which interpreter its thread was running");
     ThrowPythonError();
   }
-  if (api->op_find("python::enter") == nullptr) DefineServices();
+  if (api->op_find("python::enter") == nullptr) {
+    DefineServices();
+    WatchSignals();
+  }
   const PyRef closer = PyRef::Adopt(PyCapsule_New(&state, nullptr, CloseInterpreter));
   Checked(PyModule_AddObjectRef(module, "_closer", closer.get()));
   // If the module is imported afresh, the newest one serves.

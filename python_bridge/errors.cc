@@ -112,7 +112,9 @@ void RaiseCurrentError(State& state, const char* name) {
     }
     const bool known = error->code > 0 && error->code < std::ssize(state.errors);
     const char* culprit = Culprit(*error, name);
-    PyErr_Format(state.errors[known ? error->code : KR_ERROR_RUNTIME], "%s%s%s", culprit,
+    PyObject* other =
+        error->code == KR_ERROR_INTERRUPTED ? PyExc_KeyboardInterrupt : PyExc_RuntimeError;
+    PyErr_Format(known ? state.errors[error->code] : other, "%s%s%s", culprit,
                  *culprit != '\0' ? ": " : "", error->message);
     api->error_free(error);
   }

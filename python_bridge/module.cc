@@ -136,6 +136,16 @@ PyRef TopMode(State& state, PyObject* key) {
   return top ? ToPython(state, Borrow(top)) : None();
 }
 
+PyRef CaptureContext(State& state) {
+  Object context;
+  Check(api->context_capture(context.Out()));
+  return ToPython(state, Borrow(context));
+}
+
+void RestoreContext(State& /*state*/, PyObject* context) {
+  Check(api->context_restore(ToObject(context, "context")));
+}
+
 PyRef HoldObject(State& state, PyObject* object) {
   return ToPython(state, Borrow(Hold(state, object)));
 }
@@ -348,6 +358,8 @@ PyMethodDef functions[] = {
     Function<"mode_push", PushMode>(),
     Function<"mode_pop", PopMode>(),
     Function<"mode_top", TopMode>(),
+    Function<"capture_context", CaptureContext>(),
+    Function<"restore_context", RestoreContext>(),
     Function<"hold", HoldObject>(),
     Function<"held", FindHeld>(),
     Function<"define", DefineOp>(),

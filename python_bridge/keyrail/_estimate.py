@@ -9,7 +9,7 @@ from keyrail import _core, _tree
 from keyrail._calling import _is_array
 from keyrail._core import DType, Tensor
 from keyrail._graph import Graph
-from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Scope
+from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Scope, restoring_modes
 from keyrail._ops import ops
 from keyrail._rates import GivenRates
 from keyrail._report import Estimate
@@ -40,6 +40,7 @@ def estimate(
     rates.check()
     named = None if device is None else _core.resolve_device(device)
 
+    @restoring_modes
     def report(*args: Any, **kwargs: Any) -> Estimate:
         leaves, spec = _tree.flatten((args, kwargs), open_argument)
         first = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)

@@ -47,8 +47,8 @@ def functionalize(
 
     def run(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
         mode = new_mode(remove_views)
-        mode_push("functional", mode)
         try:
+            mode_push("functional", mode)  # In here, since Ctrl-C can land right after it.
             return f(*args, **kwargs)
         finally:
             mode_pop("functional", mode)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from keyrail import _core
+
+_Result = TypeVar("_Result")
 
 FAKE_KEYS = ("fake_twins", "fake")
 # The modes that hold state about the tensors that pass through them.
@@ -13,6 +16,23 @@ RECORDING_KEYS = ("decompose", "functional", "proxy")
 
 def any_active(keys: Iterable[str]) -> bool:
     return any(_core.mode_top(key) is not None for key in keys)
+
+
+def restoring_modes(f: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Returns `f`, made to leave the thread's modes as it found them if it raises.
+
+    A `with` block is not enough: Ctrl-C can land between any two steps of entering or leaving it.
+    """
+
+    def restoring(*args: Any, **kwargs: Any) -> _Result:
+        context = _core.capture_context()
+        try:
+            return f(*args, **kwargs)
+        except BaseException:
+            _core.restore_context(context)
+            raise
+
+    return restoring
 
 
 class Scope:

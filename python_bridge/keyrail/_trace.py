@@ -11,7 +11,7 @@ from keyrail import _core, _subclasses, _tree
 from keyrail._calling import Arguments, Results, is_output, merge, signature_of
 from keyrail._core import Operator, Tensor
 from keyrail._graph import Graph
-from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Scope, any_active
+from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Scope, any_active, restoring_modes
 from keyrail._ops import ops
 from keyrail._replay import Observer
 from keyrail._unwrapping import Recipe, layout_of, open_argument, open_result
@@ -58,6 +58,7 @@ def make_graph(
         raise ValueError("make_graph: keep= needs decompose=True")
     signature = signature_of(f)
 
+    @restoring_modes
     def trace(*args: Any, **kwargs: Any) -> Graph:
         arguments = Arguments(signature, args, kwargs, lambda label: chosen.axes(label) != [])
         inputs = arguments.inputs(args, kwargs)
