@@ -54,9 +54,7 @@ void Allocator::Free(Block* block, uint64_t nbytes) {
   {
     const std::lock_guard lock(lock_);
     stats_.allocated_bytes -= nbytes;
-    cached_bytes_ += block->size;
-    classes_[block->size_class].Push(block);
-    cache_.Push(block);
+    Cache(block);
     over_limit = cached_bytes_ > kHostCacheLimit;
   }
   if (over_limit && IsHost(device_)) [[unlikely]] {
@@ -146,9 +144,21 @@ void Allocator::ShrinkCacheTo(uint64_t limit) {
       ++leaving_;
     }
     const absl::Cleanup left = [&] { --leaving_; };
-    if (block->queue) DrainQueue(*block->queue.get());
+    if (KrError* error =
+            block->queue ? Protect([&] { DrainQueue(*block->queue.get()); }) : nullptr) {
+      const std::lock_guard lock(lock_);
+      stats_.reserved_bytes += block->size;
+      Cache(block.release());
+      Throw(error);
+    }
     Impl(device_).kind->def.free(device_, block->handle, block->size);
   }
+}
+
+inline void Allocator::Cache(Block* block) {
+  cached_bytes_ += block->size;
+  classes_[block->size_class].Push(block);
+  cache_.Push(block);
 }
 
 inline void Allocator::Uncache(Block* block) {

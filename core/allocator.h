@@ -69,6 +69,7 @@ class Allocator {
   KrError* AskDevice(Block& block);
   bool HoldsSpareMemory();
   void ShrinkCacheTo(uint64_t limit);
+  void Cache(Block* block);
   void Uncache(Block* block);
   void CountAllocation(uint64_t nbytes);
 

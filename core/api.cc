@@ -120,7 +120,7 @@ void AddRegistry(KrApi& t) {
   }>;
   t.key_define = kTry<DefineKey>;
   t.device_define = kTry<DefineDevice>;
-  t.unregister = [](KrRegistration undo) { FreeError(Protect([&] { Unregister(undo); })); };
+  t.unregister = Unregister;
 
   t.op_get = kTry<[](auto name, auto out) { *out = InternOp(name); }>;
   t.op_find = [](const char* name) { return FindOp(name); };
@@ -165,14 +165,14 @@ void AddCalls(KrApi& t) {
   t.mode_pop = kTry<PopMode>;
   t.mode_top = TopMode;
   t.keys_active = [] {
-    const Context& context = ThisThread().context;
-    return (context.pushed | context.included) & ~context.excluded;
+    const Switches& switches = ThisThreadsSwitches();
+    return (switches.pushed | switches.included) & ~switches.excluded;
   };
   t.keys_include = [](uint64_t add, uint64_t remove) {
-    return Change(ThisThread().context.included, add, remove);
+    return Change(ThisThreadsSwitches().included, add, remove);
   };
   t.keys_exclude = [](uint64_t add, uint64_t remove) {
-    return Change(ThisThread().context.excluded, add, remove);
+    return Change(ThisThreadsSwitches().excluded, add, remove);
   };
   t.context_capture = kTry<[](auto out) { *out = CaptureContext().Release(); }>;
   t.context_restore = kTry<RestoreContext>;
@@ -208,7 +208,7 @@ void AddDevices(KrApi& t) {
     *out = FallbackCounts(device, reset != 0).Release();
   }>;
   t.fallback_allow = [](int32_t allowed) -> int32_t {
-    return std::exchange(ThisThread().context.fallback_allowed, allowed != 0) ? 1 : 0;
+    return std::exchange(ThisThreadsSwitches().fallback_allowed, allowed != 0) ? 1 : 0;
   };
 
   t.stream_new = kTry<[](auto device, auto out) { *out = NewStream(device).Release(); }>;

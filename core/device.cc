@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "absl/base/no_destructor.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
-#include "core/immortal.h"
 #include "core/loader.h"
 #include "core/registration.h"
 #include "core/registry.h"
@@ -17,7 +17,7 @@ namespace {
 constexpr int32_t kMaxIndex = 1023;
 
 struct DeviceTable {
-  std::map<std::string_view, DeviceKind*> kinds;
+  std::map<std::string, DeviceKind*, std::less<>> kinds;
   std::vector<DeviceKind*> defined;
 };
 
@@ -38,10 +38,10 @@ DeviceKind& InternKind(std::string_view name) {
   if (const auto found = Table().kinds.find(name); found != Table().kinds.end()) {
     return *found->second;
   }
-  auto* kind = NewImmortal<DeviceKind>();
-  kind->name = ImmortalString(name);
-  Table().kinds.emplace(kind->name, kind);
-  return *kind;
+  auto kind = std::make_unique<DeviceKind>();
+  const auto entry = Table().kinds.emplace(name, kind.get()).first;
+  kind->name = entry->first.c_str();
+  return *kind.release();
 }
 
 void Describe(DeviceImpl& device) {
@@ -49,22 +49,21 @@ void Describe(DeviceImpl& device) {
   device.flags = def.flags;
   device.data = def.data;
   device.dl = {def.dl_type != 0 ? static_cast<DLDeviceType>(def.dl_type) : kDLExtDev, device.index};
-  device.label = IsHost(&device) && device.index == 0
-                     ? device.type
-                     : ImmortalString(Concat(device.type, ":", device.index));
+  device.label = IsHost(&device) && device.index == 0 ? device.type : device.full_label.c_str();
 }
 
 DeviceImpl& InternIn(DeviceKind& kind, int32_t index) {
   if (const auto found = kind.devices.find(index); found != kind.devices.end()) {
     return *found->second;
   }
-  auto* device = NewImmortal<DeviceImpl>();
+  auto device = std::make_unique<DeviceImpl>();
   device->type = kind.name;
   device->index = index;
   device->kind = &kind;
+  device->full_label = Concat(kind.name, ":", index);
   Describe(*device);
-  kind.devices.emplace(index, device);
-  return *device;
+  kind.devices.emplace(index, device.get());
+  return *device.release();
 }
 
 void Validate(const KrDeviceDef& def) {
@@ -96,10 +95,11 @@ void Validate(const KrDeviceDef& def) {
   if (stream_functions != 0) Fail(KR_ERROR_PLUGIN, "the host device cannot have streams");
 }
 
+// A lack of memory may pass, so it throws, and the next use tries again.
 void StartDriver(DeviceKind& kind) {
-  kind.starting = true;
   if (KrError* error = kind.def.start(kind.def.data, &kind.count)) {
     kind.count = 0;
+    if (error->code == KR_ERROR_MEMORY) Throw(error);
     kind.unavailable = Error(error).what();
   } else if (kind.count <= 0) {
     kind.count = 0;
@@ -113,9 +113,10 @@ int32_t StartKind(DeviceKind& kind) {
   const std::lock_guard lock(kind.start_mutex);
   if (kind.started) return kind.count;
   kind.count = 1;
-  if (kind.def.start != nullptr) StartDriver(kind);
+  kind.starting = kind.def.start != nullptr;
+  const absl::Cleanup done = [&] { kind.starting = false; };
+  if (kind.starting) StartDriver(kind);
   kind.started = true;
-  kind.starting = false;
   return kind.count;
 }
 
@@ -144,7 +145,8 @@ void DefineDevice(KrPlugin* plugin, const KrDeviceDef* given) {
     return [&kind, first] {
       if (IsHost(first)) host_device = nullptr;
       for (const auto& [index, device] : kind.devices) {
-        if (device->ready.exchange(false)) device->allocator.EmptyCache();
+        if (!device->ready.exchange(false)) continue;
+        api->error_free(Protect([memory = &device->allocator] { memory->EmptyCache(); }));
       }
       Table().defined.pop_back();
       kind.slot = -1;
@@ -205,7 +207,9 @@ std::vector<const KrDevice*> UsableDevices() {
   }();
   std::vector<const KrDevice*> devices;
   for (DeviceKind* kind : kinds) {
-    const int32_t count = StartKind(*kind);
+    int32_t count = 0;
+    // One driver that lacks memory should not hide the others.
+    api->error_free(Protect([&] { count = StartKind(*kind); }));
     const RegistryLock lock;
     for (int32_t index = 0; index < count; ++index) devices.push_back(&InternIn(*kind, index));
   }

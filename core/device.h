@@ -34,6 +34,7 @@ struct DeviceKind {
 
 struct DeviceImpl : KrDevice {
   DeviceKind* kind = nullptr;
+  std::string full_label;
   std::atomic<bool> ready = false;
   Allocator allocator{this};
   StreamSet streams;

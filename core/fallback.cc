@@ -137,12 +137,14 @@ void FallBack(const DispatchTable& table, const KrCall& call, const KrValue* arg
     ReleaseValue(results[i]);
     results[i] = result.Release();
   }
+  {
+    const RegistryLock lock;  // Counting can fail, so it comes before the writes.
+    ++Impl(call.device).fallback_counts[call.op->name];
+  }
   for (int i = 0; i < call.num_args; ++i) {
     if (((schema.mutated_args >> i) & 1) == 0) continue;
     ForEachTensor(args[i], [&](const KrTensor* tensor) { mirrors.WriteBack(tensor); });
   }
-  const RegistryLock lock;
-  ++Impl(call.device).fallback_counts[call.op->name];
 }
 
 Value FallbackCounts(const KrDevice* device, bool reset) {

@@ -21,7 +21,7 @@ namespace {
 using Constraints = std::map<std::string_view, std::set<std::string_view>>;
 
 struct KeyTable {
-  std::map<std::string_view, KrKey*> keys;
+  std::map<std::string, KrKey, std::less<>> keys;
   Constraints constraints;
   const KeyOrder* order = NewImmortal<KeyOrder>();
 };
@@ -32,11 +32,13 @@ KeyTable& Table() {
 }
 
 KrKey* Intern(std::string_view name) {
-  if (const auto found = Table().keys.find(name); found != Table().keys.end()) return found->second;
-  if (!IsLowerCaseName(name)) Fail(KR_ERROR_VALUE, "'", name, "' cannot be a key's name");
-  auto* key = NewImmortal<KrKey>(KrKey{ImmortalString(name), 0});
-  Table().keys.emplace(key->name, key);
-  return key;
+  auto found = Table().keys.find(name);
+  if (found == Table().keys.end()) {
+    if (!IsLowerCaseName(name)) Fail(KR_ERROR_VALUE, "'", name, "' cannot be a key's name");
+    found = Table().keys.emplace(name, KrKey{}).first;
+    found->second.name = found->first.c_str();
+  }
+  return &found->second;
 }
 
 std::vector<std::string_view> NamesIn(const char* list) {
@@ -91,10 +93,10 @@ void DefineKey(KrPlugin* plugin, const KrKeyDef* given) {
 
     auto* order = NewImmortal<KeyOrder>();
     order->keys.reserve(kMaxKeys);
-    Undo undo = [key, old_order = table.order, old_constraints = table.constraints] {
+    Undo undo = [key, old_order = table.order, old_constraints = table.constraints]() mutable {
       key->mask = 0;
       Table().order = old_order;
-      Table().constraints = old_constraints;
+      Table().constraints = std::move(old_constraints);
       InvalidateAllTables();
     };
     key->mask = uint64_t{1} << table.order->keys.size();
@@ -103,7 +105,7 @@ void DefineKey(KrPlugin* plugin, const KrKeyDef* given) {
     order->spreading = table.order->spreading | ((def.flags & KR_KEY_SPREADS) != 0 ? key->mask : 0);
     uint64_t outer = 0;
     for (const std::string_view name : sorted) {
-      const KrKey* next = table.keys[name];
+      const KrKey* next = Intern(name);
       if (next->mask == 0) continue;
       order->keys.push_back(next);
       order->outer[std::countr_zero(next->mask)] = outer;

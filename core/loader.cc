@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/base/no_destructor.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
 #include "core/immortal.h"
 #include "core/registration.h"
@@ -117,11 +118,14 @@ const KrPluginInfo& TryPlugin(const std::string& given) {
     Initialize(library, plugin);
   } catch (const Error& error) {
     refusal = ImmortalString(error.Text());
-  } catch (const std::exception& error) {
-    refusal = ImmortalString(error.what());
+  } catch (const std::exception&) {
+    refusal = ImmortalString(Error(CurrentError()).what());
   }
+  absl::Cleanup unrecorded = [&plugin] { UndoAll(plugin); };
   const char* name = plugin.name != nullptr ? plugin.name : ImmortalString(path.stem().native());
-  return Record({name, ImmortalString(path.native()), refusal}, library);
+  const KrPluginInfo& info = Record({name, ImmortalString(path.native()), refusal}, library);
+  std::move(unrecorded).Cancel();
+  return info;
 }
 
 void TryDefaultPlugins() {

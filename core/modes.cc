@@ -35,8 +35,8 @@ void PopMode(const KrKey* key, KrObject* instance) {
 }
 
 KrObject* TopMode(const KrKey* key) {
-  if (key->mask == 0) return nullptr;
-  const Object& top = StackOf(ThisThread().context, key);
+  if (key->mask == 0 || current_thread == nullptr) return nullptr;
+  const Object& top = StackOf(current_thread->context, key);
   return top ? ModeFrame::Of(top).instance.get() : nullptr;
 }
 

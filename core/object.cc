@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "absl/container/inlined_vector.h"
 #include "core/immortal.h"
 #include "core/sized_struct.h"
 #include "core/storage.h"
@@ -24,48 +25,72 @@ bool IsSoleOwner([[maybe_unused]] const KrObject* object) {
 #endif
 }
 
-inline void DropWeak(ThreadState& thread, KrObject* object) {
+// `thread` is null if this one has no state.
+inline void DropWeak(ThreadState* thread, KrObject* object) {
   if (__atomic_load_n(&object->weak, __ATOMIC_ACQUIRE) != 1 &&
       __atomic_sub_fetch(&object->weak, 1, __ATOMIC_ACQ_REL) != 0) {
     return;
   }
-  if (object->type == &kTensorType) {
-    thread.tensors.Give(object);
-  } else if (object->type == &kStorageType) {
-    thread.storages.Give(object);
+  if (thread != nullptr && object->type == &kTensorType) {
+    thread->tensors.Give(object);
+  } else if (thread != nullptr && object->type == &kStorageType) {
+    thread->storages.Give(object);
   } else {
     std::free(object);
   }
 }
 
-inline void DestroyNow(ThreadState& thread, KrObject* object) {
+inline void DestroyNow(KrObject* object) {
   if (object->type->destroy != nullptr) object->type->destroy(object);
-  DropWeak(thread, object);
+  DropWeak(current_thread, object);
 }
 
-[[gnu::noinline]] bool Defer(ThreadState& thread, KrObject* object) {
-  try {
-    thread.deferred_destroys.push_back(object);
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
+// A chain of destructors. It lives on the outermost one's stack, so it seldom needs memory.
+class Chain {
+ public:
+  Chain() { running = this; }
+  Chain(const Chain&) = delete;
+  Chain& operator=(const Chain&) = delete;
+  ~Chain() { running = nullptr; }
+
+  void Start(KrObject* object) {
+    DestroyNow(object);
+    while (!deferred_.empty()) [[unlikely]] {
+      KrObject* next = deferred_.back();
+      deferred_.pop_back();
+      DestroyNow(next);
+    }
   }
-}
 
-// Deep in a chain of destructors, leaves the object to the outermost one.
+  // Deep in the chain, leaves the object to the outermost destructor.
+  void Continue(KrObject* object) {
+    if (depth_ >= kMaxDestroyDepth && Defer(object)) [[unlikely]] {
+      return;
+    }
+    ++depth_;
+    DestroyNow(object);
+    --depth_;
+  }
+
+  static inline constinit thread_local Chain* running __attribute__((tls_model("initial-exec"))) =
+      nullptr;
+
+ private:
+  [[gnu::noinline]] bool Defer(KrObject* object) {
+    try {
+      deferred_.push_back(object);
+      return true;
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
+  }
+
+  int depth_ = 1;
+  absl::InlinedVector<KrObject*, 32> deferred_;
+};
+
 [[gnu::noinline]] void Destroy(KrObject* object) {
-  ThreadState& thread = ThisThread();
-  if (thread.destroy_depth >= kMaxDestroyDepth && Defer(thread, object)) [[unlikely]] {
-    return;
-  }
-  ++thread.destroy_depth;
-  DestroyNow(thread, object);
-  while (!thread.deferred_destroys.empty() && thread.destroy_depth == 1) [[unlikely]] {
-    KrObject* next = thread.deferred_destroys.back();
-    thread.deferred_destroys.pop_back();
-    DestroyNow(thread, next);
-  }
-  --thread.destroy_depth;
+  Chain::running != nullptr ? Chain::running->Continue(object) : Chain().Start(object);
 }
 
 // Drops a strong reference, and says whether it was the last.
@@ -78,9 +103,14 @@ inline bool DropStrong(KrObject* object) {
 }  // namespace
 
 const KrObjectType* NewObjectType(const KrObjectType* def) {
-  KrObjectType type = CopySized(def, "KrObjectType");
-  type.name = ImmortalString(type.name != nullptr ? type.name : "object");
-  return NewImmortal<KrObjectType>(type);
+  struct NamedType : KrObjectType {
+    explicit NamedType(const KrObjectType& def)
+        : KrObjectType(def), own_name(def.name != nullptr ? def.name : "object") {
+      name = own_name.c_str();
+    }
+    const std::string own_name;
+  };
+  return NewImmortal<NamedType>(CopySized(def, "KrObjectType"));
 }
 
 KrObject* NewObject(const KrObjectType* type, uint64_t payload_bytes) {
@@ -101,18 +131,18 @@ void Release(KrObject* object) {
     return;
   }
   KrStorage* storage = reinterpret_cast<KrTensor*>(object)->storage;
-  DropWeak(*thread, object);
+  DropWeak(thread, object);
   if (storage == nullptr || !DropStrong(&storage->object)) return;
   if (Impl(storage).attachments.ever_set() || Impl(storage).owner.release != nullptr) {
     Destroy(&storage->object);
   } else {
-    DestroyNow(*thread, &storage->object);
+    DestroyNow(&storage->object);
   }
 }
 
 void WeakRetain(KrObject* object) { __atomic_fetch_add(&object->weak, 1, __ATOMIC_RELAXED); }
 
-void WeakRelease(KrObject* object) { DropWeak(ThisThread(), object); }
+void WeakRelease(KrObject* object) { DropWeak(current_thread, object); }
 
 int32_t WeakLock(KrObject* object) {
   uint32_t count = __atomic_load_n(&object->strong, __ATOMIC_RELAXED);

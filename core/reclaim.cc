@@ -1,7 +1,6 @@
 #include "core/reclaim.h"
 
 #include <algorithm>
-#include <list>
 #include <mutex>
 #include <vector>
 
@@ -10,15 +9,11 @@
 namespace keyrail::core {
 namespace {
 
-struct Retired {
-  uint64_t epoch;
-  std::shared_ptr<const void> garbage;
-};
-
 struct Reclaimer {
   std::mutex mutex;
   std::vector<ThreadState*> readers;
-  std::list<Retired> retired;  // Oldest first.
+  const Retirable* oldest = nullptr;
+  const Retirable* newest = nullptr;
 };
 
 Reclaimer& State() {
@@ -38,24 +33,31 @@ void ForgetReader(ThreadState* thread) {
   std::erase(State().readers, thread);
 }
 
-void Retire(std::shared_ptr<const void> garbage) {
-  const std::lock_guard lock(State().mutex);
-  State().retired.push_back({current_epoch.fetch_add(1), std::move(garbage)});
+void Retire(std::unique_ptr<const Retirable> garbage) {
+  Reclaimer& state = State();
+  const std::lock_guard lock(state.mutex);
+  garbage->retired_at = current_epoch.fetch_add(1);
+  (state.oldest != nullptr ? state.newest->next_retired : state.oldest) = garbage.get();
+  state.newest = garbage.release();
   anything_retired.store(true);
 }
 
 void Reclaim() {
   Reclaimer& state = State();
-  std::list<Retired> unreachable;  // Destroyed after the lock is dropped.
-  const std::lock_guard lock(state.mutex);
-  uint64_t oldest = UINT64_MAX;
+  std::unique_lock lock(state.mutex);
+  uint64_t oldest_call = UINT64_MAX;
   for (const ThreadState* reader : state.readers) {
-    if (const uint64_t epoch = reader->epoch.load(); epoch != 0) oldest = std::min(oldest, epoch);
+    const uint64_t epoch = reader->epoch.load();
+    if (epoch != 0) oldest_call = std::min(oldest_call, epoch);
   }
-  const auto in_use =
-      std::ranges::find_if(state.retired, [&](const Retired& r) { return r.epoch >= oldest; });
-  unreachable.splice(unreachable.end(), state.retired, state.retired.begin(), in_use);
-  anything_retired.store(!state.retired.empty());
+  const Retirable* unreachable = state.oldest;
+  size_t count = 0;
+  for (; state.oldest != nullptr && state.oldest->retired_at < oldest_call; ++count) {
+    state.oldest = state.oldest->next_retired;
+  }
+  anything_retired.store(state.oldest != nullptr);
+  lock.unlock();
+  for (; count > 0; --count) delete std::exchange(unreachable, unreachable->next_retired);
 }
 
 void LockReclaimForFork() { State().mutex.lock(); }

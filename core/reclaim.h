@@ -15,8 +15,19 @@ inline std::atomic<bool> anything_retired = false;
 void AddReader(ThreadState* thread);
 void ForgetReader(ThreadState* thread);
 
+// It holds its own place in the list of garbage, so that undoing a registration needs no memory.
+struct Retirable {
+  Retirable() = default;
+  Retirable(const Retirable&) = delete;
+  Retirable& operator=(const Retirable&) = delete;
+  virtual ~Retirable() = default;
+
+  mutable uint64_t retired_at = 0;
+  mutable const Retirable* next_retired = nullptr;
+};
+
 // New calls can no longer reach `garbage`.
-void Retire(std::shared_ptr<const void> garbage);
+void Retire(std::unique_ptr<const Retirable> garbage);
 // Runs destructors, so no lock may be held.
 void Reclaim();
 

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <ranges>
 
 #include "absl/base/no_destructor.h"
 #include "absl/cleanup/cleanup.h"
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/ascii.h"
 #include "core/reclaim.h"
 
@@ -16,11 +16,11 @@ namespace keyrail::core {
 namespace {
 
 std::mutex registry_mutex;
-thread_local int lock_depth = 0;
+constinit thread_local int lock_depth __attribute__((tls_model("initial-exec"))) = 0;
 std::atomic<uint64_t> version = 1;
 
 struct Ledger {
-  absl::flat_hash_map<KrRegistration, Undo> undos;
+  std::map<KrRegistration, Undo> undos;
   KrRegistration last = 0;
   KrPlugin* registering = nullptr;
 };
@@ -60,12 +60,14 @@ KrRegistration Register(KrPlugin* plugin, absl::FunctionRef<Undo()> apply) {
     }
     const KrRegistration registration = ++ledger.last;
     if (plugin != nullptr) plugin->registrations.push_back(registration);
-    Undo undo = apply();
+    // Its place is made first, since nothing may fail once it has been applied.
+    auto entry = ledger.undos.extract(ledger.undos.try_emplace(registration).first);
+    entry.mapped() = apply();
     ++version;
-    ledger.undos.emplace(registration, std::move(undo));
+    ledger.undos.insert(std::move(entry));
     return registration;
   } catch (const std::exception& error) {
-    if (plugin != nullptr && !plugin->failure) plugin->failure = error.what();
+    if (plugin != nullptr && !plugin->failure) plugin->failure.emplace() += error.what();
     throw;
   }
 }
@@ -80,13 +82,15 @@ void Unregister(KrRegistration registration) {
 
 uint64_t RegistryVersion() { return version; }
 
+void UndoAll(const KrPlugin& plugin) {
+  std::ranges::for_each(plugin.registrations | std::views::reverse, Unregister);
+}
+
 void RegisterAllOrNothing(KrPlugin& plugin, absl::FunctionRef<void()> init) {
   const RegistryLock lock;
   KrPlugin* const outer = std::exchange(TheLedger().registering, &plugin);
   const absl::Cleanup restore = [outer] { TheLedger().registering = outer; };
-  absl::Cleanup roll_back = [&plugin] {
-    std::ranges::for_each(plugin.registrations | std::views::reverse, Unregister);
-  };
+  absl::Cleanup roll_back = [&plugin] { UndoAll(plugin); };
   init();
   if (plugin.failure) Fail(KR_ERROR_PLUGIN, *plugin.failure);
   if (plugin.name == nullptr) Fail(KR_ERROR_PLUGIN, "it never called kr_plugin_begin");

@@ -34,11 +34,13 @@ void UnlockRegistryAfterFork();
 
 using Undo = std::function<void()>;
 
-// Runs `apply` under the lock. It changes nothing if it throws, and returns how to undo it.
+// Runs `apply` under the lock. It changes nothing if it throws, and returns how to undo it,
+// which must not throw.
 KrRegistration Register(KrPlugin* plugin, absl::FunctionRef<Undo()> apply);
 void Unregister(KrRegistration registration);
 uint64_t RegistryVersion();
 
+void UndoAll(const KrPlugin& plugin);
 // Runs a plugin's `init`, and undoes its registrations unless all went well.
 void RegisterAllOrNothing(KrPlugin& plugin, absl::FunctionRef<void()> init);
 // The plugin that is registering, or null. Needs the lock.

@@ -5,21 +5,22 @@
 #include <ranges>
 
 #include "absl/base/no_destructor.h"
-#include "absl/container/flat_hash_map.h"
+#include "absl/cleanup/cleanup.h"
 #include "core/derived_forms.h"
 #include "core/device.h"
 #include "core/immortal.h"
 #include "core/launch.h"
 #include "core/reclaim.h"
 #include "core/sized_struct.h"
+#include "libs/hash_table/hash_table.h"
 
 namespace keyrail::core {
 namespace {
 
-using KernelList = std::vector<std::shared_ptr<const Kernel>>;
+using KernelList = std::vector<std::unique_ptr<const Kernel>>;
 
 struct Registry {
-  absl::flat_hash_map<std::string_view, OpImpl*> ops;
+  HashMap<std::string_view, OpImpl*> ops;
   KernelList catch_all_handlers;
   uint64_t kernels_registered = 0;
 };
@@ -35,7 +36,7 @@ std::atomic<uint64_t> tables_built = 0;
 
 void Invalidate(const KrOp* op) {
   const DispatchTable* table = Impl(op).table.exchange(nullptr);
-  if (table != nullptr) Retire(std::shared_ptr<const DispatchTable>(table));
+  if (table != nullptr) Retire(std::unique_ptr<const DispatchTable>(table));
 }
 
 // The tables of derived forms depend on the origin's kernels. A null operator stands for all.
@@ -56,10 +57,24 @@ void SetSchema(const KrOp* op, const Schema* schema) {
   Invalidate(op);
 }
 
+// Schemas are immortal, so an operator that is defined alike again and again keeps its one.
+void Immortalize(const KrOp* op, const std::shared_ptr<Schema>& schema, std::string_view doc) {
+  const auto traits = [](const Schema& s) {
+    return std::tie(s.printed, s.plugin, s.tags, s.form, s.origin, s.in_place, s.out, s.pure);
+  };
+  schema->plugin = RegisteringPlugin();
+  const Schema*& last = Impl(op).last_schema;
+  if (last != nullptr && last->doc == doc && traits(*last) == traits(*schema)) return;
+  schema->own_doc = doc;
+  schema->doc = schema->own_doc.c_str();
+  KeepForever(schema);
+  last = schema.get();
+}
+
 // Destructors wait for running calls, and for the lock to be dropped.
 template <typename T>
-void RetireFrom(std::vector<std::shared_ptr<const T>>& list, const T* item) {
-  const auto found = std::ranges::find(list, item, &std::shared_ptr<const T>::get);
+void RetireFrom(std::vector<std::unique_ptr<const T>>& list, const T* item) {
+  const auto found = std::ranges::find(list, item, &std::unique_ptr<const T>::get);
   Retire(std::move(*found));
   list.erase(found);
 }
@@ -174,10 +189,11 @@ const KrOp* InternOp(std::string_view name) {
   const RegistryLock lock;
   auto& ops = TheRegistry().ops;
   if (const auto found = ops.find(name); found != ops.end()) return found->second;
-  auto* op = NewImmortal<OpImpl>();
-  op->name = ImmortalString(name);
-  ops.emplace(op->name, op);
-  return op;
+  auto op = std::make_unique<OpImpl>();
+  op->own_name = name;
+  op->name = op->own_name.c_str();
+  ops[op->own_name] = op.get();
+  return op.release();
 }
 
 const KrOp* FindOp(std::string_view name) {
@@ -219,26 +235,29 @@ KrRegistration DefineOp(KrPlugin* plugin, const KrOpDef* given) {
     if (is_host_copy && host_copy_op != nullptr) {
       Fail(KR_ERROR_VALUE, "'", HostCopyOp()->name, "' is already tagged KR_OP_HOST_COPY");
     }
-    const char* doc = ImmortalString(def.doc != nullptr ? def.doc : "");
-    for (const auto& schema : family) {
-      schema->doc = doc;
-      schema->plugin = RegisteringPlugin();
-      KeepForever(schema);
+    for (size_t i = 0; i < ops.size(); ++i) {
+      Immortalize(ops[i], family[i], def.doc != nullptr ? def.doc : "");
     }
     Undo undo = [ops, is_host_copy] {
       if (is_host_copy) host_copy_op = nullptr;
       for (const KrOp* op : ops) SetSchema(op, nullptr);
     };
-    for (size_t i = 0; i < ops.size(); ++i) SetSchema(ops[i], family[i].get());
+    for (const KrOp* op : ops) SetSchema(op, Impl(op).last_schema);
     if (is_host_copy) host_copy_op = ops.front();
     return undo;
   });
 }
 
 KrRegistration RegisterKernel(KrPlugin* plugin, const KrKernelDef* given) {
-  std::shared_ptr<Kernel> kernel;  // A refused one is destroyed outside the lock.
+  // A refused kernel is destroyed outside the lock, even one that was never copied.
+  std::unique_ptr<Kernel> kernel;
+  absl::Cleanup not_copied = [given] {
+    const bool can_say = given != nullptr && given->size > offsetof(KrKernelDef, destroy);
+    if (can_say && given->destroy != nullptr) given->destroy(given->data);
+  };
   return Register(plugin, [&]() -> Undo {
-    kernel = std::make_shared<Kernel>(CopySized(given, "KrKernelDef"));
+    kernel = std::make_unique<Kernel>(CopySized(given, "KrKernelDef"));
+    std::move(not_copied).Cancel();
     Validate(*kernel);
     kernel->plugin = RegisteringPlugin();
     kernel->serial = ++TheRegistry().kernels_registered;
@@ -248,7 +267,7 @@ KrRegistration RegisterKernel(KrPlugin* plugin, const KrKernelDef* given) {
       InvalidateFamily(op);
       RetireFrom<Kernel>(list, added);
     };
-    list.push_back(kernel);
+    list.emplace_back() = std::move(kernel);
     InvalidateFamily(op);
     return undo;
   });
@@ -258,7 +277,9 @@ KrRegistration SetAttribute(KrPlugin* plugin, std::string_view op, std::string_v
                             const KrValue& value) {
   return Register(plugin, [&]() -> Undo {
     auto& list = Impl(InternOp(op)).attributes[std::string(name)];
-    list.push_back(std::make_shared<Value>(Value::Copy(value)));
+    auto attribute = std::make_unique<Attribute>();
+    attribute->value = Value::Copy(value);
+    list.push_back(std::move(attribute));
     return [&list, added = list.back().get()] { RetireFrom(list, added); };
   });
 }
@@ -266,7 +287,7 @@ KrRegistration SetAttribute(KrPlugin* plugin, std::string_view op, std::string_v
 Value GetAttribute(const KrOp* op, std::string_view name) {
   const RegistryLock lock;
   const auto found = Impl(op).attributes.find(name);
-  return found != Impl(op).attributes.end() && !found->second.empty() ? *found->second.back()
+  return found != Impl(op).attributes.end() && !found->second.empty() ? found->second.back()->value
                                                                       : Value();
 }
 

@@ -10,17 +10,16 @@
 #include <vector>
 
 #include "core/keys.h"
+#include "core/reclaim.h"
 #include "core/registration.h"
 #include "core/schema.h"
 
 namespace keyrail::core {
 
-struct Kernel : KrKernelDef {
+struct Kernel : KrKernelDef, Retirable {
   explicit Kernel(const KrKernelDef& def)
       : KrKernelDef(def), target_name(def.target != nullptr ? def.target : "") {}
-  Kernel(const Kernel&) = delete;
-  Kernel& operator=(const Kernel&) = delete;
-  ~Kernel() {
+  ~Kernel() override {
     if (destroy != nullptr) destroy(data);
   }
 
@@ -32,7 +31,7 @@ struct Kernel : KrKernelDef {
 };
 
 // All that a call needs. Immutable, and valid, with its kernels, while a ReadScope lasts.
-struct DispatchTable {
+struct DispatchTable : Retirable {
   const KrOp* op = nullptr;
   const Schema* schema = nullptr;
   bool expands = false;  // Its decomposition runs before any key sees the call.
@@ -50,11 +49,17 @@ struct DispatchTable {
   const Kernel* handlers[kMaxKeys] = {};
 };
 
+struct Attribute : Retirable {
+  Value value;
+};
+
 struct OpImpl : KrOp {
   std::atomic<const DispatchTable*> table = nullptr;
+  std::string own_name;
   // Oldest first, under the registry's lock.
-  std::vector<std::shared_ptr<const Kernel>> kernels;
-  std::map<std::string, std::vector<std::shared_ptr<const Value>>, std::less<>> attributes;
+  std::vector<std::unique_ptr<const Kernel>> kernels;
+  std::map<std::string, std::vector<std::unique_ptr<const Attribute>>, std::less<>> attributes;
+  const Schema* last_schema = nullptr;  // It stays when the definition is undone.
 };
 
 inline OpImpl& Impl(const KrOp* op) { return *static_cast<OpImpl*>(const_cast<KrOp*>(op)); }

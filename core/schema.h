@@ -40,6 +40,7 @@ struct Schema : KrSchema {
 
   const SchemaSpec spec;
   const std::string printed;
+  std::string own_doc;
   std::vector<KrParam> params;  // Arguments, then results.
   uint32_t mutated_args = 0;    // One bit each.
   bool returns_one_tensor = false;

@@ -22,21 +22,33 @@ void GiveBack(const MemoryOwner& owner, const KrDevice* device, uint64_t nbytes)
   }
 }
 
-// If the queues cannot be asked, the memory leaks: that is safer than freeing it under them.
+// If the device has failed, the memory leaks: that is safer than freeing it under the queues.
+bool GiveBackLater(KrObject* self) {
+  StorageImpl& storage = Impl(reinterpret_cast<KrStorage*>(self));
+  Queue* first = storage.first_queue.load(std::memory_order_relaxed);
+  KrError* error = Protect([&] {
+    std::vector queues = {Ref<Queue>::Share(first)};
+    if (const auto* others = storage.other_queues) {
+      queues.insert(queues.end(), others->begin(), others->end());
+    }
+    AfterQueuedWork(queues, [owner = storage.owner, device = storage.device,
+                             nbytes = storage.nbytes] { GiveBack(owner, device, nbytes); });
+  });
+  if (IsLackOfMemory(error)) return false;
+  delete storage.other_queues;
+  Release(&first->object);
+  return true;
+}
+
 [[gnu::noinline]] void GiveBackAfterQueues(StorageImpl& storage) {
-  auto first = Ref<Queue>::Adopt(storage.first_queue.load(std::memory_order_relaxed));
   if (storage.other_queues == nullptr && storage.owner.block != nullptr) [[likely]] {
-    storage.owner.block->queue = std::move(first);
+    storage.owner.block->queue =
+        Ref<Queue>::Adopt(storage.first_queue.load(std::memory_order_relaxed));
     GiveBack(storage.owner, storage.device, storage.nbytes);
     return;
   }
-  const std::unique_ptr<std::vector<Ref<Queue>>> others(storage.other_queues);
-  api->error_free(Protect([&] {
-    std::vector queues = {first};
-    if (others != nullptr) queues.insert(queues.end(), others->begin(), others->end());
-    AfterQueuedWork(queues, [owner = storage.owner, device = storage.device,
-                             nbytes = storage.nbytes] { GiveBack(owner, device, nbytes); });
-  }));
+  storage.chore = {&storage.object, GiveBackLater, nullptr};
+  RunOrPostpone(storage.device, storage.chore);
 }
 
 void DestroyStorage(KrObject* self) {

@@ -36,6 +36,7 @@ struct StorageImpl : KrStorage {
   std::atomic<Queue*> first_queue = nullptr;
   std::vector<Ref<Queue>>* other_queues = nullptr;
   Attachments attachments;
+  Chore chore;  // Not set before it dies.
 };
 
 inline StorageImpl& Impl(KrStorage* storage) { return *static_cast<StorageImpl*>(storage); }

@@ -4,7 +4,6 @@
 #include <chrono>
 #include <memory>
 #include <optional>
-#include <thread>
 
 #include "core/device.h"
 #include "core/object.h"
@@ -30,18 +29,53 @@ T* NewZeroed(const KrObjectType& type) {
   return reinterpret_cast<T*>(NewObject(&type, sizeof(T) - sizeof(KrObject)));
 }
 
+// `device` is set once the plugin has made the handle.
+void DestroyEvent(KrObject* self) {
+  const auto* event = reinterpret_cast<KrEvent*>(self);
+  if (event->device != nullptr && HasLiveQueues(event->device)) {
+    DefOf(event->device).event_destroy(event->device, event->handle);
+  }
+}
+
+constexpr KrObjectType kEventType = {sizeof(KrObjectType), "event", DestroyEvent, nullptr};
+
+Event RecordOn(const KrDevice* device, void* stream, bool timed) {
+  CheckDevice(device);
+  auto* impl = NewZeroed<EventImpl>(kEventType);
+  Event event = Event::Adopt(impl);
+  if (HasLiveQueues(device)) {
+    const auto record = timed ? DefOf(device).event_record_timed : DefOf(device).event_record;
+    if (record == nullptr) Fail(KR_ERROR_DEVICE, device->type, " cannot time its work");
+    Check(record(device, stream, &event->handle));
+  }
+  event->device = device;
+  if (timed) impl->recorded = Clock::now();
+  return event;
+}
+
+// Ends the queue of a stream that has died. Whoever needs that first does it.
+void Close(Queue& queue) {
+  {
+    const std::lock_guard lock(queue.closing);
+    if (queue.closed) return;
+    const auto record = [&] { queue.last = RecordOn(queue.device, queue.handle, false); };
+    if (IsLackOfMemory(Protect(record))) throw std::bad_alloc();
+    queue.closed = true;
+  }
+  DefOf(queue.device).stream_destroy(queue.device, queue.handle);
+}
+
 // An event at the end of the work that the queue holds now.
 Event MarkEnd(Queue& queue) {
-  while (!queue.closed.load(std::memory_order_acquire)) {
-    if (const Stream stream = queue.stream.Lock()) return RecordEvent(stream.get());
-    std::this_thread::yield();  // Another thread is closing it.
-  }
+  if (const Stream stream = queue.stream.Lock()) return RecordEvent(stream.get());
+  Close(queue);
   if (!queue.last) Fail(KR_ERROR_DEVICE, queue.device->label, " lost track of a stream's work");
   return queue.last;
 }
 
 void WaitAndKeepFailure(KrEvent* event) {
   KrError* error = DefOf(event->device).event_synchronize(event->device, event->handle);
+  if (error != nullptr && error->code == KR_ERROR_INTERRUPTED && !EventDone(event)) Throw(error);
   StreamSet& set = Impl(event->device).streams;
   if (const std::lock_guard lock(set.mutex); set.late_failure == nullptr) {
     std::swap(set.late_failure, error);
@@ -60,13 +94,8 @@ void Forget(const Ref<Queue>& queue) {
   set.unfinished.pop_back();
 }
 
-void DestroyStream(KrObject* self) {
-  auto* stream = reinterpret_cast<StreamImpl*>(self);
-  const Ref<Queue> queue = std::move(stream->queue);
-  if (!queue || !HasLiveQueues(stream->device)) return;
-  api->error_free(Protect([&] { queue->last = RecordEvent(stream); }));
-  queue->closed.store(true, std::memory_order_release);
-  DefOf(stream->device).stream_destroy(stream->device, stream->handle);
+bool RetireQueue(KrObject* self) {
+  Ref<Queue>& queue = reinterpret_cast<StreamImpl*>(self)->queue;
   KrError* error = Protect([&] {
     AfterQueuedWork({&queue, 1}, [queue] {
       WaitAndKeepFailure(queue->last.get());
@@ -74,15 +103,35 @@ void DestroyStream(KrObject* self) {
       Forget(queue);
     });
   });
-  if (error != nullptr) Forget(queue);
-  api->error_free(error);
+  if (error != nullptr) {
+    if (IsLackOfMemory(error)) return false;
+    Forget(queue);
+  }
+  queue = nullptr;
+  return true;
 }
 
-// `device` is set once the plugin has made the handle.
-void DestroyEvent(KrObject* self) {
-  const auto* event = reinterpret_cast<KrEvent*>(self);
-  if (event->device != nullptr && HasLiveQueues(event->device)) {
-    DefOf(event->device).event_destroy(event->device, event->handle);
+void DestroyStream(KrObject* self) {
+  auto* stream = reinterpret_cast<StreamImpl*>(self);
+  if (!stream->queue || !HasLiveQueues(stream->device)) {
+    stream->queue = nullptr;
+    return;
+  }
+  stream->chore = {self, RetireQueue, nullptr};
+  RunOrPostpone(stream->device, stream->chore);
+}
+
+void RunPostponed(const KrDevice* device) {
+  StreamSet& set = Impl(device).streams;
+  std::unique_lock lock(set.mutex);
+  Chore* next = std::exchange(set.postponed, nullptr);
+  lock.unlock();
+  while (next != nullptr) {
+    Chore& chore = *std::exchange(next, next->next);
+    KrObject* dead = chore.dead;
+    RunOrPostpone(device, chore);
+    --set.num_pending;
+    WeakRelease(dead);
   }
 }
 
@@ -93,7 +142,6 @@ void DestroyQueue(KrObject* self) {
 }
 
 constexpr KrObjectType kStreamType = {sizeof(KrObjectType), "stream", DestroyStream, nullptr};
-constexpr KrObjectType kEventType = {sizeof(KrObjectType), "event", DestroyEvent, nullptr};
 constexpr KrObjectType kQueueType = {sizeof(KrObjectType), "queue", DestroyQueue, nullptr};
 
 [[gnu::noinline]] KrStream* StartDefaultStream(const KrDevice* device) {
@@ -116,6 +164,7 @@ Stream NewStream(const KrDevice* device) {
   queue->device = device;
   queue->stream = WeakRef(stream.get());
   Check(DefOf(device).stream_create(device, &stream->handle));
+  queue->handle = stream->handle;
   impl->queue = queue;
   StreamSet& set = Impl(device).streams;
   const std::lock_guard lock(set.mutex);
@@ -150,18 +199,7 @@ void WaitForEvent(KrStream* stream, KrEvent* event) {
 }
 
 Event RecordEvent(KrStream* stream, bool timed) {
-  const KrDevice* device = stream->device;
-  CheckDevice(device);
-  auto* impl = NewZeroed<EventImpl>(kEventType);
-  Event event = Event::Adopt(impl);
-  if (HasLiveQueues(device)) {
-    const auto record = timed ? DefOf(device).event_record_timed : DefOf(device).event_record;
-    if (record == nullptr) Fail(KR_ERROR_DEVICE, device->type, " cannot time its work");
-    Check(record(device, stream->handle, &event->handle));
-  }
-  event->device = device;
-  if (timed) impl->recorded = Clock::now();
-  return event;
+  return RecordOn(stream->device, stream->handle, timed);
 }
 
 bool EventDone(KrEvent* event) {
@@ -243,9 +281,23 @@ void AfterQueuedWork(std::span<const Ref<Queue>> queues, std::function<void()> t
   RunFinished(device, Poll::kOldest);
 }
 
+void RunOrPostpone(const KrDevice* device, Chore& chore) {
+  if (chore.run(chore.dead)) return;
+  WeakRetain(chore.dead);
+  StreamSet& set = Impl(device).streams;
+  const std::lock_guard lock(set.mutex);
+  chore.next = std::exchange(set.postponed, &chore);
+  ++set.num_pending;
+}
+
+bool IsLackOfMemory(KrError* error) {
+  return error != nullptr && Error(error).code() == KR_ERROR_MEMORY;
+}
+
 void RunFinished(const KrDevice* device, Poll poll) {
   StreamSet& set = Impl(device).streams;
   if (set.num_pending == 0) return;
+  if (poll == Poll::kAll) RunPostponed(device);
   std::list<StreamSet::Pending> waiting;
   {
     const std::lock_guard lock(set.mutex);

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "core/spin_lock.h"
 #include "keyrail/sdk/object.h"
 
 namespace keyrail::core {
@@ -21,12 +22,22 @@ struct Queue {
   KrObject object;
   const KrDevice* device;
   WeakRef<KrStream> stream;
-  Event last;                          // Recorded as the stream dies.
-  std::atomic<bool> closed = false;    // `last` is final.
+  void* handle;
+  SpinLock closing;
+  bool closed;                         // The stream has died, and `last` is final.
+  Event last;                          // The end of its work.
   std::atomic<bool> finished = false;  // `last` is done.
 };
 
+// The part of a destructor that needs memory. It lies in the dead object, so it can wait for some.
+struct Chore {
+  KrObject* dead;
+  bool (*run)(KrObject* dead);  // False if it has to be tried again.
+  Chore* next;
+};
+
 struct StreamImpl : KrStream {
+  Chore chore;
   Ref<Queue> queue;  // Null on a synchronous device.
 };
 
@@ -40,12 +51,13 @@ struct StreamSet {
   };
 
   std::atomic<KrStream*> default_stream = nullptr;  // Immortal.
-  std::atomic<int64_t> num_pending = 0;             // Also counts those that are being polled.
+  std::atomic<int64_t> num_pending = 0;             // Also counts chores, and what is being polled.
   bool lost_in_fork = false;
 
   std::mutex mutex;  // Guards the rest. Nothing is released while it is held.
   std::vector<Ref<Queue>> unfinished;
   std::list<Pending> pending;
+  Chore* postponed = nullptr;
   KrError* late_failure = nullptr;  // Met by a wait of the host's own; the program's next gets it.
 };
 
@@ -60,7 +72,8 @@ bool EventDone(KrEvent* event);
 void SynchronizeEvent(KrEvent* event);
 double SecondsBetween(KrEvent* start, KrEvent* end);
 
-// These two wait for queued work, and keep a failure for the program's next wait.
+// These two wait for queued work, and keep a failure of it for the program's next wait. If they
+// throw, the work may not be done.
 void DrainQueue(Queue& queue);
 void DrainDevice(const KrDevice* device);
 void SynchronizeDevice(const KrDevice* device);
@@ -70,6 +83,11 @@ void FinishWait(const KrDevice* device, KrError* error);
 // Runs `then`, with no lock held, once the queues have passed the work that they hold now: at the
 // first wait on the device after that, or sooner.
 void AfterQueuedWork(std::span<const Ref<Queue>> queues, std::function<void()> then);
+
+// Does the chore now, or else at a later wait on the device.
+void RunOrPostpone(const KrDevice* device, Chore& chore);
+// Frees the error, if there is one.
+bool IsLackOfMemory(KrError* error);
 
 // Looking only at the oldest keeps an allocation's cost flat when the device is far behind.
 enum class Poll : uint8_t { kOldest, kAll };

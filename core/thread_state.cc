@@ -10,6 +10,7 @@ namespace keyrail::core {
 
 constinit thread_local ThreadState* current_thread __attribute__((tls_model("initial-exec"))) =
     nullptr;
+constinit thread_local Switches early_switches __attribute__((tls_model("initial-exec")));
 
 namespace {
 
@@ -33,7 +34,11 @@ ThreadState& StartThread() {
   }();
   auto thread = std::make_unique<ThreadState>();
   AddReader(thread.get());
-  pthread_setspecific(key, thread.get());
+  if (pthread_setspecific(key, thread.get()) != 0) {
+    ForgetReader(thread.get());
+    throw std::bad_alloc();
+  }
+  static_cast<Switches&>(thread->context) = std::exchange(early_switches, {});
   current_thread = thread.release();
   return *current_thread;
 }

@@ -13,14 +13,18 @@ namespace keyrail::core {
 
 inline constexpr int kMaxKeys = 64;
 
-// The part of a thread's state that can be captured, and restored on another.
-struct Context {
-  static constexpr char kTypeName[] = "context";
-
+// The settings that the ABI reads and changes with no way to fail.
+struct Switches {
   uint64_t pushed = 0;  // The keys whose stack is not empty.
   uint64_t included = 0;
   uint64_t excluded = 0;
   bool fallback_allowed = true;
+};
+
+// The part of a thread's state that can be captured, and restored on another.
+struct Context : Switches {
+  static constexpr char kTypeName[] = "context";
+
   std::vector<Ref<KrStream>> streams;  // At most one for each device.
   Object stacks[kMaxKeys];             // The top ModeFrame of each key.
 };
@@ -69,13 +73,11 @@ class FreeList {
 
 struct ThreadState {
   int call_depth = 0;
-  int destroy_depth = 0;
   std::atomic<uint64_t> epoch = 0;  // When its outermost call began; 0 outside calls.
   void (*yield)(void*) = nullptr;
   void* yield_context = nullptr;
   FreeList tensors;
   FreeList storages;
-  std::vector<KrObject*> deferred_destroys;
   Context context;
 };
 
@@ -83,16 +85,25 @@ struct ThreadState {
 extern constinit thread_local ThreadState* current_thread
     __attribute__((tls_model("initial-exec")));
 
+// What stands in for its context's switches until a thread has a state.
+extern constinit thread_local Switches early_switches __attribute__((tls_model("initial-exec")));
+
 ThreadState& StartThread();
 
+// It allocates on a thread's first use, so what cannot fail must do without it.
 inline ThreadState& ThisThread() {
   return current_thread != nullptr ? *current_thread : StartThread();
 }
 
+inline Switches& ThisThreadsSwitches() {
+  return current_thread != nullptr ? current_thread->context : early_switches;
+}
+
 // Tells the embedder, once a call, that long work follows.
 inline void Yield() {
-  ThreadState& thread = ThisThread();
-  if (thread.yield != nullptr) std::exchange(thread.yield, nullptr)(thread.yield_context);
+  ThreadState* thread = current_thread;
+  if (thread == nullptr || thread->yield == nullptr) return;
+  std::exchange(thread->yield, nullptr)(thread->yield_context);
 }
 
 }  // namespace keyrail::core

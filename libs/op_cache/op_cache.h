@@ -2,8 +2,9 @@
 // lock.
 #pragma once
 
-#include "absl/container/flat_hash_map.h"
 #include "keyrail/sdk/error.h"
+#include "libs/hash_table/hash_table.h"
+#include "libs/per_thread/per_thread.h"
 
 namespace keyrail {
 
@@ -12,9 +13,9 @@ template <auto kLookUp>
 auto CachedFor(const KrOp* op) {
   struct Cache {
     uint64_t version = 0;
-    absl::flat_hash_map<const KrOp*, decltype(kLookUp(op))> entries;
+    HashMap<const KrOp*, decltype(kLookUp(op))> entries;
   };
-  thread_local Cache cache;
+  Cache& cache = PerThread<Cache>();
   if (const uint64_t version = api->registry_version(); version != cache.version) {
     cache.entries.clear();
     cache.version = version;

@@ -2,8 +2,7 @@
 
 #include <queue>
 
-#include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/autograd/derivative.h"
 #include "plugins/autograd/hooks.h"
 #include "plugins/autograd/variable.h"
@@ -17,7 +16,7 @@ constexpr uint64_t kNodesBetweenChecks = 16;
 // Every node from `oldest` on that the roots lead to.
 std::vector<Node*> Reachable(std::span<const Edge> roots, uint64_t oldest) {
   std::vector<Node*> nodes;
-  absl::flat_hash_set<Node*> seen;
+  HashSet<Node*> seen;
   const auto reach = [&](const Edge& edge) {
     if (edge && edge.node().sequence >= oldest && seen.insert(&edge.node()).second) {
       nodes.push_back(&edge.node());
@@ -137,9 +136,9 @@ class Engine {
 
   Pass pass_;  // Its seeds keep every node alive.
   std::vector<Tensor> reached_;
-  absl::flat_hash_map<Node*, absl::InlinedVector<size_t, 1>> targets_;
-  absl::flat_hash_set<Node*> on_route_;
-  absl::flat_hash_map<Node*, Gradients> waiting_;
+  HashMap<Node*, absl::InlinedVector<size_t, 1>> targets_;
+  HashSet<Node*> on_route_;
+  HashMap<Node*, Gradients> waiting_;
   std::priority_queue<std::pair<uint64_t, Node*>> queue_;
 };
 
@@ -151,7 +150,7 @@ std::vector<Tensor> RunBackward(Pass pass) {
 }
 
 bool DependsOnOthers(std::span<const Edge> outputs, std::span<const Edge> inputs) {
-  absl::flat_hash_set<Node*> own;
+  HashSet<Node*> own;
   for (const Edge& input : inputs) own.insert(&input.node());
   // The history of a fake twin ends at a node that is not a leaf's.
   const auto is_other = [&](Node* node) {

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "libs/fourier/plan.h"
+#include "libs/per_thread/per_thread.h"
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/libraries.h"
 #include "plugins/cpu/lines.h"
@@ -16,7 +17,7 @@ namespace {
 template <typename T>
 std::shared_ptr<const fourier::Plan<T>> PlanFor(int64_t length) {
   constexpr int64_t kLongestKept = 1 << 17;
-  thread_local std::shared_ptr<const fourier::Plan<T>> last;
+  auto& last = PerThread<std::shared_ptr<const fourier::Plan<T>>>();
   if (last != nullptr && last->length() == length) return last;
   auto plan = std::make_shared<const fourier::Plan<T>>(length);
   if (length <= kLongestKept) last = plan;

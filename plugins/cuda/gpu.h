@@ -5,7 +5,7 @@
 #include <shared_mutex>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/cuda/compiler.h"
 
 namespace keyrail::cuda {
@@ -56,7 +56,7 @@ class Gpu {
   std::atomic<CUcontext> context_ = nullptr;
   std::mutex loading_;
   std::shared_mutex functions_mutex_;
-  absl::flat_hash_map<std::pair<uint64_t, uint64_t>, CUfunction> functions_;
+  HashMap<std::pair<uint64_t, uint64_t>, CUfunction> functions_;
 };
 
 // Makes a GPU's context current while it lives. The current device of the CUDA runtime, and so of

@@ -1,6 +1,7 @@
 #include "plugins/estimate/estimator.h"
 
 #include <string_view>
+#include "libs/per_thread/per_thread.h"
 
 namespace keyrail::estimate {
 namespace {
@@ -58,7 +59,7 @@ Value ListOfEntries(const Map& map, Make&& make) {
 
 }  // namespace
 
-thread_local Estimator::Tally* Estimator::enclosing_ = nullptr;
+Estimator::Tally*& Estimator::Enclosing() { return PerThread<Tally*>(); }
 
 Estimator::Estimator(const KrDevice* device)
     : device_(device),
@@ -91,7 +92,7 @@ void Estimator::Handle(const KrCall& call, const KrValue* args, KrValue* results
   }
 
   Tally own;
-  Tally& tally = enclosing_ != nullptr ? *enclosing_ : own;
+  Tally& tally = Enclosing() != nullptr ? *Enclosing() : own;
   Infer(call, placed.data(), results, tally);
   AddWork({call.op, placed.data(), results}, tally);
   ForEachTensor(std::span(results, call.num_results), [&](const KrTensor* result) {
@@ -163,9 +164,9 @@ bool Estimator::TryDecomposition(const Call& call, Tally& tally) {
   }
   Results unused(call.op->schema->num_results);
   const ModeScope again(estimate_key, self());
-  Tally* const outer = std::exchange(enclosing_, &tally);
+  Tally* const outer = std::exchange(Enclosing(), &tally);
   KrError* error = api->decompose(call.op, args.data(), unused.data());
-  enclosing_ = outer;
+  Enclosing() = outer;
   if (error == nullptr) return true;
   if (error->code != KR_ERROR_NOT_IMPLEMENTED && error->code != KR_ERROR_DATA_DEPENDENT) {
     Throw(error);

@@ -49,7 +49,7 @@ class Estimator {
   bool DeviceDecomposes(const KrOp* op);
 
   // The call whose decomposition this thread is running.
-  static thread_local Tally* enclosing_;
+  static Tally*& Enclosing();
 
   const KrDevice* device_;
   Object fake_mode_;

@@ -92,10 +92,14 @@ Value FakeMode::Originals() {
 }
 
 Symbols& FakeMode::MakeSymbols(bool own) {
-  std::call_once(symbols_made_, [&] {
+  if (Symbols* made = symbols()) return *made;
+  // Not std::call_once: to pass an exception on, the C library may need memory, and aborts without.
+  static constinit std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (symbols() == nullptr) {
     symbols_object_ = own ? MakeObject<Symbols>() : SharedSymbols();
     symbols_.store(&Unwrap<Symbols>(symbols_object_.get()), std::memory_order_release);
-  });
+  }
   return *symbols();
 }
 

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <string_view>
 
-#include "absl/container/flat_hash_map.h"
 #include "keyrail/sdk/call.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/fake/symbolic/symbols.h"
 
 namespace keyrail::fake {
@@ -24,7 +24,7 @@ class TwinTable {
   // Empty until it is assigned. The reference lasts until the next call.
   Twin& operator[](T* original) {
     if (entries_.size() >= sweep_at_) {
-      absl::erase_if(entries_, [](const auto& entry) { return entry.second.original.expired(); });
+      entries_.erase_if([](const auto& entry) { return entry.second.original.expired(); });
       sweep_at_ = 2 * entries_.size() + kMinSweep;
     }
     const auto [entry, added] = entries_.try_emplace(original);
@@ -40,7 +40,7 @@ class TwinTable {
     Twin twin;
   };
 
-  absl::flat_hash_map<const T*, Entry> entries_;
+  HashMap<const T*, Entry> entries_;
   size_t sweep_at_ = kMinSweep;
 };
 
@@ -86,12 +86,11 @@ class FakeMode {
 
   const bool isolated_;
   std::mutex mutex_;
-  std::once_flag symbols_made_;
   Object symbols_object_;
   std::atomic<Symbols*> symbols_ = nullptr;
   TwinTable<KrTensor, Tensor> tensors_;
   TwinTable<KrStorage, StorageTwin> storages_;
-  absl::flat_hash_map<const KrTensor*, std::pair<Tensor, Tensor>> twins_and_originals_;
+  HashMap<const KrTensor*, std::pair<Tensor, Tensor>> twins_and_originals_;
 };
 
 }  // namespace keyrail::fake

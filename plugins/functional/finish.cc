@@ -1,7 +1,7 @@
 // The part of the mode that runs when the function has returned or raised.
 #include <algorithm>
 
-#include "absl/container/flat_hash_map.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/functional/mode.h"
 
 namespace keyrail::functional {
@@ -222,7 +222,7 @@ void Mode::Finish() {
   const std::vector<Relayout> relayouts = RestoreSources();
 
   std::vector<Tensor> outside_views;
-  absl::flat_hash_map<KrStorage*, Survivors> survivors;
+  HashMap<KrStorage*, Survivors> survivors;
   tensors_.Drain([&](Tensor tensor) {
     (OwnBlock(tensor.get()) != nullptr ? survivors[tensor->storage].tensors : outside_views)
         .push_back(std::move(tensor));

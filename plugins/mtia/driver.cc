@@ -39,12 +39,14 @@ struct Upload {
 };
 
 struct Download {
-  void* to;
+  std::shared_ptr<std::atomic<void*>> to;  // The chip takes it, or else a caller that gives up.
   Address from;
   int64_t nbytes;
 
   void Run(Chip& chip) const {
-    std::memcpy(to, chip.Read(from, nbytes), nbytes);
+    void* destination = to->exchange(nullptr);
+    if (destination == nullptr) return;
+    std::memcpy(destination, chip.Read(from, nbytes), nbytes);
     chip.CountHostLink(nbytes);
   }
 };
@@ -61,8 +63,19 @@ struct CopyOnDevice {
 };
 
 void Synchronize(Queue& queue, uint64_t position) {
-  queue.WaitUntil(position);
+  queue.WaitOrBeInterrupted(position);
   queue.failures().Report(position);
+}
+
+void CopyToHost(void* destination, Address from, int64_t nbytes, Queue& queue) {
+  const auto to = std::make_shared<std::atomic<void*>>(destination);
+  const uint64_t position = queue.Push("copy", Download{to, from, nbytes});
+  try {
+    Synchronize(queue, position);
+  } catch (const std::exception&) {
+    if (to->exchange(nullptr) == nullptr) queue.WaitUntil(position);
+    throw;
+  }
 }
 
 void Copy(const KrLocation& to, const KrLocation& from, int64_t nbytes, Queue& queue) {
@@ -74,7 +87,7 @@ void Copy(const KrLocation& to, const KrLocation& from, int64_t nbytes, Queue& q
   };
   if (nbytes == 0) return;
   if (to.device == nullptr) {
-    Synchronize(queue, queue.Push("copy", Download{on_host(to), on_device(from), nbytes}));
+    CopyToHost(on_host(to), on_device(from), nbytes, queue);
   } else if (from.device != nullptr) {
     queue.Push("copy", CopyOnDevice{on_device(to), on_device(from), nbytes});
   } else if (static_cast<uint64_t>(nbytes) <= Queue::kMaxArrayBytes) {
@@ -105,8 +118,11 @@ void DefineMemory(KrDeviceDef& def) {
 
 void DefineStreams(KrDeviceDef& def) {
   def.stream_create = [](const KrDevice* device, void** stream) {
-    return Protect(
-        [&] { *stream = new Stream(Queue::Open(device->label, DeviceOf(device).cost)); });
+    return Protect([&] {
+      auto made = std::make_unique<Stream>();
+      *made = Queue::Open(device->label, DeviceOf(device).cost);
+      *stream = made.release();
+    });
   };
   def.stream_destroy = [](const KrDevice* /*device*/, void* stream) {
     StreamOf(stream)->Close();
@@ -154,7 +170,9 @@ KrDeviceDef DriverDefinition() {
     return Protect([&] {
       *count = DeviceCountSetting();
       const uint64_t capacity = CapacitySetting();
-      for (int i = 0; i < *count; ++i) devices[i] = new Device(capacity);
+      for (int i = 0; i < *count; ++i) {
+        if (devices[i] == nullptr) devices[i] = new Device(capacity);
+      }
     });
   };
   DefineMemory(def);

@@ -8,9 +8,16 @@ void Failures::Add(uint64_t position, KrErrorCode code, std::string message) {
   Keep({position, std::make_shared<Failure>(code, std::move(message))});
 }
 
+void Failures::AddUndescribed(uint64_t position) {
+  const std::lock_guard lock(mutex_);
+  first_undescribed_ = std::min(first_undescribed_, position);
+  last_undescribed_ = position;
+}
+
 void Failures::Inherit(uint64_t position, Failures& other, uint64_t until) {
   const std::vector<Entry> entries = [&] {
     const std::lock_guard lock(other.mutex_);
+    if (other.first_undescribed_ <= until) throw std::bad_alloc();
     return other.entries_;
   }();
   for (const Entry& entry : entries) {
@@ -27,6 +34,11 @@ void Failures::Report(uint64_t until) {
       if (!entry.failure->reported.exchange(true) && first == nullptr) first = entry.failure;
       return true;
     });
+    if (entries_.empty()) entries_.shrink_to_fit();
+    if (first_undescribed_ <= until) {
+      first_undescribed_ = last_undescribed_ > until ? until + 1 : kNone;
+      if (first == nullptr) throw std::bad_alloc();
+    }
   }
   if (first != nullptr) Fail(first->code, first->message);
 }

@@ -17,6 +17,8 @@ class Failures {
  public:
   // `position` is that of the failed command in its queue.
   void Add(uint64_t position, KrErrorCode code, std::string message);
+  // For a failure that there is no memory to describe. It is reported as a lack of memory.
+  void AddUndescribed(uint64_t position);
   // Takes on, as having happened at `position`, what `other` has had up to `until`.
   void Inherit(uint64_t position, Failures& other, uint64_t until);
   // Throws the first one up to `until`. The others up to there, which may follow from it, lapse.
@@ -33,10 +35,14 @@ class Failures {
     std::shared_ptr<Failure> failure;
   };
 
+  static constexpr uint64_t kNone = UINT64_MAX;
+
   void Keep(Entry entry);
 
   std::mutex mutex_;
   std::vector<Entry> entries_;
+  uint64_t first_undescribed_ = kNone;
+  uint64_t last_undescribed_ = 0;
 };
 
 }  // namespace keyrail::mtia

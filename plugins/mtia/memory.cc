@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -39,8 +40,10 @@ Slots& TheSlots() {
   static Slots* const slots = [] {
     // A forked child cannot use the device, but it still frees what it inherited.
     const auto unlock = [] { TheSlots().mutex.unlock(); };
-    pthread_atfork([] { TheSlots().mutex.lock(); }, unlock, unlock);
-    return new Slots();
+    auto made = std::make_unique<Slots>();
+    if (pthread_atfork([] { TheSlots().mutex.lock(); }, unlock, unlock) != 0)
+      throw std::bad_alloc();
+    return made.release();
   }();
   return *slots;
 }

@@ -2,6 +2,7 @@
 #include <memory>
 #include <vector>
 
+#include "libs/per_thread/per_thread.h"
 #include "libs/threads/thread_pool.h"
 #include "plugins/mtia/kernels.h"
 
@@ -113,7 +114,7 @@ struct Multiply {
     const int64_t work =
         (depth + 1) * std::min(cols, kTileCols) * (1 + std::min(rows, kTileRows) / 8);
     threads::ParallelFor(batch.count() * tiles, work, [&](int64_t begin, int64_t end) {
-      thread_local const auto local = std::make_unique_for_overwrite<LocalMemory>();
+      LocalMemory& local = PerThread<LocalMemory>();
       for (int64_t i = begin; i < end; ++i) {
         const Operands all = product(i / tiles);
         const int64_t row = i % tiles / across * kTileRows;
@@ -121,7 +122,7 @@ struct Multiply {
         MultiplyTile({all.c.Block(row, col, kTileRows, kTileCols), all.a.Rows(row, kTileRows),
                       all.b.Cols(col, kTileCols),
                       bias.present() ? all.bias.Block(row, col, kTileRows, kTileCols) : Matrix{}},
-                     dtype, *local);
+                     dtype, local);
       }
     });
   }

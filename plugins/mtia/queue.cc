@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <csignal>
+#include <system_error>
 
 #include "hwy/cache_control.h"
 
@@ -55,7 +56,11 @@ struct Queue::Wait {
 std::shared_ptr<Queue> Queue::Open(const char* label, CostModel& model) {
   std::shared_ptr<Queue> queue(new Queue(label, model));
   const SignalsBlocked blocked;
-  std::thread([queue] { queue->Serve(); }).detach();
+  try {
+    std::thread([queue] { queue->Serve(); }).detach();
+  } catch (const std::system_error& error) {
+    Fail(KR_ERROR_MEMORY, "the host has no room for another stream's thread: ", error.what());
+  }
   return queue;
 }
 
@@ -63,13 +68,22 @@ void Queue::PushWait(std::shared_ptr<Queue> other, uint64_t position) {
   if (other.get() != this) Push("wait", Wait{this, std::move(other), position});
 }
 
-void Queue::WaitUntil(uint64_t position) {
-  if (HasPassed(position) || SpinUntil([&] { return HasPassed(position); })) return;
+bool Queue::WaitAWhile(uint64_t position) {
+  if (HasPassed(position) || SpinUntil([&] { return HasPassed(position); })) return true;
   std::unique_lock lock(mutex_);
-  work_done_.wait(lock, [&] {
+  return work_done_.wait_for(lock, std::chrono::milliseconds(50), [&] {
     wanted_ = std::min(wanted_.load(), position);
     return HasPassed(position);
   });
+}
+
+void Queue::WaitUntil(uint64_t position) {
+  while (!WaitAWhile(position)) {
+  }
+}
+
+void Queue::WaitOrBeInterrupted(uint64_t position) {
+  while (!WaitAWhile(position)) Check(api->interrupt_check());
 }
 
 void Queue::Close() {
@@ -131,11 +145,13 @@ uint64_t Queue::AwaitWork(uint64_t position) {
 void Queue::RunCommand(Header& header) {
   if (KrError* error = Protect([&] { header.execute(&header + 1, chip_); })) {
     const Error failure(error);
-    api->error_free(Protect([&] {
+    KrError* no_memory = Protect([&] {
       failures_.Add(
           running_, failure.code(),
           Concat("an earlier ", header.name, " on ", label_, " failed: ", failure.what()));
-    }));
+    });
+    if (no_memory != nullptr) failures_.AddUndescribed(running_);
+    api->error_free(no_memory);
   }
   chip_.Finish();
 }

@@ -50,6 +50,8 @@ class Queue {
   uint64_t end() const { return published_.load(std::memory_order_acquire); }
   bool HasPassed(uint64_t position) const { return done_.load() >= position; }
   void WaitUntil(uint64_t position);
+  // For the program's own waits. Throws if `interrupt_check` objects.
+  void WaitOrBeInterrupted(uint64_t position);
   Failures& failures() { return failures_; }
 
   // Does not wait: the thread ends when it has run what is queued. No push may follow.
@@ -98,6 +100,7 @@ class Queue {
   }
   void Unlock() { locked_.store(false, std::memory_order_release); }
 
+  bool WaitAWhile(uint64_t position);
   void MakeRoom(uint64_t size);
   void Wake();
   void Serve();

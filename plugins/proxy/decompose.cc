@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "keyrail/sdk/format.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/services.h"
 
 namespace keyrail::proxy {
@@ -60,7 +60,7 @@ class Decomposer {
 
  private:
   std::mutex mutex_;
-  absl::flat_hash_map<const KrOp*, bool> spared_;
+  HashMap<const KrOp*, bool> spared_;
 };
 
 // Gives a decomposition's results the rule's strides, and storages of their own.

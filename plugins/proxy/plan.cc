@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "absl/container/flat_hash_map.h"
+#include "libs/hash_table/hash_table.h"
 
 namespace keyrail::proxy {
 namespace {
@@ -208,7 +208,7 @@ class Planner {
   std::vector<ValueId> roots_;   // For each value, the first on its storage.
   std::vector<bool> is_source_;  // Whether it is a source itself, and not just a view of one.
   std::vector<Future> futures_;  // By root.
-  absl::flat_hash_map<const KrOp*, Step> forms_;
+  HashMap<const KrOp*, Step> forms_;
   int32_t next_check_ = kForever;
   bool gave_up_ = false;
 };

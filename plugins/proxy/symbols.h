@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/graph.h"
 
 namespace keyrail::proxy {
@@ -38,9 +38,9 @@ class SymbolTable {
   bool SameSymbolic(KrSize recorded, KrSize size);
 
   Graph& graph_;
-  absl::flat_hash_map<const KrSym*, KrValue> terms_;  // None for a foreign one.
-  std::vector<KrValue> symbols_;                      // One for each expression.
-  std::vector<Object> owners_;                        // So that no address is reused.
+  HashMap<const KrSym*, KrValue> terms_;  // None for a foreign one.
+  std::vector<KrValue> symbols_;          // One for each expression.
+  std::vector<Object> owners_;            // So that no address is reused.
 };
 
 }  // namespace keyrail::proxy

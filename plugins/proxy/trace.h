@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/graph.h"
 #include "plugins/proxy/symbols.h"
 #include "plugins/proxy/watch.h"
@@ -80,7 +80,7 @@ class Trace {
   std::vector<Value> hidden_from_;
   std::vector<Origin> origins_;
   Watch watch_;
-  absl::flat_hash_set<std::string> names_;
+  HashSet<std::string> names_;
   int32_t num_sizes_ = 0;
   int32_t num_unknowns_ = 0;
   std::string data_error_;  // The last error that a kernel raised and its rule would not have.

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/graph.h"
 
 namespace keyrail::proxy {
@@ -40,7 +40,7 @@ class Watch {
   void ForEachImportMeeting(const KrStorage* storage, Visit&& visit);
 
   // A weak reference keeps the key's address from being used again.
-  absl::flat_hash_map<const KrStorage*, Entry> entries_;
+  HashMap<const KrStorage*, Entry> entries_;
   std::vector<const KrStorage*> imports_;
   bool compares_versions_ = false;
   std::string change_;  // Raised only at the end, where the function cannot catch it.

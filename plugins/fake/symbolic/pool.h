@@ -4,9 +4,10 @@
 #include <deque>
 #include <string>
 #include <tuple>
+#include <unordered_map>
 
-#include "absl/container/flat_hash_map.h"
-#include "absl/container/node_hash_map.h"
+#include "absl/hash/hash.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/fake/symbolic/node.h"
 
 namespace keyrail::fake {
@@ -41,8 +42,8 @@ class Pool {
   const KrSym head_;
   std::deque<Node> nodes_;
   std::deque<Variable> variables_;
-  absl::node_hash_map<Polynomial, Node*> sums_;
-  absl::flat_hash_map<std::tuple<uint64_t, uint64_t, uint64_t>, Node*> binaries_;
+  std::unordered_map<Polynomial, Node*, absl::Hash<Polynomial>> sums_;
+  HashMap<std::tuple<uint64_t, uint64_t, uint64_t>, Node*> binaries_;
 };
 
 // The operation and the tags of its operands, in one word.

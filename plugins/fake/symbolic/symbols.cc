@@ -1,4 +1,7 @@
 #include "plugins/fake/symbolic/symbols.h"
+#include "libs/per_thread/per_thread.h"
+
+#include <array>
 
 namespace keyrail::fake {
 namespace {
@@ -17,7 +20,7 @@ struct Answer {
   KrValue result;
 };
 constexpr int kAnswerBits = 11;
-constinit thread_local Answer answers[1 << kAnswerBits] = {};
+using Answers = std::array<Answer, 1 << kAnswerBits>;
 
 // The table is called only with its own owners and symbols.
 Symbols& OwnerAt(KrObject* owner) { return *internal::Boxed<Symbols>::Of(owner)->get(); }
@@ -110,7 +113,7 @@ void Symbols::NoteOrigin(const KrValue& size, const KrOp* op) {
 template <typename Compute>
 KrValue Symbols::Remembered(uint64_t signature, uint64_t a, uint64_t b, Compute compute) {
   const uint64_t hash = ((a + signature) * 0x9E3779B97F4A7C15 + b) * 0xD6E8FEB86659FD93;
-  Answer& answer = answers[hash >> (64 - kAnswerBits)];
+  Answer& answer = PerThread<Answers>()[hash >> (64 - kAnswerBits)];
   const uint64_t stamp = stamp_.load(std::memory_order_acquire);
   if (answer.stamp != stamp || answer.signature != signature || answer.a != a || answer.b != b)
       [[unlikely]] {

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/file/coding.h"
 #include "plugins/proxy/file/format.h"
 #include "plugins/proxy/graph.h"
@@ -32,7 +32,7 @@ class GraphWriter {
     }
 
     std::vector<const T*> items;
-    absl::flat_hash_map<const T*, size_t> indices;
+    HashMap<const T*, size_t> indices;
   };
   enum class Place : uint8_t { kArgument, kResult };
 

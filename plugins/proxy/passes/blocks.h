@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/graph.h"
 
 namespace keyrail::proxy {
@@ -51,7 +51,7 @@ class Blocks {
   static void AddGroup(std::span<Use* const> group, std::vector<Block>& blocks);
 
   std::vector<Use> uses_;
-  absl::flat_hash_map<const KrStorage*, size_t> index_;
+  HashMap<const KrStorage*, size_t> index_;
 };
 
 }  // namespace keyrail::proxy

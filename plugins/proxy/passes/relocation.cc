@@ -41,7 +41,7 @@ void MoveSources(const Graph& old, Graph& graph, const KrDevice* device) {
   std::vector<Storage> copies;
   for (const Block& block : memory.Gather()) copies.push_back(CopyBlock(block, device));
 
-  absl::flat_hash_map<const KrStorage*, Storage> fakes;
+  HashMap<const KrStorage*, Storage> fakes;
   for (Source* source : moving) {
     const KrTensor* tensor = old.sources[source - graph.sources.data()].tensor.get();
     if (HasData(tensor)) {

@@ -1,7 +1,7 @@
 #include <numeric>
 #include <string>
 
-#include "absl/container/flat_hash_map.h"
+#include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/passes/effects.h"
 #include "plugins/proxy/passes/passes.h"
 #include "plugins/proxy/passes/rewriter.h"
@@ -47,7 +47,7 @@ class Merger {
   }
 
   void MergeLiterals() {
-    absl::flat_hash_map<std::string, ValueId> seen;
+    HashMap<std::string, ValueId> seen;
     for (const Source& source : graph_.sources) {
       const KrTensor* data = source.tensor.get();
       if (source.kind != Source::Kind::kLiteral || data == nullptr || !IsHostBlock(data)) continue;
@@ -122,7 +122,7 @@ class Merger {
   Rewriter rewriter_;
   std::vector<ValueId> first_;   // The value that stands for each.
   std::vector<int32_t> writes_;  // So far, by storage.
-  absl::flat_hash_map<std::string, const Node*> seen_;
+  HashMap<std::string, const Node*> seen_;
 };
 
 }  // namespace
