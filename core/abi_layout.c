@@ -1,6 +1,7 @@
 // Pins the offset and size of every field of the C ABI: this file compiles only while they hold.
 // Add a line for a new field, and never change one.
 
+#include "keyrail/compile.h"
 #include "keyrail/keyrail.h"
 
 #define PIN(type, field, offset, size)                                                     \
@@ -278,6 +279,43 @@ PIN(KrApi, registry_version, 672, 8);
 PIN(KrApi, dispatch_tables_built, 680, 8);
 PIN(KrApi, interrupt_check, 688, 8);
 PIN(KrApi, interrupt_set_hook, 696, 8);
+
+PIN(KrGraphValue, size, 0, 8);
+PIN(KrGraphValue, layout, 8, 32);
+PIN(KrGraphValue, device, 40, 8);
+PIN(KrGraphValue, constant, 48, 8);
+PIN(KrGraphValue, producer, 56, 4);
+PIN(KrGraphValue, base, 60, 4);
+PIN(KrGraphValue, last_use, 64, 4);
+PIN(KrGraphValue, reserved, 68, 4);
+
+PIN(KrGraphNode, size, 0, 8);
+PIN(KrGraphNode, op, 8, 8);
+PIN(KrGraphNode, args, 16, 8);
+PIN(KrGraphNode, results, 24, 8);
+PIN(KrGraphNode, flags, 32, 4);
+PIN(KrGraphNode, reserved, 36, 4);
+
+PIN(KrPartCall, device, 0, 8);
+PIN(KrPartCall, data, 8, 8);
+PIN(KrPartCall, stream, 16, 8);
+PIN(KrPartCall, tensors, 24, 8);
+
+PIN(KrPartDef, size, 0, 8);
+PIN(KrPartDef, name, 8, 8);
+PIN(KrPartDef, nodes, 16, 8);
+PIN(KrPartDef, num_nodes, 24, 4);
+PIN(KrPartDef, flags, 28, 4);
+PIN(KrPartDef, run, 32, 8);
+PIN(KrPartDef, data, 40, 8);
+PIN(KrPartDef, destroy, 48, 8);
+
+PIN(KrCompilation, size, 0, 8);
+PIN(KrCompilation, num_nodes, 8, 4);
+PIN(KrCompilation, num_values, 12, 4);
+PIN(KrCompilation, node, 16, 8);
+PIN(KrCompilation, value, 24, 8);
+PIN(KrCompilation, take, 32, 8);
 
 _Static_assert(sizeof(KrObject) == 16, "KrObject is final");
 _Static_assert(sizeof(KrValue) == 16, "KrValue is final");

@@ -106,6 +106,14 @@ void CopyThrough(const KrDevice* device, KrStorage* to, uint64_t to_offset, KrSt
   waits ? FinishWait(device, error) : Check(error);
 }
 
+// For work that is queued outside a kernel, as a compiled graph's is.
+void NoteUseByCurrentStream(KrStorage* storage) {
+  CheckDevice(storage->device);
+  if (Impl(storage->device).kind->is_async()) {
+    RecordUse(storage, QueueOf(CurrentStream(storage->device)));
+  }
+}
+
 // Devices are promised that the two sides of a copy are apart.
 void CheckApart(const KrStorage& to, uint64_t to_offset, const KrStorage& from,
                 uint64_t from_offset, uint64_t nbytes) {
@@ -202,7 +210,7 @@ void CopyBytes(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from
   CheckRange(*to, to_offset, nbytes);
   CheckRange(*from, from_offset, nbytes);
   CheckApart(*to, to_offset, *from, from_offset, nbytes);
-  if (nbytes == 0) return;
+  if (nbytes == 0) return to == from ? NoteUseByCurrentStream(to) : void();
   if (to->device == from->device || IsHost(from->device) || IsHost(to->device)) {
     const KrDevice* device = IsHost(to->device) ? from->device : to->device;
     CopyThrough(device, to, to_offset, from, from_offset, nbytes);

@@ -32,6 +32,7 @@ constexpr std::pair<std::string_view, const char*> kPublicNames[] = {
     {"proxy::finish", "make_graph"},
     {"proxy::new_decomposer", "make_graph"},
     {"proxy::optimize", "optimize"},
+    {"proxy::parts", "parts"},
     {"proxy::run", ""},
     {"proxy::set_outputs", "make_graph"},
     {"proxy::to", "to"},

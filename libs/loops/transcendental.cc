@@ -8,9 +8,26 @@
 HWY_BEFORE_NAMESPACE();
 namespace keyrail::loops::HWY_NAMESPACE {
 
-KEYRAIL_SLEEF_OP(Sin, sin, 1, 35);
-KEYRAIL_SLEEF_OP(Cos, cos, 1, 35);
-KEYRAIL_SLEEF_OP(Tan, tan, 1, 35);
+// SLEEF's usual three reduce a whole vector in the way that its largest element needs, so a result
+// would depend on its neighbours. These variants do not.
+#undef KEYRAIL_PERIODIC_OP
+#if HWY_TARGET == HWY_AVX3
+#define KEYRAIL_PERIODIC_OP(Op, name) \
+  KEYRAIL_SLEEF(Op, Sleef_finz_##name##f16_u35avx512f, Sleef_finz_##name##d8_u35avx512f, 1)
+#elif HWY_TARGET == HWY_AVX2
+#define KEYRAIL_PERIODIC_OP(Op, name) \
+  KEYRAIL_SLEEF(Op, Sleef_finz_##name##f8_u35avx2, Sleef_finz_##name##d4_u35avx2, 1)
+#elif HWY_ARCH_X86
+#define KEYRAIL_PERIODIC_OP(Op, name) \
+  KEYRAIL_SLEEF(Op, Sleef_cinz_##name##f4_u35sse2, Sleef_cinz_##name##d2_u35sse2, 1)
+#else
+#define KEYRAIL_PERIODIC_OP(Op, name) \
+  KEYRAIL_SLEEF(Op, Sleef_finz_##name##f4_u35advsimd, Sleef_finz_##name##d2_u35advsimd, 1)
+#endif
+KEYRAIL_PERIODIC_OP(Sin, sin);
+KEYRAIL_PERIODIC_OP(Cos, cos);
+KEYRAIL_PERIODIC_OP(Tan, tan);
+
 KEYRAIL_SLEEF_OP(Asin, asin, 1, 35);
 KEYRAIL_SLEEF_OP(Acos, acos, 1, 35);
 KEYRAIL_SLEEF_OP(Atan, atan, 1, 35);

@@ -1,125 +1,65 @@
 #include "plugins/cpu/map.h"
 
+#include "plugins/cpu/tiling.h"
+
 namespace keyrail::cpu {
 namespace {
 
 // The sizes of tiles, in elements.
 constexpr int64_t kDirectTile = 16 * 1024;
 constexpr int64_t kStagedTile = 2 * 1024;  // Its copies stay in the first-level cache.
-constexpr int64_t kTransposedSide = 64;
-// Rows shorter than this are not worth a call each.
-constexpr int64_t kShortRow = 32;
 
-// Cuts the operands into rectangles. Their rows follow the result's innermost axis, and their
-// columns that of an input that lies another way, so that both use whole cache lines.
 template <int N>
 class Tiling {
  public:
-  explicit Tiling(const Operands<N>& operands) : operands_(operands) {
-    const DLTensor& result = operands[0].tensor()->dl;
-    for (int i = 0; i < result.ndim; ++i) {
-      Axis<N> axis{result.shape[i], {}};
-      for (int k = 0; k < N; ++k) {
-        const KrTensor* tensor = operands[k].tensor();
-        if (tensor != nullptr) axis.strides[k] = BroadcastStride(tensor, i, result.ndim);
-      }
-      outer_.Push(axis);
-    }
-    outer_.SortBy(0);
-    outer_.Coalesce();
-    cols_ = outer_.TakeInnermost();
-    const int crossing = CrossingAxis();
-    rows_ = crossing >= 0 ? outer_.Take(crossing) : TakeRows();
-
-    bool direct = cols_.size >= kShortRow;
+  explicit Tiling(const Operands<N>& operands) : operands_(operands), plane_(PushAxes()) {
+    bool direct = plane_.cols.size >= kShortRow;
     for (int k = 0; k < N; ++k) {
-      const int64_t stride = cols_.strides[k];
+      const int64_t stride = plane_.cols.strides[k];
       direct = direct && operands[k].dtype() == operands[k].wanted() &&
                (stride == 0 || stride == ItemSize(operands[k].dtype()));
     }
-    int64_t area = direct ? kDirectTile : kStagedTile;
-    int64_t min_height = 1;
-    if (crossing >= 0) {
-      area = kTransposedSide * kTransposedSide;
-      min_height = std::min(rows_.size, kTransposedSide);
-    }
-    width_ = cols_.size;
-    height_ = rows_.size;
-    if (width_ * height_ > area) {
-      width_ = std::min(width_, area / min_height);
-      height_ = std::min(height_, area / width_);
-      across_ = CeilDiv(cols_.size, width_);
-      down_ = CeilDiv(rows_.size, height_);
-    }
+    plane_.Cut(direct ? kDirectTile : kStagedTile);
   }
 
-  int64_t count() const { return outer_.count() * down_ * across_; }
-  int64_t area() const { return width_ * height_; }
+  int64_t count() const { return outer_.count() * plane_.down * plane_.across; }
+  int64_t area() const { return plane_.width * plane_.height; }
 
   // Calls `visit(tiles)`, with one matrix for each operand, for a range of the tiles.
   template <typename Visit>
   void ForEach(int64_t begin, int64_t end, const Visit& visit) const {
-    int64_t x = begin % across_;
-    int64_t y = begin / across_ % down_;
-    int64_t plane = begin / across_ / down_;
-    auto offsets = outer_.OffsetsAt(plane);
-    for (int64_t i = begin; i < end; ++i, ++x) {
-      if (x == across_) {
-        x = 0;
-        if (++y == down_) {
-          y = 0;
-          offsets = outer_.OffsetsAt(++plane);
-        }
-      }
+    plane_.ForEachTile(outer_, begin, end, [&](const auto& offsets, int64_t row, int64_t col) {
       std::array<Matrix, N> tiles;
       for (int k = 0; k < N; ++k) {
         const Matrix whole = {operands_[k].data() + offsets[k],
                               operands_[k].dtype(),
-                              rows_.size,
-                              cols_.size,
-                              rows_.strides[k],
-                              cols_.strides[k]};
-        tiles[k] = whole.Block(y * height_, x * width_, height_, width_);
+                              plane_.rows.size,
+                              plane_.cols.size,
+                              plane_.rows.strides[k],
+                              plane_.cols.strides[k]};
+        tiles[k] = whole.Block(row, col, plane_.height, plane_.width);
       }
       visit(tiles);
-    }
+    });
   }
 
  private:
-  // An outer axis along which some input takes shorter steps than along the rows, or -1.
-  int CrossingAxis() const {
-    for (int k = 1; k < N; ++k) {
-      int best = -1;
-      int64_t shortest = std::abs(cols_.strides[k]);
-      for (int i = 0; i < outer_.rank(); ++i) {
-        const int64_t step = std::abs(outer_[i].strides[k]);
-        if (step != 0 && step < shortest) {
-          best = i;
-          shortest = step;
-        }
+  Nest<N>& PushAxes() {
+    const DLTensor& result = operands_[0].tensor()->dl;
+    for (int i = 0; i < result.ndim; ++i) {
+      Axis<N> axis{result.shape[i], {}};
+      for (int k = 0; k < N; ++k) {
+        const KrTensor* tensor = operands_[k].tensor();
+        if (tensor != nullptr) axis.strides[k] = BroadcastStride(tensor, i, result.ndim);
       }
-      if (best >= 0) return best;
+      outer_.Push(axis);
     }
-    return -1;
-  }
-
-  // The next axis out, unless that would make tiles tiny and another is longer.
-  Axis<N> TakeRows() {
-    int best = outer_.rank() - 1;
-    for (int i = best - 1; i >= 0 && outer_[best].size * cols_.size < 2 * kShortRow; --i) {
-      if (outer_[i].size > outer_[best].size) best = i;
-    }
-    return best >= 0 ? outer_.Take(best) : outer_.TakeInnermost();
+    return outer_;
   }
 
   const Operands<N>& operands_;
   Nest<N> outer_;
-  Axis<N> rows_;
-  Axis<N> cols_;
-  int64_t width_;
-  int64_t height_;
-  int64_t across_ = 1;
-  int64_t down_ = 1;
+  Plane<N> plane_;
 };
 
 // Long rows get a call of the loop each. Short ones are gathered into one run.

@@ -1,9 +1,9 @@
 // Kernels that normalise along one axis: softmax, log_softmax, and the three norms.
 #include <cmath>
 #include <limits>
-#include <vector>
 
 #include "plugins/cpu/blocks.h"
+#include "plugins/cpu/channel_factors.h"
 #include "plugins/cpu/layers.h"
 #include "plugins/cpu/lines.h"
 
@@ -68,30 +68,16 @@ void BatchNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const auto standardize = ActiveLoops().layer[dtype].standardize;
   SizeVector channel_steps = SizeVector::Filled(RankOf(out), 0);
   channel_steps[1] = 1;
-  VisitLayerDType(dtype, [&]<typename T>() {
-    Scratch scratch[4];
-    const auto vector = [&](int i) {
-      return static_cast<const T*>(StageVector(args[i], dtype, scratch[i - 1]));
-    };
-    const T* mean = vector(1);
-    const T* variance = vector(2);
-    const T* weight = vector(3);
-    const T* bias = vector(4);
-    std::vector<T> scales(out->dl.shape[1]);
-    for (size_t c = 0; c < scales.size(); ++c) {
-      scales[c] = (weight != nullptr ? weight[c] : 1) /
-                  std::sqrt(variance[c] + static_cast<T>(args[5].as.f));
+  Scratch scratch;
+  const Matrix factors = NewMatrix(dtype, 3, out->dl.shape[1], scratch);
+  FindChannelFactors(args + 1, factors);
+  ForEachBlock(out, args[0].as.tensor, channel_steps, dtype, /*cost=*/1, [&](const Block& block) {
+    for (int64_t row = 0; row < block.out.rows; ++row) {
+      const int64_t c = block.index + row * block.row_step;
+      const void* const by_channel[] = {factors.At(0, c), factors.At(1, c), factors.At(2, c)};
+      standardize(block.out.At(row), block.in.At(row), by_channel, block.col_step == 0,
+                  block.out.cols);
     }
-    const std::vector<T> no_bias(bias == nullptr ? scales.size() : 0, -T{0});
-    if (bias == nullptr) bias = no_bias.data();
-    ForEachBlock(out, args[0].as.tensor, channel_steps, dtype, /*cost=*/1, [&](const Block& block) {
-      for (int64_t row = 0; row < block.out.rows; ++row) {
-        const int64_t c = block.index + row * block.row_step;
-        const void* const by_channel[] = {mean + c, scales.data() + c, bias + c};
-        standardize(block.out.At(row), block.in.At(row), by_channel, block.col_step == 0,
-                    block.out.cols);
-      }
-    });
   });
 }
 

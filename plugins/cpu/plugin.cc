@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "plugins/cpu/blas.h"
+#include "plugins/cpu/fusion/compile.h"
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/libraries.h"
 #include "plugins/cpu/scratch.h"
@@ -97,7 +98,8 @@ void Register(const Registrar& registrar) {
                     .allocate = Allocate,
                     .free = Free,
                     .copy = Copy,
-                    .start = Start});
+                    .start = Start,
+                    .compile = CompileGraph});
   registrar.Service("cpu::get_num_threads() -> int", kKernel<GetThreads>,
                     "The number of threads that a kernel may use, the caller's included.");
   registrar.Service("cpu::set_num_threads(int count) -> ()", kKernel<SetThreads>,

@@ -1,4 +1,6 @@
 // Kernels of the pointwise operators. A new one needs a line in kKernels, and its loops.
+#include "plugins/cpu/pointwise.h"
+
 #include <utility>
 
 #include "libs/loops/scalar_map.h"
@@ -28,33 +30,59 @@ MapLoop FindLoop(Map op, KrDType dtype) {
   return {value, dtype, ComputeDType(dtype)};
 }
 
-void RunUnary(Map op, int cost, KrDType dtype, const KrValue& x, const KrValue* results) {
-  RunMap<2>(FindLoop(op, ComputeDType(dtype)), cost, {Result(results), Input(x, dtype)});
+[[gnu::noinline]] void Record(const KrCall& call, MapLoop loop, int cost,
+                              std::span<const Operand> operands) {
+  *static_cast<Recipe*>(call.data) = {loop, cost, {operands.begin(), operands.end()}};
+}
+
+// Every kernel ends in this or in Assign, so that fusion can follow it.
+template <int N>
+[[gnu::always_inline]] inline void Compute(const KrCall& call, MapLoop loop, int cost,
+                                           const Operands<N>& operands) {
+  if (call.data != nullptr) [[unlikely]] {
+    return Record(call, loop, cost, operands);
+  }
+  RunMap<N>(loop, cost, operands);
+}
+
+void Assign(const KrCall& call, const KrValue& from, const KrValue* results) {
+  const KrTensor* result = results[0].as.tensor;
+  const KrDType dtype = DTypeOf(result);
+  if (call.data != nullptr) {
+    return Record(call, nullptr, kCheap, {{Operand(result, dtype), Operand(from, dtype, dtype)}});
+  }
+  const bool is_in_place =
+      from.tag == KR_TENSOR && DataOf<void>(result) == DataOf<void>(from.as.tensor);
+  if (!is_in_place) CopyTensor(result, from);
+}
+
+void RunUnary(const KrCall& call, Map op, int cost, const KrValue& x, const KrValue* results) {
+  const KrDType dtype = call.promoted_dtype;
+  Compute<2>(call, FindLoop(op, ComputeDType(dtype)), cost, {Result(results), Input(x, dtype)});
 }
 
 template <Map kOp, int kCost = kCheap>
 void Unary(KrCall& call, const KrValue* args, KrValue* results) {
-  RunUnary(kOp, kCost, call.promoted_dtype, args[0], results);
+  RunUnary(call, kOp, kCost, args[0], results);
 }
 
-void RunBinary(Map op, int cost, KrDType dtype, const KrValue& a, const KrValue& b,
-               const KrValue* results) {
+void RunBinary(const KrCall& call, Map op, int cost, KrDType dtype, const KrValue& a,
+               const KrValue& b, const KrValue* results) {
   // Half types are widened for a loop unless they have one of their own.
   const KrDType wanted = ActiveLoops().map(op, dtype) != nullptr ? dtype : ComputeDType(dtype);
   const KrTensor* result = results[0].as.tensor;
-  RunMap<3>(FindLoop(op, wanted), cost,
-            {Operand(result, DTypeOf(result) == dtype ? wanted : DTypeOf(result)),
-             Operand(a, dtype, wanted), Operand(b, dtype, wanted)});
+  Compute<3>(call, FindLoop(op, wanted), cost,
+             {Operand(result, DTypeOf(result) == dtype ? wanted : DTypeOf(result)),
+              Operand(a, dtype, wanted), Operand(b, dtype, wanted)});
 }
 
 template <Map kOp, int kCost = kCheap>
 void Binary(KrCall& call, const KrValue* args, KrValue* results) {
-  RunBinary(kOp, kCost, call.promoted_dtype, args[0], args[1], results);
+  RunBinary(call, kOp, kCost, call.promoted_dtype, args[0], args[1], results);
 }
 
-void Positive(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  const KrTensor* result = results[0].as.tensor;
-  if (DataOf<void>(result) != DataOf<void>(args[0].as.tensor)) CopyTensor(result, args[0]);
+void Positive(KrCall& call, const KrValue* args, KrValue* results) {
+  Assign(call, args[0], results);
 }
 
 // For an operator that changes no number of a kind before kFirst.
@@ -68,15 +96,15 @@ void UnaryFrom(KrCall& call, const KrValue* args, KrValue* results) {
 template <Map kOp, bool kOfIntegers>
 void Classify(KrCall& call, const KrValue* args, KrValue* results) {
   if (IsInexact(call.promoted_dtype)) return Unary<kOp>(call, args, results);
-  CopyTensor(results[0].as.tensor, kr_bool(kOfIntegers));
+  Assign(call, kr_bool(kOfIntegers), results);
 }
 
 void Square(KrCall& call, const KrValue* args, KrValue* results) {
-  RunBinary(Map::kMultiply, kCheap, call.promoted_dtype, args[0], args[0], results);
+  RunBinary(call, Map::kMultiply, kCheap, call.promoted_dtype, args[0], args[0], results);
 }
 
 void Reciprocal(KrCall& call, const KrValue* args, KrValue* results) {
-  RunBinary(Map::kDivide, kCheap, call.promoted_dtype, kr_int(1), args[0], results);
+  RunBinary(call, Map::kDivide, kCheap, call.promoted_dtype, kr_int(1), args[0], results);
 }
 
 // The rule promotes only the bounds that can have an effect.
@@ -86,12 +114,12 @@ void Clip(KrCall& call, const KrValue* args, KrValue* results) {
     case 0b001:
       return Positive(call, args, results);
     case 0b011:
-      return RunBinary(Map::kMaximum, kCheap, dtype, args[0], args[1], results);
+      return RunBinary(call, Map::kMaximum, kCheap, dtype, args[0], args[1], results);
     case 0b101:
-      return RunBinary(Map::kMinimum, kCheap, dtype, args[0], args[2], results);
+      return RunBinary(call, Map::kMinimum, kCheap, dtype, args[0], args[2], results);
     default:
-      RunMap<4>(
-          FindLoop(Map::kClip, ComputeDType(dtype)), kCheap,
+      Compute<4>(
+          call, FindLoop(Map::kClip, ComputeDType(dtype)), kCheap,
           {Result(results), Input(args[0], dtype), Input(args[1], dtype), Input(args[2], dtype)});
   }
 }
@@ -110,11 +138,12 @@ void Compare(KrCall& call, const KrValue* args, KrValue* results) {
   const KrValue& b = args[kSwapped ? 0 : 1];
   const KrDType left = IsInexact(call.promoted_dtype) ? ExactDType(a) : KR_DTYPE_NONE;
   const KrDType right = left != KR_DTYPE_NONE ? ExactDType(b) : KR_DTYPE_NONE;
-  if (right == KR_DTYPE_NONE) return RunBinary(kOp, kCheap, call.promoted_dtype, a, b, results);
-  if (left == right) return RunBinary(kOp, kCheap, left, a, b, results);
+  if (right == KR_DTYPE_NONE)
+    return RunBinary(call, kOp, kCheap, call.promoted_dtype, a, b, results);
+  if (left == right) return RunBinary(call, kOp, kCheap, left, a, b, results);
   const MapLoop loop = left == KR_DTYPE_INT64 ? kScalarMap<CompareMixed<kOp, int64_t, uint64_t>>
                                               : kScalarMap<CompareMixed<kOp, uint64_t, int64_t>>;
-  MapInTiles<3>(loop, kCostly, {Result(results), Input(a, left), Input(b, right)});
+  Compute<3>(call, loop, kCostly, {Result(results), Input(a, left), Input(b, right)});
 }
 
 void RefuseNegativeExponent(const KrValue& exponent) {
@@ -128,14 +157,14 @@ void RefuseNegativeExponent(const KrValue& exponent) {
 
 void Pow(KrCall& call, const KrValue* args, KrValue* results) {
   if (IsInteger(call.promoted_dtype)) RefuseNegativeExponent(args[1]);
-  RunBinary(Map::kPow, kCostly, call.promoted_dtype, args[0], args[1], results);
+  RunBinary(call, Map::kPow, kCostly, call.promoted_dtype, args[0], args[1], results);
 }
 
 void Where(KrCall& call, const KrValue* args, KrValue* results) {
   const KrDType dtype = call.promoted_dtype;
-  RunMap<4>(FindLoop(Map::kWhere, dtype), kCheap,
-            {Operand(results[0].as.tensor, dtype), Input(args[0], KR_DTYPE_BOOL),
-             Operand(args[1], dtype, dtype), Operand(args[2], dtype, dtype)});
+  Compute<4>(call, FindLoop(Map::kWhere, dtype), kCheap,
+             {Operand(results[0].as.tensor, dtype), Input(args[0], KR_DTYPE_BOOL),
+              Operand(args[1], dtype, dtype), Operand(args[2], dtype, dtype)});
 }
 
 void Gelu(KrCall& call, const KrValue* args, KrValue* results) {
@@ -147,11 +176,7 @@ void StridedCopy(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
   CopyTensor(args[0].as.tensor, args[1]);
 }
 
-constexpr struct {
-  const char* op;
-  int num_args;
-  KrKernel kernel;
-} kKernels[] = {
+constexpr PointwiseKernel kKernels[] = {
     {"add", 2, kKernel<Binary<Map::kAdd>>},
     {"subtract", 2, kKernel<Binary<Map::kSubtract>>},
     {"multiply", 2, kKernel<Binary<Map::kMultiply>>},
@@ -226,6 +251,8 @@ constexpr struct {
 };
 
 }  // namespace
+
+std::span<const PointwiseKernel> PointwiseKernels() { return kKernels; }
 
 void RegisterPointwise(const Registrar& registrar) {
   constexpr uint32_t kAnyOperands = KR_KERNEL_RAW_OPERANDS | KR_KERNEL_STRIDED_RESULTS;

@@ -3,7 +3,9 @@
 #include <utility>
 #include <vector>
 
+#include "plugins/proxy/compile/compiled_plan.h"
 #include "plugins/proxy/guards.h"
+#include "plugins/proxy/passes/effects.h"
 #include "plugins/proxy/plan.h"
 
 namespace keyrail::proxy {
@@ -15,6 +17,10 @@ constinit const Op kCopyInto("copy_");
 
 // With this many nodes a run is long enough for an interpreter to let its other threads work.
 constexpr size_t kLongGraph = 256;
+
+// A run asks whether to stop after this much work, in elements. A call costs as much as kCallWork.
+constexpr uint64_t kWorkBetweenChecks = 1 << 18;
+constexpr uint64_t kCallWork = 256;
 
 // The same elements, laid out as a row-major copy would be. Null if they do not lie that way.
 Tensor AsCopy(const KrTensor* base, bool whole_storage) {
@@ -60,7 +66,7 @@ class Frame {
   Value Run() {
     if (graph_.nodes.size() >= kLongGraph) api->yield();
     is_watched_ |= keys_ != 0 && (keys_ & ~api->keys_exclude(0, 0)) != 0;
-    is_watched_ ? RunNodes() : RunPlan(PlanOf(graph_));
+    is_watched_ ? RunNodes() : RunPlan();
     KrValue* no_items = nullptr;
     return Value::List(graph_.outputs.size(),
                        [&](size_t i) { return Value::Copy(Bind(graph_.outputs[i], no_items)); });
@@ -72,20 +78,74 @@ class Frame {
   // A mode has to see each call as the graph has it.
   void RunNodes() {
     for (int32_t index = 0; index < std::ssize(graph_.nodes); ++index) {
+      CheckForInterrupt();
       RunNode(index);
       for (const ValueId id : graph_.nodes[index].last_uses) slots_[id] = nullptr;
     }
   }
 
-  void RunPlan(const Plan& plan) {
-    const ValueId* dying = plan.dying.data();
+  void RunPlan() {
+    const Plan& plan = PlanOf(graph_);
+    const auto compiled = plan.compiled.Find(graph_, plan.plain, bindings_);
+    const Schedule& schedule = compiled ? compiled->schedule : plan.plain;
+    const ValueId* dying = schedule.dying.data();
     int32_t index = 0;
-    for (const Step& step : plan.steps) {
+    for (const Step& step : schedule.steps) {
+      CheckForInterrupt();
       if (!Take(step, index)) RunNode(index);
       for (const ValueId* end = dying + step.num_dying; dying != end; ++dying) {
         slots_[*dying] = nullptr;
       }
       ++index;
+    }
+  }
+
+  [[gnu::always_inline]] void CheckForInterrupt() {
+    work_ += kCallWork;
+    if (work_ < kWorkBetweenChecks) [[likely]] {
+      return;
+    }
+    work_ = 0;
+    Check(api->interrupt_check());
+  }
+
+  void CountWork(std::span<const KrValue> values) {
+    ForEachTensor(values, [&](const KrTensor* tensor) { work_ += tensor->numel; });
+  }
+
+  [[gnu::noinline]] void RunPart(const Part& part) {
+    if (!part.Run(slots_)) return Dispatch(part);
+    work_ += part.elements;
+    for (const Part::Port& input : part.inputs) work_ += slots_[input.id]->numel;
+    for (const int32_t index : part.aliasing_nodes) {
+      const Node& node = graph_.nodes[index];
+      HasTag(node.op, KR_OP_VIEW) ? RunNode(index) : NoteWrite(node);
+    }
+  }
+
+  // Its inputs have to last until its step ends, but its own values need not.
+  void Dispatch(const Part& part) {
+    for (const int32_t index : part.nodes) {
+      CheckForInterrupt();
+      RunNode(index);
+      for (const ValueId id : graph_.nodes[index].last_uses) {
+        if (std::ranges::binary_search(part.nodes, graph_.values[id].producer)) {
+          slots_[id] = nullptr;
+        }
+      }
+    }
+  }
+
+  // What the dispatcher would have done about a write that a part made.
+  void NoteWrite(const Node& node) {
+    ForEachWrittenValue(node, [&](ValueId id) {
+      if (slots_[id]) __atomic_fetch_add(&slots_[id]->storage->version, 1, __ATOMIC_RELAXED);
+    });
+    for (int i = 0; i < std::ssize(node.results); ++i) {
+      const ValueId written = node.Aliased(i);
+      if (written == kNobody) continue;
+      ForEachReference(node.results.subspan(i, 1),
+                       [&](ValueId id) { slots_[id] = slots_[written]; });
     }
   }
 
@@ -95,6 +155,8 @@ class Frame {
     BindAll(node.args, args);
     Results results(static_cast<int>(node.results.size()));
     Check(api->call(node.op, args, static_cast<int32_t>(node.args.size()), results.data()));
+    CountWork({args, node.args.size()});
+    CountWork(results.span());
     if (results.size() == 1 && node.results[0].tag == kReference &&
         !HasTag(node.op, KR_OP_DYNAMIC_SHAPE)) {
       slots_[node.results[0].as.i] = results.Take(0).TakeTensor();
@@ -111,7 +173,8 @@ class Frame {
     if (step.kind == kView) return TakeView(step);
     if (step.kind == kCopy || step.kind == kWriteBack) return SkipCopy(step) || Call(step);
     if (step.kind == kInPlace) return WriteInPlace(step, graph_.nodes[index]);
-    return step.kind == kUnusedView;
+    if (step.kind == kPart) RunPart(*step.part);
+    return step.kind != kGeneral;
   }
 
   [[gnu::always_inline]] bool Call(const Step& step) {
@@ -119,10 +182,12 @@ class Frame {
     for (int i = 0; i < step.num_args; ++i) {
       const KrValue& term = step.args[i];
       args[i] = term.tag == kReference ? kr_tensor(TensorAt(term)) : term;
+      if (term.tag == kReference) work_ += args[i].as.tensor->numel;
     }
     Value result;
     Check(api->call(step.op, args, step.num_args, result.Out()));
     slots_[step.result] = result.TakeTensor();
+    work_ += slots_[step.result]->numel;
     return true;
   }
 
@@ -155,6 +220,7 @@ class Frame {
     if (!target) return false;
     KrValue args[KR_MAX_ARGS];
     BindAll(node.args, args);
+    CountWork({args, node.args.size()});
     args[step.base] = Borrow(target);
     if (HasTag(step.op, KR_OP_VIEW)) {
       // The view takes the scatter's arguments, less the source.
@@ -207,6 +273,7 @@ class Frame {
   Bindings bindings_;
   std::vector<Tensor> slots_;
   std::vector<KrValue> open_items_;
+  uint64_t work_ = 0;  // Since the last check for an interrupt.
   uint64_t keys_ = 0;  // Of the sources.
   bool is_watched_ = api->keys_active() != 0;
   bool has_own_strides_ = false;

@@ -1,10 +1,12 @@
-// The services that save, load and transform graphs.
+// The services that save, load, transform and compile graphs.
 #include <algorithm>
 
 #include "keyrail/sdk/format.h"
+#include "plugins/proxy/compile/compiled_plan.h"
 #include "plugins/proxy/file/disk.h"
 #include "plugins/proxy/file/reader.h"
 #include "plugins/proxy/file/writer.h"
+#include "plugins/proxy/guards.h"
 #include "plugins/proxy/passes/passes.h"
 #include "plugins/proxy/services.h"
 
@@ -75,6 +77,26 @@ void To(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   results[0] = kr_object(Relocate(GraphIn(args[0]), args[1].as.device).Release());
 }
 
+Value ListParts(const Graph& graph, const KrValue* args) {
+  Bindings bindings(graph);
+  CheckGuards(graph, bindings, ListArgument(args[0], "inputs"));
+  const ExcludeScope no_modes(~uint64_t{0});
+  const Plan& plan = PlanOf(graph);
+  const auto compiled = plan.compiled.Find(graph, plan.plain, bindings, /*insist=*/true);
+  std::vector<const Part*> parts;
+  for (size_t i = 0; compiled && i < graph.nodes.size(); ++i) {
+    if (const Part* part = compiled->schedule.steps[i].part) parts.push_back(part);
+  }
+  return ListOf(parts, [](const Part* part) {
+    return Fields(
+        {Text(part->name), Value::Adopt(kr_device(part->device)), ListOf(part->nodes, Number)});
+  });
+}
+
+void AllowCompile(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  results[0] = kr_bool(AllowCompiling(args[0].as.i != 0));
+}
+
 }  // namespace
 
 void RegisterGraphTools(const Registrar& registrar) {
@@ -97,6 +119,11 @@ void RegisterGraphTools(const Registrar& registrar) {
                     "freeze, captured tensors that it does not change count as constants.");
   registrar.Service("proxy::to(Object graph, Device device) -> Object", kKernel<To>,
                     "A graph with every tensor on that device.");
+  registrar.Service("proxy::parts(Object graph, Any inputs) -> Any", kOnGraph<ListParts>,
+                    "[name, device, indices of its nodes] for each part that a run on these inputs "
+                    "would leave to a device's compiler, in order. It compiles, and runs nothing.");
+  registrar.Service("proxy::allow_compile(bool allowed) -> bool", kKernel<AllowCompile>,
+                    "Whether this thread's runs use compiled parts. Gives the earlier setting.");
 }
 
 }  // namespace keyrail::proxy

@@ -51,7 +51,7 @@ Step PlanView(const Graph& graph, const Node& node) {
   const bool unused = std::ranges::count(node.last_uses, IdOf(node.results[0])) > 0;
   KrLayout layout = to.layout;
   layout.offset -= from.layout.offset;
-  return {.kind = unused ? Kind::kUnusedView : Kind::kView,
+  return {.kind = unused ? Kind::kSkip : Kind::kView,
           .base = static_cast<uint8_t>(alias),
           .read_only = (view->flags & KR_TENSOR_READ_ONLY) != 0,
           .layout = layout};
@@ -96,7 +96,7 @@ class Planner {
     ForEachReference(graph.outputs, [&](ValueId id) { Escape(id); });
   }
 
-  Plan Finish() {
+  Schedule Finish() {
     plan_.steps.resize(graph_.nodes.size());
     for (auto index = static_cast<int32_t>(graph_.nodes.size()); index-- > 0;) Visit(index);
     auto step = plan_.steps.begin();
@@ -204,7 +204,7 @@ class Planner {
   }
 
   const Graph& graph_;
-  Plan plan_;
+  Schedule plan_;
   std::vector<ValueId> roots_;   // For each value, the first on its storage.
   std::vector<bool> is_source_;  // Whether it is a source itself, and not just a view of one.
   std::vector<Future> futures_;  // By root.
@@ -215,11 +215,13 @@ class Planner {
 
 }  // namespace
 
+Plan::Plan(const Graph& graph) : plain(Planner(graph).Finish()), compiled(graph) {}
+
 const Plan& PlanOf(const Graph& graph) {
   const Plan* plan = graph.plan.load(std::memory_order_acquire);
   if (plan != nullptr) return *plan;
   // No thread waits for another's plan, since a rule may need an interpreter's lock.
-  auto made = std::make_shared<const Plan>(Planner(graph).Finish());
+  auto made = std::make_shared<const Plan>(graph);
   if (!graph.plan.compare_exchange_strong(plan, made.get())) return *plan;
   graph.plan_owner = std::move(made);
   return *graph.plan_owner;

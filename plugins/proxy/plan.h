@@ -3,21 +3,25 @@
 
 #include <vector>
 
+#include "plugins/proxy/compile/cache.h"
 #include "plugins/proxy/graph.h"
 
 namespace keyrail::proxy {
+
+struct Part;
 
 // How to run one node. Whether a shortcut applies may also depend on the layouts that a run meets,
 // so the executor checks those, and otherwise runs the node in the general way.
 struct Step {
   enum class Kind : uint8_t {
     kGeneral,
-    kCall,        // Takes references and plain values, and gives one tensor.
-    kView,        // Its layout is known, so its rule need not run again.
-    kUnusedView,  // The same, and nothing reads it.
-    kCopy,        // Has nothing to do if both sides are the same elements.
-    kWriteBack,   // The same, where the write has been made in place and counted already.
-    kInPlace,     // A scatter or a pure twin, whose base nothing will read again.
+    kCall,       // Takes references and plain values, and gives one tensor.
+    kView,       // Its layout is known, so its rule need not run again.
+    kSkip,       // Such a view that nothing reads, or a node that a later step's part has.
+    kCopy,       // Has nothing to do if both sides are the same elements.
+    kWriteBack,  // The same, where the write has been made in place and counted already.
+    kInPlace,    // A scatter or a pure twin, whose base nothing will read again.
+    kPart,       // The last of the nodes that a device runs as one.
   };
 
   Kind kind = Kind::kGeneral;
@@ -31,11 +35,19 @@ struct Step {
   const KrValue* args = nullptr;
   const KrOp* op = nullptr;  // In place: the view that a scatter writes to, or the twin's origin.
   KrLayout layout = {};      // Of a view, with the offset from its base's.
+  const Part* part = nullptr;
+};
+
+struct Schedule {
+  std::vector<Step> steps;     // One for each node.
+  std::vector<ValueId> dying;  // What is released after each step in turn.
 };
 
 struct Plan {
-  std::vector<Step> steps;     // One for each node.
-  std::vector<ValueId> dying;  // The last uses of each node in turn.
+  explicit Plan(const Graph& graph);
+
+  Schedule plain;  // For any sizes, with no parts.
+  mutable PlanCache compiled;
 };
 
 // Works it out on first use, in time linear in the graph.

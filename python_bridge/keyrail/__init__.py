@@ -158,7 +158,7 @@ from keyrail._estimate import estimate
 from keyrail._fake import FakeMode, fake_mode
 from keyrail._functional import functionalize
 from keyrail._grad_mode import autocast, enable_grad, is_grad_enabled, no_grad
-from keyrail._graph import Graph, load_graph
+from keyrail._graph import Graph, load_graph, no_compile
 from keyrail._inspection import __array_api_version__, __array_namespace_info__
 from keyrail._manipulation import (
     astype,
@@ -422,6 +422,7 @@ __all__ = [
     "newaxis",
     "nextafter",
     "nn",
+    "no_compile",
     "no_fallback",
     "no_grad",
     "nonzero",

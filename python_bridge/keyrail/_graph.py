@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from keyrail import _core, _nodes, _subclasses
 from keyrail._calling import Arguments, Results
 from keyrail._core import Tensor
-from keyrail._nodes import Contents, Expression, Node, Value
+from keyrail._nodes import Contents, Expression, Node, Part, Value
 from keyrail._ops import ops
 from keyrail._replay import Replayer
 from keyrail.typing import DeviceLike
@@ -28,6 +29,7 @@ class Graph:
     # For `isinstance` and annotations.
     Expression: TypeAlias = _nodes.Expression
     Node: TypeAlias = _nodes.Node
+    Part: TypeAlias = _nodes.Part
     Value: TypeAlias = _nodes.Value
 
     __slots__ = ("__weakref__", "_arguments", "_cached", "_handle", "_replayer", "_results", "_run")
@@ -112,6 +114,17 @@ class Graph:
         """
         return Graph(ops.proxy.optimize(self._handle, freeze), self._arguments, self._results)
 
+    def parts(self, /, *args: Any, **kwargs: Any) -> tuple[Part, ...]:
+        """Returns the groups of nodes that a call with these arguments would run as one, in order.
+
+        It checks the guards and has the graph's devices compile it, but runs nothing.
+        """
+        found = ops.proxy.parts(self._handle, self._arguments.inputs(args, kwargs))
+        return tuple(
+            Part(name, device, tuple(self.nodes[index] for index in indices))
+            for name, device, indices in found
+        )
+
     def to(self, device: DeviceLike) -> Graph:
         """Returns a graph with every tensor on `device`: inputs, captured tensors and results.
 
@@ -157,6 +170,16 @@ class Graph:
         return str(ops.proxy.text(self._handle))
 
     __repr__ = __str__
+
+
+@contextmanager
+def no_compile() -> Iterator[None]:
+    """Makes graphs dispatch each of their nodes, with nothing fused or compiled, on this thread."""
+    allowed = ops.proxy.allow_compile(False)
+    try:
+        yield
+    finally:
+        ops.proxy.allow_compile(allowed)
 
 
 def load_graph(path: str | os.PathLike[str], device: DeviceLike | None = None) -> Graph:

@@ -106,6 +106,20 @@ class Node:
         return self._text
 
 
+class Part:
+    """Nodes that a device has compiled, and runs as one. The device chose the `name`."""
+
+    __slots__ = ("device", "name", "nodes")
+
+    def __init__(self, name: str, device: _core.Device, nodes: tuple[Node, ...]):
+        self.name = name
+        self.device = device
+        self.nodes = nodes
+
+    def __repr__(self) -> str:
+        return f"{self.name} on {self.device}: {', '.join(node.op.name for node in self.nodes)}"
+
+
 class Decoder:
     """Turns the terms that the proxy plugin describes into objects, each of them once."""
 

@@ -1,0 +1,172 @@
+#include "plugins/cpu/fusion/stage.h"
+
+#include <algorithm>
+
+#include "plugins/cpu/kernels.h"
+
+namespace keyrail::cpu {
+namespace {
+
+// Fusing smaller nodes would save less than it costs to compile them.
+constexpr int64_t kFewestElements = 4096;
+
+constinit const Op kMaximum("maximum");
+constinit const Op kStridedCopy("strided_copy");
+
+bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// How many of the operator's kernels for the CPU are this plugin's, or -1 if another has one. The
+// host withholds most overridden nodes, but knows neither whose compiler this is nor that a cast
+// ends in `strided_copy`.
+int CountOwnKernels(const KrOp* op) {
+  Value kernels;
+  Check(api->op_kernels(op, kernels.Out()));
+  int own = 0;
+  int generic = 0;
+  for (const KrValue& kernel : ItemsOf(*kernels)) {
+    const KrValue* fields = kernel.as.items;  // Role, target and plugin.
+    if (fields[0].as.i != KR_ROLE_DEVICE) continue;
+    generic += fields[1].tag == KR_NONE ? 1 : 0;
+    if (!Identical(fields[1], StringValue(kDevice))) continue;
+    if (!Identical(fields[2], StringValue(kDevice))) return -1;
+    ++own;
+  }
+  return own == 0 && generic > 1 ? -1 : own;
+}
+
+template <KrDType kDType>
+void Standardize(void* out, const void* const* in, uint32_t repeated, int64_t count) {
+  ActiveLoops().layer[kDType].standardize(out, in[0], in + 1, repeated != 0, count);
+}
+
+// A tensor that has only a dtype.
+Tensor StandIn(KrDType dtype) {
+  return NewTensor(api->device_host(), MakeLayout(dtype, {}), KR_STORAGE_NO_DATA);
+}
+
+// What the rule would say, or none if it takes more than the dtypes to tell.
+KrDType PromotedDType(std::string_view op, const KrValue* args, KrDType result) {
+  if (IsOneOf(op, {"isnan", "isinf", "isfinite", "signbit"})) return DTypeOf(args[0].as.tensor);
+  if (IsOneOf(op, {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})) {
+    Value common;
+    api->error_free(api->infer(kMaximum.get(), args, nullptr, common.Out()));
+    return common->tag == KR_TENSOR ? DTypeOf(common->as.tensor) : KR_DTYPE_NONE;
+  }
+  // An integer power checks its data, and a float one picks its method by how the exponents lie.
+  if (op == "pow" && (IsInteger(result) || args[1].tag == KR_TENSOR)) return KR_DTYPE_NONE;
+  const auto is_out_of_range = [&](const KrValue& bound) {
+    return (bound.tag == KR_INT || bound.tag == KR_UINT) && !IntegerFits(bound, result);
+  };
+  if (op == "clip" && IsInteger(result) && std::any_of(args + 1, args + 3, is_out_of_range)) {
+    return KR_DTYPE_NONE;
+  }
+  return result;
+}
+
+}  // namespace
+
+int64_t CountElements(const KrLayout& layout) {
+  double count = 1;
+  for (int i = 0; i < layout.ndim; ++i) {
+    count = std::min(count * static_cast<double>(layout.shape[i]), 0x1p36);
+  }
+  return static_cast<int64_t>(count);
+}
+
+StageMaker::Known StageMaker::Classify(const KrOp* op) {
+  const std::string_view name = op->name;
+  if (IsOneOf(name, {"cast", "copy", "restride"})) {
+    const bool is_ours = CountOwnKernels(op) == 0 && CountOwnKernels(kStridedCopy.get()) > 0;
+    return {is_ours ? Form::kCopy : Form::kOther};
+  }
+  if (name == "batch_norm") return {CountOwnKernels(op) > 0 ? Form::kBatchNorm : Form::kOther};
+  for (const PointwiseKernel& kernel : PointwiseKernels()) {
+    if (name == kernel.op && CountOwnKernels(op) > 0) return {Form::kPointwise, &kernel};
+  }
+  return {};
+}
+
+bool StageMaker::FillFromKernel(const PointwiseKernel& kernel, const KrGraphNode& node,
+                                Stage& stage) const {
+  const KrSchema& schema = *node.op->schema;
+  Arguments args;
+  uint32_t given = 0;
+  for (int i = 0; i < schema.num_args; ++i) {
+    const KrValue& arg = node.args[i];
+    if (i >= kernel.num_args && !Identical(arg, schema.args[i].default_value)) return false;
+    args.Append(arg.tag == KR_GRAPH_VALUE ? Value(StandIn(graph_.ValueAt(arg.as.i).layout.dtype))
+                                          : Value::Copy(arg));
+    given |= (arg.tag != KR_NONE ? 1U : 0U) << i;
+  }
+  Value result = StandIn(stage.computed);
+  KrValue results[] = {*result};
+  Recipe recipe;
+  KrCall call = {.op = node.op,
+                 .data = &recipe,
+                 .promoted_args = given,
+                 .promoted_dtype = PromotedDType(kernel.op, args.data(), stage.computed)};
+  if (call.promoted_dtype == KR_DTYPE_NONE) return false;
+  if (KrError* failure = kernel.kernel(&call, args.data(), results)) {
+    Error error(failure);
+    if (error.code() == KR_ERROR_DECLINED) return false;
+    Throw(error.Release());
+  }
+
+  stage.loop = recipe.loop;
+  stage.cost = recipe.cost;
+  stage.computed = recipe.operands[0].wanted();
+  for (const Operand& operand : std::span(recipe.operands).subspan(1)) {
+    Stage::Input& input = stage.inputs.emplace_back(Stage::Input{kNoValue, operand.wanted()});
+    if (operand.tensor() == nullptr) {
+      CopyMatrix(Matrix::Dense(input.number.bytes, input.wanted, 1, 1),
+                 Matrix::Dense(operand.data(), operand.dtype(), 1, 1));
+    } else {
+      const auto arg = std::ranges::find(args.span(), operand.tensor(), TensorOf);
+      input.value = static_cast<int32_t>(node.args[arg - args.span().begin()].as.i);
+    }
+  }
+  return true;
+}
+
+std::optional<Stage> StageMaker::Make(int32_t index, const KrGraphNode& node) {
+  const KrSchema& schema = *node.op->schema;
+  if ((node.flags & KR_NODE_OFFERED) == 0 || schema.num_results != 1 ||
+      HasTag(node.op, KR_OP_VIEW | KR_OP_MUTATES) || node.results[0].tag != KR_GRAPH_VALUE) {
+    return {};
+  }
+  const auto result = static_cast<int32_t>(node.results[0].as.i);
+  const KrGraphValue value = graph_.ValueAt(result);
+  const KrLayout& layout = value.layout;
+  if (CountElements(layout) < kFewestElements) return {};
+  auto entry = known_.find(node.op);
+  if (entry == known_.end()) entry = known_.emplace(node.op, Classify(node.op)).first;
+  const auto [form, kernel] = entry->second;
+  if (form == Form::kOther) return {};
+  Stage stage = {index, result, value.last_use, nullptr, 1, layout.dtype};
+  // Complex loops have no vector code, so memory is not what holds them back.
+  if (KindOf(layout.dtype) == Kind::kComplex) return {};
+  for (const KrValue& arg : std::span(node.args, schema.num_args)) {
+    if (arg.tag == KR_COMPLEX) return {};
+    if (arg.tag != KR_GRAPH_VALUE) continue;
+    if (KindOf(graph_.ValueAt(arg.as.i).layout.dtype) == Kind::kComplex) return {};
+    stage.reads.push_back(static_cast<int32_t>(arg.as.i));
+  }
+  if (form == Form::kPointwise) {
+    if (!FillFromKernel(*kernel, node, stage)) return {};
+    return stage;
+  }
+  if (form == Form::kBatchNorm) {
+    constexpr int kNumArgs = 6;
+    if (schema.num_args != kNumArgs || KindOf(layout.dtype) != Kind::kFloat) return {};
+    stage.computed = ComputeDType(layout.dtype);
+    stage.loop = stage.computed == KR_DTYPE_FLOAT32 ? Standardize<KR_DTYPE_FLOAT32>
+                                                    : Standardize<KR_DTYPE_FLOAT64>;
+    stage.norm_parameters.assign(node.args + 1, node.args + kNumArgs);
+  }
+  stage.inputs.push_back({static_cast<int32_t>(node.args[0].as.i), stage.computed});
+  return stage;
+}
+
+}  // namespace keyrail::cpu

@@ -1,0 +1,239 @@
+"""What the CPU fuses, the memory that it saves, and that nobody can tell otherwise."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import keyrail as kr
+
+N = 100_000
+BYTES = 4 * N
+
+
+def normal(*shape, seed=0):
+    return kr.asarray(np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)).copy()
+
+
+def same(a, b):
+    return a.dtype == b.dtype and a.shape == b.shape and a.numpy().tobytes() == b.numpy().tobytes()
+
+
+def fuse(f, *args):
+    """Checks the graph against eager, and gives the names of each part's operators."""
+    graph = kr.make_graph(f)(*args)
+    assert same(graph(*args), f(*args))
+    return [" ".join(node.op.name for node in part.nodes) for part in graph.parts(*args)]
+
+
+def usage(call):
+    """The most bytes that the call adds at one time, its allocations, and those of the system."""
+    kr.reset_peak_memory("cpu")
+    before = kr.memory_stats("cpu")
+    call()
+    after = kr.memory_stats("cpu")
+    counts = [after[name] - before[name] for name in ("allocations", "device_allocations")]
+    return after["peak_bytes"] - before["allocated_bytes"], *counts
+
+
+def chain(x):
+    return kr.tanh(x * 2 + 1) * x - 3
+
+
+def test_a_chain_is_one_pass_with_one_allocation():
+    x = normal(N)
+    assert fuse(chain, x) == ["multiply add tanh multiply subtract"]
+    graph = kr.make_graph(chain)(x)
+    graph(x)
+    assert usage(lambda: graph(x)) == (BYTES, 1, 0)
+    with kr.no_compile():
+        assert usage(lambda: graph(x))[:2] == (2 * BYTES, 5)
+
+
+def test_tiny_and_complex_tensors_are_left_alone():
+    assert fuse(chain, normal(100)) == []
+    assert fuse(lambda z: z * 2 + 1, normal(N).astype(kr.complex64)) == []
+
+
+def test_branches_join_around_other_nodes():
+    def f(x, mask):
+        a = x * 0.5
+        bias = (1 - mask) * -1e4  # Of another shape.
+        b = kr.exp(x.T.T)
+        return kr.where(a > b, a, b) + bias
+
+    assert fuse(f, normal(300, 200), normal(200)) == ["multiply exp greater where add"]
+
+
+def test_a_residual_block_is_one_pass_after_its_convolutions():
+    weights = [normal(32, 32, 1, 1, seed=seed) for seed in range(2)]
+    mean, weight, bias = (normal(32, seed=seed) for seed in range(3))
+    variance = weight * weight
+
+    def f(x):
+        y, z = (
+            kr.ops.batch_norm(kr.nn.conv2d(x, filters), mean, variance, weight, bias)
+            for filters in weights
+        )
+        return kr.nn.relu(y + z)
+
+    x = normal(2, 32, 14, 14)
+    assert fuse(f, x) == ["batch_norm batch_norm add relu"]
+    graph = kr.make_graph(f)(x)
+    variance += 1  # A run reads its weights afresh.
+    assert same(graph(x), f(x))
+
+
+def test_a_result_takes_over_a_dying_input():
+    def f(x):
+        return kr.exp(kr.cumulative_sum(x).reshape(100, -1))
+
+    x = normal(N) / N
+    assert fuse(f, x) == ["exp"]
+    graph = kr.make_graph(f)(x)
+    assert usage(lambda: graph(x))[0] == BYTES
+
+
+def test_nothing_that_someone_can_still_see_is_overwritten():
+    kept = []
+    op = kr.library.define("fusion_test::keep(Tensor x) -> Tensor")
+    kr.library.impl(op, "shape", kr.empty_like)
+
+    @kr.library.impl(op, "cpu")
+    def keep(x):
+        kept.append(x + 1)
+        return kept[-1]
+
+    def f(x):
+        y = kr.cumulative_sum(x)
+        return x * 2 + 1, y[5:], y * 2 + 1, op(x) * 2 + 1
+
+    x = normal(N)
+    graph = kr.make_graph(f)(x)
+    first, second = graph(x), graph(x + 1)
+    assert same(x, normal(N)) and same(kept[0], x + 1)
+    assert all(map(same, first, f(x))) and all(map(same, second, f(x + 1)))
+
+
+def test_a_write_between_two_nodes_keeps_them_apart():
+    def f(x):
+        y = x * 2 + 1
+        x += 1
+        return y * x - 1
+
+    graph = kr.make_graph(f)(normal(N))
+    assert [len(part.nodes) for part in graph.parts(normal(N))] == [2, 2]
+    ours, eager = normal(N), normal(N)
+    assert same(graph(ours), f(eager)) and same(ours, eager)
+
+
+def test_many_inputs_and_long_chains_are_cut():
+    inputs = [normal(5000, seed=seed) for seed in range(60)]
+    assert len(fuse(lambda *xs: sum(xs), *inputs)) == 4
+
+    def f(x):
+        for _ in range(100):
+            x = x * 0.99 + 0.5
+        return x
+
+    assert [len(part.split()) for part in fuse(f, inputs[0])] == [64, 64, 64, 8]
+
+
+@pytest.mark.parametrize("name", ["add", "cast"])
+def test_an_override_is_called_for_as_long_as_it_lasts(name):
+    def f(x):
+        return (x * 2 + 1).astype(kr.float64) * 3
+
+    calls, x = [], normal(N)
+    graph = kr.make_graph(f)(x)
+    expected = graph(x)
+    handle = kr.library.impl(name, "cpu", lambda *args: calls.append(name) or NotImplemented)
+    try:
+        result = graph(x)
+    finally:
+        handle.remove()
+    assert calls == [name] and same(result, expected)
+    assert [len(part.nodes) for part in graph.parts(x)] == [4]
+
+
+def test_errors_are_eagers():
+    x = kr.arange(N)
+    graph = kr.make_graph(lambda x: (x + 1) ** (x % 3 - x[0]) + 1)(x)
+    graph(x)
+    with pytest.raises(ValueError, match="pow: integers cannot be raised to a negative power"):
+        graph(x + 1)
+    with pytest.raises(kr.GuardError):
+        graph.parts(x[1:])
+
+
+def test_a_gradient_still_flows_and_no_grad_is_fused():
+    x = normal(N).requires_grad_()
+    graph = kr.make_graph(chain)(normal(N))
+    assert same(*(kr.autograd.grad(f(x).sum(), [x])[0] for f in (graph, chain)))
+    with kr.no_grad():
+        assert usage(lambda: graph(x))[:2] == (BYTES, 1)
+
+
+def test_symbolic_sizes_and_numbers():
+    def f(x, n):
+        return kr.where(x > 0, x * n, x / x.shape[0]) + x[0]
+
+    graph = kr.make_graph(f, "symbolic")(normal(3, 4), 5)
+    for shape, n, count in ((3, 4), 2, 0), ((90, 70), 2, 1), ((90, 70), -7, 1), ((2, 9000), 3, 1):
+        x = normal(*shape)
+        assert same(graph(x, n), f(x, n))
+        assert len(graph.parts(x, n)) == count
+
+
+def test_a_size_that_depends_on_data_leaves_the_rest_fused():
+    def f(x):
+        return chain(chain(x)[x > 0])
+
+    assert fuse(f, normal(N)) == ["multiply add tanh multiply subtract"]
+
+
+def test_another_instruction_set_gives_its_own_bits():
+    x = normal(N)
+    graph = kr.make_graph(chain)(x)
+    graph(x)
+    kr.ops.cpu.set_target(kr.ops.cpu.targets()[-1])
+    try:
+        assert same(graph(x), chain(x))
+    finally:
+        kr.ops.cpu.set_target(kr.ops.cpu.targets()[0])
+
+
+def test_threads_share_a_graph_while_kernels_come_and_go():
+    graph = kr.make_graph(chain, "symbolic")(normal(4))
+    start = threading.Barrier(5)
+
+    def work(seed):
+        start.wait()
+        inputs = [normal(5000 + 700 * (i % 50), seed=seed) for i in range(120)]
+        return all(same(graph(x), chain(x)) for x in inputs)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(work, range(4))
+        start.wait()
+        for _ in range(50):
+            kr.library.impl("add", "cpu", lambda a, b: NotImplemented).remove()
+        assert all(results)
+
+
+@pytest.mark.parametrize(
+    ("setting", "output"), [("0", "0"), ("1", "1"), ("no", "KEYRAIL_COMPILE must be 0 or 1")]
+)
+def test_the_environment_turns_it_off(setting, output):
+    program = "import keyrail as kr; x = kr.ones(9000); g = kr.make_graph(lambda x: x * 2 + 1)(x)"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{program}; print(len(g.parts(x)))"],
+        env={**os.environ, "KEYRAIL_COMPILE": setting},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.stdout.strip() == output or (done.returncode and output in done.stderr[-200:])

@@ -1,0 +1,269 @@
+"""What the host promises a device that compiles graphs, and what it refuses."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from compare_programs import Case
+from ways import TRACED
+
+import keyrail as kr
+
+greedy = kr.ops.greedy
+DEVICE, DECLINED = 12, 18
+
+
+@pytest.fixture(autouse=True)
+def _default_settings():
+    yield
+    greedy.configure()
+
+
+def count(name):
+    return kr.device_stats("greedy")[name]
+
+
+def seq(n, device="greedy"):
+    return kr.arange(1.0, n + 1, dtype=kr.float32).to(device)
+
+
+def taken(graph, *args):
+    return [[graph.nodes.index(node) for node in part.nodes] for part in graph.parts(*args)]
+
+
+def test_the_example_takes_a_whole_graph_and_needs_no_kernel():
+    weight = seq(6, "tape").reshape(2, 3)
+
+    def f(x, unused):
+        y = (x * weight + 1) / 2.5
+        return y, 3 - y * y
+
+    x = seq(8, "tape")[2:].reshape(2, 3)
+    graph = kr.make_graph(f)(x, x * 2)
+    assert repr(graph.parts(x, weight)) == (
+        "(tape program on tape:0: multiply, add, divide, multiply, subtract,)"
+    )
+    for _ in range(2):
+        with kr.no_fallback():
+            results = graph(x, weight)
+        assert [y.tolist() for y in results] == [y.tolist() for y in f(x, x)]
+        weight += 1
+    with pytest.raises(kr.DeviceError), kr.no_fallback(), kr.no_compile():
+        graph(x, weight)
+
+
+@pytest.mark.parametrize("f", [lambda x: kr.exp(x + 1), lambda x: x + x[:1], lambda x: x * True])
+def test_what_the_example_declines_is_dispatched(f):
+    x = seq(4, "tape")
+    graph = kr.make_graph(f)(x)
+    assert graph.parts(x) == ()
+    assert graph(x).tolist() == f(x).tolist()
+
+
+def test_random_views_and_writes_give_eagers_answer():
+    before = count("runs")
+    for seed in range(9000, 9250):
+        case = Case(seed, "greedy")
+        for way in filter(case.allows, TRACED[seed % 2 :: 2]):
+            case.check(way)
+    assert count("runs") - before > 1000
+
+
+def test_views_that_a_part_makes_alias_and_its_writes_are_counted():
+    def f(x, cache):
+        y = x * 2
+        cache[1:3] = y[:2]
+        cache += 1
+        return y, y[1:][::-1], cache[2:]
+
+    x, cache, eager_cache = seq(4), seq(4), seq(4)
+    graph = kr.make_graph(f)(x, cache)
+    assert taken(graph, x, cache) == [list(range(len(graph.nodes)))]
+    y, view, tail = graph(x, cache)
+    assert [t.tolist() for t in (y, view, tail)] == [t.tolist() for t in f(x, eager_cache)]
+    assert kr.shares_storage(y, view) and kr.shares_storage(tail, cache)
+    assert greedy.version(cache) == greedy.version(eager_cache) == greedy.version(x) + 2
+
+
+def test_what_is_not_offered():
+    def f(x):
+        y = x + 1
+        n = (y > 2).sum().item()  # The host reads it, and `z` has that size.
+        z = kr.ones(n, device="greedy") * 2
+        return z, x.to("cpu") + 1, y.as_strided([2], [2], 1) + 1
+
+    graph = kr.make_graph(f)(seq(4))
+    names = [node.op.name for part in graph.parts(seq(4)) for node in part.nodes]
+    assert names == ["add", "greater", "sum", "add"]
+    assert [y.tolist() for y in graph(seq(4) + 1)] == [y.tolist() for y in f(seq(4) + 1)]
+
+
+def test_an_override_is_called_for_as_long_as_it_lasts():
+    x = seq(3)
+    graph = kr.make_graph(lambda x: (x * 2 + 1) * 3)(x)
+    assert taken(graph, x) == [[0, 1, 2]]
+    handle = kr.library.impl("add", "greedy", lambda a, b: a - b)
+    try:
+        assert taken(graph, x) == [[0], [2]]
+        assert graph(x).tolist() == [3, 9, 15]
+    finally:
+        handle.remove()
+    assert taken(graph, x) == [[0, 1, 2]]
+
+
+def branches(x):
+    y = x + 1
+    z = x * 2
+    w = y - 3
+    x += 1
+    return y * z, w
+
+
+def test_a_part_may_skip_nodes():
+    graph = kr.make_graph(branches)(seq(3))
+    greedy.configure([[0, 2], [4]])
+    assert taken(graph, seq(3)) == [[0, 2], [4]]
+    assert [y.tolist() for y in graph(seq(3))] == [y.tolist() for y in branches(seq(3))]
+
+
+def test_a_skipped_scatter_does_not_overwrite_what_a_part_has_yet_to_read():
+    def f(x):
+        y = x * 2
+        z = y + 1
+        w = kr.ops.slice_scatter(y, 0.0, [0])
+        return z * 3, w + 0
+
+    graph = kr.make_graph(f)(seq(3))
+    greedy.configure([[1, 3]])
+    assert [y.tolist() for y in graph(seq(3))] == [[9, 15, 21], [0, 4, 6]]
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([[]], "at least one node"),
+        ([[5]], "has no node 5"),
+        ([[-1]], "has no node -1"),
+        ([[1, 0]], "node 0 follows node 1"),
+        ([[0, 1], [1, 2]], "node 1 is taken already"),
+        ([[2, 4]], r"skip node 3 \(add_\): one of the two writes"),
+        ([[1, 3]], r"skip node 2 \(subtract\): one of the two writes"),
+    ],
+)
+def test_a_bad_part_is_refused_and_destroyed(parts, message):
+    graph = kr.make_graph(branches)(seq(3))
+    gc.collect()
+    before, x = count("live_parts"), seq(3)
+    greedy.configure(parts)
+    with pytest.raises(ValueError, match=f"greedy:0 cannot compile the graph: .*{message}"):
+        graph(x)
+    assert (count("live_parts"), x.tolist()) == (before, [1, 2, 3])
+    greedy.configure()
+    assert graph(x)[1].tolist() == [-1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("f", "parts", "message"),
+    [
+        (lambda x: (x + 1) * 2 - 3, [[0, 2]], "it uses a value of the part's"),
+        (lambda x: (x + 1, x.to("cpu"), x * 2), [[0, 2]], "it is not offered"),
+        (lambda x: x.to("cpu"), [[0]], "node 0 is not offered"),
+    ],
+)
+def test_a_part_cannot_reach_past_what_needs_it(f, parts, message):
+    greedy.configure(parts)
+    with pytest.raises(ValueError, match=message):
+        kr.make_graph(f)(seq(3))(seq(3))
+
+
+def test_declining_or_failing():
+    def trace():
+        return kr.make_graph(branches)(seq(3))
+
+    expected = [y.tolist() for y in branches(seq(3))]
+    greedy.configure(None, DECLINED)
+    graph, before = trace(), count("compilations")
+    for _ in range(2):
+        assert [y.tolist() for y in graph(seq(3))] == expected
+    assert (graph.parts(seq(3)), count("compilations")) == ((), before + 1)
+
+    greedy.configure(None, 0, DECLINED)
+    assert [y.tolist() for y in trace()(seq(3))] == expected
+    for settings in (DEVICE, 0), (0, DEVICE):
+        greedy.configure(None, *settings)
+        with pytest.raises(kr.DeviceError, match="told to fail"):
+            trace()(seq(3))
+
+
+def test_sizes_are_compiled_once_and_the_cache_is_bounded():
+    graph = kr.make_graph(lambda x, n: x[1:] * n, "symbolic")(seq(4)[1:], 5)
+    gc.collect()
+    live, before = count("live_parts"), count("compilations")
+    for start in 1, 2, 3:  # An offset is not a size.
+        assert graph(seq(9)[start : start + 3], 2).tolist() == [2 * start + 4, 2 * start + 6]
+    assert count("compilations") == before + 1
+    for n in range(200):
+        assert graph(seq(4)[1:], n).tolist() == [3 * n, 4 * n]
+    assert count("compilations") == before + 32  # Such small runs have to repeat first.
+    assert graph(seq(4)[1:], 199).tolist() == [597, 796]
+    assert (count("compilations"), count("live_parts")) == (before + 33, live + 32)
+    del graph
+    assert count("live_parts") == live
+
+
+def test_large_new_sizes_are_always_compiled():
+    graph = kr.make_graph(lambda x: x + 1, "symbolic")(seq(4))
+    before = count("runs")
+    for n in range(5000, 5040):
+        graph(seq(n))
+    assert count("runs") == before + 40
+
+
+def test_a_number_that_does_not_fit_is_still_an_error():
+    x = kr.ones(3, dtype=kr.int8, device="greedy")
+    graph = kr.make_graph(lambda x, n: x + n, "symbolic")(x, 5)
+    assert graph(x, 7).tolist() == [8, 8, 8]
+    with pytest.raises((OverflowError, kr.GuardError)):
+        graph(x, 700)
+
+
+def test_a_part_runs_on_the_current_stream_which_keeps_its_inputs_alive():
+    graph = kr.make_graph(lambda x: (x[1:], x[:1]))(seq(4))
+    graph(seq(4))
+    default_stream = count("stream")
+    kr.synchronize("greedy")
+    before = kr.memory_stats("greedy")["allocated_bytes"]
+    x, side = seq(4), kr.Stream("greedy")
+    with side:
+        graph(x)  # Views launch no kernel, so only the host can have noted the use.
+    assert count("stream") not in (0, default_stream)
+    del x
+    assert kr.memory_stats("greedy")["allocated_bytes"] == before + 16
+    kr.synchronize("greedy")
+    assert kr.memory_stats("greedy")["allocated_bytes"] == before
+
+
+def test_each_device_gets_its_own_nodes():
+    def f(x):
+        return ((x * 2 + 1).to("greedy") * 3).to("cpu") - 1
+
+    x = seq(5000, "cpu")
+    graph = kr.make_graph(f)(x)
+    assert [repr(part) for part in graph.parts(x)] == [
+        "fused on cpu: multiply, add",
+        "part on greedy:0: transfer, multiply",
+        "in place on cpu: subtract",
+    ]
+    np.testing.assert_array_equal(graph(x).numpy(), f(x).numpy())
+
+
+def test_a_mode_sees_nodes_and_no_compile_is_for_one_thread():
+    graph, x = kr.make_graph(lambda x: x * 2 + 1)(seq(3)), seq(3)
+    before = count("compilations")
+    assert len(kr.make_graph(graph, "real")(x).nodes) == 2
+    with kr.no_compile(), ThreadPoolExecutor(1) as pool:
+        assert (graph(x).tolist(), graph.parts(x)) == ([3, 5, 7], ())
+        assert count("compilations") == before
+        assert len(pool.submit(graph.parts, x).result()) == 1
+    assert len(graph.parts(x)) == 1
