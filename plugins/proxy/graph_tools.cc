@@ -69,6 +69,10 @@ void Optimize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   // Dead nodes go first so that they are not computed, and last since folding leaves some.
   Value graph = RemoveDeadNodes(GraphIn(args[0]));
   graph = MergeRepeatedNodes(GraphIn(*graph));
+  // Folding would hide how a causal mask is made.
+  if (const Object layers = args[2].as.i != 0 ? RecognizeLayers(GraphIn(*graph)) : nullptr) {
+    graph = MergeRepeatedNodes(Unwrap<Graph>(layers.get()));
+  }
   graph = FoldConstants(GraphIn(*graph), args[1].as.i != 0);
   results[0] = kr_object(RemoveDeadNodes(GraphIn(*graph)).Release());
 }
@@ -114,9 +118,12 @@ void RegisterGraphTools(const Registrar& registrar) {
       "proxy::deserialize(Tensor bytes, Device? device=None, bool captured=True) -> (Object graph, "
       "str interface)",
       kKernel<Deserialize>, "Like load, from a file's bytes.");
-  registrar.Service("proxy::optimize(Object graph, bool freeze=False) -> Object", kKernel<Optimize>,
-                    "A graph with no dead or repeated nodes, and with constants folded. With "
-                    "freeze, captured tensors that it does not change count as constants.");
+  registrar.Service(
+      "proxy::optimize(Object graph, bool freeze=False, bool recognize=True) -> Object",
+      kKernel<Optimize>,
+      "A graph with no dead or repeated nodes, and with constants folded. With "
+      "freeze, captured tensors that it does not change count as constants. With "
+      "recognize, layers that are spelled out become one node each.");
   registrar.Service("proxy::to(Object graph, Device device) -> Object", kKernel<To>,
                     "A graph with every tensor on that device.");
   registrar.Service("proxy::parts(Object graph, Any inputs) -> Any", kOnGraph<ListParts>,

@@ -106,13 +106,18 @@ class Graph:
 
         return self._replay(run, inputs, args, kw)
 
-    def optimize(self, *, freeze: bool = False) -> Graph:
+    def optimize(self, *, freeze: bool = False, recognize: bool = True) -> Graph:
         """Returns a graph with dead and repeated nodes removed, and constants folded.
 
         Captured tensors stay shared, so later writes to them still count. `freeze=True` promises
         that there will be none, and also folds what follows from those that the graph only reads.
+
+        With `recognize`, each linear layer, attention, softmax, layer norm and GELU that is spelled
+        out in simpler operators becomes one node, which may round differently.
         """
-        return Graph(ops.proxy.optimize(self._handle, freeze), self._arguments, self._results)
+        return Graph(
+            ops.proxy.optimize(self._handle, freeze, recognize), self._arguments, self._results
+        )
 
     def parts(self, /, *args: Any, **kwargs: Any) -> tuple[Part, ...]:
         """Returns the groups of nodes that a call with these arguments would run as one, in order.

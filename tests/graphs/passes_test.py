@@ -199,7 +199,7 @@ def test_captured_tensors_stay_live_unless_frozen():
     graph = kr.make_graph(lambda x: x @ (weight * 2).T)(seq())
     live, frozen = graph.optimize(), graph.optimize(freeze=True)
     weight += 1
-    assert (names(frozen), frozen(seq()).tolist()) == (["matmul"], [20, 20])
+    assert (names(frozen), frozen(seq()).tolist()) == (["linear"], [20, 20])
     assert live(seq()).tolist() == [40, 40]
 
 

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "absl/container/inlined_vector.h"
+#include "libs/per_thread/per_thread.h"
 #include "plugins/proxy/compile/compiled_plan.h"
 
 namespace keyrail::proxy {
@@ -14,7 +15,9 @@ constexpr size_t kMostStepsKept = 1 << 21;  // So a huge graph keeps fewer plans
 // Parts that compute this much for each node of the graph repay compiling it in one run.
 constexpr int64_t kPayingElementsPerNode = 4096;
 
-thread_local bool is_allowed = true;
+struct ThreadSetting {
+  bool is_allowed = true;
+};
 
 bool IsAllowedInProcess() {
   static const bool allowed = [] {
@@ -37,7 +40,9 @@ bool Pays(const Graph& graph, const CompiledPlan* plan) {
 
 }  // namespace
 
-bool AllowCompiling(bool allowed) { return std::exchange(is_allowed, allowed); }
+bool AllowCompiling(bool allowed) {
+  return std::exchange(PerThread<ThreadSetting>().is_allowed, allowed);
+}
 
 PlanCache::PlanCache(const Graph& graph)
     : capacity_(std::clamp<size_t>(kMostStepsKept / (graph.nodes.size() + 1), 2, kMostPlans)) {
@@ -83,7 +88,7 @@ bool PlanCache::IsWorthCompiling(std::span<const int64_t> key) {
 std::shared_ptr<const CompiledPlan> PlanCache::Search(const Graph& graph, const Schedule& plain,
                                                       Bindings& bindings, uint64_t version,
                                                       bool insist) {
-  if (!is_allowed || !IsAllowedInProcess()) return nullptr;
+  if (!PerThread<ThreadSetting>().is_allowed || !IsAllowedInProcess()) return nullptr;
   absl::InlinedVector<int64_t, 16> key;
   for (const ExpressionId id : variables_) {
     const KrValue number = bindings.Evaluate(ExpressionTerm(id));

@@ -16,6 +16,10 @@ Object MergeRepeatedNodes(const Graph& graph);
 // tensors that the graph does not change.
 Object FoldConstants(const Graph& graph, bool freeze);
 
+// Puts one operator in place of each linear layer, attention, softmax, layer norm and GELU that is
+// spelled out. Rounding may change. Null if there is none. The graph has no dead nodes.
+Object RecognizeLayers(const Graph& graph);
+
 // Puts every tensor on one device. Captured tensors that are elsewhere are copied there.
 Object Relocate(const Graph& graph, const KrDevice* device);
 

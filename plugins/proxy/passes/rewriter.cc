@@ -26,18 +26,28 @@ KrValue Rewriter::Translate(const KrValue& term) {
   });
 }
 
+std::span<const KrValue> Rewriter::Translate(std::span<const KrValue> terms) {
+  const std::span<KrValue> copies = graph_.Allocate<KrValue>(terms.size());
+  for (size_t i = 0; i < terms.size(); ++i) copies[i] = Translate(terms[i]);
+  return copies;
+}
+
 void Rewriter::Add(const Node& node, const KrDevice* device) {
-  const auto translate_all = [&](std::span<const KrValue> terms) {
-    const std::span<KrValue> copies = graph_.Allocate<KrValue>(terms.size());
-    for (size_t i = 0; i < terms.size(); ++i) copies[i] = Translate(terms[i]);
-    return copies;
-  };
-  const std::span<const KrValue> args = translate_all(node.args);
+  const std::span<const KrValue> args = Translate(node.args);
   ForEachReference(node.results, [&](ValueId id) {
     const ValueInfo& info = old_.values[id];
     new_ids_[id] = graph_.AddValue(info.layout, device != nullptr ? device : info.device);
   });
-  graph_.nodes.push_back({node.op, args, translate_all(node.results), {}});
+  graph_.nodes.push_back({node.op, args, Translate(node.results), {}});
+}
+
+void Rewriter::AddCall(const KrOp* op, std::span<const KrValue> args, ValueId result,
+                       const ValueInfo& info) {
+  const std::span<const KrValue> new_args = Translate(args);
+  if (result >= std::ssize(new_ids_)) new_ids_.resize(result + 1, kNobody);
+  new_ids_[result] = graph_.AddValue(info.layout, info.device);
+  const KrValue results[] = {Reference(result)};
+  graph_.nodes.push_back({op, new_args, Translate(results), {}});
 }
 
 void Rewriter::ReplaceByConstant(ValueId id, Tensor tensor) {

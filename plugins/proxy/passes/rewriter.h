@@ -18,6 +18,9 @@ class Rewriter {
 
   // From now on `id` means the node's result. Its device is `device`, unless that is null.
   void Add(const Node& node, const KrDevice* device = nullptr);
+  // A call that the old graph does not have. `result` may be an id beyond that graph's.
+  void AddCall(const KrOp* op, std::span<const KrValue> args, ValueId result,
+               const ValueInfo& info);
   // From now on `id` means what `earlier` does.
   void Replace(ValueId id, ValueId earlier) { new_ids_[id] = new_ids_[earlier]; }
   // From now on `id` means this tensor, which the graph captures.
@@ -27,6 +30,7 @@ class Rewriter {
 
  private:
   KrValue Translate(const KrValue& term);
+  std::span<const KrValue> Translate(std::span<const KrValue> terms);
 
   const Graph& old_;
   Object object_;

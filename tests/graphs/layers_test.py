@@ -1,0 +1,325 @@
+"""Graph.optimize finds layers in the ways that people spell them, and nothing that only looks so."""
+
+import math
+import pickle
+
+import numpy as np
+import pytest
+
+import keyrail as kr
+
+INF = math.inf
+LOWEST = float(np.finfo(np.float32).min)
+ROOT = math.sqrt(2 / math.pi)
+ATTENTION = "scaled_dot_product_attention"
+LAYERS = {"linear", "gelu", "layer_norm", ATTENTION}
+
+
+def tensors(sizes, dtype=kr.float32):
+    """What the formulas below can name."""
+    batch, heads, rows, keys, width = sizes
+    rng = np.random.default_rng(sum(sizes))
+    shapes = {
+        "x": (batch, rows, width),
+        "w": (width, 6),
+        "wt": (6, width),
+        "b": (6,),
+        "g": (width,),
+        "h": (width,),
+        "q": (batch, rows, heads, width),
+        "k": (batch, keys, heads, width),
+        "v": (batch, keys, heads, width),
+        "bias": (batch, 1, rows, keys),
+    }
+    made = {name: kr.asarray(rng.standard_normal(s)).astype(dtype) for name, s in shapes.items()}
+    made |= {name: made[name].swapaxes(1, 2) for name in "qkv"}
+    made["seen"] = made["bias"] > -0.5
+    made["seen"][0, 0, 1] = False  # A row that sees nothing.
+    made["hiding"] = kr.where(made["seen"], made["bias"], -INF)
+    return made
+
+
+def mean(x):
+    return x.mean(axis=-1, keepdims=True)
+
+
+def by_hand_softmax(x):
+    e = kr.exp(x - x.max(axis=-1, keepdims=True))
+    return e / e.sum(axis=-1, keepdims=True)
+
+
+def safe_softmax(x):
+    return kr.where(kr.all(x == -INF, axis=-1, keepdims=True), 0.0, kr.nn.softmax(x))
+
+
+def bmm(a, b):
+    """As PyTorch spells a product of four dimensions."""
+    a, b = (kr.broadcast_to(x, (*a.shape[:2], *x.shape[2:])) for x in (a, b))
+    return a.reshape(-1, *a.shape[2:]) @ b.reshape(-1, *b.shape[2:])
+
+
+def flat(a, b):
+    return bmm(a, b).reshape(*a.shape[:3], b.shape[3])
+
+
+def lower(q, k, diagonal=0):
+    return kr.tril(kr.ones((q.shape[2], k.shape[2]), dtype=kr.bool), k=diagonal)
+
+
+def constant(number, x):
+    return kr.full((), number, dtype=x.dtype)
+
+
+SCOPE = {**vars(kr), **vars(kr.nn), **globals(), "attend": kr.nn.scaled_dot_product_attention}
+
+
+def function(formula):
+    names = [name for name in tensors([2] * 5) if name in compile(formula, "", "eval").co_names]
+    return names, eval(f"lambda {', '.join(names)}: {formula}", SCOPE)
+
+
+def optimized(formula, mode="fake", dtype=kr.float32, tolerance=2e-5, **options):
+    """Checks it against eager, through a file and at other sizes too. Gives its operators."""
+    names, f = function(formula)
+    sizes = [(2, 3, 4, 5, 8), (3, 2, 7, 6, 16)]
+    examples = [[tensors(s, dtype)[name] for name in names] for s in sizes]
+    graph = kr.make_graph(f, mode, **options)(*examples[0]).optimize()
+    for args in examples[: 2 if mode == "symbolic" else 1]:
+        for ours in graph(*args), pickle.loads(pickle.dumps(graph))(*args):
+            pairs = zip(ours, f(*args), strict=True) if type(ours) is tuple else [(ours, f(*args))]
+            for found, expected in pairs:
+                assert (found.dtype, found.stride()) == (expected.dtype, expected.stride())
+                found, expected = (x.astype(kr.float64).numpy() for x in (found, expected))
+                np.testing.assert_allclose(found, expected, tolerance, tolerance, err_msg=graph)
+    return [node.op.name for node in graph.nodes if not node.op.is_view]
+
+
+SPELLINGS = {
+    "linear": [
+        "x @ w + b",
+        "b + x @ wt.T",
+        "x @ wt.swapaxes(0, 1)",
+        "x[0, 0] @ w + b",
+        "(x.reshape(-1, x.shape[2]) @ wt.mT).reshape(*x.shape[:2], -1) + b",
+        "x @ wt[::-1].T[:, ::2] + b[::2]",
+        "x @ w[:, 1:] + b[1:]",
+    ],
+    "gelu": [
+        "0.5 * x * (1 + erf(x / math.sqrt(2)))",
+        "x * 0.5 * (1.0 + erf(x * 0.70710678))",
+        "x * (erf(x / constant(2**0.5, x)) + 1) / 2",
+        "0.5 * x * (1.0 + tanh(ROOT * (x + 0.044715 * pow(x, 3.0))))",
+        "0.5 * x * (1 + tanh(ROOT * (x + 0.044715 * (x * x * x))))",
+        "0.5 * x * (1.0 + tanh(x * 0.7978845608 * (1.0 + 0.044715 * x * x)))",
+        "x * (0.5 * (1 + tanh(asarray(ROOT, x.dtype) * (x + 0.044715 * x**3))))",
+        "x / 2 + x / 2 * tanh(ROOT * x + ROOT * 0.044715 * square(x) * x)",
+        "x * sigmoid(2 * ROOT * (x + 0.044715 * x**3))",
+        "0.5 * q * (1 + erf(q / math.sqrt(2)))",
+    ],
+    "layer_norm": [
+        "(x - mean(x)) / sqrt(x.var(axis=-1, keepdims=True) + 1e-5) * g + h",
+        "g * (x - mean(x)) / sqrt(var(x, axis=2, keepdims=True) + 1e-2) + h",
+        "g * ((x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + 1e-12)) + h",
+        "(x - mean(x)) * (1 / sqrt(mean(square(x - mean(x))) + 1e-5)) * g",
+        "(x - mean(x)) * (1e-5 + mean((x - mean(x)) * (x - mean(x)))) ** -0.5",
+        "h + (x - x.mean(axis=-1)[..., None]) * reciprocal(sqrt(x.var(axis=-1).unsqueeze(-1)))",
+        "(x - x.sum(axis=-1, keepdims=True) / x.shape[-1]) / sqrt(x.var(axis=-1, keepdims=True))",
+    ],
+    ATTENTION: [
+        "softmax(q @ k.mT) @ v",
+        "softmax(q @ k.transpose(0, 1, 3, 2) / q.shape[-1] ** 0.5) @ v",
+        "by_hand_softmax(0.3 * (q @ k.mT) / constant(2, q)) @ v",
+        "softmax(q[0, 0] @ k[0, 0].T * 0.3) @ v[0, 0]",
+        "softmax(q @ k[:, :1].mT * 0.3) @ v[:, :1]",
+        "softmax(q[0] @ k[0].mT) @ v",
+        "softmax(where(lower(q, k), q @ k.mT * 0.3, -INF)) @ v",
+        "softmax(where(lower(q, k), q @ k.mT * 0.3, -1e10)) @ v",
+        "softmax(where(triu(ones((q.shape[2], k.shape[2]), bool), k=1), -INF, q @ k.mT)) @ v",
+        "safe_softmax(q @ k.mT * 0.3 + hiding) @ v",
+        "safe_softmax(where(seen, q @ k.mT, -INF)) @ v",
+        "flat(softmax(flat(q, k.mT) * 0.3), v)",
+        "flat(safe_softmax(flat(q, k.mT) / 3 + hiding).copy(), v)",
+    ],
+}
+
+
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+@pytest.mark.parametrize(("layer", "formula"), [(k, f) for k, fs in SPELLINGS.items() for f in fs])
+def test_a_spelling_becomes_one_node(layer, formula, mode):
+    assert optimized(formula, mode) == [layer]
+
+
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+@pytest.mark.parametrize(
+    "scores",
+    [
+        "q @ k.mT * 0.3 + bias",
+        "hiding + q @ k.mT * 0.3",
+        "q @ k.mT + hiding[0, 0, 1]",
+        "q @ k.mT + hiding[..., ::-1]",
+        "where(seen, q @ k.mT, -INF)",
+        "where(~seen, -INF, q @ k.mT)",
+        "where(seen, q @ k.mT, constant(LOWEST, q))",
+        "where(lower(q, k, -1), q @ k.mT, -INF)",
+        "where(lower(q, k), q @ k.mT / 3, LOWEST) + hiding",
+        "where(seen.mT.copy().mT, q @ k.mT + bias[0, 0], -INF)",
+    ],
+)
+def test_masks_keep_their_meaning_where_a_row_sees_nothing(scores, mode):
+    found = optimized(f"softmax({scores}) @ v", mode)
+    assert ATTENTION in found and not {"matmul", "softmax"} & set(found)
+
+
+def test_a_mask_of_finite_numbers_needs_no_second_look():
+    formula = "softmax(q @ k.mT + where(seen, constant(0, q), LOWEST)) @ v"
+    assert optimized(formula) == ["where", ATTENTION]
+
+
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+@pytest.mark.parametrize("dtype", [kr.float64, kr.float16])
+@pytest.mark.parametrize(
+    ("layer", "formula"),
+    [
+        ("linear", "linear(x, wt, b)"),
+        ("linear", "linear(x, wt)"),
+        ("gelu", "gelu(x)"),
+        ("gelu", "gelu(x, approximate='tanh')"),
+        ("layer_norm", "layer_norm(x, g, h)"),
+        ("layer_norm", "layer_norm(x, None, None, 0.1)"),
+        ("layer_norm", "(x - mean(x)) / sqrt(x.var(axis=-1, keepdims=True) + 1e-5)"),
+        (ATTENTION, "attend(q, k, v)"),
+        (ATTENTION, "attend(q, k, v, is_causal=True)"),
+        (ATTENTION, "attend(q, k, v, hiding, scale=0.2)"),
+        (ATTENTION, "attend(q, k, v, seen)"),
+    ],
+)
+def test_decompositions_are_undone(layer, formula, dtype, mode):
+    if dtype == kr.float16 and "mean" in formula:
+        dtype = kr.float32  # Each reduction would widen its own copy.
+    found = optimized(formula, mode, dtype, 1e-12 if dtype == kr.float64 else 4e-3, decompose=True)
+    assert [name for name in found if name != "cast"] == [layer]
+
+
+def test_a_softmax_in_float32_between_half_products():
+    formula = "softmax((q @ k.mT * 0.25).astype(float32)).astype(q.dtype) @ v"
+    assert optimized(formula, dtype=kr.float16, tolerance=5e-3) == [ATTENTION]
+
+
+NEAR_MISSES = [
+    "x @ w",
+    "x @ w - b",
+    "x @ w + b[:1]",
+    "x @ w + (x @ w)[0]",
+    "x @ w + b.astype(float64)",
+    "(x @ w + b, x @ w)",
+    "(x @ w).mT + x[0, :, 0]",
+    "(x @ w).reshape(-1, 3) + b[:3]",
+    "x @ broadcast_to(w, (2, *w.shape)) + b",
+    "(x > 0) @ (w > 0) + (b > 0)",
+    "0.5 * x * (1 + erf(x))",
+    "0.5 * x * (1 - erf(x / math.sqrt(2)))",
+    "0.5 * x * (1 + erf(x / 1.414))",
+    "0.5 * x * (1 + tanh(x / math.sqrt(2)))",
+    "0.5 * x * (1 + tanh(ROOT * (x + 0.0447 * x**3)))",
+    "0.5 * x * (1 + tanh(ROOT * (x + 0.044715 * x**2)))",
+    "0.5 * x[::-1] * (1 + erf(x / math.sqrt(2)))",
+    "(0.5 * x * (1 + erf(x / math.sqrt(2))), erf(x / math.sqrt(2)))",
+    "0.5 * x * (1 + erf(x / full((), 2**0.5)))",
+    "full((2, 1, 1, 1), 0.5, x.dtype) * x * (1 + erf(x / math.sqrt(2)))",
+    "x * sigmoid(1.702 * x)",
+    "(x - mean(x)) / sqrt(x.var(axis=-1, keepdims=True, correction=1) + 1e-5)",
+    "(x - mean(x)) / (sqrt(x.var(axis=-1, keepdims=True)) + 1e-5)",
+    "(x - mean(x)) / sqrt(x.var(axis=1, keepdims=True) + 1e-5)",
+    "(x - x.mean(axis=1, keepdims=True)) / sqrt(x.var(axis=1, keepdims=True) + 1e-5)",
+    "(x - mean(x)) / sqrt(mean(x * x) + 1e-5)",
+    "(x - mean(x * 2)) / sqrt(x.var(axis=-1, keepdims=True) + 1e-5)",
+    "(x - x.mean(axis=-1)[::-1, :, None]) / sqrt(x.var(axis=-1, keepdims=True))",
+    "(x - x.sum(axis=-1, keepdims=True) / 7) / sqrt(x.var(axis=-1, keepdims=True))",
+    "(x[0, :, :4] - x[0, :, :4].mean(axis=-1)) / sqrt(x[0, :, :4].var(axis=-1))",
+    "((x - mean(x)) / sqrt(x.var(axis=-1, keepdims=True) + 1e-5), mean(x))",
+    "(q - mean(q)) / sqrt(q.var(axis=-1, keepdims=True) + 1e-5)",  # It is not row-major.
+    "softmax(q @ k.mT, axis=-2) @ v",
+    "softmax((q @ k.mT + bias) * 0.3) @ v",
+    "softmax(q @ k.mT * bias) @ v",
+    "softmax(tanh(q @ k.mT)) @ v",
+    "softmax(1 / (q @ k.mT)) @ v",
+    "softmax(where(seen, q @ k.mT, 0.0)) @ v",
+    "softmax(where(seen, q @ k.mT, -1e9)) @ v",
+    "softmax(q @ k.mT + seen) @ v",
+    "softmax(q[:1] @ k[:1].mT + bias) @ v",
+    "softmax(q @ k.mT).mT @ q",
+    "softmax((q @ k.mT).astype(float16)).astype(float32) @ v",
+    "softmax((q @ k.mT).astype(bool).astype(float32)) @ v",
+    "(softmax(q @ k.mT) @ v, softmax(q @ k.mT))",
+    "(softmax(q @ k.mT) * bias) @ v",
+    "exp(q @ k.mT) / exp(q @ k.mT).sum(axis=-1, keepdims=True) @ v",
+]
+
+
+@pytest.mark.parametrize("formula", NEAR_MISSES)
+def test_a_near_miss_is_left_alone(formula):
+    assert not LAYERS & set(optimized(formula))
+
+
+def test_a_size_is_not_taken_for_the_number_that_it_was():
+    formula = "(x - x.sum(axis=-1, keepdims=True) / 8) / sqrt(x.var(axis=-1, keepdims=True))"
+    assert optimized(formula) == ["layer_norm"]
+    assert "layer_norm" not in optimized(formula, "symbolic")
+
+
+def test_the_longest_form_that_nothing_else_needs_is_taken():
+    core = "(x - mean(x)) / sqrt(x.var(axis=-1, keepdims=True) + 1e-5)"
+    assert optimized(f"({core} * g + h, {core})") == ["layer_norm", "multiply", "add"]
+    assert optimized(f"{core} * g + x") == ["layer_norm", "add"]
+    assert optimized("(x @ wt.T + b, x @ wt.T)") == ["linear", "add"]
+
+
+def written_between(x, w, b):
+    y = x @ w
+    x += 1
+    return y + b
+
+
+def written_intermediate(x, w, b):
+    y = x @ w
+    y[0] *= 2
+    return y + b
+
+
+def written_constant(x, w, b):
+    half = kr.full((), 0.5, dtype=x.dtype)
+    half[...] += 1
+    return half * x * (1 + kr.nn.erf(x / math.sqrt(2)))
+
+
+def written_before_and_after(x, w, b):
+    transposed = w.T.copy().T
+    transposed[0] = 1
+    y = x @ transposed + b
+    y += 1
+    return y
+
+
+@pytest.mark.parametrize(
+    "f", [written_between, written_intermediate, written_constant, written_before_and_after]
+)
+def test_writes(f):
+    def args():
+        return [tensors((2, 3, 4, 5, 8))[name] for name in "xwb"]
+
+    graph = kr.make_graph(f)(*args()).optimize()
+    np.testing.assert_allclose(graph(*args()).numpy(), f(*args()).numpy(), 1e-5, 1e-5)
+    assert any(node.op.name in LAYERS for node in graph.nodes) == (f is written_before_and_after)
+
+
+def test_a_captured_number_may_change():
+    half, x = kr.asarray(0.5), kr.arange(4.0)
+    graph = kr.make_graph(lambda x: half * x * (1 + kr.nn.erf(x / math.sqrt(2))))(x).optimize()
+    half *= 2
+    np.testing.assert_allclose(graph(x).numpy(), 2 * kr.nn.gelu(x).numpy())
+
+
+def test_it_can_be_turned_off():
+    names, f = function("x @ w + b")
+    graph = kr.make_graph(f)(*(tensors([2] * 5)[name] for name in names))
+    assert [node.op.name for node in graph.optimize(recognize=False).nodes] == ["matmul", "add"]
