@@ -119,10 +119,12 @@ class Folder {
     };
     if (!ResolveArguments(graph_, node, resolve, args)) return false;
     Results results(static_cast<int>(node.results.size()));
+    Check(api->interrupt_check());
     try {
       Check(api->call(node.op, args.data(), args.size(), results.data()));
       if (node.DependsOnData()) CheckResults(graph_, bindings_, index, results.span());
-    } catch (const Error&) {
+    } catch (const Error& error) {
+      if (error.code() == KR_ERROR_INTERRUPTED) throw;
       return false;
     }
     std::vector<ValueId> ids;
