@@ -16,6 +16,7 @@ find_sources() {
   while IFS= read -r -d '' file; do
     [[ -f $file ]] || continue
     case /$file in
+      /tests/abi/v*/*) ;; # Released headers, which never change.
       *.c | *.cc | *.h) cc_files+=("$file") ;;
       *.bzl | *.bazel | */WORKSPACE) starlark_files+=("$file") ;;
       *.py | *.pyi) python_files+=("$file") ;;

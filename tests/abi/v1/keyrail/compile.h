@@ -1,0 +1,108 @@
+// Compiling graphs: what `KrDeviceDef.compile` is given. It is optional, and only a device that has
+// that entry includes this header.
+//
+// Before a graph first runs with no mode watching, the host shows it to each device that it uses.
+// The device reads its nodes and values, and takes any number of parts, up to the whole graph as
+// one. Whatever it leaves is dispatched as usual. Guards stay with the host.
+//
+// `compile` returns NULL to keep what it took, KR_ERROR_DECLINED to give it all back, or another
+// error, which fails this run. It is called on the thread that runs the graph, after the driver has
+// started. It is called again for other values of a symbolic graph's variables, and after any
+// registration. Threads that start together may each call it, and all but one result is dropped.
+#ifndef KEYRAIL_COMPILE_H_
+#define KEYRAIL_COMPILE_H_
+
+#include "keyrail/keyrail.h"
+
+// The tag that stands for a tensor among a node's arguments and results, in lists too. `as.i` is
+// the number of a KrGraphValue. No function of KrApi takes it.
+enum { KR_GRAPH_VALUE = 1000 };
+
+// One tensor, as a node made it or left it. Set `size`; the host fills as much as fits.
+typedef struct KrGraphValue {
+  uint64_t size;
+  // Only numbers. `shape` and `strides` are NULL if data decides them. A run may put the `base` at
+  // another offset, and its views with it, and may give an axis of size 1 any stride.
+  KrLayout layout;
+  const KrDevice* device;
+  // The tensor that the graph holds, such as a weight, or NULL. Every run passes it again. Its
+  // elements may change between runs: `storage->version` counts the writes that Keyrail makes.
+  const KrTensor* constant;
+  int32_t producer;  // The index of a node, or -1 for an input or a constant.
+  // The first value on its storage: itself, unless it is a view or the result of a write.
+  int32_t base;
+  // The last node that uses any value on that storage; `num_nodes` if it outlives the run.
+  int32_t last_use;
+  int32_t reserved;
+} KrGraphValue;
+
+enum {
+  // The device may take it. That is withheld from a node that computes on another device, that
+  // hands data to the host or whose sizes depend on data, that depends on how tensors lie in their
+  // storages, or whose kernel on this device the program or a second plugin has overridden.
+  KR_NODE_OFFERED = 1 << 0,
+};
+
+// One call of an operator. Set `size`; the host fills as much as fits.
+typedef struct KrGraphNode {
+  uint64_t size;
+  const KrOp* op;
+  // As many of each as the schema has, with numbers for symbols. NULL unless it is offered. Its
+  // tensors are on this device, except for arguments on the host, such as a literal's data. A
+  // later release may add arguments: leave a node that sets one to anything but its default.
+  const KrValue* args;
+  const KrValue* results;
+  uint32_t flags;
+  uint32_t reserved;
+} KrGraphNode;
+
+// What a part knows of one run, valid until it returns.
+typedef struct KrPartCall {
+  const KrDevice* device;
+  void* data;    // KrPartDef.data
+  void* stream;  // The current stream's handle, or NULL.
+  // By value number, borrowed, with the layouts that were shown. Take handles from their storages.
+  // - Its inputs: each argument of its nodes that none of them makes.
+  // - Its results, which the host has allocated: each `base` that one of its nodes makes, and whose
+  //   `last_use` is after its last node.
+  // Read no other entry. The host makes the views that are needed later, and counts the writes.
+  KrTensor* const* tensors;
+} KrPartCall;
+
+enum {
+  // A result may be the very same elements as an input of its layout that nothing else will read.
+  KR_PART_IN_PLACE = 1 << 0,
+};
+
+// Nodes that run as one, at the place of the last of them.
+typedef struct KrPartDef {
+  uint64_t size;
+  const char* name;  // For people. Default: "part".
+  // Indices of offered nodes that no other part has, ascending. It may skip a node only if that one
+  // is offered and uses none of its values, and neither that one nor any of its own writes.
+  const int32_t* nodes;
+  int32_t num_nodes;
+  uint32_t flags;
+  // Required. Does what the nodes would do in order, and follows the rules of a device kernel: it
+  // may run on several threads at once, queues its work on `stream`, and has consumed inputs on the
+  // host when it returns. After KR_ERROR_DECLINED, with nothing written, the nodes are dispatched.
+  KrError* (*run)(const KrPartCall* call);
+  void* data;
+  // Called once, on any thread, after the part was refused or dropped and its last run has
+  // returned. Work that it queued may still be pending.
+  void (*destroy)(void* data);
+} KrPartDef;
+
+// One graph, with one set of sizes. It and all that it gives are valid until `compile` returns, on
+// that thread: copy what a part needs. Each function fails with KR_ERROR_VALUE on a bad argument.
+struct KrCompilation {
+  uint64_t size;      // The host's sizeof, which says what entries it has.
+  int32_t num_nodes;  // In the order in which they run.
+  int32_t num_values;
+  KrError* (*node)(KrCompilation* self, int32_t index, KrGraphNode* out);
+  KrError* (*value)(KrCompilation* self, int32_t number, KrGraphValue* out);
+  // Owns `part->data` from the call on, even if it fails.
+  KrError* (*take)(KrCompilation* self, const KrPartDef* part);
+};
+
+#endif  // KEYRAIL_COMPILE_H_
