@@ -1,0 +1,196 @@
+"""Ctrl-C stops long work, and leaves things usable. Each piece of work would take many seconds."""
+
+import contextlib
+import inspect
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import keyrail as kr
+from keyrail import _core
+
+pytestmark = pytest.mark.usefixtures("usual_handlers")
+
+
+@pytest.fixture
+def usual_handlers():
+    # A job in the background starts with SIGINT ignored.
+    numbers = [signal.SIGINT, signal.SIGALRM]
+    before = [signal.signal(number, signal.default_int_handler) for number in numbers]
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    for number, handler in zip(numbers, before, strict=True):
+        signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def ctrl_c_once(has_begun):
+    def press():
+        while not has_begun():
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    thread = threading.Thread(target=press, daemon=True)
+    thread.start()
+    yield
+    thread.join()
+
+
+def powers(x, begun, ended):
+    begun += 1
+    y = x
+    for _ in range(4000):
+        y = y @ x
+    ended += y[0, 0]
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return kr.make_graph(powers, "symbolic")(kr.eye(3), kr.zeros(()), kr.zeros(()))
+
+
+def assert_usable():
+    assert [key for key in _core.list_keys() if _core.mode_top(key) is not None] == []
+    x = kr.ones(3).requires_grad_()
+    (x * x).sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, kr.autocast])
+def test_a_long_graph(graph, mode):
+    begun, ended = np.zeros(()), np.zeros(())
+    with ctrl_c_once(lambda: begun > 0), pytest.raises(KeyboardInterrupt), mode():
+        graph(kr.eye(512), kr.asarray(begun), kr.asarray(ended))
+    assert (begun, ended) == (1, 0)
+    assert_usable()
+    graph(kr.eye(2), kr.asarray(begun), kr.asarray(ended))
+    assert (begun, ended) == (2, 1)
+
+
+def test_a_handler_runs_during_the_graph_and_decides_the_exception(graph):
+    begun, ended = np.zeros(()), np.zeros(())
+    seen = []
+
+    def handler(*_):
+        seen.append(float(kr.asarray(ended) + len(seen)))
+        if len(seen) == 3:
+            raise ValueError("enough")
+        signal.setitimer(signal.ITIMER_REAL, 0.005)
+
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGALRM, handler)
+    with ctrl_c_once(lambda: begun > 0), pytest.raises(ValueError, match=r"^enough$"):
+        graph(kr.eye(512), kr.asarray(begun), kr.asarray(ended))
+    assert (seen, ended) == ([0, 1, 2], 0)
+
+
+def test_another_thread_s_graph_goes_on(graph):
+    begun, ended = np.zeros(()), np.zeros(())
+    arguments = kr.eye(64), kr.asarray(begun), kr.asarray(ended)
+    worker = threading.Thread(target=graph, args=arguments)
+    with pytest.raises(KeyboardInterrupt), ctrl_c_once(lambda: begun > 0):
+        worker.start()
+        time.sleep(30)
+    worker.join()
+    assert ended == 1
+
+
+def test_a_long_backward_pass():
+    # The gradient of each element is as large as the whole.
+    large = kr.zeros(1 << 21).requires_grad_()
+    loss = sum(large[i] for i in range(10_000))
+    loss.register_hook(lambda _: signal.setitimer(signal.ITIMER_REAL, 0.05) and None)
+    with pytest.raises(KeyboardInterrupt):
+        loss.backward()
+    assert large.grad is None
+    assert_usable()
+
+
+@pytest.mark.parametrize("mode", ["fake", "real", "symbolic"])
+def test_a_long_trace(mode):
+    def endless(x):
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        while True:
+            x[0] += 1
+
+    x = kr.zeros(3)
+    with pytest.raises(KeyboardInterrupt):
+        kr.make_graph(kr.functionalize(endless), mode)(x)
+    assert_usable()
+    assert kr.make_graph(lambda x: x + 1, mode)(x)(x).tolist()[1:] == [1, 1]
+
+
+def test_a_trace_of_a_long_graph(graph):
+    begun, ended = np.zeros(()), np.zeros(())
+    with ctrl_c_once(lambda: begun > 0), pytest.raises(KeyboardInterrupt):
+        kr.make_graph(graph, "real")(kr.eye(512), kr.asarray(begun), kr.asarray(ended))
+    assert ended == 0
+    assert_usable()
+
+
+def double_in_place(x):
+    with kr.no_grad():
+        x *= 2
+    return x
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        kr.make_graph(kr.functionalize(double_in_place)),
+        kr.functionalize(lambda x: x.add_(1)),
+        kr.estimate(double_in_place, device="mtia"),
+    ],
+    ids=["make_graph", "functionalize", "estimate"],
+)
+def test_no_mode_stays_behind_wherever_it_lands(run):
+    # Python runs handlers as it enters a function, and after it has called one in C.
+    def interrupt_at(place):
+        places = itertools.count()
+
+        def profile(frame, event, _):
+            # One that lands in a generator's clean-up is only printed.
+            if frame.f_code.co_flags & inspect.CO_GENERATOR or event not in ("call", "c_return"):
+                return
+            if next(places) == place:
+                raise KeyboardInterrupt
+
+        return profile
+
+    run(kr.ones(2))
+    for place in itertools.count():
+        x = kr.ones(2)
+        try:
+            sys.setprofile(interrupt_at(place))
+            run(x)
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            assert_usable()
+    assert place > 5
+
+
+@pytest.mark.parametrize("wait", [lambda y: kr.synchronize("mtia"), lambda y: y[0, 0].item()])
+def test_a_long_wait_for_a_device(wait):
+    # More work each time, until the device is still busy when the wait has ended.
+    for size in (512, 1024, 2048, 4096):
+        x = y = kr.eye(size, dtype=kr.float32).to("mtia")
+        kr.synchronize("mtia")
+        for _ in range(8):
+            y = y @ x
+        end = kr.current_stream("mtia").record_event()
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.005)
+            wait(y)
+            time.sleep(30)
+        was_busy = not end.query()
+        assert y[0, 0].item() == 1
+        if was_busy:
+            break
+    assert was_busy
