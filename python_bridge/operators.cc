@@ -94,7 +94,7 @@ PyObject* GetAttribute(PyObject* self, PyObject* name) {
 PyObject* CallFunction(PyObject* self, PyObject* const* args, Py_ssize_t count,
                        PyObject* keywords) {
   State& state = StateOf(self);
-  return Boundary(state, OpIn(self)->name, [&] {
+  return Boundary(state, OpIn(self)->name, [&]() __attribute__((always_inline)) {
     return CallQuickly(state, OpIn(self), nullptr, {args, count, keywords}, Positions::kAsInSchema);
   });
 }
@@ -129,7 +129,7 @@ PyObject* CallWithTuple(PyObject* self, PyObject* args, PyObject* keywords) {
                                        PyObject* keywords, size_t index) {
   State& state = StateOfTensor(self);
   const OperatorMethod& method = state.methods[index];
-  return Boundary(state, method.op->name, [&] {
+  return Boundary(state, method.op->name, [&]() __attribute__((always_inline)) {
     return CallQuickly(state, method.op, self, {args, count, keywords}, method.positions);
   });
 }
