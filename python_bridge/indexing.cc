@@ -97,7 +97,7 @@ class Index {
 
 PyObject* GetItem(PyObject* self, PyObject* key) {
   State& state = StateOfTensor(self);
-  return Boundary(state, "getitem", [&] {
+  return Boundary(state, "getitem", [&]() __attribute__((always_inline)) {
     if (PySlice_Check(key)) {  // The commonest index needs none of the machinery.
       KrValue parts[3];
       const KrValue slice = kr_slice(parts);

@@ -133,6 +133,17 @@ bool CallDispatcher(State& state, PyObject* self, PyObject* method_name, const K
   return true;
 }
 
+bool TryRule(const KrCall& call, const KrValue* args, Results& planned) {
+  KrError* error = api->infer(call.op, args, nullptr, planned.data());
+  if (error == nullptr) return true;
+  const KrErrorCode code = error->code;
+  if (code == KR_ERROR_MEMORY || code == KR_ERROR_RECURSION || code == KR_ERROR_INTERRUPTED) {
+    Throw(error);
+  }
+  api->error_free(error);
+  return false;
+}
+
 void CheckAgainstRule(const KrCall& call, const KrValue* args, const KrValue* results,
                       Devices devices) {
   const KrSchema& schema = *call.op->schema;
@@ -146,11 +157,7 @@ void CheckAgainstRule(const KrCall& call, const KrValue* args, const KrValue* re
   if (!any || HasTag(call.op, KR_OP_DYNAMIC_SHAPE)) return;
 
   Results planned(call.num_results);
-  if (KrError* error = api->infer(call.op, args, nullptr, planned.data())) {
-    // There is no rule, or the mode has given a meaning to a call that the rule rejects.
-    api->error_free(error);
-    return;
-  }
+  if (!TryRule(call, args, planned)) return;
   for (int i = 0; i < call.num_results; ++i) {
     if (is_checked(i)) CheckLike(results[i], planned[i], devices, read_by_host);
   }

@@ -22,6 +22,9 @@ bool CallKernel(State& state, PyObject* function, const KrCall& call, const KrVa
 bool CallDispatcher(State& state, PyObject* self, PyObject* method_name, const KrCall& call,
                     const KrValue* args, KrValue* results);
 
+// False if there is no rule, or Python code has given a meaning to a call that the rule rejects.
+bool TryRule(const KrCall& call, const KrValue* args, Results& planned);
+
 // The host checks a device's kernel against the shape rule, but takes a mode at its word.
 enum class Devices : bool { kAny, kAsInRule };
 void CheckAgainstRule(const KrCall& call, const KrValue* args, const KrValue* results,

@@ -67,10 +67,7 @@ void BecomeView(KrTensor* tensor, const KrTensor* view) {
 void ConformViews(const State& state, const KrCall& call, const KrValue* args,
                   const KrValue* results) {
   Results planned(call.num_results);
-  if (KrError* error = api->infer(call.op, args, nullptr, planned.data())) {
-    api->error_free(error);  // The class has given a meaning to a call that the rule rejects.
-    return;
-  }
+  if (!TryRule(call, args, planned)) return;
   const auto conform = [&](const KrValue& made, const KrValue& plan) {
     KrTensor* view = TensorOf(made);
     if (view != nullptr && view != TensorOf(args[0]) && plan.tag == KR_TENSOR &&

@@ -12,26 +12,30 @@ using Tensors = absl::InlinedVector<KrTensor*, 4>;
 
 Saved Save(KrTensor* x, bool as_copy) { return Saved::Of(as_copy ? kCopy(x) : Alias(x)); }
 
-bool Infers(const KrOp* op, const KrValue* args) {
-  Results unused(op->schema->num_results);
-  KrError* error = api->infer(op, args, nullptr, unused.data());
-  const bool infers = error == nullptr || error->code == KR_ERROR_DATA_DEPENDENT;
-  if (error != nullptr && error->code == KR_ERROR_MEMORY) Throw(error);
+// Whether the shape rule accepts the call. With sizes that depend on data, it gives no results.
+bool Infers(const KrOp* op, const KrValue* args, Results& results) {
+  KrError* error = api->infer(op, args, nullptr, results.data());
+  if (error == nullptr) return true;
+  const KrErrorCode code = error->code;
+  if (code == KR_ERROR_MEMORY || code == KR_ERROR_RECURSION || code == KR_ERROR_INTERRUPTED) {
+    Throw(error);
+  }
   api->error_free(error);
-  return infers;
+  return code == KR_ERROR_DATA_DEPENDENT;
 }
 
 // A mode may answer a call that the shape rule rejects. Formulas rely on valid shapes and axes,
 // though not on devices or strides.
 bool SuitsFormulas(const KrOp* op, const KrValue* args, const KrDevice* device) {
-  if (Infers(op, args)) return true;
+  Results unused(op->schema->num_results);
+  if (Infers(op, args, unused)) return true;
   Arguments outlines;
   for (const KrValue& arg : std::span(args, op->schema->num_args)) {
     outlines.Append(MapTensors(arg, [&](const KrTensor* x) {
       return NewTensor(device, MakeLayout(DTypeOf(x), ShapeOf(x)), KR_STORAGE_NO_DATA);
     }));
   }
-  return Infers(op, outlines.data());
+  return Infers(op, outlines.data(), unused);
 }
 
 // A call of a plain operator, on its way to being a node.
@@ -234,10 +238,8 @@ void RecordInPlaceView(const KrCall& call, const KrValue* args, KrValue* results
 // Such as a comparison, whose result is cast to its destination.
 bool GivesWholeNumbers(const KrOp* op, const KrValue* args) {
   Results result(1);
-  KrError* error = api->infer(op, args, nullptr, result.data());
-  const bool whole = error == nullptr && !HasInexact(result.span());
-  api->error_free(error);  // The call itself will raise it.
-  return whole;
+  // If the rule rejects it, the call itself will say why.
+  return Infers(op, args, result) && result[0].tag != KR_NONE && !HasInexact(result.span());
 }
 
 void RecordWrite(const KrCall& call, const KrValue* args, KrValue* results) {

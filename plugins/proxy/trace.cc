@@ -42,6 +42,8 @@ bool NamesDevice(std::span<const KrValue> args) {
 // printing a tensor catches that.
 bool DependsOnData(const Error& error, const KrCall& call, const KrValue* args) {
   if (error.code() == KR_ERROR_DATA_DEPENDENT) return false;
+  // Asking a rule that recurses once more at each level would double the work at each.
+  if (error.code() == KR_ERROR_RECURSION) return false;
   Results unused(call.num_results);
   KrError* by_rule = api->infer(call.op, args, nullptr, unused.data());
   return by_rule == nullptr || Error(by_rule).code() != error.code();

@@ -562,3 +562,18 @@ def test_a_kernel_with_no_rule_cannot_hand_back_its_argument():
     kr.library.impl(op, "cpu", lambda x: x[::-1])
     x = kr.arange(3.0)
     assert op(x).tolist() == [2, 1, 0] and not kr.shares_storage(op(x), x)
+
+
+def test_a_rule_that_traces_itself_fails_at_once():
+    op = kr.library.define("demo::self_tracing(Tensor x) -> Tensor")
+    calls = []
+
+    def rule(x):
+        calls.append(None)
+        assert len(calls) < 1000
+        return kr.make_graph(kr.functionalize(op))(x)(x)
+
+    kr.library.impl(op, "shape", rule)
+    with pytest.raises(RecursionError):
+        op(kr.ones(1))
+    assert len(calls) < 200
