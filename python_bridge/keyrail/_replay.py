@@ -17,8 +17,8 @@ from keyrail._grad_mode import note_steering, steered
 from keyrail._ops import ops
 
 _REASON = (
-    "cannot differentiate through this graph: its function used no_grad, detach, a hook, a backward "
-    "pass or a wrapper, and a graph holds operators alone; trace the gradient too"
+    "cannot differentiate through this graph: its function used no_grad, detach, a hook, a "
+    "backward pass or a wrapper, and a graph holds operators alone; trace the gradient too"
 )
 
 
@@ -30,7 +30,7 @@ class Histories(NamedTuple):
     results: Sequence[bool]  # The same for each leaf of the result.
     writes: bool  # Whether a write may have given a source a history.
     captured: Sequence[Tensor] = ()  # Those that required a gradient, wrappers too.
-    # Each `grad` that the graph has captured, after its tensor or that one's place among the inputs.
+    # Each captured `grad`, after its tensor or that one's place among the inputs.
     grads: Sequence[tuple[int | Tensor, Tensor]] = ()
 
 
