@@ -113,9 +113,10 @@ Symbols& FakeMode::SymbolsFor(std::span<const KrValue> args) {
   return found != nullptr && !isolated_ ? *found : MakeSymbols(isolated_);
 }
 
-Tensor FakeMode::Symbolic(KrTensor* tensor, std::string_view source, const KrValue& axes) {
+Tensor FakeMode::Symbolic(KrTensor* tensor, std::string_view source, const KrValue& axes,
+                          int64_t min_size) {
   Symbols& owner = MakeSymbols(/*own=*/true);
-  const SymbolicLayout layout = Generalize(owner, tensor, source, axes);
+  const SymbolicLayout layout = Generalize(owner, tensor, source, axes, min_size);
   const std::lock_guard lock(mutex_);
   // The storage's size is about to change, and other modes may be using the example.
   KrStorage* storage = isolated_ && Owns(tensor) ? tensor->storage : TwinStorage(tensor->storage);

@@ -70,7 +70,7 @@ class FakeMode {
   // Null if the mode has made no symbol.
   Symbols* symbols() const { return symbols_.load(std::memory_order_acquire); }
   // An `Alias` whose sizes along `axes`, an `int[]?`, are new variables.
-  Tensor Symbolic(KrTensor* tensor, std::string_view source, const KrValue& axes);
+  Tensor Symbolic(KrTensor* tensor, std::string_view source, const KrValue& axes, int64_t min_size);
   // A new variable of any sign.
   Size Symbol(const KrValue& example, std::string_view source);
 

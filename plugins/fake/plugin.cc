@@ -186,7 +186,8 @@ void Originals(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 
 void Symbolic(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   results[0] =
-      Value(ModeIn(args).Symbolic(args[1].as.tensor, StringOf(args[2]), args[3])).Release();
+      Value(ModeIn(args).Symbolic(args[1].as.tensor, StringOf(args[2]), args[3], args[4].as.i))
+          .Release();
 }
 
 void Symbol(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -235,9 +236,11 @@ KEYRAIL_PLUGIN("fake", registrar) {
   registrar.Service("fake::originals(Object mode) -> Tensor[]", kKernel<Originals>,
                     "Every tensor that an isolated mode has replaced, in no order.");
   registrar.Service(
-      "fake::symbolic(Object mode, Tensor x, str source, int[]? axes=None) -> Tensor",
+      "fake::symbolic(Object mode, Tensor x, str source, int[]? axes=None, int min_size=2) -> "
+      "Tensor",
       kKernel<Symbolic>,
-      "Like alias, but each size from 2 up along those axes, or all, is a variable of its own.");
+      "Like alias, but each size from 2 up along those axes, or all, is a variable of its own, "
+      "which is assumed to be at least min_size.");
   registrar.Service("fake::symbol(Object mode, SymInt value, str source) -> SymInt",
                     kKernel<Symbol>, "A variable of any sign that has this value for now.");
   registrar.Service("fake::guards(Object mode, int start=0) -> Any", kKernel<Guards>,

@@ -30,7 +30,9 @@ int64_t ExampleOf(Size size) {
 }
 
 SymbolicLayout Generalize(Symbols& symbols, const KrTensor* example, std::string_view source,
-                          const KrValue& axes) {
+                          const KrValue& axes, int64_t min_size) {
+  if (min_size != 1 && min_size != 2)
+    Fail(KR_ERROR_VALUE, "min_size must be 1 or 2, not ", min_size);
   const int rank = RankOf(example);
   const std::bitset<KR_MAX_RANK> chosen = ChosenAxes(axes, rank, source);
   const auto size_of = [&](int axis) { return ExampleOf(ShapeOf(example)[axis]); };
@@ -40,9 +42,9 @@ SymbolicLayout Generalize(Symbols& symbols, const KrTensor* example, std::string
   layout.offset = ExampleOf(example->layout.offset);
   for (int i = 0; i < rank; ++i) {
     const bool varies = chosen[i] && size_of(i) >= 2;
-    layout.shape.push_back(varies
-                               ? symbols.NewInput(Concat(source, ".shape[", i, "]"), size_of(i), 2)
-                               : Size(size_of(i)));
+    layout.shape.push_back(
+        varies ? symbols.NewInput(Concat(source, ".shape[", i, "]"), size_of(i), min_size)
+               : Size(size_of(i)));
     layout.strides.push_back(stride_of(i));
   }
 

@@ -21,7 +21,8 @@ struct SymbolicLayout {
 int64_t ExampleOf(Size size);
 
 // `axes` is an `int[]?` argument, in which none means all. `source` names the tensor in guards.
+// `min_size` is the least value that a variable size may take later.
 SymbolicLayout Generalize(Symbols& symbols, const KrTensor* example, std::string_view source,
-                          const KrValue& axes);
+                          const KrValue& axes, int64_t min_size);
 
 }  // namespace keyrail::fake

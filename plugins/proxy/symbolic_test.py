@@ -244,3 +244,39 @@ def test_a_very_deep_expression_needs_no_deep_stack():
     graph = symbolic(f, seq(2), 1)
     assert_serves(graph, f, seq(3), 77)
     assert len(str(graph)) < 10_000
+
+
+def test_sizes_from_one():
+    def f(x):
+        y = kr.nn.softmax(x.T @ x) + x[-1]
+        return kr.concat([y.reshape(-1), (x * x.sum(1, keepdims=True)).reshape(-1)])
+
+    graph = symbolic(f, seq(3, 2), dynamic={"x": 0}, min_size=1)
+    for rows in 1, 2, 5:
+        assert_serves(graph, f, seq(rows, 2))
+    with pytest.raises(kr.GuardError, match=">= 1"):
+        graph(seq(0, 2))
+    with pytest.raises(ValueError, match="min_size must be 1 or 2"):
+        symbolic(f, seq(3, 2), min_size=0)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, y: x.squeeze(),
+        lambda x, y: x + y,
+        lambda x, y: x * 2 if x.shape[0] > 1 else x,
+        lambda x, y: x.T.contiguous().add_(1) + x.T,
+        lambda x, y: x.T.reshape(-1).add_(1) + x.sum(),
+        lambda x, y: kr.broadcast_to(x, y.shape) * x[1:].sum(),
+        lambda x, y: x.copy().copy_(y),
+    ],
+)
+def test_a_size_of_one_gives_eagers_answer_or_fails_a_guard(f):
+    graph = symbolic(f, seq(3, 2), seq(3, 2), min_size=1)
+    for shapes in [(1, 2), (1, 2)], [(1, 2), (3, 2)], [(3, 2), (3, 1)], [(3, 1), (3, 1)]:
+        try:
+            result = graph(*(seq(*shape) for shape in shapes))
+        except kr.GuardError:
+            continue
+        assert result.tolist() == f(*(seq(*shape) for shape in shapes)).tolist()

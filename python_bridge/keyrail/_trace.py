@@ -24,6 +24,7 @@ def make_graph(
     mode: Literal["fake", "real", "symbolic"] = "fake",
     *,
     dynamic: Mapping[str, _Axes] | Iterable[str] | None = None,
+    min_size: Literal[1, 2] = 2,
     decompose: bool = False,
     keep: Iterable[Operator] = (),
 ) -> Callable[..., Graph]:
@@ -38,7 +39,8 @@ def make_graph(
 
     "symbolic" is like "fake", but sizes and `int` arguments are `SymInt`s, so that the graph serves
     others too. `dynamic` narrows that to some arguments, as in `["x", "start"]`, or to some of
-    their axes, as in `{"x": [0], "cache": 1, "start": True}`.
+    their axes, as in `{"x": [0], "cache": 1, "start": True}`. The graph assumes that those sizes
+    are at least `min_size`. With 1, a branch on whether one is 1 becomes a guard.
 
     With `decompose`, the graph holds only `primitives()` and the operators in `keep`.
     """
@@ -52,7 +54,9 @@ def make_graph(
         raise TypeError(f"make_graph: expected a function, got {type(f).__name__}")
     if dynamic is not None and mode != "symbolic":
         raise ValueError(f"make_graph: dynamic= needs mode='symbolic', not {mode!r}")
-    chosen = _Dynamic(dynamic if mode == "symbolic" else ())
+    if min_size not in (1, 2):
+        raise ValueError(f"make_graph: min_size must be 1 or 2, not {min_size!r}")
+    chosen = _Dynamic(dynamic if mode == "symbolic" else (), min_size)
     kept = list(keep)
     if kept and not decompose:
         raise ValueError("make_graph: keep= needs decompose=True")
@@ -105,7 +109,8 @@ def primitives() -> frozenset[Operator]:
 class _Dynamic:
     """Which arguments and axes become symbols. A name covers all that is nested in it."""
 
-    def __init__(self, dynamic: Mapping[str, _Axes] | Iterable[str] | None):
+    def __init__(self, dynamic: Mapping[str, _Axes] | Iterable[str] | None, min_size: int):
+        self.min_size = min_size
         self._everything = dynamic is None
         if not isinstance(dynamic, Mapping):
             dynamic = dict.fromkeys([dynamic] if isinstance(dynamic, str) else dynamic or (), True)
@@ -166,7 +171,7 @@ def _enter_fake_mode(
             plain = (
                 ops.fake.alias(fake, given)
                 if axes == []
-                else ops.fake.symbolic(fake, given, label, axes)
+                else ops.fake.symbolic(fake, given, label, axes, chosen.min_size)
             )
             made[id(given)] = _subclasses.dress(given, plain, fake)
         return made[id(given)]
