@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import keyrail as kr
+from keyrail.torch._decompositions import decompositions
 from keyrail.torch._program import Program
-from keyrail.torch._table import decompositions
 
 _OPTIONS = ("device", "on_graph")
 
@@ -49,13 +50,21 @@ def backend(
         fw_compiler=compile_forward,
         bw_compiler=compile_backward,
         decompositions=decompositions(),
-        # It saves weights and not views of them, so the backward graph finds them on the device.
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
 
 
-def choose_device(named: object) -> kr.Device:
-    if named is None:
-        return kr.get_default_device()
-    return kr.Device(str(named) if isinstance(named, torch.device) else named)  # type: ignore[arg-type]
+def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Saves weights and not views of them, so the backward graph finds them on the device."""
+    for node in joint.graph.nodes:
+        # Under `checkpoint`, drawing again would take the state of PyTorch's own generator.
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for each in node, *(user for user in node.users if user.target is operator.getitem):
+                each.meta.pop("recompute", None)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def choose_device(named: Any) -> kr.Device:
+    """Raises at once if it cannot run here."""
+    return kr.empty(0, device=str(named) if isinstance(named, torch.device) else named).device

@@ -14,9 +14,10 @@ from torch.utils import _pytree
 import keyrail as kr
 from keyrail import _tree
 from keyrail.torch._backend import choose_device
+from keyrail.torch._decompositions import decompositions
 from keyrail.torch._interpreter import Interpreter, check_graph, constants_of, is_random, varying
 from keyrail.torch._layouts import is_symbolic
-from keyrail.torch._table import LOWERINGS, UnsupportedError, decompositions
+from keyrail.torch._table import LOWERINGS, UnsupportedError
 from keyrail.torch._tensors import dtype_of, snapshot, span_of
 from keyrail.typing import DeviceLike
 
@@ -63,7 +64,7 @@ def from_exported(
     named = dict(zip(names, args, strict=True)) | kwargs
     labels = [s for name, x in named.items() for s in _tree.paths(_tree.flatten(x)[1], name)]
     dynamic = {s: varying(node.meta["val"]) for s, node in zip(labels, inputs, strict=True)}
-    graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic)(*named.values())
+    graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic, min_size=1)(*named.values())
     return graph.optimize(freeze=True)
 
 

@@ -1,4 +1,4 @@
-"""What PyTorch's examples say about memory: which nodes are views, and how elements are laid out."""
+"""What PyTorch's examples say about memory: which nodes are views, and where elements lie."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _typical(number: Any) -> int:
 
 
 def order_of(example: torch.Tensor) -> list[int]:
-    """The axes from the outermost in memory. Those that could be anywhere stay in row-major order."""
+    """The axes from the outermost in memory. Those of size 1 stay where they are."""
     strides = list(map(_typical, example.stride()))
     free = [axis for axis, size in enumerate(example.shape) if _typical(size) > 1]
     placed = iter(sorted(free, key=lambda axis: -strides[axis]))

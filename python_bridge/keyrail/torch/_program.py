@@ -24,6 +24,7 @@ from keyrail.torch._tensors import CPU, can_share, from_torch, to_torch
 from keyrail.torch._weights import weights_on
 
 _MOST_GRAPHS = 16
+_WITH_EFFECTS = torch.ops.higher_order.with_effects
 
 
 class Program:
@@ -116,6 +117,9 @@ class Program:
             return partial(kr.asarray, device=device)
         if not isinstance(example, torch.Tensor):
             return lambda number: number
+        if any(user.target is _WITH_EFFECTS and user.args[0] is node for user in node.users):
+            # A token, which only orders effects, arrives as None.
+            return lambda _: kr.zeros(0, dtype=kr.float32, device=device)
         if is_written and is_weight and not is_strided and device != CPU:
             return weights.take
         if is_written or is_strided:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
@@ -82,22 +82,6 @@ def name_of(target: Any) -> str:
     return str(target) if hasattr(target, "_schema") else getattr(target, "__name__", str(target))
 
 
-@cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own ways to spell the operators that the table lacks."""
-    from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
-
-    known = decomposition_table | _core_aten_decompositions_post_autograd()
-    return {
-        op: function
-        for op, function in known.items()
-        if isinstance(op, torch._ops.OpOverload)
-        and op.namespace == "aten"
-        and op not in LOWERINGS
-        and not op._schema.is_mutable
-    }
-
-
 def check_operators(graph: torch.fx.Graph) -> None:
     """Names all that are missing at once, each with the line of the model that needs it."""
     missing: dict[str, str] = {}
@@ -116,7 +100,7 @@ def check_operators(graph: torch.fx.Graph) -> None:
 def _origin(node: torch.fx.Node) -> str:
     notes = []
     original = node.meta.get("original_aten")
-    if original is not None and original is not node.target:
+    if original is not None and name_of(original) != name_of(node.target):
         notes.append(f"part of {name_of(original)}")
     lines = [line.strip() for line in (node.meta.get("stack_trace") or "").splitlines()]
     notes += [line for line in lines if line.startswith("File ")][-1:]

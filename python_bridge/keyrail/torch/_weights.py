@@ -95,7 +95,7 @@ def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class Weights:
-    """The weights on one device, which all compiled models share. Each goes when its tensor does."""
+    """The weights on one device, which all compiled models share. Each goes with its tensor."""
 
     def __init__(self, device: kr.Device):
         self._device = device

@@ -12,5 +12,7 @@ from keyrail.torch._lowerings import (  # noqa: F401
     pointwise,
     pooling,
     reductions,
+    sampling,
+    special,
     views,
 )

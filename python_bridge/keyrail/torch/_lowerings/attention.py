@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
 
 import keyrail as kr
 from keyrail import Tensor, ops
@@ -25,6 +30,11 @@ def attention(
     """The second result, each row's log of its sum of exponentials, is for the backward pass."""
     if dropout != 0:
         call.refuse("with dropout")
+    if attn_mask is not None and (known := _known_mask(call.node)) is not None:
+        if not known.any():
+            attn_mask = None
+        elif _is_causal(known, query.shape[-2], key.shape[-2]):
+            attn_mask, is_causal = None, True
     if not call.uses(1):
         grouped = bool(query.shape[1] != key.shape[1])
         y = kr.nn.scaled_dot_product_attention(
@@ -66,6 +76,59 @@ def attention_backward(
         _summed_over_groups(of_scores.mT @ query, key),
         _summed_over_groups(weights.mT @ gradient, value),
     )
+
+
+@lowers("_transformer_encoder_layer_fwd")
+def encoder_layer(call: Call, x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
+    """All of `nn.TransformerEncoderLayer`, which is one operator outside training."""
+    projection, merger, (uses_gelu, norm_first, eps) = args[:2], args[2:4], args[4:7]
+    norms, widener, narrower = (args[7:9], args[9:11]), args[11:13], args[13:15]
+    hidden, is_padding = args[15], args[16] == 1
+    seen = None if hidden is None else (hidden[:, None, None] if is_padding else hidden) == 0
+
+    def attend(x: Tensor) -> Tensor:
+        parts = ops.linear(x, *projection).reshape(*x.shape[:2], 3, heads, width // heads)
+        y = ops.scaled_dot_product_attention(
+            *(parts[:, :, i].swapaxes(1, 2) for i in range(3)), seen
+        )
+        return ops.linear(y.swapaxes(1, 2).reshape(x.shape), *merger)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return ops.linear((ops.gelu if uses_gelu else ops.relu)(ops.linear(x, *widener)), *narrower)
+
+    for block, norm in zip((attend, feed_forward), norms, strict=True):
+        if norm_first:
+            x = x + block(ops.layer_norm(x, *norm, eps))
+        else:
+            x = ops.layer_norm(x + block(x), *norm, eps)
+    return x
+
+
+def _known_mask(node: Node) -> torch.Tensor | None:
+    """The mask's values, if they follow from numbers alone.
+
+    Models that are being compiled spell out the causal mask that they would otherwise leave to the
+    kernel, which skips half of the work.
+    """
+    steps, pending = set(), [node.kwargs["attn_mask"]]
+    while pending:
+        if (step := pending.pop()) not in steps:
+            if step.op != "call_function" or step.is_impure():
+                return None
+            steps.add(step)
+            pending += step.all_input_nodes
+    values: dict[Node, Any] = {}
+    for step in sorted(steps):
+        args, kwargs = map_arg((step.args, step.kwargs), values.__getitem__)
+        values[step] = step.target(*args, **kwargs)
+    return values[node.kwargs["attn_mask"]]
+
+
+def _is_causal(mask: torch.Tensor, queries: int, keys: int) -> bool:
+    sizes = queries, keys
+    if not all(type(size) is int for size in sizes) or mask.shape[-2:] != sizes:
+        return False
+    return bool((mask == mask.new_full(sizes, -math.inf).triu(1)).all())
 
 
 def _scale(query: Tensor, scale: float | None) -> float:

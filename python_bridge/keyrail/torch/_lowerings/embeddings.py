@@ -132,3 +132,12 @@ def sample_weights_backward(
 ) -> Tensor:
     spread = pad(widen(gradient), [(0, 1), (0, 0)])[_bags(indices, offsets)]
     return ops.where(indices == padding, 0.0, ops.sum(spread * weight[indices], [-1]))
+
+
+@lowers("embedding_renorm")
+def embedding_renorm(call: Call, weight: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
+    indices = indices.reshape(-1)
+    rows = widen(weight[indices])
+    norms = kr.linalg.vector_norm(rows, axis=1, keepdims=True, ord=p)
+    shortened = ops.where(norms > most, rows * (most / (norms + 1e-7)), rows)
+    return ops.index_put_.pure(weight, [indices], shortened)

@@ -207,6 +207,13 @@ def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
     return ops.where(mask, ops.gather(source, places, 0), x)
 
 
+@lowers("masked_scatter_backward")
+def masked_scatter_backward(call: Call, gradient: Tensor, mask: Tensor, shape: list[int]) -> Tensor:
+    mask = ops.broadcast_to(mask, gradient.shape).reshape(-1)
+    places = ops.cumulative_sum(mask) * mask
+    return summed_at(gradient.reshape(-1), places, 0, math.prod(shape) + 1)[1:].reshape(shape)
+
+
 @lowers("masked_select")
 def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
     return ops.masked_select(*kr.broadcast_arrays(x, mask))
@@ -224,3 +231,27 @@ def repeat_interleave(call: Call, counts: Tensor, *, output_size: int | None) ->
         return indices
     kr.assume(indices.size == output_size)
     return indices.reshape(output_size)
+
+
+@lowers("nonzero_static")
+def nonzero_static(call: Call, x: Tensor, *, size: int, fill_value: int) -> Tensor:
+    counts = ops.cumulative_sum((x != 0).reshape(-1))
+    places = ops.searchsorted(counts, positions(size, x.device) + 1).unsqueeze(-1)
+    digits = [places // math.prod(x.shape[i + 1 :]) % n for i, n in enumerate(vector(x).shape)]
+    return ops.where(places < x.size, ops.concat(digits, 1), fill_value)[:, : x.ndim]
+
+
+@lowers("index_reduce")
+def index_reduce(
+    call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, **options: bool
+) -> Tensor:
+    source = vector(source)
+    indices = indices.reshape(indices.size, *[1] * (source.ndim - 1 - dim % source.ndim))
+    indices = ops.broadcast_to(indices, source.shape)
+    return scatter_reduce(call, x, dim, indices, source, reduce, **options)
+
+
+@lowers("put")
+def put(call: Call, x: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    flat = index_put(call, x.reshape(-1), [indices.reshape(-1)], source.reshape(-1), accumulate)
+    return flat.reshape(x.shape)

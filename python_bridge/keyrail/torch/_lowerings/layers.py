@@ -107,3 +107,13 @@ def batch_norm_in_inference(call: Call, *args: Any) -> list[Tensor | None]:
 @lowers("_native_batch_norm_legit.no_stats")
 def batch_norm_without_history(call: Call, *args: Any) -> list[Tensor | None]:
     return batch_norm(call, *(*args[:3], None, None, *args[3:]))[:3]
+
+
+@lowers("_weight_norm_interface_backward")
+def weight_norm_backward(
+    call: Call, gradient: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    axes = [axis for axis in range(direction.ndim) if axis != dim]
+    unit = widen(direction) / norms
+    of_length = ops.sum(gradient * unit, axes, keepdims=True)
+    return (gradient - unit * of_length) * (length / norms), of_length

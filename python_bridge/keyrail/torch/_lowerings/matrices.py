@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
 import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail.torch._lowerings.common import filled, operand, positions, widen
@@ -31,6 +33,25 @@ def add_product(call: Call, base: Tensor, x: Tensor, y: Tensor, *, beta: Any, al
     if beta == 0:  # Then even a NaN in the base is ignored.
         return result
     return result + (base if beta == 1 else widen(base) * operand(beta, result.dtype))
+
+
+@lowers("addbmm")
+def add_products(call: Call, base: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Tensor:
+    (batch, rows, inner), columns = x.shape, y.shape[2]
+    x, y = x.swapaxes(0, 1).reshape(rows, batch * inner), y.reshape(batch * inner, columns)
+    return add_product(call, base, x, y, **factors)
+
+
+@lowers("_trilinear")
+def trilinear(call: Call, *args: Any) -> Tensor:
+    """Each of three tensors lacks some axes of their product, which is summed over others."""
+    tensors, lacking, summed = args[:3], args[3:6], args[6]
+    letters = "abcdefghijklmnopqrstuvwxyz"[: tensors[0].ndim + len(lacking[0])]
+
+    def without(axes: list[int]) -> str:
+        return "".join(letter for axis, letter in enumerate(letters) if axis not in axes)
+
+    return kr.einsum(f"{','.join(map(without, lacking))}->{without(summed)}", *tensors)
 
 
 def _norm(differences: Tensor, p: float) -> Tensor:
@@ -103,6 +124,14 @@ def cholesky(call: Call, x: Tensor, *, upper: bool, check_errors: bool) -> tuple
 @lowers("_linalg_check_errors")
 def check_status(call: Call, *_: Any, **__: Any) -> None:
     """See `_succeeded`."""
+
+
+@lowers(torch.ops.higher_order.with_effects)
+def in_order(call: Call, token: Tensor, op: Any, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    """How PyTorch keeps a check of the status from being removed."""
+    if op is not torch.ops.aten._linalg_check_errors.default:
+        call.refuse(f"for {op}")
+    return token, None
 
 
 @lowers("linalg_qr")

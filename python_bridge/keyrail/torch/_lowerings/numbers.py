@@ -16,7 +16,7 @@ from keyrail.torch._table import Call, lowers
 # A float or a bool that depends on data cannot be a symbol, so it stays a 0-d tensor.
 
 
-def _either(on_numbers: Callable[..., Any], on_tensors: Callable[..., Any]) -> Callable[..., Any]:
+def _either(on_numbers: Any, on_tensors: Any) -> Callable[..., Any]:
     def lower(call: Call, *args: Any) -> Any:
         if not any(isinstance(x, Tensor) for x in args):
             return on_numbers(*args)
@@ -26,9 +26,10 @@ def _either(on_numbers: Callable[..., Any], on_tensors: Callable[..., Any]) -> C
     return lower
 
 
-for _name in (
+_OPERATORS = (
     "add sub mul truediv floordiv mod pow neg pos abs lshift rshift and_ or_ xor eq ne lt le gt ge"
-).split():
+)
+for _name in _OPERATORS.split():
     _function = getattr(operator, _name)
     lowers(_function)(_either(_function, _function))
 

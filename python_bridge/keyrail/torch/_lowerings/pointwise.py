@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.inductor_prims  # It defines fma, which Dynamo writes for optimizers.
 
 import keyrail as kr
 from keyrail import Tensor, ops
@@ -121,10 +122,12 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
 
 
-for _name in (
-    "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor hypot log log10 log1p "
-    "log2 logaddexp maximum minimum reciprocal relu round sigmoid silu sin sinh sqrt tan tanh trunc"
-).split():
+_SAME_NAME = (
+    "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor hypot log log10 "
+    "log1p log2 logaddexp maximum minimum reciprocal relu round sigmoid silu sin sinh sqrt tan "
+    "tanh trunc"
+)
+for _name in _SAME_NAME.split():
     _arithmetic(_name, ops[_name])
 for _name in "and", "or", "xor":
     _arithmetic(
@@ -149,7 +152,7 @@ for _short, _name in {
     _comparison(f"{_short}.Tensor {_short}.Scalar", ops[_name])
 
 _arithmetic("mul.Tensor mul.Scalar", ops.multiply)
-_arithmetic("div.Tensor div.Scalar", ops.divide)
+_arithmetic("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar", ops.divide)
 _arithmetic("div.Tensor_mode div.Scalar_mode", _divide)
 _arithmetic("floor_divide floor_divide.Scalar", ops.floor_divide)
 _arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", ops.remainder)
@@ -170,6 +173,7 @@ _arithmetic("exp2", lambda x: ops.pow(2.0, x))
 _arithmetic("erfc", lambda x: 1 - ops.erf(x))
 _arithmetic("leaky_relu", lambda x, slope: ops.where(x > 0, x, x * slope))
 _arithmetic("elu", _elu)
+_arithmetic("prims::fma", lambda x, y, z: x * y + z)
 _as_given("abs", ops.abs)
 _as_given("sign", _sign)
 _as_given("angle", _angle)
@@ -205,7 +209,7 @@ def nextafter(call: Call, x: Tensor, y: Tensor) -> Tensor:
     return ops.nextafter(*_operands(call, call.dtype, (x, y)))
 
 
-@lowers("where.self")
+@lowers("where.self", "prims::where")
 def where(call: Call, condition: Tensor, x: Any, y: Any) -> Tensor:
     return ops.where(convert(condition, kr.bool), *_operands(call, call.dtype, (x, y)))
 

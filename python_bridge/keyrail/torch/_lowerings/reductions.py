@@ -192,3 +192,15 @@ def unique(call: Call, x: Tensor, _: bool, with_inverse: bool, with_counts: bool
         values,
         *(y if asked else nothing if e.shape == (0,) else None for y, e, asked in wanted),
     ]
+
+
+@lowers("histc")
+def histogram(call: Call, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    """Equal bounds mean those of the data, or if those are equal too, one to either side."""
+    x = widen(x).reshape(-1)
+    if low == high:
+        low, high = x.min(), x.max()
+        low, high = low - (low == high), high + (low == high)
+    inside = (x >= low) & (x <= high)
+    places = ops.where(inside, ops.minimum((x - low) * bins / (high - low), bins - 1), 0)
+    return ops.scatter_add(inside.to(x.dtype), places.to(kr.int64), 0, bins)

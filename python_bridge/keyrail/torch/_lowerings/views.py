@@ -11,7 +11,15 @@ import torch
 import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail.torch._layouts import is_dense, order_of, root_of
-from keyrail.torch._lowerings.common import along, as_complex, convert, pad, vector
+from keyrail.torch._lowerings.common import (
+    along,
+    as_complex,
+    convert,
+    pad,
+    positions,
+    vector,
+    widen,
+)
 from keyrail.torch._table import Call, lowers
 from keyrail.torch._tensors import inverse
 
@@ -265,3 +273,12 @@ def tril(call: Call, x: Tensor, diagonal: int) -> Tensor:
 @lowers("triu")
 def triu(call: Call, x: Tensor, diagonal: int) -> Tensor:
     return ops.triu(x, diagonal)
+
+
+@lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def replication_pad_backward(call: Call, gradient: Tensor, x: Tensor, widths: list[int]) -> Tensor:
+    gradient = widen(gradient)
+    for axis, before in zip(range(-1, -4, -1), widths[::2], strict=False):
+        sources = ops.clip(positions(gradient.shape[axis], x.device) - before, 0, x.shape[axis] - 1)
+        gradient = ops.scatter_add(gradient, sources, axis, x.shape[axis])
+    return gradient

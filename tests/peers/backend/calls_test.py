@@ -1,0 +1,312 @@
+"""What a compiled function does around its arithmetic: memory, writes, sizes and errors."""
+
+import copy
+import os
+import subprocess
+import sys
+import tomllib
+from itertools import combinations
+from pathlib import Path
+
+import pytest
+import torch
+from comparing import DEVICES, assert_same, compiled, twin, with_gradients
+from torch import nn
+
+import keyrail as kr
+from keyrail.torch import UnsupportedError
+
+on_devices = pytest.mark.parametrize("device", DEVICES)
+
+
+def sharing(tensors):
+    storages = [x.untyped_storage().data_ptr() for x in tensors]
+    return [a == b for a, b in combinations(storages, 2)]
+
+
+def assert_like_eager(function, device, *inputs):
+    """In values, strides and aliasing, for results and for the inputs afterwards."""
+    ours, theirs = ([twin(x) for x in inputs] for _ in range(2))
+    ours += compiled(function, device, fullgraph=True)(*ours)
+    theirs += function(*theirs)
+    assert_same(ours, theirs)
+    assert [x.stride() for x in ours] == [x.stride() for x in theirs]
+    assert sharing(ours) == sharing(theirs)
+
+
+@on_devices
+def test_results_alias_only_what_they_do_in_eager(device):
+    def f(x):
+        y = x + 1
+        copies = x.clone(), x.flip(0), torch.cat([x]), x**1, y.clone(), x + 1, x.repeat(1, 1)
+        return x, x.t(), x[1:, 0], y, y.view(-1), y[:, ::2], y[0].expand(2, -1), *copies
+
+    assert_like_eager(f, device, torch.randn(3, 4))
+
+
+@on_devices
+def test_a_write_to_a_result_changes_no_later_result(device):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(3))
+
+        def forward(self, x):
+            return self.weight.clone(), torch.tensor([1.0, 2.0]), torch.zeros(2), x * 2
+
+    model, x = Model(), torch.ones(3)
+    fast = compiled(model, device)
+    with torch.no_grad():
+        first = fast(x)
+        for y in first:
+            y.fill_(7)
+        assert_same(fast(x), Model()(torch.ones(3)))
+        assert all((y == 7).all() for y in first)
+
+
+@on_devices
+def test_strides(device):
+    def f(last, gappy, stretched, one, scalar, empty):
+        pooled = nn.functional.max_pool2d(last, 2)
+        padded = nn.functional.conv2d(last, last, padding=1)
+        return pooled, padded, gappy.t() + 1, stretched * 2, one.clone(), scalar + 1, empty * 2
+
+    last = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    one = torch.randn(2, 1, 1, 3).permute(0, 3, 1, 2)
+    gappy, stretched = torch.randn(6, 8)[1::2, ::3], torch.randn(3).expand(2, 3)
+    assert_like_eager(f, device, last, gappy, stretched, one, torch.tensor(2), torch.ones(0, 3))
+
+
+@on_devices
+def test_writes_to_inputs(device):
+    def f(a, b, cache, position):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+        cache[position, ::2] += a[:2]
+        return [old, a, cache[1]]
+
+    inputs = torch.randn(3), torch.randn(6)[::2], torch.randn(4, 3).t(), torch.tensor([2])
+    assert_like_eager(f, device, *inputs)
+
+
+@on_devices
+def test_writes_to_inputs_that_alias(device):
+    def f(p, q):
+        p.mul_(2)
+        return q + 1
+
+    for parts in (slice(3), slice(1, 4)), (slice(0, 6, 2), slice(1, 6, 2)), (slice(3), slice(3, 6)):
+        ours, theirs = torch.arange(6.0), torch.arange(6.0)
+        torch._dynamo.reset_code_caches()
+        y = compiled(f, device)(*(ours[part] for part in parts))
+        assert_same([y, ours], [f(*(theirs[part] for part in parts)), theirs])
+
+
+@on_devices
+def test_the_negative_and_conjugate_bits(device):
+    def f(conjugate, negative):
+        y = conjugate * 2, negative + 1
+        negative.add_(1)
+        return y
+
+    z = torch.randn(2, 3, dtype=torch.complex64)
+    ours, theirs = z.clone(), z.clone()
+    assert ours[1].conj().imag.is_neg()
+    y = compiled(f, device)(ours[0].clone().conj(), ours[1].conj().imag)
+    assert_same([y, ours], [f(theirs[0].conj(), theirs[1].conj().imag), theirs])
+
+
+@on_devices
+def test_graph_breaks(device):
+    def f(x):
+        y = (x * 2).t()
+        if y.sum() > 0:
+            y = y.sin()
+        return y.t().view(-1).cumsum(0)
+
+    graphs = []
+    fast = compiled(f, device, graphs)
+    for x in torch.rand(2, 3), -torch.rand(2, 3):
+        ours, theirs = twin(x, True), twin(x, True)
+        assert_same(with_gradients(fast(ours), [ours]), with_gradients(f(theirs), [theirs]))
+    assert len(graphs) == 6
+
+
+@on_devices
+def test_one_graph_serves_every_size_forward_and_backward(device):
+    layer = nn.Linear(4, 6)
+
+    def f(x, start):
+        y = layer(x).flatten(0, 1)[start:].softmax(0)
+        return torch.cat([y, y[::2]]).t() * torch.arange(6)[:, None] / x.shape[1], y.shape[0] * 2
+
+    graphs = []
+    fast = compiled(f, device, graphs, dynamic=True)
+    for batch, length, start in (2, 5, 3), (3, 7, 2), (9, 3, 6):
+        x = torch.randn(batch, length, 4, requires_grad=True)
+        ours, theirs, sources = fast(x, start), f(x, start), [x, layer.weight]
+        assert ours[1] == theirs[1]
+        assert_same(with_gradients(ours, sources), with_gradients(theirs, sources))
+    assert len(graphs) == 2
+
+
+def test_sizes_and_numbers_become_dynamic_by_themselves():
+    graphs = []
+    fast = compiled(lambda x, scale: x.reshape(-1, 2).sum(0) * scale, "mtia", graphs)
+    for size in 4, 6, 8, 20:
+        assert_same(fast(torch.ones(size), size / 8), torch.full((2,), size**2 / 16))
+    assert len(graphs) == 2
+
+
+@on_devices
+def test_training_follows_eager(device):
+    theirs = nn.Sequential(
+        nn.Conv2d(2, 4, 3),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(16, 3),
+    )
+    ours = copy.deepcopy(theirs)
+    fast = compiled(ours, device)
+    batches = [(torch.randn(5, 2, 6, 6), torch.randint(3, (5,))) for _ in range(3)]
+    for model in fast, theirs:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for x, labels in batches:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), labels).backward()
+            optimizer.step()
+    assert_same(ours.state_dict(), theirs.state_dict())
+    with torch.inference_mode():
+        assert_same(fast.eval()(x), theirs.eval()(x))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_dropout_uses_one_mask_forward_and_backward(recompute):
+    def drop(x):
+        return nn.functional.dropout(x, 0.5).square()
+
+    def f(x):
+        return (
+            torch.utils.checkpoint.checkpoint(drop, x, use_reentrant=False)
+            if recompute
+            else drop(x)
+        )
+
+    x = torch.ones(200, requires_grad=True)
+    y = compiled(f, "mtia", fullgraph=True)(x)
+    y.sum().backward()
+    assert set(y.tolist()) == {0, 4} and torch.equal(x.grad, y * 2)
+
+
+def test_a_compiled_optimizer():
+    theirs, x = nn.Linear(3, 3, bias=False), torch.randn(2, 3)
+    ours = copy.deepcopy(theirs)
+    for model in ours, theirs:
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=True)
+        step = compiled(optimizer.step, "mtia") if model is ours else optimizer.step
+        for _ in range(3):
+            model(x).square().sum().backward()
+            step()
+    assert_same(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_the_fused_encoder_layer(norm_first):
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(
+        8, 2, 6, 0, activation, batch_first=True, norm_first=norm_first
+    )
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[0, 0, 0], [0, 0, 1]]).bool()
+    masks = torch.ones(3, 3).triu(1).bool() if norm_first else None, padding
+    assert_same(compiled(layer.eval())(x, *masks), layer(x, *masks))
+
+
+def test_autocast():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1)), torch.randn(2, 8)
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        assert_same(compiled(model, "mtia")(x), model(x))
+
+
+@on_devices
+def test_a_bad_index_is_an_error(device):
+    fast = compiled(nn.Embedding(5, 2).requires_grad_(False), device)
+    for bad in 5, -1:
+        with pytest.raises(IndexError, match="out of"):
+            fast(torch.tensor([0, bad]))
+    assert fast(torch.tensor([0, 4])).shape == (2, 2)
+
+
+def test_assertions_hold_at_run_time():
+    def f(x):
+        torch._assert_async((x > 0).all(), "x is not positive")
+        count = x.sum().long().item()
+        torch._check(count <= 5)
+        return x.new_ones(count)
+
+    fast = compiled(f, "mtia", fullgraph=True)
+    assert fast(torch.ones(2)).tolist() == [1, 1]
+    for bad in [0.0, 2.0], [3.0, 3.0]:
+        with pytest.raises(kr.GuardError):
+            fast(torch.tensor(bad))
+    assert fast(torch.tensor([1.0, 2.0])).tolist() == [1, 1, 1]
+
+
+def refusal(function, *inputs, **options):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as caught:
+        torch.compile(function, backend="keyrail", options=options)(*inputs)
+    return caught.value.inner_exception
+
+
+def test_what_is_missing_is_named_with_its_line():
+    def f(x):
+        return torch.matrix_exp(x) + x.i0()
+
+    error = refusal(f, torch.ones(2, 2))
+    assert isinstance(error, UnsupportedError)
+    assert "aten.linalg_matrix_exp" in str(error) and "aten.i0" in str(error)
+    assert f'calls_test.py", line {f.__code__.co_firstlineno + 1}' in str(error)
+
+
+def test_pytorch_runs_what_is_disabled():
+    exponential = torch.compiler.disable(lambda x: torch.matrix_exp(x))
+    x = torch.randn(2, 2)
+    assert_same(compiled(lambda x: exponential(x * 2) + 1)(x), torch.matrix_exp(x * 2) + 1)
+
+
+def test_other_refusals():
+    x = torch.ones(2)
+    assert "no torch.float8_e5m2" in str(refusal(lambda x: x.to(torch.float8_e5m2), x))
+    assert "keep the model and its inputs on the CPU" in str(refusal(lambda x: x + 1, x.to("meta")))
+    assert "but not 'devise'" in str(refusal(lambda x: x + 2, x, devise="mtia"))
+    assert "nonesuch" in str(refusal(lambda x: x + 3, x, device="nonesuch"))
+    assert "must be a function" in str(refusal(lambda x: x + 4, x, on_graph=[]))
+
+
+def test_the_default_device():
+    graphs = []
+    kr.set_default_device("mtia:1")
+    try:
+        y = compiled(lambda x: x + torch.arange(2), None, graphs)(torch.ones(2))
+    finally:
+        kr.set_default_device("cpu")
+    assert y.tolist() == [1, 2] and graphs[0].outputs[0].device == "mtia:1"
+
+
+def test_the_entry_point_is_found_and_only_it_imports_pytorch(tmp_path):
+    group = "torch_dynamo_backends"
+    entries = tomllib.loads(Path("pyproject.toml").read_text())["project"]["entry-points"][group]
+    (info := tmp_path / "keyrail-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: keyrail\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\nkeyrail = {entries['keyrail']}\n")
+    program = """
+import sys, keyrail
+assert "torch" not in sys.modules
+import torch
+print(torch.compile(lambda x: x + 1, backend="keyrail", options={"device": "mtia"})(torch.ones(1)))
+"""
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=env) == b"tensor([2.])\n"

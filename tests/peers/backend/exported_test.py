@@ -1,0 +1,119 @@
+"""`from_exported`."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from comparing import DEVICES, assert_same
+from torch import nn
+from torch.export import Dim, export
+
+import keyrail as kr
+from keyrail.torch import UnsupportedError, from_exported
+
+
+def ours(x, device="cpu"):
+    return kr.from_dlpack(x).to(device)
+
+
+def theirs(x):
+    return torch.from_dlpack(x.to("cpu"))
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_dynamic_sizes_down_to_one_and_their_limits(device, tmp_path):
+    model = nn.Sequential(
+        nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    )
+    sizes = ({0: Dim("batch", max=9), 2: Dim("height", min=5)},)
+    program = export(model.eval(), (torch.randn(2, 2, 6, 5),), dynamic_shapes=sizes)
+    from_exported(program, device).save(tmp_path / "model.krg")
+    graph = kr.load_graph(tmp_path / "model.krg")
+    for batch, height in (2, 6), (1, 5), (9, 12):
+        x = torch.randn(batch, 2, height, 5)
+        assert_same(theirs(graph(ours(x, device))), model(x))
+    for batch, height in (10, 6), (2, 4):
+        with pytest.raises(kr.GuardError, match=r"input\.shape"):
+            graph(ours(torch.randn(batch, 2, height, 5), device))
+
+
+def test_arguments_results_and_writes():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, pair, factor, *, total):
+            self.calls += 1
+            total += pair[0].sum()
+            return {"y": pair[1][::2] * pair[0] * factor, "rest": (self.calls.clone(), None, 3)}
+
+    model, n = Model(), Dim("n")
+    sizes = {"pair": [{0: n}, {0: 2 * n}], "factor": None, "total": None}
+    pair, total = [torch.ones(3), torch.ones(6)], torch.zeros(())
+    graph = from_exported(export(model, (pair, 2), {"total": total}, dynamic_shapes=sizes))
+    pair, total = [kr.full((n,), 2, dtype=kr.float32) for n in (4, 8)], ours(total)
+    for calls in 1, 2:
+        result = graph(pair, 2, total=total)
+        assert result["y"].tolist() == [8] * 4 and result["rest"] == (calls, None, 3)
+    assert total.item() == 16 and model.calls == 0
+    with pytest.raises(kr.GuardError, match="factor == 2"):
+        graph(pair, 3, total=total)
+    with pytest.raises(kr.GuardError):
+        graph([pair[0], pair[1][:7]], 2, total=total)
+
+
+def test_it_has_its_own_weights_and_tied_ones_once():
+    model = nn.Sequential(nn.Embedding(50, 40), nn.Linear(40, 50, bias=False)).requires_grad_(False)
+    model[1].weight = model[0].weight
+    x = torch.tensor([1, 2])
+    graph, expected = from_exported(export(model, (x,))), model(x)
+    model[0].weight.zero_()
+    assert_same(theirs(graph(ours(x))), expected)
+    first, *rest = map(graph.constant, graph.constants)
+    assert all(kr.shares_storage(first, other) for other in rest)
+
+
+def test_each_call_draws_anew():
+    graph = from_exported(export(nn.Dropout(), (torch.ones(64),)))
+    first, second = (graph(kr.ones(64, dtype=kr.float32)).tolist() for _ in range(2))
+    assert set(first) == {0, 2} and first != second
+
+
+@torch.no_grad()
+def test_layers_that_dynamo_leaves_to_pytorch():
+    model, x = nn.LSTM(3, 4, batch_first=True), torch.randn(2, 3, 3)
+    assert_same(theirs(from_exported(export(model, (x,)))(ours(x))[0]), model(x)[0])
+
+
+@torch.no_grad()
+def test_c_runs_it(tmp_path):
+    model, x = nn.Sequential(nn.Linear(2, 4), nn.GELU(), nn.LayerNorm(4)), torch.randn(3, 2)
+    program = export(model, (x[:2].clone(),), dynamic_shapes=({0: Dim("n")},))
+    from_exported(program).save(tmp_path / "f.krg")
+    env = os.environ | {"KEYRAIL_PLUGIN_PATH": str(Path(kr.__file__).parent / "lib/plugins")}
+    command = ["examples/run_graph", tmp_path / "f.krg", *map(str, x.flatten().tolist())]
+    printed = subprocess.check_output(command, env=env).split()
+    assert_same(torch.tensor(list(map(float, printed))), model(x).flatten())
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="not Linear"):
+        from_exported(nn.Linear(2, 2))
+    with pytest.raises(UnsupportedError, match=r"aten\.linalg_matrix_exp"):
+        from_exported(export(Calling(torch.matrix_exp), (torch.ones(2, 2),)))
+    branch = Calling(lambda x: torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,)))
+    with pytest.raises(UnsupportedError, match=r"higher_order\.cond"):
+        from_exported(export(branch, (torch.ones(2),)))
