@@ -1,6 +1,7 @@
 // The kernel of scaled_dot_product_attention. It holds the scores of only a few queries at a time.
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "keyrail/sdk/element.h"
 #include "plugins/cpu/kernels.h"
@@ -37,23 +38,31 @@ class Attender {
     const auto weigh = ActiveLoops().layer[dtype_].attention_weights;
     for (int64_t row = 0; row < out.rows; ++row) {
       const int64_t seen = causal_ ? std::min(keys, first + row + 1) : keys;
-      weigh(scores.At(row), Bias(head.mask.Block(first + row, 0, 1, seen)), scale_, seen);
+      const void* bias = Mask(scores.At(row), head.mask.Block(first + row, 0, 1, seen));
+      weigh(scores.At(row), bias, scale_, seen);
       if (seen < keys) std::memset(scores.At(row, seen), 0, (keys - seen) * scores.col_stride);
     }
     multiplier_.Run({out, scores, head.value.Rows(0, keys)});
   }
 
  private:
-  // What a row of the mask adds to the scores, or null.
-  const void* Bias(const Matrix& mask) {
+  // Gives what is still to be added to a row of scaled scores, or null. A bool mask replaces the
+  // scores that it hides, since one that is NaN or infinite would survive an addition.
+  const void* Mask(void* scores, const Matrix& mask) {
     if (mask.data == nullptr) return nullptr;
     if (mask.dtype != KR_DTYPE_BOOL) return StageInput(mask, dtype_, bias_).data;
     double open = 0;  // Large enough for either dtype.
     double shut = 0;
     StoreElement(kr_float(-INFINITY), dtype_, &shut);
-    const void* in[] = {StageInput(mask, KR_DTYPE_BOOL, mask_).data, &open, &shut};
+    const void* seen = StageInput(mask, KR_DTYPE_BOOL, mask_).data;
+    const MapLoop where = ActiveLoops().map(Map::kWhere, dtype_);
+    const bool keeps_minus_infinity = scale_ >= std::numeric_limits<float>::min();
+    const void* in[] = {seen, scores, keeps_minus_infinity ? &shut : &open};
+    where(scores, in, 0b100, mask.cols);
+    if (keeps_minus_infinity) return nullptr;
+    const void* ends[] = {seen, &open, &shut};
     void* bias = NewMatrix(dtype_, 1, mask.cols, bias_).data;
-    ActiveLoops().map(Map::kWhere, dtype_)(bias, in, 0b110, mask.cols);
+    where(bias, ends, 0b110, mask.cols);
     return bias;
   }
 
