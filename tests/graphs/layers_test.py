@@ -1,4 +1,4 @@
-"""Graph.optimize finds layers in the ways that people spell them, and nothing that only looks so."""
+"""Graph.optimize finds layers however people spell them, and nothing that only looks so."""
 
 import math
 import pickle
@@ -241,6 +241,7 @@ NEAR_MISSES = [
     "softmax(q @ k.mT, axis=-2) @ v",
     "softmax((q @ k.mT + bias) * 0.3) @ v",
     "softmax(q @ k.mT * bias) @ v",
+    "softmax((q * 1e-20) @ (k * 1e-20).mT * 1e20 * 1e20) @ v",
     "softmax(tanh(q @ k.mT)) @ v",
     "softmax(1 / (q @ k.mT)) @ v",
     "softmax(where(seen, q @ k.mT, 0.0)) @ v",
@@ -265,6 +266,71 @@ def test_a_size_is_not_taken_for_the_number_that_it_was():
     formula = "(x - x.sum(axis=-1, keepdims=True) / 8) / sqrt(x.var(axis=-1, keepdims=True))"
     assert optimized(formula) == ["layer_norm"]
     assert "layer_norm" not in optimized(formula, "symbolic")
+
+
+def by_hand_layer_norm(x):
+    return (x - mean(x)) / kr.sqrt(x.var(axis=-1, keepdims=True) + 1e-5)
+
+
+def assert_same(graph, f, *args):
+    found, expected = graph(*args), f(*args)
+    assert found.stride() == expected.stride()
+    np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-5, 1e-5)
+
+
+def names_in(graph):
+    return [node.op.name for node in graph.nodes if not node.op.is_view]
+
+
+@pytest.mark.parametrize("layer", [by_hand_layer_norm, by_hand_softmax])
+@pytest.mark.parametrize(
+    ("part", "size", "n"),
+    [
+        (lambda x, n: x[:n, :n], 4, 1),
+        (lambda x, n: x[n + 1 :, n + 1 :], 4, 2),
+        (lambda x, n: x[1:, 1:], 2, 2),
+    ],
+)
+def test_an_example_of_one_element_does_not_hide_the_order_of_axes(layer, part, size, n):
+    x = tensors((1, 1, 7, 1, 7))["x"][0]
+    example = x[:size, :size].copy()
+    for turn, is_found in (lambda x: x, True), (lambda x: x.T, False):
+
+        def f(x, n, turn=turn):
+            return layer(turn(part(x, n)))
+
+        graph = kr.make_graph(f, "symbolic")(example, n).optimize()
+        assert_same(graph, f, x, 3)
+        assert (len(names_in(graph)) == 1) == is_found
+
+
+def test_constants_that_decide_the_layout_are_not_taken_for_numbers():
+    def f(x):
+        half, root = (kr.full(x.shape, number, dtype=x.dtype) for number in (0.5, 0.5**0.5))
+        return (half * x * (1 + kr.nn.erf(root * x)))[1]
+
+    x = tensors((1, 1, 5, 1, 4))["x"][0]
+    for example, is_found in (x, True), (x.T, False):
+        graph = kr.make_graph(f)(example).optimize()
+        assert_same(graph, f, example)
+        assert ("gelu" in names_in(graph)) == is_found
+
+
+@pytest.mark.parametrize("scale", [0.3, -0.3, 0])
+@pytest.mark.parametrize("junk", [math.nan, INF, 3e38])
+def test_a_hidden_key_may_hold_anything(junk, scale):
+    def f(q, k, v, seen):
+        return kr.nn.softmax(kr.where(seen, q @ k.mT * scale, -INF)) @ v
+
+    q, k, v = (tensors((2, 3, 4, 5, 8))[name] for name in "qkv")
+    k[:, :, 3] = junk
+    seen = kr.arange(5) != 3
+    expected = f(q, k, v, seen).numpy()
+    assert np.isfinite(expected).all()
+    graph = kr.make_graph(f)(q, k, v, seen).optimize()
+    assert (ATTENTION in names_in(graph)) == (scale != 0)
+    for found in graph(q, k, v, seen), SCOPE["attend"](q, k, v, seen, scale=scale):
+        np.testing.assert_allclose(found.numpy(), expected, 1e-5, 1e-5)
 
 
 def test_the_longest_form_that_nothing_else_needs_is_taken():

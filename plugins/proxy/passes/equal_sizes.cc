@@ -60,7 +60,6 @@ std::vector<KrSize> FindEqualSizes(const Graph& graph) {
   }
   // The same arithmetic on equal sizes.
   std::map<std::tuple<KrSymOp, KrSize, KrSize>, ExpressionId> seen;
-  std::vector<KrSize> sizes;
   for (ExpressionId id = 0; id < std::ssize(graph.expressions); ++id) {
     const auto& [op, a, b] = graph.expressions[id];
     if (op == KR_SYM_VARIABLE || op > KR_SYM_MAX || !IsSize(a) || !IsSize(b)) continue;
@@ -70,8 +69,9 @@ std::vector<KrSize> FindEqualSizes(const Graph& graph) {
     classes.Join(ExpressionTerm(id),
                  ExpressionTerm(seen.try_emplace({op, left, right}, id).first->second));
   }
+  std::vector<KrSize> sizes(count);
   for (ExpressionId id = 0; id < std::ssize(graph.expressions); ++id) {
-    sizes.push_back(classes.Find(ExpressionTerm(id)));
+    sizes[id] = classes.Find(ExpressionTerm(id));
   }
   return sizes;
 }

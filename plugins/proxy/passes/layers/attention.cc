@@ -51,7 +51,7 @@ class AttentionMatcher {
       if (!Suits(mask)) return false;
       inputs.push_back(mask.tensor);
     }
-    if (!m_.IsReplaceable(inputs)) return false;
+    if (!HasModestScale() || !m_.IsReplaceable(inputs)) return false;
     return Emit(query, m_.Transposed(keys), value, is_causal, m_.ShapeOf(product[0]) != shape_);
   }
 
@@ -182,6 +182,16 @@ class AttentionMatcher {
       const bool is_test = own == KR_DTYPE_BOOL && m_.Inspect(made, "cast") == nullptr;
       return own == dtype || is_test || (IsHalf(dtype) && own == KR_DTYPE_FLOAT32);
     });
+  }
+
+  // Factors that the scores can take in turn may not fit a float32 together.
+  bool HasModestScale() const {
+    double scale = 1;
+    for (const auto& [op, factor] : factors_) {
+      if (factor.tag == KR_FLOAT) scale *= op == KR_SYM_DIVIDE ? 1 / factor.as.f : factor.as.f;
+    }
+    return std::abs(scale) >= std::numeric_limits<float>::min() &&
+           std::abs(scale) <= std::numeric_limits<float>::max();
   }
 
   // Whether it counts 0, 1, 2, ... along the scores' last axis, or down the one before.

@@ -114,29 +114,43 @@ const Term* OpenSigmoid(Matcher& m, const Term& term) {
   return matches ? magnitude : nullptr;
 }
 
+// Whether gelu(x) lies as the root does. It lies as any function of x alone, whereas a constant
+// with axes of its own has a say in their order.
+bool KeepsLayout(Matcher& m, const Term& root, const Term& x) {
+  const auto has_roots_strides = [&](const Term& tensor) {
+    return std::ranges::equal(m.InfoOf(tensor).strides(), m.InfoOf(root).strides());
+  };
+  const auto lies_like_root = [&](const Term& made) {
+    return (m.AreAlike(made, x) || m.DTypeOf(made) == KR_DTYPE_BOOL) &&
+           m.ShapeOf(made) == m.ShapeOf(x) && has_roots_strides(made);
+  };
+  const auto is_x_or_number = [&](const Term& arg) {
+    return Same(arg, x) || !Matcher::IsTensor(arg) ||
+           std::ranges::count(m.ShapeOf(arg), 1) == m.RankOf(arg);
+  };
+  return m.AllOpened(lies_like_root) &&
+         (has_roots_strides(x) || m.AnyOpenedTakesOnly(is_x_or_number));
+}
+
 bool Replace(Matcher& m, const Term& root, const Term& curve) {
   constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   Polynomial inner = {0, kSlope, 0, kSlope * 0.044715};
   Polynomial outer = {0, 0.5, 0, 0, 0, 0.5};
   const char* approximate = "tanh";
   const Term* argument = m.Open(curve, "tanh");
-  if (argument == nullptr && (argument = m.Open(curve, "erf")) != nullptr) {
+  if (const Term* of_erf = m.Open(curve, "erf")) {
+    argument = of_erf;
     inner = {0, std::numbers::sqrt2 / 2};
     approximate = "none";
-  } else if (argument == nullptr && (argument = OpenSigmoid(m, curve)) != nullptr) {
+  } else if (argument == nullptr) {
+    argument = OpenSigmoid(m, curve);
     inner = *Multiply(inner, {2});
     outer = {0, 0, 0, 0, 0, 1};
   }
   return argument != nullptr && AnyOperand(m, *argument, kInnerDepth, [&](const Term& x) {
            const Expander expander = {m, x, curve};
-           // Then gelu(x), which lies as any function of x alone does, lies as the root does.
-           const auto lies_like_root = [&](const Term& made) {
-             return (m.AreAlike(made, x) || m.DTypeOf(made) == KR_DTYPE_BOOL) &&
-                    m.ShapeOf(made) == m.ShapeOf(x) &&
-                    std::ranges::equal(m.InfoOf(made).strides(), m.InfoOf(root).strides());
-           };
            return m.AreAlike(x, root) && expander.Equals(*argument, kInnerDepth, inner) &&
-                  expander.Equals(root, kOuterDepth, outer) && m.AllOpened(lies_like_root) &&
+                  expander.Equals(root, kOuterDepth, outer) && KeepsLayout(m, root, x) &&
                   m.IsReplaceable({{x}}) && m.Finish(kGelu, {x, StringValue(approximate)});
          });
 }

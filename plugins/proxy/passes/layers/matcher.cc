@@ -33,9 +33,9 @@ KrSize SizeOfTerm(const Term& term) {
   return term.tag == kExpression ? ExpressionSize(static_cast<ExpressionId>(term.as.i)) : term.as.i;
 }
 
-bool Calls(const Graph& graph, std::initializer_list<std::string_view> ops) {
+bool Calls(const Graph& graph, std::initializer_list<const char*> ops) {
   std::vector<const KrOp*> found;
-  for (const std::string_view name : ops) found.push_back(api->op_find(name.data()));
+  for (const char* name : ops) found.push_back(api->op_find(name));
   return std::ranges::any_of(graph.nodes,
                              [&](const Node& node) { return std::ranges::count(found, node.op); });
 }
@@ -46,15 +46,19 @@ Matcher::Matcher(const Graph& graph)
     : graph_(graph),
       effects_(graph),
       examples_(graph),
+      larger_examples_(graph),
       rewriter_(graph),
       equal_sizes_(FindEqualSizes(graph)),
       uses_(graph.values.size()) {
-  examples_.BindExamples();
   for (ExpressionId id = 0; id < std::ssize(graph.expressions); ++id) {
-    // Any size that is not 0 or 1 shows the order of strides.
-    if (graph.expressions[id].op == KR_SYM_VARIABLE && !examples_.IsBound(id)) {
-      examples_.Bind(id, kr_int(2));
-    }
+    const Expression& expression = graph.expressions[id];
+    if (expression.op != KR_SYM_VARIABLE) continue;
+    const KrValue& recorded = graph.variables[expression.a.as.i].example;
+    const KrValue example = recorded.tag != KR_NONE ? recorded : kr_int(2);
+    examples_.Bind(id, example);
+    // Scaling them all alike keeps most of the relations between them.
+    const bool scales = example.tag == KR_INT && example.as.i >= 0 && example.as.i <= INT32_MAX;
+    larger_examples_.Bind(id, scales ? kr_int(3 * std::max<int64_t>(example.as.i, 1)) : example);
   }
   const auto use = [&](ValueId id) { ++uses_[id]; };
   ForEachReference(graph.outputs, use);
@@ -118,21 +122,34 @@ bool Matcher::AreAlike(const Term& a, const Term& b) const {
          DTypeOf(a) == DTypeOf(b) && InfoOf(a).device == InfoOf(b).device;
 }
 
-// Pointwise results are dense, in an order of axes that the guards fix, so one example tells.
+// Pointwise results are dense, in an order of axes that the guards fix. So one set of sizes tells,
+// unless an axis that varies has under two elements there, and so could lie anywhere.
 bool Matcher::IsRowMajor(const Term& tensor) {
-  const ValueInfo& info = InfoOf(tensor);
-  try {
+  const Shape shape = ShapeOf(tensor);
+  const auto shows_it = [&](Bindings& sample) {
+    const auto number = [&](KrSize size) {
+      return RealOf(sample.Evaluate(TermOfSize(size))).value_or(0);
+    };
     double step = 1;
-    for (int i = info.layout.ndim; i-- > 0;) {
-      if (info.shape()[i] == 1) continue;
-      if (RealOf(examples_.Evaluate(TermOfSize(info.strides()[i]))) != step) return false;
-      step *= RealOf(examples_.Evaluate(TermOfSize(info.shape()[i]))).value_or(0);
+    for (size_t i = shape.size(); i-- > 0;) {
+      if (shape[i] == 1) continue;
+      if (number(shape[i]) < 2 || number(InfoOf(tensor).strides()[i]) != step) return false;
+      step *= number(shape[i]);
     }
+    return true;
+  };
+  try {
+    return shows_it(examples_) || (HasShortAxis(shape) && shows_it(larger_examples_));
   } catch (const Error& error) {
     if (error.code() == KR_ERROR_MEMORY) throw;
     return false;
   }
-  return true;
+}
+
+bool Matcher::HasShortAxis(const Shape& shape) {
+  return std::ranges::any_of(shape, [&](KrSize size) {
+    return kr_size_is_symbolic(size) && RealOf(examples_.Evaluate(TermOfSize(size))) < 2;
+  });
 }
 
 bool Matcher::IsLastAxis(const Term& axis, const Term& tensor) const {
@@ -307,7 +324,7 @@ Term Matcher::List(std::span<const Term> items) {
 Object RecognizeLayers(const Graph& graph) {
   const struct {
     Matcher::Rule rule;
-    std::initializer_list<std::string_view> needs_one_of;
+    std::initializer_list<const char*> needs_one_of;
   } families[] = {
       {MatchSoftmax, {"exp"}},           {MatchAttention, {"softmax"}},
       {MatchLayerNorm, {"sqrt", "pow"}}, {MatchGelu, {"erf", "tanh", "sigmoid", "exp"}},

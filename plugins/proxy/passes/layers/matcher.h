@@ -80,6 +80,13 @@ class Matcher {
     return std::ranges::all_of(
         opened_, [&](int32_t index) { return holds(graph_.nodes[index].results[0]); });
   }
+  // Whether some opened node has only arguments for which `holds(term)`.
+  template <typename Predicate>
+  bool AnyOpenedTakesOnly(const Predicate& holds) const {
+    return std::ranges::any_of(opened_, [&](int32_t index) {
+      return std::ranges::all_of(graph_.nodes[index].args, holds);
+    });
+  }
 
   // Whether the opened nodes serve only the root, and the `inputs`, which may include nones, are
   // at the root what they were when those nodes read them.
@@ -107,12 +114,15 @@ class Matcher {
   explicit Matcher(const Graph& graph);
   Object Run(Rule rule);
   KrSize Canonical(KrSize size) const;
+  // Whether a size that varies is 0 or 1 in the example.
+  bool HasShortAxis(const Shape& shape);
   Term Declare(const Op& op, std::initializer_list<Term> args, KrDType dtype, const Shape& shape,
                const Shape& strides);
 
   const Graph& graph_;
   mutable Effects effects_;
   Bindings examples_;
+  Bindings larger_examples_;
   Rewriter rewriter_;
   std::vector<KrSize> equal_sizes_;   // By expression.
   std::vector<int32_t> uses_;         // By value.
