@@ -87,6 +87,7 @@ class Frame {
   void RunPlan() {
     const Plan& plan = PlanOf(graph_);
     const auto compiled = plan.compiled.Find(graph_, plan.plain, bindings_);
+    may_skip_copies_ = plan.MaySkipCopies();
     const Schedule& schedule = compiled ? compiled->schedule : plan.plain;
     const ValueId* dying = schedule.dying.data();
     int32_t index = 0;
@@ -171,8 +172,10 @@ class Frame {
     using enum Step::Kind;
     if (step.kind == kCall) return Call(step);
     if (step.kind == kView) return TakeView(step);
-    if (step.kind == kCopy || step.kind == kWriteBack) return SkipCopy(step) || Call(step);
-    if (step.kind == kInPlace) return WriteInPlace(step, graph_.nodes[index]);
+    if (step.kind == kCopy || step.kind == kWriteBack) {
+      return (may_skip_copies_ && SkipCopy(step)) || Call(step);
+    }
+    if (step.kind == kInPlace) return may_skip_copies_ && WriteInPlace(step, graph_.nodes[index]);
     if (step.kind == kPart) RunPart(*step.part);
     return step.kind != kGeneral;
   }
@@ -277,6 +280,7 @@ class Frame {
   uint64_t keys_ = 0;  // Of the sources.
   bool is_watched_ = api->keys_active() != 0;
   bool has_own_strides_ = false;
+  bool may_skip_copies_ = false;
 };
 
 }  // namespace

@@ -193,3 +193,21 @@ def test_a_million_operators_run_and_drop_on_a_small_stack():
             assert pool.submit(work).result() == [500_001, 500_002]
     finally:
         threading.stack_size(before)
+
+
+@pytest.mark.parametrize("name", ["slice_scatter", "copy_"])
+def test_an_overridden_copy_is_not_left_out(name):
+    def f(x):
+        y = ops.slice_scatter(x * 2, 7.0, [0])
+        y[1:] += 1
+        y[2:] += 1
+        return y
+
+    calls, x = [], seq(1000)
+    graph = kr.make_graph(f)(x)
+    assert extra_bytes(lambda: graph(x)) == 8000
+    with kr.library.impl(name, "cpu", lambda *args: calls.append(name) or NotImplemented):
+        expected = (f(x).tolist(), calls.copy())
+        calls.clear()
+        assert (graph(x).tolist(), calls) == expected and calls
+    assert extra_bytes(lambda: graph(x)) == 8000

@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "libs/hash_table/hash_table.h"
+#include "plugins/proxy/passes/calls.h"
 
 namespace keyrail::proxy {
 namespace {
@@ -215,7 +216,26 @@ class Planner {
 
 }  // namespace
 
-Plan::Plan(const Graph& graph) : plain(Planner(graph).Finish()), compiled(graph) {}
+Plan::Plan(const Graph& graph) : plain(Planner(graph).Finish()), compiled(graph) {
+  for (size_t i = 0; i < plain.steps.size(); ++i) {
+    const Step& step = plain.steps[i];
+    const bool scatters = step.kind == Kind::kInPlace && HasTag(step.op, KR_OP_VIEW);
+    if (!scatters && step.kind != Kind::kCopy && step.kind != Kind::kWriteBack) continue;
+    const std::pair call(graph.nodes[i].op, graph.values[step.result].device);
+    if (std::ranges::count(skipped_, call) == 0) skipped_.push_back(call);
+  }
+}
+
+bool Plan::MaySkipCopies() const {
+  if (skipped_.empty()) return true;
+  const uint64_t version = api->registry_version();
+  if (clear_at_.load(std::memory_order_relaxed) == version) return true;
+  for (const auto& [op, device] : skipped_) {
+    if (IsOverridden(op, device)) return false;
+  }
+  clear_at_.store(version, std::memory_order_relaxed);
+  return true;
+}
 
 const Plan& PlanOf(const Graph& graph) {
   const Plan* plan = graph.plan.load(std::memory_order_acquire);

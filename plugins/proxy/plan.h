@@ -1,6 +1,8 @@
 // What a run can leave out, or do in place, when no mode is watching.
 #pragma once
 
+#include <atomic>
+#include <utility>
 #include <vector>
 
 #include "plugins/proxy/compile/cache.h"
@@ -46,8 +48,16 @@ struct Schedule {
 struct Plan {
   explicit Plan(const Graph& graph);
 
+  // False while a copy or a scatter that a step would leave out has been overridden.
+  bool MaySkipCopies() const;
+
   Schedule plain;  // For any sizes, with no parts.
   mutable PlanCache compiled;
+
+ private:
+  std::vector<std::pair<const KrOp*, const KrDevice*>> skipped_;
+  // The version of the registry at which none of those was overridden.
+  mutable std::atomic<uint64_t> clear_at_ = UINT64_MAX;
 };
 
 // Works it out on first use, in time linear in the graph.

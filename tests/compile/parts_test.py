@@ -112,6 +112,15 @@ def test_an_override_is_called_for_as_long_as_it_lasts():
     assert taken(graph, x) == [[0, 1, 2]]
 
 
+def test_an_overridden_composite_is_called_where_the_device_has_no_kernel():
+    x = seq(3)
+    graph = kr.make_graph(lambda x: kr.nn.relu(x * 2) + 1)(x)
+    assert taken(graph, x) == [[0, 1, 2]]
+    with kr.library.impl("relu", "composite", lambda x: -x):
+        assert taken(graph, x) == [[0], [2]]
+        assert graph(x).tolist() == [-1, -3, -5]
+
+
 def branches(x):
     y = x + 1
     z = x * 2

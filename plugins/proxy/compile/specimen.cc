@@ -21,27 +21,6 @@ T* Allocate(std::pmr::memory_resource& arena, size_t count) {
   return static_cast<T*>(arena.allocate(std::max<size_t>(count, 1) * sizeof(T), alignof(T)));
 }
 
-// Whether a call on the device would reach code that its compiler cannot know of: a kernel of the
-// program's, one plugin's kernel over another's, or a rule over the operator's own.
-bool IsOverridden(const KrOp* op, const KrDevice* device) {
-  Value kernels;
-  Check(api->op_kernels(op, kernels.Out()));
-  const KrValue* owner = nullptr;
-  int rules = 0;
-  for (const KrValue& kernel : ItemsOf(*kernels)) {
-    const KrValue* fields = kernel.as.items;
-    const auto& [role, target, plugin] = std::tie(fields[0].as.i, fields[1], fields[2]);
-    rules += role == KR_ROLE_RULE ? 1 : 0;
-    if (role != KR_ROLE_DEVICE || target.tag == KR_NONE || StringOf(target) != device->type) {
-      continue;
-    }
-    if (plugin.tag == KR_NONE || (owner != nullptr && !Identical(*owner, plugin))) return true;
-    owner = &plugin;
-  }
-  const KrOp* origin = op->schema->origin;
-  return rules > 1 || (origin != nullptr && IsOverridden(origin, device));
-}
-
 }  // namespace
 
 Specimen::Specimen(const Graph& graph, Bindings& bindings, std::pmr::memory_resource& arena)

@@ -23,6 +23,11 @@ void NameDevice(const KrOp* op, std::span<KrValue> args, const KrDevice* device)
 bool ResolveArguments(const Graph& graph, const Node& node,
                       absl::FunctionRef<Value(const KrValue&)> resolve, Arguments& args);
 
+// Whether a call on the device would reach code that no shortcut or compiler can know of: a kernel
+// of the program's, one plugin's kernel over another's, or a rule or a decomposition over the
+// operator's own.
+bool IsOverridden(const KrOp* op, const KrDevice* device);
+
 // Whether the two put the same elements in the same places. Strides along an axis that is never
 // stepped along mean nothing, and neither does the offset of an empty tensor.
 bool SameLayout(const KrLayout& a, const KrLayout& b);
