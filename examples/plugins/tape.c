@@ -79,6 +79,14 @@ static KrError* add_node(KrCompilation* graph, int32_t index, Program* program) 
     if (strcmp(node.op->name, names[k]) == 0) next.sign = "+-*/"[k];
   }
   if (!(node.flags & KR_NODE_OFFERED) || !next.sign) return decline("tape lacks this operator");
+  // A later release may add arguments, which only their defaults make safe to ignore.
+  for (int32_t k = 2; k < node.op->schema->num_args; ++k) {
+    const KrValue given = node.args[k];
+    const KrValue usual = node.op->schema->args[k].default_value;
+    if (given.tag != usual.tag || (given.tag != KR_NONE && given.as.i != usual.as.i)) {
+      return decline("tape does not know this argument");
+    }
+  }
   for (int k = 0; !error && k < 2; ++k) {
     const KrValue arg = node.args[k];
     if (arg.tag == KR_GRAPH_VALUE) {
