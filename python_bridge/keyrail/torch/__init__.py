@@ -14,7 +14,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 if _torch.__version__ < (2, 14):
-    raise ImportError(f"keyrail.torch needs PyTorch 2.14 or later, not {_torch.__version__}")
+    raise ImportError(f"keyrail.torch needs PyTorch 2.14, not {_torch.__version__}")
 
 from keyrail.torch import _lowerings  # noqa: F401
 from keyrail.torch._backend import backend

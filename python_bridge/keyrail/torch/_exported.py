@@ -13,12 +13,12 @@ from torch.utils import _pytree
 
 import keyrail as kr
 from keyrail import _tree
+from keyrail.torch._assumptions import assume_conditions, assume_ranges
 from keyrail.torch._backend import choose_device
 from keyrail.torch._decompositions import decompositions
 from keyrail.torch._interpreter import Interpreter, check_graph, constants_of, is_random, varying
-from keyrail.torch._layouts import is_symbolic
 from keyrail.torch._table import LOWERINGS, UnsupportedError
-from keyrail.torch._tensors import dtype_of, snapshot, span_of
+from keyrail.torch._tensors import dtype_of, new_token, place_of, snapshot
 from keyrail.typing import DeviceLike
 
 
@@ -27,16 +27,22 @@ def from_exported(
 ) -> kr.Graph:
     """Returns a graph that computes what the program does, with its own copy of the weights.
 
-    It is called like the model, but with Keyrail's tensors on `device`. A class among the arguments
-    or results, such as a dataclass, becomes a dict. Axes that were exported as dynamic stay so.
+    It is called like the model, but with row-major tensors of Keyrail's on `device`. What was
+    exported as a keyword argument has to be one. A class among the arguments or results, such as a
+    dataclass, becomes a dict. Axes that were exported as dynamic stay so.
     """
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(
             f"from_exported: expected what torch.export.export gives, not {type(program).__name__}"
         )
     place = choose_device(device)
-    table = torch.export.default_decompositions().materialize() | decompositions()
+    # Export's own take precedence, since some of the others, such as that of `item`, need data.
+    table = decompositions() | torch.export.default_decompositions().materialize()
+    conditions = (
+        program._guards_code
+    )  # Those of a program that was loaded are lost in the next step.
     program = program.run_decompositions({k: v for k, v in table.items() if k not in LOWERINGS})
+    conditions = dict.fromkeys([*conditions, *program._guards_code])
     check_graph(program.graph)
     inputs, captured = _split_inputs(program, place)
     outputs, writes = _split_outputs(program)
@@ -44,10 +50,11 @@ def from_exported(
     if is_random(program.graph):
         seed = snapshot(torch.randint(2**62, (2,), device="cpu"), place)
 
-    def interpret(*args: Any) -> Any:
-        given = dict(zip(inputs, _tree.flatten(args)[0], strict=True))
-        interpreter = Interpreter(place, given | captured, seed)
-        _assume_ranges(program, interpreter, inputs)
+    def interpret(*args: Any, **kwargs: Any) -> Any:
+        given = _tree.flatten((args, kwargs))[0]
+        interpreter = Interpreter(place, dict(zip(inputs, given, strict=True)) | captured, seed)
+        assume_ranges(program, interpreter, inputs)
+        assume_conditions(conditions, program.call_spec.in_spec, names, given)
         interpreter.run(program.graph.nodes)
         results = iter(interpreter.finish([x for x in outputs if isinstance(x, Node)], writes))
         if seed is not None:
@@ -58,14 +65,17 @@ def from_exported(
     examples = (_example(node.meta["val"], place) for node in inputs)
     args, kwargs = _build(program.call_spec.in_spec, examples)
     names = _names(program, len(args))
+    # The program has its keywords in the order that they were given, which need not be the model's.
     interpret.__signature__ = Signature(  # type: ignore[attr-defined]
-        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in [*names, *kwargs]]
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        + [Parameter(name, Parameter.KEYWORD_ONLY) for name in kwargs]
     )
     named = dict(zip(names, args, strict=True)) | kwargs
     labels = [s for name, x in named.items() for s in _tree.paths(_tree.flatten(x)[1], name)]
     dynamic = {s: varying(node.meta["val"]) for s, node in zip(labels, inputs, strict=True)}
-    graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic, min_size=1)(*named.values())
-    return graph.optimize(freeze=True)
+    with kr.autocast(enabled=False):  # The program has settled every dtype.
+        graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic, min_size=1)(*args, **kwargs)
+        return graph.optimize(freeze=True)
 
 
 def _split_inputs(
@@ -80,10 +90,12 @@ def _split_inputs(
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             inputs.append(node)
+        elif spec.kind == InputKind.TOKEN:
+            captured[node] = new_token(device)
         elif not isinstance(tensor := stored.get(spec.target), torch.Tensor):
             raise UnsupportedError(f"Keyrail cannot hold {spec.arg.name}, a {spec.kind.name}")
         elif node.users or spec.target in written:
-            key = tensor.const_data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            key = place_of(tensor)
             if key not in copies:
                 copies[key] = snapshot(tensor, device)
             captured[node] = copies[key]
@@ -107,46 +119,20 @@ def _split_outputs(
             outputs.append(output)
         elif spec.kind.name.endswith("MUTATION"):
             writes.append((targets[spec.target], output))
-        else:
+        elif spec.kind != OutputKind.TOKEN:
             raise UnsupportedError(f"Keyrail cannot give {spec.arg.name}, a {spec.kind.name}")
     return outputs, writes
 
 
-def _assume_ranges(
-    program: torch.export.ExportedProgram, interpreter: Interpreter, inputs: list[Node]
-) -> None:
-    """The program is right only for the sizes that it was exported for."""
-    for node in inputs:
-        example, value = node.meta["val"], interpreter.values[node]
-        is_tensor = isinstance(example, torch.Tensor)
-        pairs = zip(example.shape, value.shape, strict=True) if is_tensor else [(example, value)]
-        for theirs, ours in pairs:
-            if not is_symbolic(theirs):
-                continue
-            interpreter.relate(theirs, ours)
-            bounds = program.range_constraints.get(theirs.node.expr)
-            # PyTorch reports a least size of 2 where it means any.
-            if (
-                bounds is not None
-                and bounds.lower.is_Integer
-                and (bounds.lower > 2 or not is_tensor)
-            ):
-                kr.assume(ours >= int(bounds.lower))
-            if bounds is not None and bounds.upper.is_Integer:
-                kr.assume(ours <= int(bounds.upper))
-
-
 def _example(example: Any, device: kr.Device) -> Any:
-    """Something to trace with, in the layout that was exported."""
+    """Something to trace with. It is row-major, as what is sent to a device or comes from C is."""
 
     def number(size: Any) -> Any:
         return size.node.hint if isinstance(size, torch.SymInt) else size
 
     if not isinstance(example, torch.Tensor):
         return number(example)
-    shape, strides = list(map(number, example.shape)), list(map(number, example.stride()))
-    span = span_of(torch.empty_strided(shape, strides, device="meta"))
-    return kr.empty((span,), dtype=dtype_of(example), device=device).as_strided(shape, strides, 0)
+    return kr.empty(tuple(map(number, example.shape)), dtype=dtype_of(example), device=device)
 
 
 def _names(program: torch.export.ExportedProgram, count: int) -> list[str]:

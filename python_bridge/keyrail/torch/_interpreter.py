@@ -115,7 +115,12 @@ class Interpreter:
     def relate(self, theirs: torch.SymInt, ours: Any) -> None:
         """Assumes that a size which PyTorch derives from others, such as `2 * n`, is just that."""
         expression = theirs.node.expr
-        if expression.args and expression.free_symbols <= self._symbols.keys():
+        hidden = expression.free_symbols - self._symbols.keys()
+        if len(hidden) == 1 and (line := expression.as_poly(*hidden)) and line.degree() == 1:
+            # No input has the size `n` itself.
+            factor, rest = map(self._value_of, line.all_coeffs())
+            self._symbols[hidden.pop()] = (ours - rest) // factor
+        if expression.args and not hidden:
             function = _SYMPY_FUNCTIONS[type(expression).__name__]
             kr.assume(function(*map(self._value_of, expression.args)) == ours)
 

@@ -61,10 +61,20 @@ def is_dense(example: torch.Tensor) -> bool:
     return _typical(example.storage_offset()) == 0
 
 
+def row_major(x: kr.Tensor) -> kr.Tensor:
+    """As `contiguous`, which would assume that a size is not 1, to know that it has to copy."""
+    count = 1
+    for size, stride in zip(x.shape[::-1], x.stride()[::-1], strict=True):
+        if (size == 1) is not True and (stride == count) is not True:
+            return kr.ops.copy(x)
+        count *= size
+    return x
+
+
 def laid_out_like(x: kr.Tensor, example: torch.Tensor, *, copy: bool = False) -> kr.Tensor:
     """`x` with no gaps, and its axes in the example's order."""
     order = order_of(example)
-    pack = kr.ops.copy if copy else kr.ops.contiguous
+    pack = kr.ops.copy if copy else row_major
     if order == sorted(order):
         return pack(x)
     return kr.permute_dims(pack(kr.permute_dims(x, order)), inverse(order))

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 import keyrail as kr
+from keyrail._grad_mode import is_autocasting
 from keyrail.torch._interpreter import (
     Interpreter,
     check_graph,
@@ -20,7 +21,7 @@ from keyrail.torch._interpreter import (
 )
 from keyrail.torch._layouts import STORAGE_READERS, is_dense, is_symbolic, root_of
 from keyrail.torch._outputs import split_outputs
-from keyrail.torch._tensors import CPU, can_share, from_torch, to_torch
+from keyrail.torch._tensors import CPU, can_share, from_torch, new_token, to_torch
 from keyrail.torch._weights import weights_on
 
 _MOST_GRAPHS = 16
@@ -69,6 +70,9 @@ class Program:
         ]
 
     def __call__(self, args: list[Any]) -> Any:
+        if is_autocasting():  # PyTorch has settled every dtype.
+            with kr.autocast(enabled=False):
+                return self(args)
         inputs = [load(args[i]) for i, load in self._loaders]
         if self._is_random:  # From PyTorch's generator, so that `torch.manual_seed` works.
             inputs.append(from_torch(torch.randint(2**62, (2,), device="cpu"), self._device))
@@ -118,8 +122,7 @@ class Program:
         if not isinstance(example, torch.Tensor):
             return lambda number: number
         if any(user.target is _WITH_EFFECTS and user.args[0] is node for user in node.users):
-            # A token, which only orders effects, arrives as None.
-            return lambda _: kr.zeros(0, dtype=kr.float32, device=device)
+            return lambda _: new_token(device)  # It arrives as None.
         if is_written and is_weight and not is_strided and device != CPU:
             return weights.take
         if is_written or is_strided:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 import keyrail as kr
@@ -24,6 +26,12 @@ def can_share(tensor: torch.Tensor) -> bool:
     return not (tensor.is_conj() or tensor.is_neg() or tensor.const_data_ptr() % tensor.itemsize)
 
 
+def place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors that always have the same elements."""
+    signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.const_data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, signs
+
+
 def from_torch(
     tensor: torch.Tensor, device: kr.Device, *, writable: bool = False, same_layout: bool = False
 ) -> kr.Tensor:
@@ -44,6 +52,11 @@ def from_torch(
 def snapshot(tensor: torch.Tensor, device: kr.Device) -> kr.Tensor:
     """A row-major copy, on the CPU too."""
     return kr.ops.transfer(from_torch(tensor, CPU), device)
+
+
+def new_token(device: kr.Device) -> kr.Tensor:
+    """What PyTorch passes from one effect to the next, only to keep them in order."""
+    return kr.zeros(0, dtype=kr.float32, device=device)
 
 
 def to_torch(tensor: kr.Tensor) -> torch.Tensor:

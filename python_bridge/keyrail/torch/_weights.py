@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 import torch
 
 import keyrail as kr
-from keyrail.torch._tensors import CPU, can_share, from_torch, span_of
+from keyrail.torch._tensors import CPU, can_share, from_torch, place_of, span_of
 
 _SAMPLED_RUNS = 64
 _BYTES_IN_A_RUN = 64
@@ -33,6 +32,9 @@ class _Watch:
             except RuntimeError:  # The memory is not PyTorch's own, as a mapped file's is not.
                 return False
         return True
+
+    def unmark(self) -> None:
+        self.storage.data_ptr()
 
 
 class _Sample:
@@ -59,10 +61,10 @@ class _Shared:
 
     def __init__(self, tensor: torch.Tensor, value: kr.Tensor):
         self.value = value
-        self._place = _place_of(tensor)
+        self._place = place_of(tensor)
 
     def is_current(self, tensor: torch.Tensor) -> bool:
-        return _place_of(tensor) == self._place
+        return place_of(tensor) == self._place
 
 
 class _Copied(_Shared):
@@ -84,14 +86,10 @@ class _Copied(_Shared):
         ):
             return False
         return (
-            _place_of(tensor) == self._place
+            place_of(tensor) == self._place
             and (self._version is None or tensor._version == self._version)
             and (self._sample is None or self._sample.is_unchanged())
         )
-
-
-def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.const_data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class Weights:
@@ -149,7 +147,10 @@ def weights_on(device: kr.Device) -> Weights:
 def refresh_weights() -> None:
     """Frees the copies of all weights on all devices. Each is sent again when it is next used.
 
-    Only a write that PyTorch cannot see calls for it, such as one through a NumPy array.
+    A write that PyTorch cannot see calls for it, such as one through a NumPy array. So does
+    resizing a weight's storage, which PyTorch cannot do while Keyrail watches it: call this first.
     """
+    for watch in list(_watches.values()):
+        watch.unmark()
     for weights in list(_by_device.values()):
         weights.clear()

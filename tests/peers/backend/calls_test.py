@@ -231,6 +231,13 @@ def test_autocast():
         assert_same(compiled(model, "mtia")(x), model(x))
 
 
+def test_keyrails_own_autocast_changes_nothing():
+    fast, x = compiled(lambda x: x @ x), torch.randn(4, 4)
+    with kr.autocast():
+        inside = fast(x)
+    assert_same([inside, fast(x)], [x @ x] * 2)
+
+
 @on_devices
 def test_a_bad_index_is_an_error(device):
     fast = compiled(nn.Embedding(5, 2).requires_grad_(False), device)

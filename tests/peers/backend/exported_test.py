@@ -1,5 +1,6 @@
 """`from_exported`."""
 
+import io
 import os
 import subprocess
 from pathlib import Path
@@ -47,6 +48,65 @@ def test_dynamic_sizes_down_to_one_and_their_limits(device, tmp_path):
     for batch, height in (10, 6), (2, 4):
         with pytest.raises(kr.GuardError, match=r"input\.shape"):
             graph(ours(torch.randn(batch, 2, height, 5), device))
+
+
+@pytest.mark.parametrize("route", ["plain", "strict", "loaded"])
+def test_the_branches_that_the_model_took_are_guards(route):
+    class Model(nn.Module):
+        def forward(self, x, *rest):
+            return x + 1 if x.shape[0] % 2 == 0 and x.shape[0] > rest[0].shape[0] else x - 1
+
+    sizes = {0: Dim.AUTO}, ({0: Dim.AUTO},)
+    examples = torch.ones(6), torch.ones(3)
+    program = export(Model(), examples, dynamic_shapes=sizes, strict=route == "strict")
+    if route == "loaded":
+        torch.export.save(program, file := io.BytesIO())
+        program = torch.export.load(file)
+    graph = from_exported(program)
+    assert graph(ours(torch.ones(4)), ours(torch.ones(2))).tolist() == [2] * 4
+    for lengths in (5, 2), (4, 7):
+        with pytest.raises(kr.GuardError):
+            graph(*(ours(torch.ones(n)) for n in lengths))
+
+
+def test_a_size_that_is_derived_from_one_that_no_input_has():
+    model = Calling(lambda x: x + 1 if x.shape[0] % 2 else x - 1)
+    graph = from_exported(export(model, (torch.ones(7),), dynamic_shapes=({0: 2 * Dim("n") + 1},)))
+    assert graph(ours(torch.ones(5))).tolist() == [2] * 5
+    with pytest.raises(kr.GuardError):
+        graph(ours(torch.ones(6)))
+
+
+def test_keywords_are_not_taken_by_position():
+    class Model(nn.Module):
+        def forward(self, x, y):
+            return x - y
+
+    graph = from_exported(export(Model(), (), {"y": torch.ones(1), "x": torch.ones(1)}))
+    x, y = ours(torch.tensor([5.0])), ours(torch.tensor([1.0]))
+    assert graph(x=x, y=y).item() == graph(y=y, x=x).item() == 4
+    with pytest.raises(kr.GuardError, match=r"called as \(y=_, x=_\)"):
+        graph(x, y)
+
+
+def test_inputs_are_row_major_whatever_the_examples_were():
+    model = Calling(lambda x: x.flatten() * 2)
+    for x in torch.randn(3, 2).t(), torch.randn(2, 8)[:, :3], torch.randn(3).expand(2, 3):
+        assert_same(theirs(from_exported(export(model, (x,)), "mtia")(ours(x, "mtia"))), model(x))
+
+
+def test_a_weight_is_not_tied_to_its_conjugate():
+    model, z = Calling(lambda x: x * model.z + model.conjugate), torch.tensor([1 + 2j])
+    model.register_buffer("z", z)
+    model.register_buffer("conjugate", z.conj())
+    assert from_exported(export(model, (torch.ones(1),)))(ours(torch.ones(1))).item() == 2
+
+
+def test_effects_and_numbers_from_data():
+    model, x = Calling(lambda x: x.inverse() * x.sum().item()), torch.randn(2, 2) + 3 * torch.eye(2)
+    with kr.autocast():
+        graph = from_exported(export(model, (x,)))
+    assert_same(theirs(graph(ours(x))), model(x))
 
 
 def test_arguments_results_and_writes():

@@ -72,12 +72,14 @@ def test_generation_with_a_cache():
     assert 0 < len(graphs) <= 3
 
 
+@pytest.mark.parametrize("make", [gpt2, bert])
 @torch.no_grad()
-def test_an_exported_bert_takes_any_batch_and_length():
-    model, inputs = bert()
+def test_an_exported_model_takes_any_batch_and_length(make):
+    model, inputs = make()
+    model.config.use_cache = False
     sizes = {name: {0: Dim("batch"), 1: Dim("length", max=512)} for name in inputs}
     graph = from_exported(export(model, (), inputs, dynamic_shapes=sizes))
-    for shape in (3, 7), (1, 4):
+    for shape in (3, 7), (1, 4), (2, 1), (1, 1):
         inputs = {name: torch.ones(shape, dtype=torch.int64) for name in inputs}
         result = graph(**{name: kr.from_dlpack(x) for name, x in inputs.items()})
         assert_same({k: torch.from_dlpack(v) for k, v in result.items()}, dict(model(**inputs)))

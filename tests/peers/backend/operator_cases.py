@@ -164,6 +164,10 @@ FORWARD_ONLY = lines("""
         odd.median()
     (x * 3).lgamma(), (x * 3).digamma(), double.lgamma(), double.digamma(), odd[:6].lgamma(),
         odd.digamma()
+    odd // 2, odd // odd.flip(0), 2.5 // odd, odd // 0, none.median(), none.histc(3)
+    (x * 4).erfc().log(), (double * 9).erfc().log(), odd.erfc(), torch.special.erfcx(double * 3),
+        torch.special.log_ndtr(x * 9)
+    torch.bucketize(big, big[2:].sort()[0] * 2.0**60), torch.searchsorted(j.sort()[0], 1.5)
     i / j, i / 2, i * 1.5, j + 2.5, i.sqrt(), mask.exp(), j.atan2(i), mask / 2, i.float().mean()
     j + long0, j * double0, x * double0, half + s, half * double0, half + brain, half + i,
         s + double0
@@ -243,7 +247,9 @@ FORWARD_ONLY = lines("""
 DATA_DEPENDENT = lines("""
     x[mask] * 2, mask.nonzero(), x.masked_select(flags), x[:, flags].sum(1),
         v.repeat_interleave(rows)
+    x[flags[:3]].t().contiguous(), x[flags[:3]].t().reshape(-1) * 2
     x * long0.item(), x + s.item() * 2, x.index_put((mask,), y[mask]), i.unique(return_counts=True)
+    byte + long0.item() * 100, byte < long0.item() * 100
 """)
 
 # Each has the mean and the variance after it.

@@ -85,6 +85,18 @@ def test_sizes_and_numbers_that_depend_on_data(expression, device):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize(
+    "expression",
+    ["byte.clamp(0, 300)", "char.masked_fill(flags, -200)", "torch.full_like(byte, 256)", "j**-1"],
+)
+def test_numbers_that_eager_refuses(expression):
+    function, names = function_of(expression)
+    with pytest.raises(RuntimeError, match=r"overflow|negative"):
+        outcome(function, names, False)
+    with pytest.raises((OverflowError, ValueError), match=r"out of bounds|negative"):
+        outcome(aot_function(function, on_mtia, decompositions=decompositions()), names, False)
+
+
 @pytest.mark.parametrize("expression", RANDOM)
 def test_distributions(expression):
     draw = aot_function(function_of(expression)[0], on_mtia, decompositions=decompositions())

@@ -82,6 +82,28 @@ def test_memory_that_pytorch_does_not_own():
     assert_same(fast(x), model(x))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_a_weight_that_becomes_its_conjugate(device):
+    model, x = nn.Linear(2, 2, dtype=torch.complex64), torch.ones(2, dtype=torch.complex64)
+    fast = compiled(model, device)
+    fast(x)
+    model.weight.data = model.weight.data.conj()
+    assert_same(fast(x), model(x))
+
+
+@torch.no_grad()
+def test_a_storage_can_be_resized_after_a_refresh():
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    fast = compiled(model, "mtia")
+    fast(x)
+    keyrail.torch.refresh_weights()
+    for nbytes in 0, 16:
+        model.weight.untyped_storage().resize_(nbytes)
+    model.weight.fill_(3)
+    assert_same(fast(x), model(x))
+
+
 def test_a_plain_tensor_stays_only_if_it_is_marked():
     fast, x = compiled(lambda x: x.sum(), "mtia"), torch.ones(WIDTH, WIDTH)
     assert sent_during(lambda: fast(x)) and sent_during(lambda: fast(x))

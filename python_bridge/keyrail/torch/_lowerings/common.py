@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,11 @@ def convert(x: Tensor, dtype: kr.DType) -> Tensor:
     return x.to(dtype)
 
 
+def may_be_one(size: Any) -> bool:
+    """Whether that is still open, as it is for an exported axis or a size that depends on data."""
+    return type(size == 1) is kr.SymBool
+
+
 def widen(x: Tensor) -> Tensor:
     """Half types compute in float32, and are rounded once at the end."""
     return x.to(widened(x.dtype))
@@ -28,14 +34,24 @@ def operand(x: Any, dtype: kr.DType) -> Any:
     """A tensor or a number in that dtype. An integer that does not fit wraps around."""
     if isinstance(x, Tensor):
         return convert(x, dtype)
-    if x is None or type(x) in SYMBOLS:
+    if x is None or type(x) is kr.SymBool:
         return x
     if dtype.kind == "b":
-        return bool(x)
+        return x != 0
     if dtype.kind in "iu":
+        info, whole = kr.iinfo(dtype), x if type(x) is kr.SymInt else math.trunc(x)
+        if type(whole) is kr.SymInt and info.bits == 64:
+            return whole
+        return (whole - info.min) % 2**info.bits + info.min
+    return x if isinstance(x, complex) or type(x) in SYMBOLS else float(x)
+
+
+def check_range(x: Any, dtype: kr.DType) -> None:
+    """Where PyTorch refuses an integer that does not fit, though it lets -255 be a uint8."""
+    if type(x) in (int, float) and dtype.kind in "iu":
         info = kr.iinfo(dtype)
-        return (int(x) - info.min) % 2**info.bits + info.min
-    return x if isinstance(x, complex) else float(x)
+        if not (info.min or -info.max) <= x <= info.max:
+            raise OverflowError(f"{x} is out of bounds for {dtype}")
 
 
 def filled(shape: Sequence[int], value: Any, dtype: kr.DType, device: kr.Device) -> Tensor:

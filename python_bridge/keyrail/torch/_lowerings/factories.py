@@ -8,13 +8,15 @@ from typing import Any
 import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail._dtypes import widened
-from keyrail.torch._lowerings.common import filled, positions, widen
+from keyrail.torch._lowerings.common import check_range, filled, positions, widen
 from keyrail.torch._table import Call, lowers
 
 
 def _constant(names: str, shape_and_value: Callable[..., tuple[Sequence[int], Any]]) -> None:
     def lower(call: Call, *args: Any, **_: Any) -> Tensor:
-        return filled(*shape_and_value(*args), call.dtype, call.device)
+        shape, value = shape_and_value(*args)
+        check_range(value, call.dtype)
+        return filled(shape, value, call.dtype, call.device)
 
     lowers(*names.split())(lower)
 

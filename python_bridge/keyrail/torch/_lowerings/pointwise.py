@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,24 +12,40 @@ import torch._inductor.inductor_prims  # It defines fma, which Dynamo writes for
 import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail._dtypes import widened
-from keyrail.torch._lowerings.common import convert, filled, from_parts, operand, widen
+from keyrail.torch._lowerings.common import (
+    check_range,
+    convert,
+    filled,
+    from_parts,
+    may_be_one,
+    operand,
+    widen,
+)
 from keyrail.torch._table import Call, lowers
 from keyrail.torch._tensors import DTYPES
 
 
+def _settled(x: Any) -> Any:
+    """The layout of a result would depend on whether an expanded axis has size 1."""
+    axes = zip(x.shape, x.stride(), strict=True) if isinstance(x, Tensor) else ()
+    return ops.copy(x) if any((step == 0) is True and may_be_one(n) for n, step in axes) else x
+
+
 def _operands(call: Call, dtype: kr.DType, args: tuple[Any, ...]) -> list[Any]:
-    values = [operand(x, dtype) for x in args]
+    values = [operand(_settled(x), dtype) for x in args]
     if not any(isinstance(x, Tensor) for x in values):
         values[0] = filled((), values[0], dtype, call.device)
     return values
 
 
-def _arithmetic(names: str, function: Callable[..., Tensor]) -> None:
+def _arithmetic(names: str, function: Callable[..., Tensor], *, wraps: bool = True) -> None:
     """Computes in the result's dtype, or for a half type in float32 if that could round less."""
     is_one_step = isinstance(function, type(ops.add))
 
     def lower(call: Call, *args: Any, **options: Any) -> Tensor:
         dtype = call.dtype
+        for x in () if wraps else args:
+            check_range(x, dtype)
         if not (is_one_step and all(isinstance(x, Tensor) and x.dtype == dtype for x in args)):
             dtype = widened(dtype)
         return function(*_operands(call, dtype, args), **options)
@@ -38,10 +55,15 @@ def _arithmetic(names: str, function: Callable[..., Tensor]) -> None:
 
 def _comparison(names: str, function: Callable[..., Tensor]) -> None:
     def lower(call: Call, *args: Any) -> Tensor:
-        dtype = DTYPES[torch.result_type(*map(_stand_in, call.node.args))]
-        return function(*_operands(call, dtype, args))
+        return function(*promoted(call, *args))
 
     lowers(*names.split())(lower)
+
+
+def promoted(call: Call, x: Any, y: Any) -> list[Any]:
+    """The node's first two arguments, in the dtype in which PyTorch compares them."""
+    dtype = DTYPES[torch.result_type(*map(_stand_in, call.node.args[:2]))]
+    return _operands(call, dtype, (x, y))
 
 
 def _stand_in(argument: Any) -> Any:
@@ -68,6 +90,8 @@ def _power(x: Any, y: Any) -> Tensor:
             -1: lambda: 1 / x,
             -2: lambda: 1 / (x * x),
         }
+        if y < 0 and x.dtype.kind == "i":
+            raise ValueError(f"pow: integers cannot be raised to the negative power {y}")
         if y in short_cuts:
             return short_cuts[y]()
     if isinstance(y, Tensor) and y.dtype.kind == "i":
@@ -79,11 +103,20 @@ def _is_float(x: Any, y: Any) -> bool:
     return (x if isinstance(x, Tensor) else y).dtype.kind == "f"
 
 
+def _floor_divide(x: Any, y: Any) -> Tensor:
+    """At infinities PyTorch follows Python, and Keyrail the array API standard."""
+    result = ops.floor_divide(x, y)
+    if not _is_float(x, y):
+        return result
+    opposed = (abs(y) == math.inf) & (x * y < 0)
+    return ops.where((abs(x) == math.inf) & (y != 0), math.nan, ops.where(opposed, -1.0, result))
+
+
 def _divide(x: Any, y: Any, rounding_mode: str | None) -> Tensor:
     if rounding_mode is None:
         return ops.divide(x, y)
     if rounding_mode == "floor":
-        return ops.floor_divide(x, y)
+        return _floor_divide(x, y)
     if _is_float(x, y):
         return ops.trunc(ops.divide(x, y))
     return ops.floor_divide(x, y) + _rounded_down(x, y)
@@ -154,23 +187,22 @@ for _short, _name in {
 _arithmetic("mul.Tensor mul.Scalar", ops.multiply)
 _arithmetic("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar", ops.divide)
 _arithmetic("div.Tensor_mode div.Scalar_mode", _divide)
-_arithmetic("floor_divide floor_divide.Scalar", ops.floor_divide)
+_arithmetic("floor_divide floor_divide.Scalar", _floor_divide)
 _arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", ops.remainder)
 _arithmetic("fmod.Tensor fmod.Scalar", _fmod)
-_arithmetic("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", _power)
+_arithmetic("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", _power, wraps=False)
 _arithmetic("neg", ops.negative)
 _arithmetic("bitwise_not", ops.bitwise_invert)
 _arithmetic("copysign.Tensor copysign.Scalar", ops.copysign)
-_arithmetic("clamp clamp.Tensor hardtanh", ops.clip)
-_arithmetic("clamp_min clamp_min.Tensor", ops.maximum)
-_arithmetic("clamp_max clamp_max.Tensor", ops.minimum)
+_arithmetic("clamp clamp.Tensor hardtanh", ops.clip, wraps=False)
+_arithmetic("clamp_min clamp_min.Tensor", ops.maximum, wraps=False)
+_arithmetic("clamp_max clamp_max.Tensor", ops.minimum, wraps=False)
 _arithmetic("fmax", _skipping_nan(ops.maximum))
 _arithmetic("fmin", _skipping_nan(ops.minimum))
 _arithmetic("round.decimals", ops.round)
 _arithmetic("gelu", ops.gelu)
 _arithmetic("rsqrt", lambda x: 1 / ops.sqrt(x))
 _arithmetic("exp2", lambda x: ops.pow(2.0, x))
-_arithmetic("erfc", lambda x: 1 - ops.erf(x))
 _arithmetic("leaky_relu", lambda x, slope: ops.where(x > 0, x, x * slope))
 _arithmetic("elu", _elu)
 _arithmetic("prims::fma", lambda x, y, z: x * y + z)
@@ -216,6 +248,7 @@ def where(call: Call, condition: Tensor, x: Any, y: Any) -> Tensor:
 
 @lowers("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    check_range(value, x.dtype)
     return where(call, mask, value, x)
 
 

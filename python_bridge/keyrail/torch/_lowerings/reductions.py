@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._lowerings.common import along, convert, positions, vector, widen
+from keyrail.torch._lowerings.common import along, convert, filled, positions, vector, widen
+from keyrail.torch._lowerings.pointwise import promoted
 from keyrail.torch._table import Call, lowers
 
 
@@ -162,6 +164,8 @@ def median_along(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]
 
 @lowers("median")
 def median(call: Call, x: Tensor) -> Tensor:
+    if type(x.size) is int and x.size == 0 and x.dtype.kind == "f":
+        return filled((), math.nan, x.dtype, x.device)
     return median_along(call, x.reshape(-1), 0, False)[0]
 
 
@@ -169,7 +173,7 @@ def median(call: Call, x: Tensor) -> Tensor:
 def searchsorted(
     call: Call, bounds: Tensor, x: Any, *, right: bool, side: str | None, sorter: Any, **_: Any
 ) -> Tensor:
-    side = side or ("right" if right else "left")
+    side, (bounds, x) = side or ("right" if right else "left"), promoted(call, bounds, x)
     if bounds.ndim == 1:
         return ops.searchsorted(bounds, x, side, sorter)
     # Each row has bounds of its own, so those that lie below are counted.
@@ -180,6 +184,7 @@ def searchsorted(
 
 @lowers("bucketize.Tensor", "bucketize.Scalar")
 def bucketize(call: Call, x: Any, bounds: Tensor, *, right: bool, **_: Any) -> Tensor:
+    x, bounds = promoted(call, x, bounds)
     return ops.searchsorted(bounds, x, "right" if right else "left")
 
 
@@ -198,7 +203,7 @@ def unique(call: Call, x: Tensor, _: bool, with_inverse: bool, with_counts: bool
 def histogram(call: Call, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     """Equal bounds mean those of the data, or if those are equal too, one to either side."""
     x = widen(x).reshape(-1)
-    if low == high:
+    if low == high and not (type(x.size) is int and x.size == 0):
         low, high = x.min(), x.max()
         low, high = low - (low == high), high + (low == high)
     inside = (x >= low) & (x <= high)

@@ -11,6 +11,9 @@ from keyrail.torch._table import Call, lowers
 # Stirling's series is good to 1e-16 with the Bernoulli numbers B2 to B14, from this argument up.
 _LARGE = 10
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+# From here up 1 - erf(x) loses over 3 digits, and a fraction of this depth is good to 1e-13.
+_TAIL = 2.5
+_FRACTIONS = 30
 
 
 def _series(z: Tensor, coefficients: list[float]) -> Tensor:
@@ -47,3 +50,23 @@ def digamma(call: Call, x: Tensor) -> Tensor:
     y = ops.log(z) - 0.5 / z - _series(z, terms) - skipped
     y = ops.where(x < 0, ops.where(angle == 0, math.nan, y - math.pi / ops.tan(angle)), y)
     return ops.where(x == 0, -1 / x, y)
+
+
+def _tail(x: Tensor) -> Tensor:
+    """erfc(x) * exp(x * x), by Laplace's continued fraction."""
+    rest = x = ops.maximum(x, _TAIL)
+    for k in range(_FRACTIONS, 0, -1):
+        rest = x + k / 2 / rest
+    return 1 / math.sqrt(math.pi) / rest
+
+
+@lowers("erfc")
+def erfc(call: Call, x: Tensor) -> Tensor:
+    x = x.to(kr.float64)
+    return ops.where(x > _TAIL, _tail(x) * ops.exp(-x * x), 1 - ops.erf(x))
+
+
+@lowers("special_erfcx", "prims::erfcx")
+def erfcx(call: Call, x: Tensor) -> Tensor:
+    x = x.to(kr.float64)
+    return ops.where(x > _TAIL, _tail(x), (1 - ops.erf(x)) * ops.exp(x * x))

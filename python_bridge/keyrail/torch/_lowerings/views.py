@@ -10,11 +10,12 @@ import torch
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._layouts import is_dense, order_of, root_of
+from keyrail.torch._layouts import is_dense, order_of, root_of, row_major
 from keyrail.torch._lowerings.common import (
     along,
     as_complex,
     convert,
+    may_be_one,
     pad,
     positions,
     vector,
@@ -35,7 +36,7 @@ def same_values(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
 
 @lowers("clone", "prims::clone")
 def clone(call: Call, x: Tensor, *, memory_format: Any) -> Tensor:
-    return ops.contiguous(x) if memory_format == torch.contiguous_format else x
+    return row_major(x) if memory_format == torch.contiguous_format else x
 
 
 @lowers("copy")
@@ -55,6 +56,9 @@ def _stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 @lowers("view", "_unsafe_view", "_reshape_alias", "view_copy", "prims::reshape")
 def view(call: Call, x: Tensor, shape: list[int], strides: Any = None) -> Tensor:
+    # Whether axes can be merged with no copy may depend on whether one of them has size 1.
+    if len(shape) < x.ndim and any(map(may_be_one, x.shape)):
+        x = row_major(x)
     return ops.reshape(x, shape)
 
 
