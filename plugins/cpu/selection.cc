@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "libs/strided/common_shape.h"
 #include "libs/strided/window.h"
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/map.h"
@@ -71,15 +72,8 @@ struct IndexArray {
 
 // The shape of the axes before the indexed ones, and of the indices together.
 SizeVector ShapeOfPoints(const KrTensor* x, const KrValue& indices, int axis) {
-  int rank = 0;
-  ForEachTensor(indices, [&](const KrTensor* index) { rank = std::max(rank, RankOf(index)); });
   SizeVector shape(ShapeOf(x).first(axis));
-  shape.Append(SizeVector::Filled(rank, 1));
-  ForEachTensor(indices, [&](const KrTensor* index) {
-    for (int i = 0; i < RankOf(index); ++i) {
-      if (index->dl.shape[i] != 1) shape[shape.size() - RankOf(index) + i] = index->dl.shape[i];
-    }
-  });
+  shape.Append(strided::CommonShape(ItemsOf(indices)));
   return shape;
 }
 

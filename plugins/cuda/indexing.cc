@@ -1,4 +1,5 @@
 // Gathers, scatters and selections. A bad index is reported by the next wait.
+#include "libs/strided/common_shape.h"
 #include "plugins/cuda/launch.h"
 
 namespace keyrail::cuda {
@@ -96,27 +97,13 @@ void LaunchGather(KrCall& call, const KrValue* args, KrValue* results) {
   launcher.Launch(settings, p, p.count);
 }
 
-// The rule has checked that they broadcast.
-SizeVector CommonShape(std::span<const KrValue> tensors) {
-  int rank = 0;
-  for (const KrValue& x : tensors) rank = std::max(rank, RankOf(x.as.tensor));
-  SizeVector common = SizeVector::Filled(rank, 1);
-  for (const KrValue& x : tensors) {
-    const Sizes shape = ShapeOf(x.as.tensor);
-    for (int i = 0; i < shape.size(); ++i) {
-      if (shape[i].raw() != 1) common[rank - shape.size() + i] = shape[i];
-    }
-  }
-  return common;
-}
-
 void LaunchPut(KrCall& call, const KrValue* args, KrValue* /*results*/) {
   const KrTensor* x = args[0].as.tensor;
   const KrTensor* values = args[2].as.tensor;
   const std::span<const KrValue> indices = ItemsOf(args[1]);
   const int begin = AxisOf(args[3], x);
   const int end = begin + static_cast<int>(indices.size());
-  const SizeVector shape = CommonShape(indices);
+  const SizeVector shape = strided::CommonShape(indices);
   int64_t later_points = Product(shape).raw();
   if (later_points == 0) return;
   const Launcher launcher(call);

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <vector>
 
+#include "libs/strided/common_shape.h"
 #include "plugins/mtia/kernels.h"
 
 namespace keyrail::mtia {
@@ -151,15 +152,7 @@ void LaunchPut(KrCall& call, const KrValue* args, KrValue* /*results*/) {
   const std::span<const KrValue> indices = ItemsOf(args[1]);
   const int begin = AxisOf(args[3], x);
   const int end = begin + static_cast<int>(indices.size());
-  int rank = 0;
-  for (const KrValue& index : indices) rank = std::max(rank, RankOf(index.as.tensor));
-  SizeVector points = SizeVector::Filled(rank, 1);
-  for (const KrValue& index : indices) {
-    const Sizes shape = ShapeOf(index.as.tensor);
-    for (int i = 0; i < shape.size(); ++i) {
-      if (shape[i].raw() != 1) points[rank - shape.size() + i] = shape[i];
-    }
-  }
+  const SizeVector points = strided::CommonShape(indices);
   SizeVector selected(ShapeOf(x).first(begin));
   selected.Append(points);
   selected.Append(ShapeOf(x).last(RankOf(x) - end));
