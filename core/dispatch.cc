@@ -102,7 +102,7 @@ void Expand(const DispatchTable& table, const KrValue* args, KrValue* results) {
 KrError* Call(const KrOp* op, const KrValue* args, int32_t num_args, KrValue* results) {
   return Enter(op, results, [=](ThreadState& thread, const DispatchTable& table) {
     const Context& context = thread.context;
-    if (num_args != table.schema->num_args || table.direct_device == nullptr ||
+    if (num_args != table.schema->num_args ||
         ((context.pushed | context.included) & ~context.excluded) != 0 ||
         !TryExecuteDirect(table, args, num_args, results)) {
       Dispatch(thread, table, args, num_args, results);

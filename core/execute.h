@@ -34,25 +34,32 @@ void ExecuteUnusual(const KrDevice* device, const DispatchTable& table, const Kr
 void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& call,
                        const KrValue* args, KrValue* results);
 
-// The short way, for a table that has a `direct_device`, on a thread with no active key. Returns
-// false, having done nothing, unless the arguments are valid, on that device, real, and keyless.
-[[gnu::always_inline]] inline bool TryExecuteDirect(const DispatchTable& table, const KrValue* args,
-                                                    int num_args, KrValue* results) {
-  const KrDevice* device = table.direct_device;
+// The elements of all the tensors, or 0 unless the arguments are valid, on `device`, real, and
+// keyless. No tensor is on a null device.
+[[gnu::always_inline]] inline uint64_t PlainElements(const KrDevice* device, const KrParam* param,
+                                                     const KrValue* args, int num_args) {
   uint64_t elements = 0;
-  const KrParam* param = table.schema->args;
   for (const KrValue *arg = args, *end = args + num_args; arg != end; ++arg, ++param) {
     if (arg->tag == KR_TENSOR && (param->tags & (1U << KR_TENSOR)) != 0) [[likely]] {
       const KrTensor& tensor = *arg->as.tensor;
       if (tensor.device != device || (tensor.keys | tensor.storage->keys) != 0 ||
           (tensor.storage->flags & (KR_STORAGE_NO_DATA | kStorageMoved)) != 0) [[unlikely]] {
-        return false;
+        return 0;
       }
       elements += tensor.numel;
     } else if (!IsPlainValue(*arg, param->tags, param->item_tags)) {
-      return false;
+      return 0;
     }
   }
+  return elements;
+}
+
+// The short way, on a thread with no active key. Returns false, having done nothing, unless the
+// table has a `direct_device` and the arguments are plain.
+[[gnu::always_inline]] inline bool TryExecuteDirect(const DispatchTable& table, const KrValue* args,
+                                                    int num_args, KrValue* results) {
+  const KrDevice* device = table.direct_device;
+  uint64_t elements = PlainElements(device, table.schema->args, args, num_args);
   if (elements == 0) return false;  // With no tensor, the default device decides.
 
   HostCall call(table, device);

@@ -38,12 +38,13 @@ void UnlockReclaimAfterFork(bool in_child);
 class ReadScope {
  public:
   explicit ReadScope(ThreadState& thread) : thread_(thread) {
-    if (thread.call_depth == 0) {
+    const int depth = thread.call_depth;
+    if (depth == 0) {
       thread.epoch.store(current_epoch.load());
-    } else if (thread.call_depth == kMaxDepth) [[unlikely]] {
+    } else if (depth == kMaxDepth) [[unlikely]] {
       Fail(KR_ERROR_RECURSION, "operator calls are nested more than ", kMaxDepth, " deep");
     }
-    ++thread.call_depth;
+    thread.call_depth = depth + 1;
   }
   ReadScope(const ReadScope&) = delete;
   ReadScope& operator=(const ReadScope&) = delete;
