@@ -20,7 +20,7 @@ class LoggingTensor(kr.Tensor):
     """Notes the name of each operator that is called on it, or on what is computed from it."""
 
     inner: kr.Tensor
-    log: ClassVar[list[str]] = []
+    seen: ClassVar[list[str]] = []
 
     def __new__(cls, inner: kr.Tensor) -> LoggingTensor:
         self = kr.Tensor.make_wrapper(
@@ -31,7 +31,7 @@ class LoggingTensor(kr.Tensor):
 
     @classmethod
     def __keyrail_dispatch__(cls, op: kr.Operator, args: Any, kwargs: Any) -> Any:
-        cls.log.append(op.name)
+        cls.seen.append(op.name)
         args, kwargs = map_tensors(lambda x: x.inner if isinstance(x, cls) else x, (args, kwargs))
         return map_tensors(cls, op(*args, **kwargs))
 
@@ -105,7 +105,7 @@ def spread(edges: kr.Tensor, features: kr.Tensor) -> kr.Tensor:
 def main() -> None:
     x, weight = LoggingTensor(kr.ones((2, 3))), kr.ones((3, 4))
     graph = kr.make_graph(layer)(x, weight)
-    print("The logging tensor saw", LoggingTensor.log)
+    print("The logging tensor saw", LoggingTensor.seen)
     print(graph)
     print("A replay gives", repr(graph(x, weight)))
 

@@ -13,7 +13,7 @@ def sparse_and_dense(seed, size, device="cpu"):
 
 
 def test_the_example_runs(capsys):
-    LoggingTensor.log.clear()
+    LoggingTensor.seen.clear()
     subclasses.main()
     output = capsys.readouterr().out
     assert "saw ['matmul', 'tanh', 'sum']" in output
@@ -26,9 +26,9 @@ def test_a_logging_tensor_traces_as_its_inner_tensor(mode):
     x, weight = kr.arange(6.0).reshape(2, 3) / 9, kr.ones((3, 4))
     graph = kr.make_graph(subclasses.layer, mode)(LoggingTensor(x), weight)
     assert [node.op.name for node in graph.nodes] == ["matmul", "tanh", "sum"]
-    LoggingTensor.log.clear()
+    LoggingTensor.seen.clear()
     result = graph(LoggingTensor(-x), weight)
-    assert LoggingTensor.log == []
+    assert LoggingTensor.seen == []
     assert result.inner.tolist() == subclasses.layer(-x, weight).tolist()
 
 
