@@ -1,7 +1,9 @@
 #include "tests/hardening/heap.h"
 
+#include <dlfcn.h>
 #include <link.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <sys/auxv.h>
 #include <unwind.h>
 
@@ -36,6 +38,7 @@ std::atomic<bool> is_short = false;
 std::atomic<bool> lasts = false;
 std::atomic<int64_t> successes_left = 0;
 Backtrace* first_failure = nullptr;
+thread_local bool is_spared = false;
 
 struct Addresses {
   uintptr_t begin;
@@ -68,7 +71,7 @@ _Unwind_Reason_Code NoteFrame(_Unwind_Context* frame, void* /*unused*/) {
 
 template <typename Make>
 void* Allocate(const void* caller, Make make) {
-  if (is_short) {
+  if (is_short && !is_spared) {
     const int64_t left = successes_left--;
     if (left == 0) _Unwind_Backtrace(NoteFrame, nullptr);
     if (left == 0 || (left < 0 && lasts)) {
@@ -138,6 +141,15 @@ REPLACEMENT int posix_memalign(void** out, size_t alignment, size_t size) noexce
 REPLACEMENT void free(void* block) noexcept {
   Count(block, -1, CALLER);
   UNDERLYING(free)(block);
+}
+
+// AddressSanitizer asks this as each thread starts, and aborts if it fails.
+REPLACEMENT int pthread_getattr_np(pthread_t thread, pthread_attr_t* attributes) noexcept {
+  keyrail::test::is_spared = true;
+  const auto next = reinterpret_cast<decltype(&pthread_getattr_np)>(dlsym(RTLD_NEXT, __func__));
+  const int status = next(thread, attributes);
+  keyrail::test::is_spared = false;
+  return status;
 }
 
 // The C++ library's would call the functions above, but AddressSanitizer's would not.
