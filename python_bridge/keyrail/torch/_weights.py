@@ -7,6 +7,7 @@ import weakref
 import torch
 
 import keyrail as kr
+from keyrail.torch._alignment import align_if_mapped
 from keyrail.torch._tensors import CPU, can_share, from_torch, place_of, span_of
 
 _SAMPLED_RUNS = 64
@@ -106,6 +107,8 @@ class Weights:
             return entry[0].value
         del entry
         self.forget(tensor)  # First, so that the device never holds both.
+        if self._device == CPU:
+            align_if_mapped(tensor)  # Or it would be copied at every call.
         value = from_torch(tensor, self._device)
         self.keep(tensor, value)
         return value
@@ -124,7 +127,7 @@ class Weights:
 
     def keep(self, tensor: torch.Tensor, value: kr.Tensor) -> None:
         """Records that `value` holds what the tensor holds now."""
-        if can_share(tensor):
+        if self._device != CPU or can_share(tensor):
             key, entries = id(tensor), self._entries
             reference = weakref.ref(tensor, lambda _: entries.pop(key, None))
             entries[key] = self._kind(tensor, value), reference

@@ -1,6 +1,7 @@
 """Weights stay on their device until they change, and go with their model."""
 
 import gc
+import mmap
 import weakref
 
 import numpy as np
@@ -80,6 +81,42 @@ def test_memory_that_pytorch_does_not_own():
     array[1, 77] = 9  # Between the samples.
     keyrail.torch.refresh_weights()
     assert_same(fast(x), model(x))
+
+
+def misaligned_model(memory):
+    model = nn.Linear(WIDTH, WIDTH)
+    model.weight.data = torch.frombuffer(memory, dtype=torch.float32, offset=3).view(WIDTH, WIDTH)
+    return model
+
+
+@pytest.mark.parametrize("access", [mmap.ACCESS_COPY, mmap.ACCESS_WRITE], ids=["private", "shared"])
+@torch.no_grad()
+def test_a_misaligned_weight_in_a_mapped_file(tmp_path, access):
+    path, x = tmp_path / "weights", torch.ones(1, WIDTH)
+    path.write_bytes(b"abc" + np.ones(WIDTH * WIDTH, np.float32).tobytes())
+    with path.open("r+b") as file:
+        model = misaligned_model(mmap.mmap(file.fileno(), 0, access=access))
+    row, array = model.state_dict()["weight"][1], model.weight.detach().numpy()
+    there, here = compiled(model, "mtia"), compiled(model, "cpu")
+    assert sent_during(lambda: there(x)) and not sent_during(lambda: there(x))
+    assert_same(here(x), model(x))
+    assert (model.weight.data_ptr() % 4 == 0) == (access == mmap.ACCESS_COPY)
+    gc.collect()
+    assert array.sum() == WIDTH * WIDTH
+    row[77] = 9
+    assert model.weight[1, 77] == 9
+    assert_same(here(x), model(x))
+    assert_same(there(x), model(x))
+
+
+@torch.no_grad()
+def test_a_misaligned_weight_stays_in_its_owners_buffer():
+    memory, x = bytearray(3 + WEIGHT_BYTES), torch.ones(1, WIDTH)
+    model = misaligned_model(memory)
+    fast = compiled(model, "cpu")
+    fast(x)
+    memory[823:827] = np.float32(9).tobytes()
+    assert_same(fast(x), model.bias + 9 * (torch.arange(WIDTH) == 1)[None])
 
 
 @pytest.mark.parametrize("device", DEVICES)
