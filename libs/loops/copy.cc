@@ -32,9 +32,12 @@ template <typename T, int kStep>
 HWY_NOINLINE void CopyStepped(const Matrix to, const Matrix from) {
   const Tag<T> d;
   // A vector also reads the gap after its last element, which the last of a row does not have.
-  const int64_t cols = (to.cols - 1) / kLanes<T> * kLanes<T>;
+  const int64_t last = to.cols - 1 - kLanes<T>;
+  if (last < 0) return CopyOneByOne<T>(to, from);
   for (int64_t row = 0; row < to.rows; ++row) {
-    for (int64_t col = 0; col < cols; col += kLanes<T>) {
+    std::memcpy(to.At(row, to.cols - 1), from.At(row, to.cols - 1), sizeof(T));
+    for (int64_t next = 0; next < to.cols - 1; next += kLanes<T>) {
+      const int64_t col = std::min(next, last);
       const T* source = from.At<T>(row) + col * kStep;
       Vec<T> v[4];
       if constexpr (kStep == -1) v[0] = hn::Reverse(d, hn::LoadU(d, source - (kLanes<T> - 1)));
@@ -44,7 +47,6 @@ HWY_NOINLINE void CopyStepped(const Matrix to, const Matrix from) {
       hn::StoreU(v[0], d, to.At<T>(row) + col);
     }
   }
-  CopyOneByOne<T>(to.Cols(cols, to.cols), from.Cols(cols, to.cols));
 }
 
 // `to` has dense rows and `from` dense columns.

@@ -111,35 +111,33 @@ void Standardize(void* out, const void* in, const void* const* mean_scale_bias, 
   }
 }
 
-// kVectors of the result, from the one at `place`.
-template <int kVectors, typename T, typename Place>
-HWY_INLINE void WeighStrip(T* out, T start, const void* const* rows, const T* weights,
-                           int64_t num_rows, Place place) {
+// kVectors of a weighted sum, from the one at `place`. `terms` says where each row is.
+template <int kVectors, typename T, typename Terms, typename Place>
+HWY_INLINE void WeighStrip(T* out, T start, const Terms& terms, int64_t num_rows, Place place) {
   const Tag<T> d;
   Vec<T> sums[kVectors];
   KEYRAIL_UNROLL
   for (Vec<T>& sum : sums) sum = hn::Set(d, start);
   for (int64_t k = 0; k < num_rows; ++k) {
-    const Vec<T> weight = hn::Set(d, weights[k]);
+    terms.template FetchAhead<kVectors * kLanes<T>>(k, place.index);
+    const Vec<T> weight = hn::Set(d, terms.Weight(k));
     KEYRAIL_UNROLL
     for (int j = 0; j < kVectors; ++j) {
-      const Vec<T> x = place.Load(d, static_cast<const T*>(rows[k]) + j * kLanes<T>);
-      sums[j] = hn::MulAdd(weight, x, sums[j]);
+      sums[j] = hn::MulAdd(weight, place.Load(d, terms.Row(k) + j * kLanes<T>), sums[j]);
     }
   }
   KEYRAIL_UNROLL
   for (int j = 0; j < kVectors; ++j) place.Store(sums[j], d, out + j * kLanes<T>);
 }
 
-template <typename T>
-void WeightedSum(void* out, const void* start, const void* const* rows, const void* weights,
-                 int64_t num_rows, int64_t count) {
-  const auto strip = [=]<int kVectors>(auto place) KEYRAIL_INLINE_LAMBDA {
-    WeighStrip<kVectors>(static_cast<T*>(out), *static_cast<const T*>(start), rows,
-                         static_cast<const T*>(weights), num_rows, place);
+template <typename T, typename Terms>
+HWY_INLINE void WeighRows(T* out, T start, const Terms terms, int64_t num_rows, int64_t count) {
+  const auto strip = [&]<int kVectors>(auto place) KEYRAIL_INLINE_LAMBDA {
+    WeighStrip<kVectors>(out, start, terms, num_rows, place);
   };
   int64_t i = 0;
   for (; i + 8 * kLanes<T> <= count; i += 8 * kLanes<T>) strip.template operator()<8>(Whole{i});
+  for (; i + 4 * kLanes<T> <= count; i += 4 * kLanes<T>) strip.template operator()<4>(Whole{i});
   for (; i + 2 * kLanes<T> <= count; i += 2 * kLanes<T>) strip.template operator()<2>(Whole{i});
   for (; i < count; i += kLanes<T>) {
     strip.template operator()<1>(Part{i, std::min(kLanes<T>, count - i)});
@@ -147,8 +145,53 @@ void WeightedSum(void* out, const void* start, const void* const* rows, const vo
 }
 
 template <typename T>
-constexpr LayerLoops kLayer = {Softmax<T>,   LogSoftmax<T>,  AttentionWeights<T>,
-                               LayerNorm<T>, Standardize<T>, WeightedSum<T>};
+struct ListedTerms {
+  const void* const* rows;
+  const T* weights;
+
+  HWY_INLINE const T* Row(int64_t k) const { return static_cast<const T*>(rows[k]); }
+  HWY_INLINE T Weight(int64_t k) const { return weights[k]; }
+  template <int kCount>
+  HWY_INLINE void FetchAhead(int64_t /*k*/, int64_t /*col*/) const {}
+};
+
+template <typename T>
+struct PickedTerms {
+  static constexpr int64_t kAhead = 24;
+
+  Matrix table;
+  const int64_t* picks;
+  const T* weights;
+  int64_t foreseen;
+
+  HWY_INLINE const T* Row(int64_t k) const { return table.At<T>(picks[k]); }
+  HWY_INLINE T Weight(int64_t k) const { return weights != nullptr ? weights[k] : 1; }
+  template <int kCount>
+  HWY_INLINE void FetchAhead(int64_t k, int64_t col) const {
+    if (k + kAhead >= foreseen) return;
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kCount; i += 64 / sizeof(T)) __builtin_prefetch(Row(k + kAhead) + col + i);
+  }
+};
+
+template <typename T>
+void WeightedSum(void* out, const void* start, const void* const* rows, const void* weights,
+                 int64_t num_rows, int64_t count) {
+  WeighRows(static_cast<T*>(out), *static_cast<const T*>(start),
+            ListedTerms<T>{rows, static_cast<const T*>(weights)}, num_rows, count);
+}
+
+template <typename T>
+void SumOfRows(void* out, const Matrix& table, const int64_t* picks, const void* weights,
+               int64_t count, int64_t foreseen) {
+  WeighRows(static_cast<T*>(out), -T{0},
+            PickedTerms<T>{table, picks, static_cast<const T*>(weights), foreseen}, count,
+            table.cols);
+}
+
+template <typename T>
+constexpr LayerLoops kLayer = {Softmax<T>,     LogSoftmax<T>,  AttentionWeights<T>, LayerNorm<T>,
+                               Standardize<T>, WeightedSum<T>, SumOfRows<T>};
 
 void AddLoops(Loops& loops) {
   loops.layer[KR_DTYPE_FLOAT32] = kLayer<float>;

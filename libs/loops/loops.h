@@ -136,6 +136,10 @@ struct LayerLoops {
   // *start + weights[0] * rows[0] + weights[1] * rows[1] + ..., in that order.
   void (*weighted_sum)(void* out, const void* start, const void* const* rows, const void* weights,
                        int64_t num_rows, int64_t count);
+  // The sum, in order, of the dense rows of `table` that `count` picks name, each times its weight
+  // if there are weights. The picks up to `foreseen` are valid too, and are fetched ahead.
+  void (*sum_of_rows)(void* out, const Matrix& table, const int64_t* picks, const void* weights,
+                      int64_t count, int64_t foreseen);
 };
 
 // Writes Philox's blocks for the positions from `first` on. `count` is a multiple of kPhiloxBatch.

@@ -95,7 +95,7 @@ HWY_INLINE void MultiplyTile(const Matrix& c, const Matrix& a, const Matrix& b, 
       for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(d);
     }
     const int64_t end = std::min(k + kChain, b.rows);
-    for (; kVectors == kTileVectors && k + kTermsPerStep <= end; k += kTermsPerStep) {
+    for (; kVectors > 1 && k + kTermsPerStep <= end; k += kTermsPerStep) {
       prefetcher.Step();
       KEYRAIL_UNROLL
       for (int i = 0; i < kTermsPerStep; ++i, line += b.row_stride) {
@@ -237,17 +237,19 @@ void MultiplyPanel(const Matrix& c, const Matrix& a, const Matrix& b, bool accum
   constexpr int64_t kWidth = kTileVectors * kLanes<T>;
   int64_t col = 0;
   const auto rest = [&](const Matrix& m) { return m.Cols(col, c.cols); };
-  if (c.cols >= kWidth) {
-    const int64_t tiles = (c.rows + kTileRows - 1) / kTileRows * (c.cols / kWidth);
+  const int64_t vectors_left = c.cols % kWidth / kLanes<T>;
+  const int64_t strips = c.cols / kWidth + (vectors_left > 1 ? 1 : 0);
+  if (strips > 0) {
+    const int64_t tiles = (c.rows + kTileRows - 1) / kTileRows * strips;
     Prefetcher prefetcher(upcoming, tiles * b.rows / kTermsPerStep);
-    for (; col + kWidth <= c.cols; col += kWidth) {
-      prefetcher = MultiplyStrip<T, kTileVectors>(rest(c), a, rest(b), accumulate, prefetcher);
-    }
-  }
-  if constexpr (kTileVectors > 2) {
-    if (col + 2 * kLanes<T> <= c.cols) {
-      MultiplyStrip<T, 2>(rest(c), a, rest(b), accumulate);
-      col += 2 * kLanes<T>;
+    const auto strip = [&]<int kVectors>() KEYRAIL_INLINE_LAMBDA {
+      prefetcher = MultiplyStrip<T, kVectors>(rest(c), a, rest(b), accumulate, prefetcher);
+      col += kVectors * kLanes<T>;
+    };
+    while (col + kWidth <= c.cols) strip.template operator()<kTileVectors>();
+    if constexpr (kTileVectors > 3) {
+      if (vectors_left == 3) strip.template operator()<3>();
+      if (vectors_left == 2) strip.template operator()<2>();
     }
   }
   if (col + kLanes<T> <= c.cols) {

@@ -28,7 +28,9 @@ void ConvolveByProducts(const Convolution& job) {
 
   // Copies are cheaper in long runs, so a tile is several panels wide if it still fits the cache.
   const int64_t panel_cols = ActiveLoops().product[dtype].panel_cols;
-  const int64_t widest = std::max(kTileElements / (depth + 1), int64_t{112});
+  // With few channels it has to be wider still, for each tap's copy to be worth setting up.
+  const int64_t elements = job.inputs() <= 8 && taps > 1 ? 4 * kTileElements : kTileElements;
+  const int64_t widest = std::max(elements / (depth + 1), int64_t{112});
   const int64_t width = EvenPart(result.cols, widest, panel_cols);
   const int64_t across = CeilDiv(result.cols, width);
   // A thread's consecutive tasks share a tile. It has to copy one again only if they are few.

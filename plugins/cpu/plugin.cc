@@ -116,7 +116,8 @@ void Register(const Registrar& registrar) {
   RegisterFactorizations(registrar);
   RegisterFourier(registrar);
   RegisterNormalizations(registrar);
-  RegisterLookups(registrar);
+  RegisterBags(registrar);
+  RegisterLosses(registrar);
   RegisterRandom(registrar);
   RegisterConvolution(registrar);
   RegisterPooling(registrar);

@@ -90,6 +90,18 @@ int64_t KeepOwn(int64_t* targets, int64_t* sources, int64_t count, Span mine, in
   return kept;
 }
 
+// x[picks] = values, where x is a vector that does not fit the cache. One thread with many misses
+// in flight is quicker than several that each have to sift all the indices.
+template <int kSize>
+void ScatterElements(std::byte* x, const Picks picks, const std::byte* values, int64_t step,
+                     int64_t count) {
+  constexpr int64_t kAhead = 96;
+  for (int64_t i = 0; i < count; ++i, values += step) {
+    if (i + kAhead < count) __builtin_prefetch(x + picks.Offset(i + kAhead), 1);
+    std::memcpy(x + picks.Offset(i), values, kSize);
+  }
+}
+
 // Copies between the slices of `x` that the indices pick and `other`, which has x's dtype and
 // broadcasts to the shape of that selection.
 void CopySelection(const KrTensor* x, const KrValue& indices, int axis, const KrTensor* other,
@@ -140,6 +152,11 @@ void CopySelection(const KrTensor* x, const KrValue& indices, int axis, const Kr
   const Matrix from = matrix(1);
   const bool dense = stack.rank() == 0 && to.IsDense() && from.IsDense();
   const bool scattered = into_x && x->numel * x->itemsize > (1 << 20);
+  if (scattered && RankOf(x) == 1 && rank == 1) {
+    return VisitItemSize(x->itemsize, [&]<int kSize>() {
+      ScatterElements<kSize>(to.data, arrays[0].picks, from.data, in_other.step(), count);
+    });
+  }
   // Writes go in order, so that the last of repeated indices wins. So threads cannot share out the
   // points. Each looks at them all, and writes to its own pages.
   const int64_t owners =

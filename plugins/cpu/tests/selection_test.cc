@@ -55,23 +55,62 @@ TEST_P(Selection, WritesGoInOrderAndReadsFindThem) {
   }
 }
 
-TEST_P(Selection, TheLastWriteWinsWhenThreadsShareALargeTarget) {
+TEST_P(Selection, TheLastWriteWinsInALargeTarget) {
   constexpr int64_t kSize = 140'000;
-  const Array places = Tabulate({kSize}, [&](int64_t) { return Pick(0, kSize / 7 - 1) * 7; });
+  const Array places =
+      Tabulate({kSize}, [&](int64_t) { return Pick(-kSize / 7, kSize / 7 - 1) * 7; });
   const Array order = Tabulate({kSize}, [](int64_t i) { return i; });
   const Array zeros = Tabulate({kSize}, [](int64_t) { return 0; });
   Array expected = zeros;
   for (int64_t i = 0; i < kSize; ++i) {
-    expected.values[static_cast<int64_t>(places.values[i].real())] = order.values[i];
+    expected.values[(static_cast<int64_t>(places.values[i].real()) + kSize) % kSize] =
+        order.values[i];
   }
   const Tensor indices = Dense(KR_DTYPE_INT64, places);
   const Tensor values = Dense(KR_DTYPE_FLOAT64, order);
-  const Tensor x = OnAnyThreads([&] {
-    const Tensor backwards = Op("flip")(Dense(KR_DTYPE_FLOAT64, zeros));
-    Op("index_put_")(backwards, Borrow({Borrow(indices)}), values);
-    return Op("copy")(backwards);
-  });
-  EXPECT_TRUE(Matches(x, expected));
+  for (const bool is_vector : {true, false}) {  // Threads share any other.
+    const Tensor x = OnAnyThreads([&] {
+      const Tensor backwards = Op("flip")(Dense(KR_DTYPE_FLOAT64, zeros));
+      const Tensor target = is_vector ? backwards : Op("unsqueeze")(backwards, 0);
+      Op("index_put_")(target, Borrow({Borrow(indices)}), values, is_vector ? 0 : 1);
+      return Op("copy")(backwards);
+    });
+    EXPECT_TRUE(Matches(x, expected));
+  }
+}
+
+TEST_P(Selection, BagsAddTheRowsThatAreNotPadding) {
+  for (int round = 0; round < 30; ++round) {
+    const KrDType dtype = OneOf<KrDType>({KR_DTYPE_FLOAT32, KR_DTYPE_FLOAT64});
+    const int64_t bags = Pick(1, 40);
+    const int64_t length = OneOf<int64_t>({1, 30, 64, 65});
+    const int64_t width = OneOf<int64_t>({1, 24, 64, 245});
+    const int64_t padding = Pick(0, 1) == 0 ? -1 : Pick(0, 49);
+    const bool weighted = Pick(0, 1) == 0;
+    Array picks = Tabulate({bags, length}, [&](int64_t) { return Pick(0, 49); });
+    const Array factors =
+        Tabulate(picks.shape, [&](int64_t) { return weighted ? Pick(-3, 3) : 1; });
+    const Array rows = Tabulate({50, width}, [&](int64_t) { return Pick(-9, 9); });
+    const Array expected = Tabulate({bags, width}, [&](int64_t i) {
+      Number total = 0;
+      for (int64_t k = i / width * length; k < (i / width + 1) * length; ++k) {
+        const auto row = static_cast<int64_t>(picks.values[k].real());
+        if (row != padding) total += factors.values[k] * rows.values[row * width + i % width];
+      }
+      return total;
+    });
+    const Tensor table = round % 4 == 0 ? Scattered(dtype, rows) : Dense(dtype, rows);
+    const Tensor weights = Scattered(dtype, factors);
+    const auto sum = [&] {
+      return Op("embedding_bag")(Dense(KR_DTYPE_INT64, picks), table, kr_none(), "sum",
+                                 weighted ? Borrow(weights) : kr_none(), false,
+                                 padding < 0 ? kr_none() : kr_int(padding));
+    };
+    EXPECT_TRUE(Matches(OnAnyThreads(sum), expected));
+
+    picks.values.back() = OneOf<int64_t>({-1, 50, int64_t{1} << 62});
+    EXPECT_THROW(sum(), Error);
+  }
 }
 
 }  // namespace
