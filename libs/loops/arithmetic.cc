@@ -47,9 +47,44 @@ void MapHalves(void* out, const void* const* in, uint32_t repeated, int64_t coun
   });
 }
 
+// For an Op so cheap that, in the cache, the loop around it would take most of the time. A repeated
+// element is read from a block of copies, so the loop needs no test for it.
+template <typename Op, typename T, int... k>
+void MapBlocks(void* out, const void* const* in, uint32_t repeated, int64_t count) {
+  constexpr int64_t kBlock = 4 * kLanes<T>;
+  if (count < 4 * kBlock) return MapVectors<Op, T, k...>(out, in, repeated, count);
+  const Tag<T> d;
+  HWY_ALIGN T copies[sizeof...(k)][kBlock];
+  const int64_t steps[] = {((repeated >> k & 1) != 0 ? 0 : kBlock)...};
+  const auto start = [&](int input) KEYRAIL_INLINE_LAMBDA -> const T* {
+    const auto* first = static_cast<const T*>(in[input]);
+    if (steps[input] != 0) return first;
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kBlock; i += kLanes<T>) hn::Store(hn::Set(d, *first), d, copies[input] + i);
+    return copies[input];
+  };
+  const T* from[] = {start(k)...};
+  auto* to = static_cast<T*>(out);
+  for (T* const end = to + count / kBlock * kBlock; to != end; to += kBlock) {
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kBlock; i += kLanes<T>) {
+      hn::StoreU(Op::Apply(d, hn::LoadU(d, from[k] + i)...), d, to + i);
+    }
+    ((from[k] += steps[k]), ...);
+  }
+  const void* const rest[] = {from[k]...};
+  if (count % kBlock != 0) MapVectors<Op, T, k...>(to, rest, repeated, count % kBlock);
+}
+
+template <typename Op, int... k>
+void AddBlockMap(Loops& loops, Map op) {
+  loops.map(op, KR_DTYPE_FLOAT32) = MapBlocks<Op, float, k...>;
+  loops.map(op, KR_DTYPE_FLOAT64) = MapBlocks<Op, double, k...>;
+}
+
 template <typename Op>
 void AddFloating(Loops& loops, Map op) {
-  AddMap<Op>(loops, op, Floats());
+  AddBlockMap<Op, 0, 1>(loops, op);
 #if HWY_TARGET != HWY_SSE2  // Highway's emulation of float16 there has no infinities.
   loops.map(op, KR_DTYPE_FLOAT16) = MapHalves<Op, hwy::float16_t>;
   loops.map(op, KR_DTYPE_BFLOAT16) = MapHalves<Op, hwy::bfloat16_t>;
@@ -83,10 +118,10 @@ void AddLoops(Loops& loops) {
   AddBoolMap<LogicalNot>(loops, Map::kInvert);
 
   AddIntegerMap<FromZero>(loops, Map::kNegative);
-  AddMap<FlipSign>(loops, Map::kNegative, Floats());
-  AddMap<Abs>(loops, Map::kAbs, Floats());
+  AddBlockMap<FlipSign, 0>(loops, Map::kNegative);
+  AddBlockMap<Abs, 0>(loops, Map::kAbs);
   AddMap<WrappingAbs>(loops, Map::kAbs, Signed());
-  AddMap<Relu>(loops, Map::kRelu, Floats());
+  AddBlockMap<Relu, 0>(loops, Map::kRelu);
   AddMap<Relu>(loops, Map::kRelu, Signed());
   for (const Map op : {Map::kAbs, Map::kRelu}) {
     AddMap<Same>(loops, op, Unsigned());

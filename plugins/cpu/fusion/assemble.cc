@@ -31,6 +31,7 @@ class Assembler {
     }
     for (const auto& [to, from] : late_stores_) Copy(to, from);
     AssignRegisters();
+    ChoosePrefetched();
   }
 
  private:
@@ -210,6 +211,19 @@ class Assembler {
         if (is_read) idle.pop_back();
       }
       idle.insert(idle.end(), idle_afterwards.begin(), idle_afterwards.end());
+    }
+  }
+
+  // Memory would lie idle while a long program works in the cache. A short one keeps it busy.
+  void ChoosePrefetched() {
+    constexpr size_t kLongProgram = 4;
+    constexpr int64_t kCachedElements = 1 << 18;
+    const int64_t elements = Product(Sizes(shape_.shape, shape_.ndim)).raw();
+    if (program_.instructions.size() < kLongProgram || elements < kCachedElements) return;
+    for (const auto& [value, place] : memory_) {
+      if (SuitsLoop(place, place.dtype, /*may_repeat=*/false) && HasJoinedRows(place)) {
+        program_.prefetched.push_back(place.index);
+      }
     }
   }
 

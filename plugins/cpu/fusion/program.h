@@ -51,6 +51,7 @@ struct Program {
   std::vector<Norm> norms;
   std::vector<Number> numbers;
   std::vector<Instruction> instructions;
+  std::vector<int32_t> prefetched;  // Tensors whose next tile is likely to follow this one.
   int num_registers = 0;
   int64_t register_bytes = 0;
   int64_t cost = 0;  // For one element.

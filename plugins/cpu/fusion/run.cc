@@ -20,6 +20,7 @@ class Machine {
       : program_(program),
         plane_(*program.plane),
         origins_(origins),
+        share_(CeilDiv(plane_.width * plane_.height, std::ssize(program.instructions))),
         registers_(scratch_.Get(program.num_registers * program.register_bytes)) {}
 
   void RunTile(const Nest<kMostFusedTensors>::Offsets& offsets, int64_t row, int64_t col) {
@@ -29,7 +30,10 @@ class Machine {
       tiles_[k] =
           origins_[k] + (offsets[k] + row * plane_.rows.strides[k] + col * plane_.cols.strides[k]);
     }
+    int64_t fetched = 0;
     for (const Program::Instruction& instruction : program_.instructions) {
+      Prefetch(fetched);
+      fetched += share_;
       if (instruction.loop == nullptr) {
         Copy(instruction.out, instruction.in[0]);
       } else if (instruction.by_row) {
@@ -43,6 +47,19 @@ class Machine {
   }
 
  private:
+  // The addresses may lie beyond the tensors, where a prefetch does nothing. GCC drops the call of
+  // a function that only prefetches, unless it is inlined first.
+  [[gnu::always_inline]] void Prefetch(int64_t first) const {
+    for (const int32_t k : program_.prefetched) {
+      const int64_t itemsize = plane_.cols.strides[k];
+      const uintptr_t start =
+          reinterpret_cast<uintptr_t>(tiles_[k]) + (rows_ * cols_ + first) * itemsize;
+      for (int64_t offset = 0; offset < share_ * itemsize; offset += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(start + offset));
+      }
+    }
+  }
+
   std::byte* Start(Place place) const {
     if (place.kind == Place::Kind::kTensor) return tiles_[place.index];
     if (place.kind == Place::Kind::kRegister) {
@@ -80,6 +97,7 @@ class Machine {
   const Program& program_;
   const Plane<kMostFusedTensors>& plane_;
   const Addresses& origins_;
+  const int64_t share_;  // The elements of the next tile that each instruction asks for.
   Scratch scratch_;
   std::byte* registers_;
   Addresses tiles_;
