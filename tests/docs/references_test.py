@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 import textwrap
 import tomllib
 from pathlib import Path
@@ -76,6 +77,12 @@ def test_the_readme_lists_every_page():
     readme, *pages = all_pages(ROOT)
     table = readme.read_text().partition("\n## Documentation\n")[2]
     assert [page.name for page in pages if f"]({page.relative_to(ROOT)})" not in table] == []
+
+
+def test_the_chart_shows_the_current_figures():
+    draw = runpy.run_path(str(ROOT / "tests/benchmarks/chart.py"))["draw"]
+    page = ROOT / "docs/performance.md"
+    assert page.with_suffix(".svg").read_text() == draw(page.read_text())
 
 
 def test_pages_that_the_source_names_exist():
