@@ -56,14 +56,25 @@ def test_two_saved_symbolic_graphs_give_eagers_tokens(folder, tmp_path):
         assert generate(model, *graphs, text[:length], positions) == eager
 
 
+def root_mean_square(errors):
+    return torch.cat(errors).square().mean().sqrt()
+
+
 @torch.inference_mode()
 def test_a_text_that_magnifies_rounding(folder, models):
-    """On this one PyTorch's own float32 is over 1e-3 from its float64, so that is the measure."""
+    """On this one PyTorch's own float32 is over 1e-3 from its float64, so that is the measure.
+
+    Either's error moves by a factor of two with the first token, so six starts are pooled.
+    """
     ours, theirs = models
-    tokens = Tokenizer(folder).encode(TIMETABLE)
-    exact = GPT2LMHeadModel.from_pretrained(folder).double()(torch.tensor([tokens])).logits[0]
-    logits = ours.logits(ours(kr.asarray(tokens), ours.new_cache(len(tokens))))
-    our_error = (torch.from_dlpack(logits) - exact).abs().max()
-    their_error = (theirs(torch.tensor([tokens])).logits[0] - exact).abs().max()
-    print(f"{len(tokens)} tokens: {our_error:.1e} from float64, and PyTorch {their_error:.1e}")
-    assert our_error < 1.5 * their_error
+    precise = GPT2LMHeadModel.from_pretrained(folder).double()
+    our_errors, their_errors = [], []
+    for start in range(6):
+        tokens = Tokenizer(folder).encode(TIMETABLE)[start:]
+        exact = precise(torch.tensor([tokens])).logits[0]
+        logits = ours.logits(ours(kr.asarray(tokens), ours.new_cache(len(tokens))))
+        our_errors.append(torch.from_dlpack(logits) - exact)
+        their_errors.append(theirs(torch.tensor([tokens])).logits[0] - exact)
+    our_error, their_error = root_mean_square(our_errors), root_mean_square(their_errors)
+    print(f"root mean square: {our_error:.1e} from float64, and PyTorch {their_error:.1e}")
+    assert our_error < 1.25 * their_error
