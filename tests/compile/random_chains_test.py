@@ -85,6 +85,8 @@ def new_step(rng, count, shape):
             args[rng.choice([1, 2])] = lambda values: None
     elif "x2" in op.schema:
         args.insert(rng.randrange(2), operand())
+    if op.name in ("signbit", "copysign"):
+        return lambda values: op(*(with_one_nan(arg(values)) for arg in args))
     return lambda values: op(*(arg(values) for arg in args))
 
 
@@ -113,11 +115,15 @@ def new_program(seed):
     return program, inputs
 
 
-def bits(x):
+def with_one_nan(x):
     """Which of two NaNs an operator passes on is not defined."""
-    if kr.isdtype(x.dtype, "real floating"):
-        x = kr.where(kr.isnan(x), float("nan"), x)
-    return x.copy().reshape(-1).view(kr.uint8).numpy().tobytes()
+    if isinstance(x, kr.Tensor) and kr.isdtype(x.dtype, "real floating"):
+        return kr.where(kr.isnan(x), float("nan"), x)
+    return x
+
+
+def bits(x):
+    return with_one_nan(x).copy().reshape(-1).view(kr.uint8).numpy().tobytes()
 
 
 def observe(results, inputs):
