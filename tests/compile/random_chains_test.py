@@ -129,8 +129,13 @@ def bits(x):
 def observe(results, inputs):
     everything = [*results, *inputs]
     return [
-        (x.dtype, x.shape, [s for s, n in zip(x.stride(), x.shape, strict=True) if n > 1])
-        + (bits(x), [kr.shares_storage(x, y) for y in everything])
+        (
+            x.dtype,
+            x.shape,
+            [s for s, n in zip(x.stride(), x.shape, strict=True) if n > 1],
+            bits(x),
+            [kr.shares_storage(x, y) for y in everything],
+        )
         for x in everything
     ]
 

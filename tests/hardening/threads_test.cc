@@ -3,6 +3,7 @@
 
 #include <barrier>
 #include <functional>
+#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
@@ -44,8 +45,10 @@ KrError* PassOn(KrCall* call, const KrValue* args, KrValue* results) {
 // It comes first, so that the threads also race to start drivers and to fill caches.
 TEST(ThreadsTest, PluginsAndKeysArriveWhileOthersDispatch) {
   auto tasks = EveryWorkload();
-  tasks.emplace_back([](int /*lane*/) {
+  std::mutex toy;  // It serves one thread at a time.
+  tasks.emplace_back([&](int /*lane*/) {
     Check(api->plugin_load("core/testing/toy.so", nullptr));
+    const std::scoped_lock lock(toy);
     RequireSum(Model(Example(GetDevice("toy"))), kModelSum);
   });
   tasks.emplace_back([](int lane) {
