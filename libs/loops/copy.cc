@@ -153,10 +153,15 @@ template <typename To, typename From>
 HWY_INLINE void ConvertRun(Stored<To>* HWY_RESTRICT to, const Stored<From>* HWY_RESTRICT from) {
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
                 !std::is_same_v<To, bool>) {
+    static_assert(std::is_same_v<To, uint8_t> || (std::is_signed_v<To> && sizeof(To) >= 4));
     int large = 0;
     for (int i = 0; i < kRun; ++i) large |= std::abs(from[i]) < From{0x1p31} ? 0 : 1;
     if (large == 0) {
-      for (int i = 0; i < kRun; ++i) to[i] = static_cast<To>(static_cast<int32_t>(from[i]));
+      for (int i = 0; i < kRun; ++i) {
+        int32_t whole = static_cast<int32_t>(from[i]);
+        if constexpr (std::is_same_v<To, uint8_t>) whole = std::clamp(whole, 0, 255);
+        to[i] = static_cast<To>(whole);
+      }
       return;
     }
   }

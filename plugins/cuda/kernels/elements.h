@@ -79,7 +79,7 @@ KEYRAIL_INLINE void Insert(Bits& pack, int index, int size, Bits element) {
   pack.high |= offset < 8 ? element.high : shifted;
 }
 
-// As `astype` does: floats truncate to 64-bit integers, saturating, with NaN as 0; integers wrap.
+// As `astype` does: floats truncate and saturate, with NaN as 0; integers wrap.
 template <typename To, typename From>
 KEYRAIL_INLINE To Convert(From from) {
   if constexpr (std::is_same_v<To, bool>) {
@@ -89,12 +89,12 @@ KEYRAIL_INLINE To Convert(From from) {
   } else if constexpr (kIsComplexNumber<To> && !kIsComplexNumber<From>) {
     return To(static_cast<typename To::Part>(from));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
-    constexpr uint64_t kTop = uint64_t{1} << 63;
-    if (std::is_same_v<To, uint64_t> && from >= From(0x1p63)) {
-      return static_cast<To>(from < From(0x1p64) ? static_cast<uint64_t>(from) : ~uint64_t{0});
-    }
-    if (from >= From(-0x1p63) && from < From(0x1p63)) return To(static_cast<int64_t>(from));
-    return static_cast<To>(from > 0 ? kTop - 1 : (from < 0 ? kTop : 0));
+    constexpr bool kSigned = To(-1) < To(0);
+    constexpr To kMax = To(~uint64_t{0} >> (64 - 8 * sizeof(To) + kSigned));
+    constexpr To kMin = To(~kMax);
+    if (from >= From(kMax)) return kMax;
+    if (from > From(kMin)) return static_cast<To>(from);
+    return from < 0 ? kMin : To(0);
   } else {
     return static_cast<To>(from);
   }

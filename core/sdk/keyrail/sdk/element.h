@@ -43,8 +43,8 @@ decltype(auto) VisitDType(KrDType dtype, Body&& body) {
   // clang-format on
 }
 
-// Converts as `astype` does. A real type takes a complex number's real part. Floats truncate to
-// 64-bit integers, saturating, with NaN as 0; integers wrap.
+// Converts as `astype` does. A real type takes a complex number's real part. A float truncates to
+// the nearest integer that the type holds, and NaN to 0. An integer wraps.
 template <typename To, typename From>
 To ConvertElement(From from) {
   if constexpr (std::is_same_v<To, From>) {
@@ -62,13 +62,10 @@ To ConvertElement(From from) {
   } else if constexpr (kIsHalf<To>) {
     return To(static_cast<std::conditional_t<std::is_same_v<From, float>, float, double>>(from));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
-    if (std::is_same_v<To, uint64_t> && from >= From(0x1p63)) {
-      return from < From(0x1p64) ? static_cast<To>(from) : std::numeric_limits<To>::max();
-    }
-    if (from >= From(-0x1p63) && from < From(0x1p63)) {
-      return static_cast<To>(static_cast<int64_t>(from));
-    }
-    return static_cast<To>(from > 0 ? INT64_MAX : (from < 0 ? INT64_MIN : 0));
+    using Limits = std::numeric_limits<To>;
+    if (from >= static_cast<From>(Limits::max())) return Limits::max();
+    if (from > static_cast<From>(Limits::min())) return static_cast<To>(from);
+    return from < 0 ? Limits::min() : To{0};
   } else {
     return static_cast<To>(from);
   }
