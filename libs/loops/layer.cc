@@ -78,8 +78,15 @@ void LayerNorm(void* target, const void* source, const void* weight, const void*
                int64_t count) {
   auto* out = static_cast<T*>(target);
   const auto* in = static_cast<const T*>(source);
-  Rescale<T>(out, in, 1, -FoldRun<Sum>(in, count) / count, count);
-  const T scale = 1 / std::sqrt(FoldRun<SumOfSquares>(out, count) / count + static_cast<T>(eps));
+  const T mean = FoldRun<Sum>(in, count) / count;
+  Rescale<T>(out, in, 1, -mean, count);
+  T variance = FoldRun<SumOfSquares>(out, count) / count;
+  if (mean * mean >= variance) {
+    // The mean's rounding error may rival the spread. It is the mean of what is left.
+    Rescale<T>(out, out, 1, -FoldRun<Sum>(out, count) / count, count);
+    variance = FoldRun<SumOfSquares>(out, count) / count;
+  }
+  const T scale = 1 / std::sqrt(variance + static_cast<T>(eps));
   ForEachVector<T>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
     const Tag<T> d;
     Vec<T> x = hn::Mul(place.Load(d, out), hn::Set(d, scale));

@@ -8,6 +8,8 @@
 namespace keyrail::cpu {
 namespace {
 
+using Terms = Reduction::Terms;
+
 constexpr int64_t kLeafArea = 8 * 1024;  // In elements.
 constexpr int64_t kMaxWidth = 1024;
 constexpr int64_t kMaxColumns = 4096;  // Whole rows read faster than pieces of them.
@@ -118,7 +120,7 @@ class Reducer {
     Scratch cast;
     Scratch staged;
     Scratch centers;
-    Scratch squares;
+    Scratch deviations;
   };
 
   void SplitAxes() {
@@ -167,7 +169,7 @@ class Reducer {
     if (leaf.dtype != job_.dtype) leaf = DenseCopy(leaf, job_.dtype, space.cast);
     const auto loop = by_rows_ ? loops_.rows : loops_.columns;
     leaf = StageInput(leaf, dtype_, space.staged);
-    if (job_.deviations) leaf = SquaredDeviations(block, leaf, space);
+    if (job_.terms != Terms::kElements) leaf = Deviations(block, leaf, space);
     loop(leaf, line * along_.size + first, out);
   }
 
@@ -175,17 +177,19 @@ class Reducer {
     return {block.out, job_.out_dtype, 1, block.width, 0, across_.strides[1]};
   }
 
-  Matrix SquaredDeviations(const Block& block, const Matrix& leaf, Workspace& space) const {
+  Matrix Deviations(const Block& block, const Matrix& leaf, Workspace& space) const {
     const Matrix centers = StageInput(Results(block), dtype_, space.centers);
-    const Matrix squares = NewMatrix(dtype_, leaf.rows, leaf.cols, space.squares);
+    const Matrix deviations = NewMatrix(dtype_, leaf.rows, leaf.cols, space.deviations);
     const MapLoop subtract = ActiveLoops().map(Map::kSubtract, dtype_);
     for (int64_t row = 0; row < leaf.rows; ++row) {
       const void* in[] = {leaf.At(row), centers.At(0, by_rows_ ? row : 0)};
-      subtract(squares.At(row), in, by_rows_ ? 0b10 : 0, leaf.cols);
+      subtract(deviations.At(row), in, by_rows_ ? 0b10 : 0, leaf.cols);
     }
-    const void* in[] = {squares.data, squares.data};
-    ActiveLoops().map(Map::kMultiply, dtype_)(squares.data, in, 0, leaf.rows * leaf.cols);
-    return squares;
+    if (job_.terms == Terms::kSquaredDeviations) {
+      const void* in[] = {deviations.data, deviations.data};
+      ActiveLoops().map(Map::kMultiply, dtype_)(deviations.data, in, 0, leaf.rows * leaf.cols);
+    }
+    return deviations;
   }
 
   // It may use the workspace's levels from `level` on.
@@ -230,10 +234,11 @@ class Reducer {
 }  // namespace
 
 void Reduce(const Reduction& reduction) {
-  const auto& [fold, in, axes, dtype, average, out, out_dtype, loops, deviations] = reduction;
+  const auto& [fold, in, axes, dtype, average, out, out_dtype, loops, terms] = reduction;
   const bool one_leaf = axes == kAllAxes && in->numel <= kLeafArea && IsContiguous(in) &&
                         DTypeOf(in) == dtype && FoldDType(fold, dtype) == dtype && !average &&
-                        loops == nullptr && !deviations && (Locates(fold) || out_dtype == dtype);
+                        loops == nullptr && terms == Terms::kElements &&
+                        (Locates(fold) || out_dtype == dtype);
   if (!one_leaf) return ReduceInTree(reduction);
   uint64_t unused_value = 0;
   const Partials partials = Locates(fold) ? Partials{&unused_value, reinterpret_cast<int64_t*>(out)}

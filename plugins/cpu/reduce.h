@@ -16,7 +16,9 @@ struct Reduction {
   std::byte* out;      // Row-major. It gets the positions, if the fold finds any.
   KrDType out_dtype;
   const FoldLoops* loops = nullptr;  // Stand in for those of `fold`, on the same dtype.
-  bool deviations = false;  // Folds the squared distances from what `out` holds beforehand.
+  // A deviation is an element less what `out` holds beforehand.
+  enum class Terms : uint8_t { kElements, kDeviations, kSquaredDeviations };
+  Terms terms = Terms::kElements;
 };
 
 // The order in which elements are combined is a balanced tree that depends only on the layout.

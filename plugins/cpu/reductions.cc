@@ -92,6 +92,43 @@ void Prod(KrCall&, const KrValue* args, KrValue* results) {
   Reduce(reduction);
 }
 
+// Leaves in `reduction.out` the sums of the squared distances from the means.
+template <typename T>
+void SumSquaredDeviations(Reduction reduction, int64_t num_results, int64_t count) {
+  using enum Reduction::Terms;
+  const auto add_up = [&](Reduction::Terms terms) {
+    reduction.terms = terms;
+    reduction.average = terms != kSquaredDeviations;
+    Reduce(reduction);
+  };
+  T* const out = reinterpret_cast<T*>(reduction.out);
+  Scratch scratch;
+  T* const kept = reinterpret_cast<T*>(scratch.Get(num_results * sizeof(T)));
+  add_up(kElements);
+  std::copy_n(out, num_results, kept);
+  add_up(kSquaredDeviations);
+
+  const T margin = 64 * std::numeric_limits<T>::epsilon() * static_cast<T>(count);
+  bool error_of_mean_shows = false;
+  for (int64_t i = 0; i < num_results; ++i) {
+    error_of_mean_shows |= out[i] > 0 && out[i] <= margin * kept[i] * kept[i];
+  }
+  if (!error_of_mean_shows) return;
+
+  // The mean of the deviations is that error. What is too small to add to the mean is kept.
+  std::copy_n(kept, num_results, out);
+  add_up(kDeviations);
+  for (int64_t i = 0; i < num_results; ++i) {
+    const T better = kept[i] + out[i];
+    kept[i] = out[i] - (better - kept[i]);
+    out[i] = better;
+  }
+  add_up(kSquaredDeviations);
+  for (int64_t i = 0; i < num_results; ++i) {
+    if (out[i] > 0 && std::isfinite(out[i])) out[i] -= static_cast<T>(count) * kept[i] * kept[i];
+  }
+}
+
 // Two passes, since the sum of the squares alone would lose a small spread about a large mean.
 template <bool kRoot>
 void Spread(KrCall&, const KrValue* args, KrValue* results) {
@@ -112,11 +149,8 @@ void Spread(KrCall&, const KrValue* args, KrValue* results) {
   Reduction reduction = Describe(Fold::kSum, dtype, args, results);
   reduction.out = wide.data;
   reduction.out_dtype = dtype;
-  reduction.average = true;
-  Reduce(reduction);
-  reduction.average = false;
-  reduction.deviations = true;
-  Reduce(reduction);
+  (dtype == KR_DTYPE_FLOAT32 ? SumSquaredDeviations<float>
+                             : SumSquaredDeviations<double>)(reduction, out->numel, count);
 
   alignas(16) std::byte divisor[16];
   StoreElement(kr_float(freedom), dtype, divisor);

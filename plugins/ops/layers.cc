@@ -60,7 +60,9 @@ Tensor LayerNorm(const KrValue* args) {
   const auto mean = [&](const Tensor& values) {
     return kDivide(SumAlong(values, kr_int(-1)), ShapeOf(x.get()).last(1)[0]);
   };
-  const Tensor centred = kSubtract(x, mean(x));
+  // The second step takes off the mean's rounding error, which a small deviation would magnify.
+  const Tensor rough = kSubtract(x, mean(x));
+  const Tensor centred = kSubtract(rough, mean(rough));
   Tensor y = kDivide(centred, kSqrt(kAdd(mean(kMultiply(centred, centred)), args[3])));
   if (args[1].tag != KR_NONE) y = kMultiply(y, args[1]);
   if (args[2].tag != KR_NONE) y = kAdd(y, args[2]);

@@ -74,6 +74,8 @@ def batch_norm(
     wide = widened(x.dtype) if x.dtype.kind == "f" else None
     axes = (0, *range(2, x.ndim))
     mean, variance = ops.mean(x, axes, dtype=wide), ops.var(x, axes, dtype=wide)
+    if count > 0:
+        mean = mean + error_of_mean(x, axes, mean, variance).detach()
     y = ops.batch_norm(x, mean, variance, weight, bias, eps)
     if count > 0:
         mean, variance = mean.detach(), variance.detach()
@@ -81,6 +83,13 @@ def batch_norm(
             if old is not None:
                 old.copy_(old.type_as(new) * (1 - momentum) + new * momentum)
     return y
+
+
+def error_of_mean(x: Tensor, axes: Sequence[int], mean: Tensor, variance: Tensor) -> Tensor:
+    """What rounding took from the mean of equal elements, which normalising would magnify."""
+    first = x[tuple(0 if axis in axes else slice(None) for axis in range(x.ndim))]
+    error: Tensor = ops.where(variance == 0, first - mean, 0.0)
+    return error
 
 
 def _running_statistic(given: ArrayLike | None, x: Tensor) -> Tensor | None:

@@ -4,7 +4,7 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kMaxPoolIndices("max_pool2d_indices"), kVar("var");
+constinit const Op kLayerNorm("layer_norm"), kMaxPoolIndices("max_pool2d_indices"), kVar("var");
 
 Tensor Softmax(const Step& s) {
   const Tensor weighted = s.g * s.result();
@@ -19,9 +19,9 @@ Tensor LayerNorm(const Step& s) {
   const KrValue last = kr_int(-1);
   const auto mean = [&](const Tensor& x) { return kMean(x, kr_list(&last, 1), kr_none(), true); };
   const Tensor x = Widened(s.x());
-  const Tensor deviation = kSqrt(kVar(x, kr_list(&last, 1), 0.0, true) + s.arg(3));
-  const Tensor normal = (x - mean(x)) / deviation;
+  const Tensor normal = kLayerNorm(x, kr_none(), kr_none(), s.arg(3));
   if (s.wrt() == 1) return s.g * normal;
+  const Tensor deviation = kSqrt(kVar(x, kr_list(&last, 1), 0.0, true) + s.arg(3));
   const Tensor g = s.arg(1).tag != KR_NONE ? Widened(s.g) * s.x(1) : Widened(s.g);
   return (g - mean(g) - normal * mean(g * normal)) / deviation;
 }

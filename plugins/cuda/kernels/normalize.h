@@ -37,12 +37,15 @@ KEYRAIL_INLINE void Run(const Normalize& p) {
       });
     }
     const auto count = static_cast<T>(p.length);
-    const T mean =
-        kSettings.operation == kLayerNorm ? sum([](T value) { return value; }) / count : 0;
-    const T variance = sum([&](T value) { return (value - mean) * (value - mean); }) / count;
+    const bool centres = kSettings.operation == kLayerNorm;
+    const T mean = centres ? sum([](T value) { return value; }) / count : 0;
+    // A small deviation would magnify the mean's rounding error.
+    const T error = centres ? sum([&](T value) { return value - mean; }) / count : 0;
+    const auto centred = [&](T value) { return value - mean - error; };
+    const T variance = sum([&](T value) { return centred(value) * centred(value); }) / count;
     const T scale = 1 / std::sqrt(variance + static_cast<T>(p.eps));
     store([&](T value, int64_t i) {
-      value = (value - mean) * scale;
+      value = centred(value) * scale;
       if (kSettings.in[1] != kNoDType) value *= LoadInput<T>(p.weight, i, 1);
       if (kSettings.in[2] != kNoDType) value += LoadInput<T>(p.bias, i, 2);
       return value;

@@ -92,18 +92,25 @@ class LayerNormMatcher {
     });
   }
 
-  // Takes its minuend for x.
+  // Takes its innermost minuend for x.
   bool FindCentred(const Term& term) {
     const Term* args = m_.Inspect(term, "subtract");
     if (args == nullptr || !Matcher::IsTensor(args[0]) || m_.RankOf(args[0]) == 0) return false;
-    x_ = args[0];
-    return IsCentred(term);
+    const auto centres = [&](const Term& x) {
+      x_ = x;
+      return m_.Try([&] { return IsCentred(term); });
+    };
+    const Term* inner = m_.Inspect(args[0], "subtract");
+    const bool nested = inner != nullptr && Matcher::IsTensor(inner[0]) && m_.RankOf(inner[0]) > 0;
+    return (nested && centres(inner[0])) || centres(args[0]);
   }
 
-  bool IsCentred(const Term& term) {
+  // Keyrail's decompositions centre twice, to take off the rounding error of the first mean.
+  bool IsCentred(const Term& term, int times = 2) {
     const Term* args = m_.Open(term, "subtract");
-    const Term* averaged = args != nullptr && Same(args[0], x_) ? OpenMean(args[1]) : nullptr;
-    return averaged != nullptr && Same(*averaged, x_);
+    const Term* averaged = args != nullptr ? OpenMean(args[1]) : nullptr;
+    return averaged != nullptr && Same(*averaged, args[0]) &&
+           (Same(args[0], x_) || (times > 1 && IsCentred(args[0], times - 1)));
   }
 
   bool IsCount(const Term& term) {
