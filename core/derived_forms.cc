@@ -191,6 +191,23 @@ std::vector<const Kernel*> BuiltInKernels(const KrSchema& schema) {
               : BuiltIn<WritingDecomposition>(KR_ROLE_DECOMPOSITION)};
 }
 
+const KrValue* WithDTypeForOut(const KrSchema& form, const KrValue* args, KrValue* room) {
+  const KrTensor* x = form.num_args > 1 ? TensorOf(args[1]) : nullptr;
+  if (x == nullptr || DTypeOf(x) == DTypeOf(args[0].as.tensor)) return args;
+  const std::span params(form.args, form.num_args);
+  const auto place = std::ranges::find(params, KR_TYPE_DTYPE, &KrParam::type) - params.begin();
+  if (place == form.num_args || args[place].tag != KR_NONE) return args;
+  const Value service = GetAttribute(form.origin, "dtype_for_out");
+  if (service->tag != KR_OP) return args;
+  const KrValue dtypes[] = {kr_dtype(DTypeOf(x)), kr_dtype(DTypeOf(args[0].as.tensor))};
+  Results chosen(KR_MAX_RESULTS);
+  Check(Call(service->as.op, dtypes, 2, chosen.data()));
+  if (chosen[0].tag != KR_DTYPE) return args;
+  if (args != room) std::copy_n(args, form.num_args, room);
+  room[place] = chosen[0];
+  return room;
+}
+
 void CheckDestination(const KrSchema& form, const KrTensor* destination, const KrTensor* result) {
   if (!CanCastSameKind(DTypeOf(result), DTypeOf(destination))) {
     Fail(KR_ERROR_TYPE, "cannot write a ", DTypeName(DTypeOf(result)),

@@ -19,6 +19,11 @@ inline const KrValue* OriginArgs(const KrSchema& schema, const KrValue* args) {
   return schema.form == KR_FORM_OUT ? args + 1 : args;
 }
 
+// The arguments of an out= form, in which the origin's service `dtype_for_out`, if it has one, has
+// chosen a dtype that the caller left open. If that changes them they lie in `room`, which may be
+// `args`.
+const KrValue* WithDTypeForOut(const KrSchema& form, const KrValue* args, KrValue* room);
+
 // Fails unless the form may write `result` to `destination`.
 void CheckDestination(const KrSchema& form, const KrTensor* destination, const KrTensor* result);
 

@@ -5,6 +5,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "core/arguments.h"
+#include "core/derived_forms.h"
 #include "core/execute.h"
 #include "core/modes.h"
 #include "core/reclaim.h"
@@ -81,6 +82,7 @@ void Expand(const DispatchTable& table, const KrValue* args, KrValue* results) {
     args = with_defaults;
   }
   const ArgumentSummary summary = Summarize(*table.schema, args);
+  if (table.schema->form == KR_FORM_OUT) args = WithDTypeForOut(*table.schema, args, with_defaults);
   const Context& context = thread.context;
   const uint64_t keys =
       (summary.keys | context.pushed | context.included) & ~context.excluded & table.handled_keys;

@@ -47,6 +47,22 @@ TEST(Errors, EndlessRecursionIsOne) {
   ErrorOf(KR_ERROR_RECURSION, [] { Op("test::forever").Invoke(); });
 }
 
+TEST(Kernels, NeverGetAnUnsignedIndexThatWrapped) {
+  std::vector<double> seen;
+  const KrRegistration undo =
+      RegisterBody(KR_ROLE_DEVICE, "gather", "cpu", [&](KrCall&, const KrValue* args, KrValue*) {
+        EXPECT_EQ(DTypeOf(args[1].as.tensor), KR_DTYPE_INT64);
+        seen = Elements(Tensor::Share(args[1].as.tensor));
+      });
+  const Tensor indices = Sequence({2}, KR_DTYPE_UINT64);
+  Op("gather")(Sequence({4}), indices, 0);
+  EXPECT_THAT(seen, ElementsAre(1, 2));
+  DataOf<uint64_t>(indices.get())[1] = UINT64_MAX;
+  EXPECT_EQ(ErrorOf(KR_ERROR_INDEX, [&] { Op("gather")(Sequence({4}), indices, 0); }),
+            "gather: index 18446744073709551615 is out of range");
+  api->unregister(undo);
+}
+
 TEST(Writes, ActAsIfTheSourceHadBeenCopied) {
   const Tensor x = Sequence({4});
   Op("add_")(Part(x, 1, 4), Part(x, 0, 3));

@@ -46,6 +46,17 @@ void YieldIfLong(const KrCall& call, const KrValue* args, const KrValue* results
   return false;
 }
 
+// A uint64 index that wrapped would count from the end. This waits for the device.
+void CheckIndicesFitInt64(KrTensor* indices) {
+  if (indices->numel == 0 || HostDevice() == nullptr) return;
+  const Tensor dense = RowMajorCopy(indices);
+  const Tensor on_host = MakeTensor(HostDevice(), dense->layout);
+  CopyBytes(on_host->storage, 0, dense->storage, 0, dense->numel * dense->itemsize);
+  for (const uint64_t index : std::span(DataOf<uint64_t>(on_host.get()), on_host->numel)) {
+    if (index > INT64_MAX) Fail(KR_ERROR_INDEX, "index ", index, " is out of range");
+  }
+}
+
 // Gives a kernel its arguments and results in the form that it asked for.
 class Adapter {
  public:
@@ -95,9 +106,17 @@ class Adapter {
     args_.ReplaceTensors(index, [&](KrTensor* tensor) -> Tensor {
       const bool written = ((schema_.mutated_args >> index) & 1) != 0;
       const KrDType dtype = convert ? call_.promoted_dtype : DTypeOf(tensor);
+      if (DTypeOf(tensor) == KR_DTYPE_UINT64 && dtype == KR_DTYPE_INT64 && HoldsIndices(index)) {
+        CheckIndicesFitInt64(tensor);
+      }
       Tensor adapted = AdaptTensor(tensor, dtype);
       return adapted && written ? StandIn(tensor, std::move(adapted)) : adapted;
     });
+  }
+
+  // Values that are to be written are Operands, and may wrap.
+  bool HoldsIndices(int index) const {
+    return (schema_.tags & KR_OP_CHECKS_DATA) != 0 && schema_.args[index].type == KR_TYPE_TENSOR;
   }
 
   // Null if the tensor will do as it is.

@@ -76,9 +76,19 @@ Tensor Clip(const KrValue* args) {
   return x.get() == args[0].as.tensor ? kCopy(x) : x;
 }
 
+// Of pairs along the last axis. They are scaled first, since a length may be infinite.
+Tensor Directions(const Tensor& pairs) {
+  const KrValue last = kr_int(-1);
+  const Tensor scale = kMax(kAbs(pairs), kr_list(&last, 1), true);
+  const Tensor infinite = kEqual(kAbs(pairs), kInfinity);
+  const Tensor scaled = kWhere(infinite, kCopySign(1.0, pairs), kDivide(pairs, scale));
+  const Tensor squares = kSum(kMultiply(scaled, scaled), kr_list(&last, 1), kr_none(), true);
+  return kWhere(kEqual(scale, 0), 0, kDivide(scaled, kSqrt(squares)));
+}
+
 Tensor Sign(const KrValue* args) {
   const KrValue& x = args[0];
-  if (FirstIsComplex(args)) return kWhere(kEqual(x, 0), 0, kDivide(x, kAbs(x)));
+  if (FirstIsComplex(args)) return OnParts(Tensor::Share(x.as.tensor), Directions);
   const Tensor sign = kSubtract(CastTo(kGreater(x, 0).get(), DTypeOfFirst(args)), kLess(x, 0));
   return IsInexact(DTypeOfFirst(args)) ? kWhere(kEqual(x, x), sign, x) : sign;
 }

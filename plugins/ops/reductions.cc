@@ -100,7 +100,10 @@ Tensor WideVariance(const KrValue* args) {
   }
   const Tensor x = CastTo(args[0].as.tensor, dtype);
   const Size count = CountOf(args);
-  const Tensor deviations = kSubtract(x, kDivide(kSum(x, args[1], kr_none(), true), count));
+  const auto centred = [&](const Tensor& values) {
+    return kSubtract(values, kDivide(kSum(values, args[1], kr_none(), true), count));
+  };
+  const Tensor deviations = centred(centred(x));  // Again, for the mean's rounding error.
   const Tensor total = kSum(kMultiply(deviations, deviations), args[1], kr_none(), args[3]);
   const Tensor freedom =
       kSubtract(kFull(ListValue({}), count, kr_dtype(dtype), x->device), args[2]);
@@ -131,6 +134,12 @@ Tensor All(const KrValue* args) {
 }
 
 Tensor Any(const KrValue* args) { return kNotEqual(CountNonzero(args), 0); }
+
+void DTypeForOut(KrCall&, const KrValue* args, KrValue* results) {
+  const KrDType own = TotalType(static_cast<KrDType>(args[0].as.i));
+  const auto out = static_cast<KrDType>(args[1].as.i);
+  if (IsInexact(out) && Promote(own, out) != own) results[0] = kr_dtype(Promote(own, out));
+}
 
 }  // namespace
 
@@ -174,6 +183,12 @@ void DefineReductions(const Registrar& registrar) {
          kReturns<CountNonzero>);
   define(over_axes("all"), "Whether every element is non-zero.", kKernel<TruthRule>, kReturns<All>);
   define(over_axes("any"), "Whether some element is non-zero.", kKernel<TruthRule>, kReturns<Any>);
+  registrar.Service("ops::dtype_for_out(DType x, DType out) -> DType?", kKernel<DTypeForOut>,
+                    "The dtype in which to accumulate, if a wider out= calls for one.");
+  for (const char* op :
+       {"sum", "prod", "mean", "var", "std", "cumulative_sum", "cumulative_prod"}) {
+    registrar.Attribute(op, "dtype_for_out", kr_op(Op("ops::dtype_for_out").get()));
+  }
   SetCost(registrar, {"sum", "prod", "max", "min", "argmax", "argmin"}, 1);
 }
 
