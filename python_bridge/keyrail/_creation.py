@@ -153,11 +153,11 @@ def linspace(
 
 
 def _is_array_end(end: object) -> bool:
-    """Whether the operator, which takes numbers, would refuse it or lose its history."""
+    """Whether the operator, which takes numbers, would refuse it or lose a gradient."""
     return (
         isinstance(end, (list, tuple))
         or getattr(end, "ndim", 0) > 0
-        or getattr(end, "requires_grad", False)
+        or (isinstance(end, Tensor) and end.dtype.kind == "f")
     )
 
 

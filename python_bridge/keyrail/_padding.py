@@ -56,7 +56,7 @@ def _pairs(name: str, given: Any, ndim: int) -> list[list[Any]]:
     """Broadcasts to one pair for each axis."""
 
     def items(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.requires_grad:
+        if isinstance(value, Tensor) and value.dtype.kind == "f":  # It may get a gradient.
             return list(value) if value.ndim else [value]
         value = value.tolist() if hasattr(value, "tolist") else value
         return value if isinstance(value, Sequence) else [value]

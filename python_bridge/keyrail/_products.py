@@ -12,7 +12,7 @@ from typing import SupportsIndex, cast
 from keyrail._core import AxisError, Tensor, asarray, assume
 from keyrail._dtypes import isdtype, result_type
 from keyrail._ops import operator, ops
-from keyrail._symbols import common_size, same_shape
+from keyrail._symbols import common_size, holds_now
 from keyrail.typing import ArrayLike, Axes
 
 
@@ -171,7 +171,7 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
     for term in terms:
         term.tensor = term.tensor.to(dtype)
         shape = tuple(sizes[label] for label in term.labels)
-        if not same_shape(shape, term.tensor.shape):
+        if not all(map(holds_now, map(eq, shape, term.tensor.shape))):
             term.tensor = ops.broadcast_to(term.tensor, shape)
     total = terms.pop(0)
     while terms:

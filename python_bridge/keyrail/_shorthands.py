@@ -12,7 +12,6 @@ from keyrail._elementwise import isfinite, isnan, where
 from keyrail._manipulation import concat, stack
 from keyrail._products import tensordot
 from keyrail._sorting import unique_all, unique_values
-from keyrail._symbols import same_shape
 from keyrail.typing import ArrayLike, DeviceLike, DTypeLike
 
 _NUMBERS = (bool, int, float, complex)
@@ -121,7 +120,7 @@ def isclose(
 def array_equal(a: ArrayLike, b: ArrayLike, /, equal_nan: bool = False) -> bool:
     """Whether the two have the same shape and equal elements."""
     x, y = _pair(a, b)
-    if not same_shape(x.shape, y.shape):
+    if x.shape != y.shape:
         return False
     return bool(((x == y) | (isnan(x) & isnan(y)) if equal_nan else x == y).all())
 

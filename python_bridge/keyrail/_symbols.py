@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from operator import index
+from operator import eq, index
 from typing import Any
 
 from keyrail import _core
@@ -30,21 +30,22 @@ def as_size(value: Any) -> int:
     return value if type(value) is SymInt else index(value)
 
 
-def _holds_now(condition: Any) -> bool:
+def holds_now(condition: Any) -> bool:
     """Guards if it holds. Otherwise it records nothing, so what follows must suit either case."""
     return bool(condition.hint and condition) if type(condition) is SymBool else bool(condition)
 
 
 def common_size(a: int, b: int) -> int | None:
     """The size to which two broadcast. One that depends on data is taken to equal the other."""
-    if _holds_now(a == b) or _holds_now(b == 1):
+    if holds_now(a == b) or holds_now(b == 1):
         return a
-    return b if _holds_now(a == 1) or _core.assume(a == b) else None
+    return b if holds_now(a == 1) or _core.assume(a == b) else None
 
 
 def same_shape(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     """False, too, if only data could tell."""
-    return len(a) == len(b) and all(_holds_now(x == y) for x, y in zip(a, b, strict=True))
+    tests: Any = map(eq, a, b)
+    return len(a) == len(b) and all(getattr(t, "hint", t) is not None and t for t in tests)
 
 
 def _plain(value: Any) -> Any:

@@ -219,12 +219,18 @@ def _largest(sizes: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     return sizes.sum(axes, keepdims=keepdims) if empty else sizes.max(axes, keepdims=keepdims)
 
 
+def _flat_at_zero(x: Tensor) -> Tensor:
+    """The same values, through whose zeros no gradient passes: a root's would be infinite."""
+    return where(x == 0, 0.0, x)
+
+
 def vector_norm(
     x: ArrayLike, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2
 ) -> Tensor:
     """`sum(abs(x) ** ord) ** (1 / ord)`. `inf`, `-inf` and 0 give the max, the min and a count."""
     tensor = asarray(x)
-    sizes = _magnitudes(tensor)
+    # A square needs no `abs`, whose corner at 0 would spoil the second derivative.
+    sizes = tensor if ord == 2 and tensor.dtype.kind == "f" else _magnitudes(tensor)
     dtype = widened(sizes.dtype) if is_autocasting() else sizes.dtype
     axes = axes_from_start("vector_norm", range(sizes.ndim) if axis is None else axis, sizes.ndim)
     if isinstance(ord, str):
@@ -235,17 +241,13 @@ def vector_norm(
         return sizes.min(axes, keepdims=keepdims)
     if ord == 0:
         return (sizes != 0).sum(axes, keepdims=keepdims).to(dtype)
-    if sizes.requires_grad:
-        # A power has no finite slope at 0, where the gradient is to be 0. A square is smooth there.
-        smooth = ord == 2 and tensor.dtype == sizes.dtype
-        flat = (sizes == 0).all(axes, keepdims=True) if smooth else sizes == 0
-        sizes = where(flat, 0.0, tensor if smooth else sizes)
     sizes = sizes.to(widened(dtype))  # Squares overflow a half type early.
     if ord == 1:
         return sizes.sum(axes, keepdims=keepdims).to(dtype)
-    sizes **= ord
-    total = sizes.sum(axes, keepdims=keepdims)
-    root: Tensor = ops.sqrt(total) if ord == 2 else total ** (1 / ord)
+    if ord == 2:
+        root: Tensor = ops.sqrt(_flat_at_zero((sizes * sizes).sum(axes, keepdims=keepdims)))
+    else:
+        root = (_flat_at_zero(sizes) ** ord).sum(axes, keepdims=keepdims) ** (1 / ord)
     return root.to(dtype)
 
 
