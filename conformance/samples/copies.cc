@@ -5,7 +5,7 @@
 namespace keyrail::samples {
 namespace {
 
-// An array whose conversion C defines: no float is out of an integer's range.
+// No float is out of an integer's range. The samples of `cast` have those.
 Array Convertible(Draw& d, const Shape& shape, DType from, DType to) {
   if (!IsInexact(from) || !IsInteger(to)) return d.Input(shape, from, kExtreme);
   const Array values = d.Values(shape, from, KindOf(to) == Kind::kUnsigned ? kPositive : kUsual);
@@ -86,6 +86,11 @@ void Transfer(Draw& d) {
 
 void Cast(Draw& d) {
   for (const auto& [x, dtype] : Conversions(d)) d.Call({x, dtype});
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  const Args edges = {-1.5,   128.0,   -129.0, 256.0, 4e4,       -4e4,       0x1p31,     0x1p32,
+                      0x1p63, -0x1p40, 0x1p64, -1e30, kInfinity, -kInfinity, double{NAN}};
+  for (const DType to : kIntegers) d.Call({d.LayOut(Vector(edges, kFloat32)), to});
+  for (const DType from : kFloats) d.Call({d.LayOut(Vector(edges, from)), d.Pick(kIntegers)});
 }
 
 void AsType(Draw& d) {

@@ -11,6 +11,17 @@ def assign(x, source):
     return x
 
 
+def cast(x, dtype):
+    """NumPy leaves a float that is out of an integer's range to the processor."""
+    result = x.astype(dtype)
+    if x.dtype.kind == "f" and result.dtype.kind in "iu":
+        limits, wide = np.iinfo(dtype), x.astype(np.float64)
+        result[wide >= limits.max] = limits.max
+        result[wide <= limits.min] = limits.min
+        result[np.isnan(wide)] = 0
+    return result
+
+
 def slice_scatter(base, source, index):
     result = base.copy()
     assign(view_at(result, index), source)
@@ -29,7 +40,8 @@ REFERENCES = {
     **dict.fromkeys(["copy", "literal", "read_data"], np.ndarray.copy),
     **dict.fromkeys(["share_data", "note_offset"], lambda x: None),
     **dict.fromkeys(["copy_", "fill_"], assign),
-    **dict.fromkeys(["cast", "astype"], np.ndarray.astype),
+    "astype": np.ndarray.astype,
+    "cast": cast,
     "contiguous": lambda x: np.asarray(x, order="C"),
     "item": lambda x: x.item(),
     "linspace": lambda *args: np.linspace(*args[:4], dtype=args[4] if args[4:] else None),
