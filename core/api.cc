@@ -82,7 +82,7 @@ void AddTensors(KrApi& t) {
       kTry<[](auto original, auto out) { *out = NewTwinStorage(*original).Release(); }>;
   t.storage_allocate = kTry<AllocateSharedStorage>;
   t.storage_grow = kTry<GrowStorage>;
-  t.storage_pin = [](KrStorage* storage, int32_t change) { Impl(storage).pins += change; };
+  t.storage_pin = PinStorage;
   t.storage_copy = kTry<CopyBytes>;
   t.tensor_new = kTry<[](auto device, auto layout, auto flags, auto out) {
     *out = MakeTensor(device, *layout, flags).Release();

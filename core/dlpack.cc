@@ -17,7 +17,7 @@ struct Export {
 
   static void Delete(Managed* managed) {
     const std::unique_ptr<Export> self(static_cast<Export*>(managed->manager_ctx));
-    --Impl(self->view->storage).pins;
+    PinStorage(self->view->storage, -1);
   }
 
   static Managed* Make(const KrTensor* tensor) {
@@ -32,7 +32,7 @@ struct Export {
     }
     self->managed.manager_ctx = self.get();
     self->managed.deleter = Delete;
-    ++Impl(tensor->storage).pins;
+    PinStorage(tensor->storage, 1);
     return &self.release()->managed;
   }
 

@@ -189,6 +189,16 @@ void GrowStorage(KrStorage* storage, KrSize nbytes) {
   storage->flags |= kStorageMoved;
 }
 
+void PinStorage(KrStorage* storage, int32_t change) {
+  std::atomic<int32_t>& pins = Impl(storage).pins;
+  const std::atomic_ref flags(storage->flags);
+  // Another thread may change the count before the flag is written.
+  for (bool pinned = (pins += change) > 0;; pinned = !pinned) {
+    pinned ? flags |= kStoragePinned : flags &= ~kStoragePinned;
+    if ((pins > 0) == pinned) return;
+  }
+}
+
 void RecordAnotherUse(StorageImpl& storage, Queue* queue) {
   if (storage.owner.block == nullptr && storage.owner.release == nullptr) return;
   Ref<Queue> replaced;  // Dies after the lock is dropped.

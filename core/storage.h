@@ -18,6 +18,9 @@ extern const KrObjectType kStorageType;
 // A private flag: `data` changed after tensors copied it into their DLTensor.
 inline constexpr uint32_t kStorageMoved = 1U << 31;
 
+// Set while an export pins the memory.
+inline constexpr uint32_t kStoragePinned = 1 << 2;
+
 // Who gets the memory back.
 struct MemoryOwner {
   Block* block = nullptr;
@@ -60,6 +63,7 @@ Storage NewTwinStorage(const KrStorage& original);
 void AllocateStorage(KrStorage* storage);
 void AllocateSharedStorage(KrStorage* storage);
 void GrowStorage(KrStorage* storage, KrSize nbytes);
+void PinStorage(KrStorage* storage, int32_t change);
 
 void RecordAnotherUse(StorageImpl& storage, Queue* queue);
 // Keeps the memory from being reused or released until the queue has passed what it is given next.

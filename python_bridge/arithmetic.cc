@@ -123,14 +123,28 @@ PyRef OnlyRealElement(PyObject* self) {
   return OnlyElement(self, KR_ERROR_TYPE);
 }
 
+// For a result that is constant between its steps, and so has no gradient to lose.
+template <typename Read>
+PyRef Unrecorded(PyObject* self, const Read& read) {
+  const KrTensor* tensor = TensorIn(self);
+  if ((tensor->keys | tensor->storage->keys) == 0) return read();
+  static const KrKey* const autograd = GetKey("autograd");
+  const ExcludeScope off(autograd->mask);
+  return read();
+}
+
 int ToBool(PyObject* self) {
-  return Boundary(StateOfTensor(self), "bool",
-                  [&] { return PyObject_IsTrue(OnlyElement(self, KR_ERROR_VALUE).get()); });
+  return Boundary(StateOfTensor(self), "bool", [&] {
+    return PyObject_IsTrue(
+        Unrecorded(self, [&] { return OnlyElement(self, KR_ERROR_VALUE); }).get());
+  });
 }
 
 PyObject* ToInt(PyObject* self) {
-  return Boundary(StateOfTensor(self), "int",
-                  [&] { return PyRef::Adopt(PyNumber_Long(OnlyRealElement(self).get())); });
+  return Boundary(StateOfTensor(self), "int", [&] {
+    return PyRef::Adopt(
+        PyNumber_Long(Unrecorded(self, [&] { return OnlyRealElement(self); }).get()));
+  });
 }
 
 PyObject* ToFloat(PyObject* self) {

@@ -34,6 +34,7 @@ Format ParseFormat(const Py_buffer& view) {
   const auto is_one_of = [&](std::string_view letters) {
     return code.size() == 1 && letters.find(code[0]) != letters.npos;
   };
+  if (code == "bfloat16" && view.itemsize == 2) return {KR_DTYPE_BFLOAT16, false};  // MLX's.
   uint8_t kind = kDLOpaqueHandle;
   if (is_one_of("efd")) kind = kDLFloat;
   if (is_one_of("bhilqn")) kind = kDLInt;
@@ -118,7 +119,7 @@ int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
       Fail(KR_ERROR_BUFFER, "no format describes ", DTypeName(DTypeOf(tensor)));
     if (read_only && (flags & PyBUF_WRITABLE) != 0)
       Fail(KR_ERROR_BUFFER, "the tensor is read-only");
-    Call(StateOfTensor(self), kShareData, tensor);
+    AnnounceExport(self);
 
     auto exported = std::make_unique<Export>(tensor);
     const int rank = RankOf(tensor);
@@ -194,6 +195,17 @@ std::optional<Imported> ImportBuffer(State& state, PyObject* object, Copy copy, 
   std::ignore = loan.release();
   state.releases.Drain();
   return Imported{Wrap(state, std::move(tensor))};
+}
+
+void AnnounceExport(PyObject* tensor) {
+  static constinit const Op note_export("autograd::note_export");
+  State& state = StateOfTensor(tensor);
+  Call(state, kShareData, TensorIn(tensor));
+  // Autograd saves aliases, so it has no use for a storage that only one tensor holds.
+  if (kr_use_count(&TensorIn(tensor)->storage->object) > 1 &&
+      note_export.get()->schema != nullptr) {
+    Call(state, note_export, TensorIn(tensor));
+  }
 }
 
 void AddBufferSlots(std::vector<PyType_Slot>& slots) {

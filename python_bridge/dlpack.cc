@@ -109,7 +109,11 @@ Imported Open(State& state, PyObject* capsule, Copy copy) {
 PyRef RequestCapsule(State& state, PyObject* producer, bool to_host, Copy copy) {
   const PyRef method =
       PyRef::AdoptUnless(PyObject_GetAttr(producer, state.dlpack_name), PyExc_AttributeError);
-  if (!method) Fail(KR_ERROR_TYPE, Quote(producer), " has no __dlpack__ method; use asarray");
+  if (!method) {
+    PyErr_Format(PyExc_AttributeError, "from_dlpack: %s has no __dlpack__ method; use asarray",
+                 Quote(producer).c_str());
+    ThrowPythonError();
+  }
   const PyRef old_keywords = PyRef::Adopt(PyDict_New());
   const std::optional<int64_t> stream = StreamForProducer(state, producer);
   if (stream) Checked(PyDict_SetItemString(old_keywords.get(), "stream", NewInt(*stream).get()));
@@ -147,6 +151,12 @@ PyRef WithSignResolved(PyObject* producer, Copy copy) {
 
 template <typename Managed>
 PyRef NewCapsule(Managed* managed) {
+  // Each library has its own meaning for kDLExtDev, and would take our handle for its address. None
+  // accepts opaque elements, and Keyrail knows its own export without reading the description.
+  if (DLTensor& described = managed->dl_tensor; described.device.device_type == kDLExtDev) {
+    described.dtype.code = kDLOpaqueHandle;
+    described.data = nullptr;
+  }
   PyObject* capsule = PyCapsule_New(managed, kFreshName<Managed>, [](PyObject* self) {
     if (!PyCapsule_IsValid(self, kFreshName<Managed>)) return;  // A consumer took it.
     auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(self, kFreshName<Managed>));
@@ -220,7 +230,7 @@ PyObject* ExportCapsule(PyObject* self, PyObject* const* args, Py_ssize_t count,
       copied = Call(state, IsHost(target) ? kReadData : kCopy, tensor);
       tensor = TensorIn(copied);
     }
-    if (!copies || !IsHost(target)) Call(state, kShareData, tensor);
+    if (!copies || !IsHost(target)) AnnounceExport(copies ? copied.get() : self);
     if (must_wait) OrderBeforeConsumer(state, stream, target);
 
     if (versioned) {

@@ -27,6 +27,11 @@ Tensor Unpack(const Node& node, const Saved& slot, const Type& type, const char*
          FormatType(type.dtype(), type.shape()),
          ", which has since been modified by an in-place operation");
   }
+  if (ChangedThroughExport(saved)) {
+    Fail(KR_ERROR_RUNTIME, "the gradient of ", node.name(), " needs its ", name, ", ",
+         FormatType(type.dtype(), type.shape()),
+         ", which has since been modified through an array or a buffer that shares its memory");
+  }
   return saved.alias;
 }
 

@@ -26,7 +26,8 @@ Lock LockGraph() {
 
 Saved Saved::Of(Tensor alias) {
   const uint64_t version = __atomic_load_n(&alias->storage->version, __ATOMIC_RELAXED);
-  return {std::move(alias), version, kKept};
+  const uint64_t checksum = ChecksumIfExported(alias.get());
+  return {std::move(alias), version, kKept, checksum};
 }
 
 Node::Node(const KrOp* plain, Rule how)

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "plugins/autograd/exports.h"
 #include "plugins/autograd/rule.h"
 #include "plugins/autograd/tensors.h"
 
@@ -38,6 +39,7 @@ struct Saved {
   Tensor alias;
   uint64_t version = 0;
   State state = kAbsent;
+  uint64_t checksum = 0;  // Set once another library can write its memory.
 
   static Saved Of(Tensor alias);
 };
@@ -101,6 +103,7 @@ struct Node {
   absl::InlinedVector<Output, 1> outputs;
   Value results;  // A list with holes, for a service.
   std::unique_ptr<Observers> observers;
+  RecentSaver as_saver;
 };
 
 inline Node& Edge::node() const { return Node::Of(object.get()); }

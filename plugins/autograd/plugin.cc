@@ -8,6 +8,7 @@
 #include "plugins/autograd/engine.h"
 #include "plugins/autograd/formulas/formula.h"
 #include "plugins/autograd/hooks.h"
+#include "plugins/autograd/reads.h"
 #include "plugins/autograd/record.h"
 #include "plugins/autograd/stand_ins.h"
 #include "plugins/autograd/variable.h"
@@ -123,6 +124,18 @@ Value HasOtherLeaves(const KrValue* args) {
   const Edge output = HistoryOf(Subject(args[0]).get());
   return Value::Adopt(kr_bool(DependsOnOthers({&output, 1}, inputs)));
 }
+
+Value Differentiating(const KrValue* args) {
+  std::vector<Edge> inputs;
+  for (const KrValue& x : ItemsOf(args[0])) inputs.push_back(RequiredHistory(x));
+  return BeginDifferentiating(std::move(inputs));
+}
+
+Value Differentiated(const KrValue* args) {
+  return Value::Adopt(kr_bool(IsDifferentiated(args[0].as.tensor)));
+}
+
+void Exporting(const KrValue* args) { NoteExport(args[0].as.tensor->storage); }
 
 Value RequiresGrad(const KrValue* args) {
   return Value::Adopt(kr_bool(static_cast<bool>(HistoryOf(Subject(args[0]).get()))));
@@ -240,6 +253,13 @@ void RegisterServices(const Registrar& registrar) {
         kServes<NoteOpaque>,
         "Says that unrecorded work made the results and wrote to the others, from the inputs. A "
         "gradient that has to pass through it is an error, with this reason.");
+  serve("note_export(Tensor x) -> ()", kServes<Exporting>,
+        "Says that another library is about to get x's memory. A backward pass then fails if it "
+        "needs elements that have changed.");
+  serve("differentiating(Tensor[] inputs) -> Object", kServes<Differentiating>,
+        "While the result lives, a recording thread may not read or share the values of a tensor "
+        "whose history leads to one of the inputs.");
+  serve("is_differentiated(Tensor x) -> bool", kServes<Differentiated>, "Whether x is such a one.");
   serve("set_enabled(bool enabled) -> bool", kServes<SetEnabled>,
         "Whether this thread records calls. Returns the previous setting.");
   serve("is_enabled() -> bool", kServes<IsEnabled>, "The present setting.");

@@ -1,6 +1,7 @@
 #include "plugins/autograd/record.h"
 
 #include "plugins/autograd/formulas/formula.h"
+#include "plugins/autograd/reads.h"
 #include "plugins/autograd/variable.h"
 
 namespace keyrail::autograd {
@@ -93,6 +94,7 @@ class Recording {
       made.results = MapTensors(ListValue(results), [](KrTensor*) { return Value::Adopt(Hole()); });
     }
     for (KrTensor* x : noted_) NoteSaved(x, object_.get());
+    if (reads_ != 0) made.as_saver.Join(object_.get());
     return edges;
   }
 
@@ -287,7 +289,10 @@ void RecordWrite(const KrCall& call, const KrValue* args, KrValue* results) {
 
 void Record(KrCall& call, const KrValue* args, KrValue* results) {
   const KrSchema& schema = *call.op->schema;
-  if (HasTag(call.op, KR_OP_READS_DATA | KR_OP_SHARES_DATA)) return Continue(call, args, results);
+  if (HasTag(call.op, KR_OP_READS_DATA | KR_OP_SHARES_DATA)) {
+    RefuseLossyRead(call, args);
+    return Continue(call, args, results);
+  }
   if (HasTag(call.op, KR_OP_IN_PLACE_VIEW)) return RecordInPlaceView(call, args, results);
   if (HasTag(call.op, KR_OP_MUTATES)) return RecordWrite(call, args, results);
   if (HasTag(call.op, KR_OP_VIEW)) return RecordView(call, args, results);

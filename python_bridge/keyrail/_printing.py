@@ -111,11 +111,17 @@ def _elements(x: Tensor, indent: int, comma: str) -> str | None:
     return _lay_out(iter(_format_elements(values, x.dtype)), x.shape, cut, indent, comma)
 
 
+def for_display(x: Tensor) -> Tensor:
+    """Text has no gradient to lose, so it may show what `kr.grad` lets nobody read."""
+    hidden = "autograd::grad" in ops and ops.autograd.is_differentiated(x)
+    return ops.autograd.detach(x) if hidden else x
+
+
 def _own_elements(x: Tensor, indent: int, comma: str) -> str | None:
     """Calls no subclass, whose dispatch may well be what is printing."""
     if x.is_fake or _subclasses.is_wrapper(x):
         return None
-    text: str | None = _core.call_plainly(_elements, (x, indent, comma))
+    text: str | None = _core.call_plainly(lambda: _elements(for_display(x), indent, comma), ())
     return text
 
 

@@ -133,7 +133,7 @@ def __round__(self: Tensor, ndigits: int | None = None) -> Tensor | int:
 def __format__(self: Tensor, spec: str) -> str:
     if spec and self.ndim != 0:
         raise TypeError(f"format: {spec!r} needs a 0-d tensor, not one of shape {self.shape}")
-    return format(self.item(), spec) if spec else str(self)
+    return format(_printing.for_display(self).item(), spec) if spec else str(self)
 
 
 def __contains__(self: Tensor, value: Any) -> bool:

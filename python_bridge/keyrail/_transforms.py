@@ -54,10 +54,12 @@ def _differentiated(
         recording = ops.autograd.set_enabled(True)
         try:
             inputs = [_input(caller, x, recording) for x in given]
+            _scope = ops.autograd.differentiating(inputs)
             replaced = dict(zip(places, _tree.unflatten(spec, inputs), strict=True))
             value = f(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
         finally:
             ops.autograd.set_enabled(recording)
+            _scope = None
         output = _scalar_in(caller, value, has_aux)
         # The gradient needs a history only if something outside could ask for it.
         nested = recording and ops.autograd.has_other_leaves(output, inputs)

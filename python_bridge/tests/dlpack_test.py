@@ -121,6 +121,15 @@ def test_export_from_another_device():
     assert kr.from_dlpack(np.arange(3), device="toy").is_toy
 
 
+@pytest.mark.parametrize("keywords", [{}, V1])
+def test_no_other_library_can_take_a_handle_for_an_address(keywords):
+    tensor = kr.arange(3.0, device="mtia")
+    capsule = tensor.__dlpack__(**keywords)
+    described = peek(capsule).tensor
+    assert (described.code, described.data) == (3, None)  # kDLOpaqueHandle
+    assert_same(kr.from_dlpack(capsule), np.arange(3.0))
+
+
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
@@ -253,7 +262,7 @@ def test_things_that_are_not_producers():
         def __dlpack__(self, **keywords):
             return 3
 
-    with pytest.raises(TypeError, match="has no __dlpack__"):
+    with pytest.raises(AttributeError, match="has no __dlpack__"):
         kr.from_dlpack([1])
     with pytest.raises(BufferError, match="gave 3, not a capsule"):
         kr.from_dlpack(Liar())

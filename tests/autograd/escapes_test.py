@@ -1,0 +1,138 @@
+"""Values and memory that leave Keyrail while a gradient depends on them."""
+
+import math
+import threading
+
+import numpy as np
+import pytest
+
+import keyrail as kr
+
+READS = {
+    "float": lambda x: float(x[0]),
+    "math": lambda x: math.sin(x.sum()),
+    "complex": lambda x: complex(x[0]).real,
+    "item": lambda x: (x * 2).sum().item(),
+    "tolist": lambda x: x.tolist()[0],
+    "numpy": lambda x: x.numpy()[0],
+    "numpy of a device": lambda x: x.to("mtia").numpy()[0],
+    "asarray": lambda x: np.asarray(x)[0],
+    "array of a list": lambda x: np.array([x[0], x[1]])[0],
+    "assignment": lambda x: np.zeros(2).__setitem__(..., x) or 0.0,
+    "buffer": lambda x: memoryview(x)[0],
+    "dlpack": lambda x: np.from_dlpack(x)[0],
+    "dlpack copy": lambda x: np.from_dlpack(x, copy=True)[0],
+}
+EXPORTS = {
+    "numpy": kr.Tensor.numpy,
+    "asarray": np.asarray,
+    "dlpack": np.from_dlpack,
+    "detached": lambda x: x.detach().numpy(),
+    "no_grad view": kr.no_grad(lambda x: x[::-1].numpy()),
+}
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_only_what_kr_grad_differentiates_cannot_be_read(read):
+    with pytest.raises(RuntimeError, match=r"kr\.grad is differentiating"):
+        kr.grad(lambda x: x.sum() + read(x))(kr.ones(2))
+    other = kr.ones(2).requires_grad_()
+    for constant in (lambda x: x.detach(), lambda x: other * 1):
+        scale = read(constant(kr.ones(2)))
+        found = kr.grad(lambda x, constant=constant: x.sum() * read(constant(x)))(kr.ones(2))
+        assert found.tolist() == [scale, scale]
+
+
+def test_an_inner_grad_does_not_free_the_outer_one():
+    with pytest.raises(RuntimeError, match="differentiating"):
+        kr.grad(lambda x: kr.grad(lambda y: y * float(x))(1.0))(2.0)
+    with pytest.raises(RuntimeError, match="differentiating"):
+        kr.grad(lambda x: x + float(kr.grad(lambda y: y * x)(1.0)))(2.0)
+
+
+def test_another_thread_cannot_read_it_either():
+    def read(x):
+        with pytest.raises(RuntimeError, match="differentiating"):
+            float(x)
+        refused.append(True)
+
+    def f(x):
+        thread = threading.Thread(target=read, args=(x * 2,))
+        thread.start()
+        thread.join()
+        return x
+
+    refused = []
+    kr.grad(f)(1.0)
+    assert refused
+
+
+def test_reads_that_lose_nothing_go_on():
+    def f(x):
+        seen.extend([bool(x), int(x), round(x), f"{x:.1f}", str(x), kr.allclose(x, 2.5)])
+        with kr.no_grad():
+            seen.append(float(x))
+        kept.append(x * 2)
+        return x * x
+
+    seen, kept = [], []
+    assert kr.grad(f)(2.5).item() == 5
+    assert seen == [True, 2, 2, "2.5", "2.5", True, 2.5]
+    assert float(kept[0]) == 5
+
+
+def test_a_list_of_tensors_keeps_their_histories():
+    for make in (kr.asarray, kr.array):
+        found = kr.grad(lambda x, make=make: make([[x[0] * 3, 1], x], kr.float32).sum())(kr.ones(2))
+        assert found.tolist() == [4, 1]
+
+
+@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
+def test_a_write_to_a_saved_result_is_noticed(export):
+    w = kr.zeros(2).requires_grad_()
+    y = kr.exp(w)
+    array = export(y)
+    y.sum().backward(retain_graph=True)
+    assert w.grad.tolist() == [1, 1]
+    array[0] = 5
+    del array
+    export(y)  # A later export does not take the new values for the saved ones.
+    with pytest.raises(RuntimeError, match=r"exp needs its result.*through an array"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
+def test_so_is_one_through_an_earlier_export(export):
+    w = kr.ones(2).requires_grad_()
+    array = export(w)
+    array[:] = 3
+    (w * w).sum().backward()
+    assert w.grad.tolist() == [6, 6]
+    loss = (w * w).sum()
+    array[1] = 4
+    with pytest.raises(RuntimeError, match="through an array"):
+        loss.backward()
+
+
+def test_so_is_one_to_saved_indices():
+    w, places = kr.ones(3).requires_grad_(), kr.asarray([0, 1])
+    loss = w.take(places).sum()
+    places.numpy()[0] = 2
+    with pytest.raises(RuntimeError, match="through an array"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("part", [np.s_[1], np.s_[:, 2], np.s_[::-2, 1::2], np.s_[2, 3, ...]])
+def test_exactly_the_saved_elements_count(part):
+    table = kr.ones((3, 4))
+    array, saved = table.numpy(), np.zeros((3, 4), bool)
+    saved[part] = True
+    loss = (table[part].T * kr.ones(()).requires_grad_()).sum()
+    for place in np.ndindex(3, 4):
+        array[place] = 2
+        if saved[place]:
+            with pytest.raises(RuntimeError, match="through an array"):
+                loss.backward(retain_graph=True)
+        else:
+            loss.backward(retain_graph=True)
+        array[place] = 1
