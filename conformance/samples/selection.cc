@@ -1,4 +1,4 @@
-// Operators that select by arrays of indices or by masks.
+// Operators that select by arrays of indices or by masks, or that check a mask.
 #include "conformance/samples/families.h"
 
 namespace keyrail::samples {
@@ -132,6 +132,22 @@ void RepeatIndices(Draw& d) {
   d.Invalid(KR_ERROR_TYPE, {Full({1}, 1)}, {kFloat64});
 }
 
+void CheckAll(Draw& d) {
+  for (const Array& x : d.Inputs(kReals)) {
+    d.Call({d.LayOut(d.Mask(x.shape, 1)), "{} is wrong", d.Maybe(x)});
+  }
+  const Array second = Vector({true, false, true}, kBool);
+  d.Invalid(KR_ERROR_VALUE, {second, "it is wrong"}, {"it is wrong"});
+  d.Invalid(KR_ERROR_VALUE, {second, "not {}!", Vector({1, 2.5, 3}, kFloat16)}, {"not 2.5!"});
+  d.Invalid(KR_ERROR_INDEX, {second, "index {}", Vector({1, -7, 3}), Named("error", "index")},
+            {"index -7"});
+  const Array last = Tabulate({5000}, kBool, [](int64_t i) { return i < 4999; });
+  d.Invalid(KR_ERROR_OVERFLOW, {last, "too large", Named("error", "overflow")}, {"too large"});
+  d.Invalid(KR_ERROR_VALUE, {second, "", d.Input({2})}, {"(2,)", "(3,)"});
+  d.Invalid(KR_ERROR_VALUE, {second, "", Named("error", "other")}, {"other"});
+  d.Invalid(KR_ERROR_TYPE, {d.Input({3}), ""}, {kFloat32});
+}
+
 }  // namespace
 
 Sources Selection() {
@@ -143,6 +159,7 @@ Sources Selection() {
       {"masked_select", MaskedSelect},
       {"masked_fill_", MaskedFill},
       {"repeat_indices", RepeatIndices},
+      {"check_all", CheckAll},
   };
 }
 

@@ -62,7 +62,7 @@ void Determinant(Draw& d) {
   NotSquare(d);
 }
 
-void Solve(Draw& d) {
+void RegularSystems(Draw& d) {
   for (const Array& a : Regular(d)) {
     const int64_t n = a.Extent(-1);
     const Shape batch = Shape{2} + d.Broadcastable(Shape(a.shape.begin(), a.shape.end() - 2));
@@ -71,10 +71,27 @@ void Solve(Draw& d) {
     }
   }
   d.Call({Identity(kFloat32), d.Input({2}, kComplex128)});
-  d.Invalid(KR_ERROR_LINALG, {Singular(), Full({2}, 1)}, {"singular"});
   for (const Shape& shape : Shapes{{3}, {3, 2}, {}}) {
     d.Invalid(KR_ERROR_VALUE, {Identity(), d.Input(shape)}, {shape});
   }
+}
+
+void Solve(Draw& d) {
+  RegularSystems(d);
+  d.Invalid(KR_ERROR_LINALG, {Singular(), Full({2}, 1)}, {"singular"});
+}
+
+void TrySolve(Draw& d) {
+  RegularSystems(d);
+  d.CallEach(Regular(d, SmallSquares()));
+  d.Call({Full({1, 1}, 0)});
+  NotSquare(d);
+}
+
+void TryCholesky(Draw& d) {
+  WithAndWithout(d, Regular(d), Named("upper", true));
+  d.Call({Matrix({{-1, 0}, {0, -1}}, kFloat64)});
+  NotSquare(d);
 }
 
 void Cholesky(Draw& d) {
@@ -135,6 +152,8 @@ Sources Transforms() {
       {"det slogdet", Determinant, {.ulps = 128}},
       {"solve", Solve, {.ulps = 64, .floor = 1}},
       {"cholesky", Cholesky, {.ulps = 64, .floor = 4}},
+      {"try_solve", TrySolve, {.ulps = 64, .floor = 1}},
+      {"try_cholesky", TryCholesky, {.ulps = 64, .floor = 4}},
       {"eigvalsh svdvals", Spectrum, {.ulps = 256}},
       {"eigh", Eigen, kMultipliedOut, InvariantsOfEigh},
       {"eig", Eigen, kMultipliedOut, InvariantsOfEig},

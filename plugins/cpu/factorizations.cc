@@ -104,6 +104,16 @@ void CheckInfo(lapack_int info, const char* if_positive = "the iteration did not
   if (info > 0) Fail(KR_ERROR_LINALG, if_positive);
 }
 
+// LAPACK counts its workspace in 32 bits, and does not notice when the count overflows. Beside the
+// `squares` that grow fastest, a routine needs a few numbers for each row.
+void RequireWorkspace(double squares, const Matrix& x) {
+  const double per_row = 8 * static_cast<double>(std::min(x.rows, x.cols));
+  if (squares + per_row > std::numeric_limits<lapack_int>::max()) {
+    Fail(KR_ERROR_VALUE, "LAPACK cannot index the workspace that the vectors of a matrix of ",
+         x.rows, " by ", x.cols, " need");
+  }
+}
+
 // One position in the batch of a call.
 struct Item {
   const KrCall& call;
@@ -131,15 +141,20 @@ struct Item {
   }
   Matrix Input() const { return Of(args[0], 2); }
   Matrix Result(int i) const { return Of(results[i], RankOf(results[i].as.tensor) - batch.size()); }
+
+  // LAPACK's status is the second result of an operator that has one, and otherwise an error.
+  void Report(lapack_int info, const char* failure) const {
+    if (info < 0 || call.num_results == 1) return CheckInfo(info, failure);
+    DataOf<int32_t>(results[1].as.tensor)[index] = info;
+  }
 };
 
+// Gives LAPACK's status, which is positive if the matrix is singular.
 template <typename T>
-std::vector<lapack_int> FactorLu(Columns<T>& a, bool must_be_regular) {
-  std::vector<lapack_int> pivots(a.leading());
-  const lapack_int info = KEYRAIL_LAPACK(getrf)(LAPACK_COL_MAJOR, a.rows(), a.cols(), a.data(),
-                                                a.leading(), pivots.data());
-  if (info < 0 || must_be_regular) CheckInfo(info, "a matrix is singular");
-  return pivots;
+lapack_int FactorLu(Columns<T>& a, std::vector<lapack_int>& pivots) {
+  pivots.resize(a.leading());
+  return KEYRAIL_LAPACK(getrf)(LAPACK_COL_MAJOR, a.rows(), a.cols(), a.data(), a.leading(),
+                               pivots.data());
 }
 
 struct Cholesky {
@@ -147,9 +162,13 @@ struct Cholesky {
   static void Run(const Item& item) {
     Columns<T> a(item.Input());
     const bool upper = item.args[1].as.i != 0;
-    CheckInfo(
-        KEYRAIL_LAPACK(potrf)(LAPACK_COL_MAJOR, upper ? 'U' : 'L', a.rows(), a.data(), a.leading()),
-        "a matrix is not positive definite");
+    lapack_int info =
+        KEYRAIL_LAPACK(potrf)(LAPACK_COL_MAJOR, upper ? 'U' : 'L', a.rows(), a.data(), a.leading());
+    // OpenBLAS lets NaN spread, as NumPy's cholesky does. A status has to tell of it.
+    for (lapack_int i = 0; item.call.num_results == 2 && info == 0 && i < a.rows(); ++i) {
+      if (std::isnan(std::real(a(i, i)))) info = i + 1;
+    }
+    item.Report(info, "a matrix is not positive definite");
     a.ZeroTriangle(!upper);
     a.Store(item.Result(0));
   }
@@ -162,9 +181,10 @@ struct Solve {
     Columns<T> a(item.Input());
     const Matrix result = item.Result(0);
     Columns<T> b = Columns<T>::Identity(result.rows, result.cols);
-    if (item.call.num_args == 2)
+    if (item.call.num_args == 2 && item.args[1].tag == KR_TENSOR)
       b.Load(item.Of(item.args[1], std::min(RankOf(item.args[1].as.tensor), 2)));
-    const std::vector<lapack_int> pivots = FactorLu(a, /*must_be_regular=*/true);
+    std::vector<lapack_int> pivots;
+    item.Report(FactorLu(a, pivots), "a matrix is singular");
     CheckInfo(KEYRAIL_LAPACK(getrs)(LAPACK_COL_MAJOR, 'N', a.rows(), b.cols(), a.data(),
                                     a.leading(), pivots.data(), b.data(), b.leading()));
     b.Store(result);
@@ -175,7 +195,8 @@ struct Determinant {
   template <typename T>
   static void Run(const Item& item) {
     Columns<T> a(item.Input());
-    const std::vector<lapack_int> pivots = FactorLu(a, /*must_be_regular=*/false);
+    std::vector<lapack_int> pivots;
+    CheckInfo(std::min(FactorLu(a, pivots), 0));  // A singular matrix has a determinant too.
     // The magnitude is mantissa * 2^exponent, so that no partial product overflows.
     T sign = 1;
     double mantissa = 1;
@@ -207,11 +228,13 @@ struct Determinant {
 struct Eigh {
   template <typename T>
   static void Run(const Item& item) {
-    Columns<T> a(item.Input());
+    const Matrix x = item.Input();
+    const bool vectors = item.call.num_results == 2;
+    if (vectors) RequireWorkspace(2 * static_cast<double>(x.rows * x.cols), x);
+    Columns<T> a(x);
     a.ZeroTriangle(/*upper=*/true);
     a.RequireFinite();
     Columns<RealOf<T>> values(a.rows(), 1);
-    const bool vectors = item.call.num_results == 2;
     CheckInfo(KEYRAIL_LAPACK_PAIR(syevd, heevd)(LAPACK_COL_MAJOR, vectors ? 'V' : 'N', 'L',
                                                 a.rows(), a.data(), a.leading(), values.data()));
     values.Store(item.Result(0));
@@ -263,8 +286,13 @@ struct Qr {
     Columns<T> a(x.rows, std::max(x.cols, q.cols));
     Columns<T> scales(reflectors, 1);
     a.Load(x);
-    CheckInfo(KEYRAIL_LAPACK(geqrf)(LAPACK_COL_MAJOR, rows, static_cast<lapack_int>(x.cols),
-                                    a.data(), a.leading(), scales.data()));
+    // LAPACK would ask for a whole block of rows, and overflow, even if the matrix has only one.
+    constexpr int64_t kBlockRows = 32;
+    Columns<T> work(std::max<int64_t>(x.cols * std::clamp<int64_t>(reflectors, 1, kBlockRows), 1),
+                    1);
+    CheckInfo(KEYRAIL_LAPACK(geqrf_work)(LAPACK_COL_MAJOR, rows, static_cast<lapack_int>(x.cols),
+                                         a.data(), a.leading(), scales.data(), work.data(),
+                                         work.rows()));
     Columns<T> r(a.Corner(item.Result(1)));
     r.ZeroTriangle(/*upper=*/false);
     r.Store(item.Result(1));
@@ -276,11 +304,22 @@ struct Qr {
 };
 
 struct Svd {
+  // What gesdd needs in order to find the vectors.
+  static double Workspace(const Matrix& x, bool is_complex) {
+    const auto n = static_cast<double>(std::min(x.rows, x.cols));
+    const auto m = static_cast<double>(std::max(x.rows, x.cols));
+    if (is_complex) return std::max(5 * n * n, 2 * (m + n) * n);
+    const bool starts_with_qr = m >= std::floor(n * 11 / 6);
+    return (starts_with_qr ? 4 : 3) * n * n;
+  }
+
   template <typename T>
   static void Run(const Item& item) {
-    Columns<T> a(item.Input());
-    a.RequireFinite();
+    const Matrix x = item.Input();
     const bool vectors = item.call.num_results == 3;
+    if (vectors) RequireWorkspace(Workspace(x, kIsComplex<T>), x);
+    Columns<T> a(x);
+    a.RequireFinite();
     // An empty matrix leaves them as they start.
     const auto factor = [&](int i) {
       return vectors ? Columns<T>::Identity(item.Result(i).rows, item.Result(i).cols)
@@ -304,6 +343,8 @@ struct Svd {
 
 template <typename Routine>
 void ForEachMatrix(KrCall& call, const KrValue* args, KrValue* results) {
+  const auto is_empty = [](const KrValue& result) { return result.as.tensor->numel == 0; };
+  if (std::all_of(results, results + call.num_results, is_empty)) return;
   using Run = void (*)(const Item&);
   constexpr Run kRuns[] = {Routine::template Run<float>, Routine::template Run<double>,
                            Routine::template Run<std::complex<float>>,
@@ -333,6 +374,8 @@ void RegisterFactorizations(const Registrar& registrar) {
   add("cholesky", 2, kKernel<ForEachMatrix<Cholesky>>);
   add("inv", 1, kKernel<ForEachMatrix<Solve>>);
   add("solve", 2, kKernel<ForEachMatrix<Solve>>);
+  add("try_cholesky", 2, kKernel<ForEachMatrix<Cholesky>>);
+  add("try_solve", 2, kKernel<ForEachMatrix<Solve>>);
   add("det", 1, kKernel<ForEachMatrix<Determinant>>);
   add("slogdet", 1, kKernel<ForEachMatrix<Determinant>>);
   add("eigh", 1, kKernel<ForEachMatrix<Eigh>>);

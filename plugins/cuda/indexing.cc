@@ -1,4 +1,5 @@
-// Gathers, scatters and selections. A bad index is reported by the next wait.
+// Gathers, scatters, selections and checks. A bad index or value is reported by the next wait.
+#include "libs/failed_check/failed_check.h"
 #include "libs/strided/common_shape.h"
 #include "plugins/cuda/launch.h"
 
@@ -199,6 +200,20 @@ void RepeatIndices(KrCall& call, const KrValue* args, KrValue* results) {
   places.Write(call, Allocated(results[0], places.total()));
 }
 
+void LaunchCheckAll(KrCall& call, const KrValue* args, KrValue* /*results*/) {
+  const KrTensor* condition = args[0].as.tensor;
+  const KrTensor* values = TensorOf(args[2]);
+  const Launcher launcher(call);
+  const int32_t check = NumberOfCheck({failed_check::CodeOf(args[3]),
+                                       values != nullptr ? DTypeOf(values) : KR_DTYPE_NONE,
+                                       std::string(StringOf(args[1]))});
+  const Verify p = {AddressOf(condition), AddressOf(values), condition->numel, check,
+                    launcher.stream().NewFaultSlot()};
+  Settings settings = SettingsOf(kVerifyFamily);
+  settings.out = DTypeOfSize(values != nullptr ? values->itemsize : 1);
+  launcher.Launch(settings, p, p.count);
+}
+
 }  // namespace
 
 void RegisterIndexing(const Registrar& registrar) {
@@ -207,6 +222,7 @@ void RegisterIndexing(const Registrar& registrar) {
   registrar.DeviceKernel("nonzero", kDevice, 1, kKernel<Nonzero>);
   registrar.DeviceKernel("masked_select", kDevice, 2, kKernel<MaskedSelect>);
   registrar.DeviceKernel("repeat_indices", kDevice, 1, kKernel<RepeatIndices>);
+  registrar.DeviceKernel("check_all", kDevice, 4, kKernel<LaunchCheckAll>, KR_KERNEL_CONTIGUOUS);
 }
 
 }  // namespace keyrail::cuda

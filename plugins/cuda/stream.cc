@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "libs/failed_check/failed_check.h"
+
 namespace keyrail::cuda {
 namespace {
 
@@ -16,6 +18,19 @@ std::vector<Stream*>& Pool() {
   return *pool;
 }
 
+constinit std::mutex checks_mutex;
+
+std::map<CheckError, int32_t>& Checks() {
+  static auto* const checks = new std::map<CheckError, int32_t>();
+  return *checks;
+}
+
+const CheckError& CheckWithNumber(int32_t number) {
+  const std::lock_guard lock(checks_mutex);
+  return std::ranges::find_if(Checks(), [&](const auto& entry) { return entry.second == number; })
+      ->first;
+}
+
 template <typename T>
 T* AllocatePinned(size_t nbytes, unsigned flags) {
   void* bytes = nullptr;
@@ -24,6 +39,16 @@ T* AllocatePinned(size_t nbytes, unsigned flags) {
 }
 
 }  // namespace
+
+int32_t NumberOfCheck(CheckError error) {
+  constexpr int32_t kMostChecks = 4096;
+  const std::lock_guard lock(checks_mutex);
+  const auto count = static_cast<int32_t>(Checks().size());
+  if (count == kMostChecks && !Checks().contains(error)) {
+    Fail(KR_ERROR_DECLINED, "cuda keeps the messages of only ", kMostChecks, " checks");
+  }
+  return Checks().try_emplace(std::move(error), count).first->second;
+}
 
 Stream& Stream::Open(Gpu& gpu) {
   {
@@ -113,6 +138,10 @@ void Stream::ReportFault(uint64_t until) {
   if (!found) return;
   const Fault& fault = *found;
   const std::string where = Concat("an earlier kernel on cuda:", gpu_.index(), " failed: ");
+  if (fault.kind == kFailedCheck) {
+    const CheckError& error = CheckWithNumber(fault.axis);
+    Fail(error.code, where, failed_check::Describe(error.message, error.dtype, &fault.value));
+  }
   if (fault.kind == kNegativePower) {
     Fail(KR_ERROR_VALUE, where, "integers cannot be raised to a negative power such as ",
          fault.value);

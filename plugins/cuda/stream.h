@@ -5,11 +5,25 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 
 #include "plugins/cuda/blas.h"
 #include "plugins/cuda/gpu.h"
 
 namespace keyrail::cuda {
+
+// What a call of `check_all` raises if it fails.
+struct CheckError {
+  KrErrorCode code;
+  KrDType dtype;  // Of the value that the message shows, if it does.
+  std::string message;
+
+  auto operator<=>(const CheckError&) const = default;
+};
+
+// A fault has no room for a message, so a kernel is given its number. Throws KR_ERROR_DECLINED once
+// there are too many to keep.
+int32_t NumberOfCheck(CheckError error);
 
 // Immortal: one that is closed goes to a pool, still running what was queued. It is a blocking
 // stream, so work on CUDA's legacy default stream is ordered with it.

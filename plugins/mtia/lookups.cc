@@ -1,7 +1,8 @@
-// Kernels that take or make indices. Each checks all of its indices before it writes.
+// Kernels that take or make indices, and `check_all`. Each checks all indices before it writes.
 #include <cstring>
 #include <vector>
 
+#include "libs/failed_check/failed_check.h"
 #include "libs/strided/common_shape.h"
 #include "plugins/mtia/kernels.h"
 
@@ -304,6 +305,36 @@ void LaunchRange(KrCall& call, const KrValue* args, KrValue* results) {
   Launch(call, Range{Buffer::Of(results[0]), start.as.u, args[2].as.u});
 }
 
+// The message follows it.
+struct CheckAll {
+  Buffer condition;
+  Buffer values;
+  KrErrorCode code;
+  size_t length;
+
+  void Run(Chip& chip) const {
+    const Matrix truths = condition.Read(chip);
+    chip.Spread(condition.count, kTile, 1, [&](int64_t first, int64_t count) {
+      const auto* failed =
+          static_cast<const std::byte*>(std::memchr(truths.At(0, first), 0, count));
+      if (failed == nullptr) return;
+      const void* element =
+          values.present() ? values.Read(chip, 1).At(0, failed - truths.data) : nullptr;
+      Fail(code, failed_check::Describe({ArrayAfter<char>(this), length}, values.dtype, element));
+    });
+  }
+};
+
+void LaunchCheckAll(KrCall& call, const KrValue* args, KrValue* /*results*/) {
+  const std::string_view message = StringOf(args[1]);
+  if (message.size() > Queue::kMaxArrayBytes) Fail(KR_ERROR_DECLINED, "the message is too long");
+  if (args[0].as.tensor->numel == 0) return;
+  Launch(call,
+         CheckAll{Buffer::Of(args[0]), Buffer::Of(args[2]), failed_check::CodeOf(args[3]),
+                  message.size()},
+         std::span<const char>(message));
+}
+
 }  // namespace
 
 void RegisterLookups(const Registrar& registrar) {
@@ -316,6 +347,7 @@ void RegisterLookups(const Registrar& registrar) {
   registrar.DeviceKernel("embedding_bag", kDevice, 7, kKernel<LaunchEmbeddingBag>,
                          KR_KERNEL_CONTIGUOUS);
   registrar.DeviceKernel("arange", kDevice, 5, kKernel<LaunchRange>, KR_KERNEL_CONTIGUOUS);
+  registrar.DeviceKernel("check_all", kDevice, 4, kKernel<LaunchCheckAll>, KR_KERNEL_CONTIGUOUS);
 }
 
 }  // namespace keyrail::mtia

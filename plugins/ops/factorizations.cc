@@ -50,6 +50,7 @@ class Matrices {
 void SquareRule(KrCall& call, const KrValue* args, KrValue* results) {
   const Matrices x(call, args);
   results[0] = x.Result({x.Order(), x.rows()});
+  if (call.num_results == 2) results[1] = NewResult(call, KR_DTYPE_INT32, x.batch());
 }
 
 void DeterminantRule(KrCall& call, const KrValue* args, KrValue* results) {
@@ -97,6 +98,7 @@ void SingularValuesRule(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 void SolveRule(KrCall& call, const KrValue* args, KrValue* results) {
+  if (args[1].tag == KR_NONE) return SquareRule(call, args, results);
   const Matrices a(call, args);
   const Size order = a.Order();
   const Sizes b = ShapeOf(args[1].as.tensor);
@@ -107,6 +109,7 @@ void SolveRule(KrCall& call, const KrValue* args, KrValue* results) {
     Fail(KR_ERROR_VALUE, "matrices of shape ", ShapeOf(args[0].as.tensor),
          " do not match right-hand sides of shape ", b);
   }
+  if (call.num_results == 2) results[1] = NewResult(call, KR_DTYPE_INT32, shape);
   shape.Append(each);
   MarkPromoted(call, 0b11, Promote(call.promoted_dtype, MatrixDType(DTypeOf(args[1].as.tensor))));
   results[0] = NewResult(call, call.promoted_dtype, shape);
@@ -128,35 +131,48 @@ Cost SolveCost(const KrValue* args, const KrValue* results) {
 }  // namespace
 
 void DefineFactorizations(const Registrar& registrar) {
-  const auto define = [&](const char* schema, const char* doc, KrKernel rule) {
-    Define(registrar, {.schema = schema, .doc = doc, .rule = rule});
+  const auto define = [&](const char* schema, const char* doc, KrKernel rule, uint64_t tags = 0) {
+    Define(registrar, {.schema = schema, .doc = doc, .tags = tags, .rule = rule});
   };
-  define("cholesky(Tensor x, *, bool upper=False) -> Tensor",
-         "The triangular factor of a positive definite matrix, from that triangle of it.",
-         kKernel<SquareRule>);
-  define("inv(Tensor x) -> Tensor", "The inverse.", kKernel<SquareRule>);
-  define("solve(Tensor x1, Tensor x2) -> Tensor",
-         "The solution of x1 @ result = x2. A 1-D x2 is a vector.", kKernel<SolveRule>);
+  // These refuse a matrix that is singular, not positive definite, or not finite.
+  const auto checking = [&](const char* schema, const char* doc, KrKernel rule) {
+    define(schema, doc, rule, KR_OP_CHECKS_DATA);
+  };
+  checking("cholesky(Tensor x, *, bool upper=False) -> Tensor",
+           "The triangular factor of a positive definite matrix, from that triangle of it.",
+           kKernel<SquareRule>);
+  checking("inv(Tensor x) -> Tensor", "The inverse.", kKernel<SquareRule>);
+  checking("solve(Tensor x1, Tensor x2) -> Tensor",
+           "The solution of x1 @ result = x2. A 1-D x2 is a vector.", kKernel<SolveRule>);
   define("det(Tensor x) -> Tensor", "The determinant.", kKernel<DeterminantRule>);
   define("slogdet(Tensor x) -> (Tensor sign, Tensor logabsdet)",
          "The sign of the determinant, and the logarithm of its magnitude.",
          kKernel<DeterminantRule>);
-  define("eigh(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
-         "Of a Hermitian matrix, from its lower triangle, in ascending order.", kKernel<EighRule>);
-  define("eigvalsh(Tensor x) -> Tensor", "The eigenvalues of eigh alone.", kKernel<EighRule>);
-  define("eig(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
-         "Of any square matrix. Both are complex.", kKernel<EigRule>);
-  define("eigvals(Tensor x) -> Tensor", "The eigenvalues of eig alone.", kKernel<EigRule>);
+  checking("eigh(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
+           "Of a Hermitian matrix, from its lower triangle, in ascending order.",
+           kKernel<EighRule>);
+  checking("eigvalsh(Tensor x) -> Tensor", "The eigenvalues of eigh alone.", kKernel<EighRule>);
+  checking("eig(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
+           "Of any square matrix. Both are complex.", kKernel<EigRule>);
+  checking("eigvals(Tensor x) -> Tensor", "The eigenvalues of eig alone.", kKernel<EigRule>);
   define(R"(qr(Tensor x, *, str mode="reduced") -> (Tensor Q, Tensor R))",
          "Orthonormal columns Q and an upper triangle R with Q @ R = x.", kKernel<QrRule>);
-  define("svd(Tensor x, *, bool full_matrices=True) -> (Tensor U, Tensor S, Tensor Vh)",
-         "The singular value decomposition, in descending order.", kKernel<SvdRule>);
-  define("svdvals(Tensor x) -> Tensor", "The singular values, in descending order.",
-         kKernel<SingularValuesRule>);
+  checking("svd(Tensor x, *, bool full_matrices=True) -> (Tensor U, Tensor S, Tensor Vh)",
+           "The singular value decomposition, in descending order.", kKernel<SvdRule>);
+  checking("svdvals(Tensor x) -> Tensor", "The singular values, in descending order.",
+           kKernel<SingularValuesRule>);
+  define("try_cholesky(Tensor x, *, bool upper=False) -> (Tensor factor, Tensor status)",
+         "cholesky with no error. A status is 0, or the order of the first leading minor that is "
+         "not positive, at which the work stopped.",
+         kKernel<SquareRule>);
+  define("try_solve(Tensor x1, Tensor? x2=None) -> (Tensor solution, Tensor status)",
+         "solve, or inv with no x2, with no error. A status is 0, or the position from 1 of the "
+         "first pivot that is zero.",
+         kKernel<SolveRule>);
   // The leading terms of the textbook counts.
-  SetCost(registrar, {"cholesky"}, FactorizationCost<0, 1>);
+  SetCost(registrar, {"cholesky", "try_cholesky"}, FactorizationCost<0, 1>);
   SetCost(registrar, {"det", "slogdet"}, FactorizationCost<0, 2>);
-  SetCost(registrar, {"solve"}, SolveCost);
+  SetCost(registrar, {"solve", "try_solve"}, SolveCost);
   SetCost(registrar, {"inv"}, FactorizationCost<0, 6>);
   SetCost(registrar, {"eigvalsh"}, FactorizationCost<0, 4>);
   SetCost(registrar, {"eigh"}, FactorizationCost<0, 27>);

@@ -1,9 +1,14 @@
-// What the program itself reads from a tensor. They are operators so that modes see them.
+// What the program itself reads from a tensor, or demands of it. They are operators so that modes
+// see them.
+
+#include <cstring>
 
 #include "keyrail/sdk/element.h"
+#include "libs/failed_check/failed_check.h"
 #include "plugins/ops/assign.h"
 #include "plugins/ops/calls.h"
 #include "plugins/ops/definition.h"
+#include "plugins/ops/promotion.h"
 
 namespace keyrail::ops {
 namespace {
@@ -32,6 +37,38 @@ void ReadData(KrCall&, const KrValue* args, KrValue* results) {
   Assign(results[0].as.tensor, args[0]);
 }
 
+void CheckAllRule(KrCall&, const KrValue* args, KrValue*) {
+  const KrTensor* condition = args[0].as.tensor;
+  if (DTypeOf(condition) != KR_DTYPE_BOOL) {
+    Fail(KR_ERROR_TYPE, "the condition must be bool, not ", DTypeName(DTypeOf(condition)));
+  }
+  if (const KrTensor* values = TensorOf(args[2]); values != nullptr) {
+    CheckKind(DTypeOf(values), kBools | kIntegers | kFloats);
+    if (!Require(Equal(ShapeOf(values), ShapeOf(condition)))) {
+      Fail(KR_ERROR_VALUE, "values of shape ", ShapeOf(values),
+           " do not match a condition of shape ", ShapeOf(condition));
+    }
+  }
+  failed_check::CodeOf(args[3]);
+}
+
+Tensor RowMajorOnHost(KrTensor* x) { return Contiguous(MoveTo(x, api->device_host()).get()); }
+
+// It waits for a device that has no kernel of its own.
+void CheckAll(KrCall&, const KrValue* args, KrValue*) {
+  if (args[0].as.tensor->numel == 0) return;
+  const Tensor condition = RowMajorOnHost(args[0].as.tensor);
+  const auto* first = static_cast<const char*>(kr_tensor_data(condition.get()));
+  const auto* failed = static_cast<const char*>(std::memchr(first, 0, condition->numel));
+  if (failed == nullptr) return;
+  const KrErrorCode code = failed_check::CodeOf(args[3]);
+  if (args[2].tag == KR_NONE) Fail(code, StringOf(args[1]));
+  const Tensor values = RowMajorOnHost(args[2].as.tensor);
+  const char* element =
+      static_cast<const char*>(kr_tensor_data(values.get())) + (failed - first) * values->itemsize;
+  Fail(code, failed_check::Describe(StringOf(args[1]), DTypeOf(values.get()), element));
+}
+
 }  // namespace
 
 void DefineHostReads(const Registrar& registrar) {
@@ -49,6 +86,14 @@ void DefineHostReads(const Registrar& registrar) {
          KR_OP_SHARES_DATA, kKernel<DoNothing>, kKernel<DoNothing>);
   define("note_offset(Tensor x) -> ()", "Tells modes that the program has read x's storage offset.",
          KR_OP_USES_OFFSET, kKernel<DoNothing>, kKernel<DoNothing>);
+  Define(registrar,
+         {.schema = R"(check_all(Tensor condition, str message="failed", Tensor? values=None, *, )"
+                    R"(str error="value") -> ())",
+          .doc = "Raises unless the condition holds everywhere. A {} in the message stands for an "
+                 "element of values where it does not.",
+          .tags = KR_OP_CHECKS_DATA,
+          .rule = kKernel<CheckAllRule>,
+          .generic = kKernel<CheckAll>});
 }
 
 }  // namespace keyrail::ops

@@ -11,6 +11,7 @@ import keyrail as kr
 
 FOURIER = {"fft", "ifft", "rfft", "irfft"}
 FACTORISATIONS = {"cholesky", "eig", "eigh", "eigvals", "eigvalsh", "qr", "svd", "svdvals"}
+FACTORISATIONS |= {"try_cholesky", "try_solve"}
 # They reinterpret bytes, replace a storage, or hand values to the host.
 NOT_FUNCTIONS = {"view_dtype", "view_bytes", "resize_", "resize_as_", "set_", "read_data"}
 # They read no values, or take only constants.

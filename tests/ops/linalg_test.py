@@ -67,6 +67,43 @@ def test_errors_have_numpys_bases_and_nan_spreads():
     assert np.isnan(kr.linalg.solve([[np.nan, 1], [1, 2]], [1, 1]).numpy()).any()
 
 
+def test_a_status_takes_the_place_of_an_error():
+    matrices = [[[4.0, 2], [2, 2]], [[1, 2], [2, 4]], [[0, 0], [0, 1]], [[1, 0], [0, np.nan]]]
+    factors, status = kr.ops.try_cholesky(kr.asarray(matrices))
+    assert (factors[0].tolist(), status.tolist()) == ([[2, 0], [1, 1]], [0, 2, 1, 2])
+    inverses, status = kr.ops.try_solve(kr.asarray(matrices))
+    assert (inverses[0].tolist(), status.tolist()) == ([[0.5, -0.5], [-0.5, 1]], [0, 2, 1, 0])
+    assert kr.ops.try_solve(kr.ones((2, 2)), kr.ones((3, 2, 1)))[1].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "name", ["cholesky", "inv", "solve", "eig", "eigvals", "eigh", "eigvalsh", "svd", "svdvals"]
+)
+def test_an_optimized_graph_keeps_a_factorization_that_can_fail(name):
+    def function(x):
+        kr.ops[name](*[x] * (2 if name == "solve" else 1))
+        return x * 2
+
+    graph = kr.make_graph(function)(kr.eye(2)).optimize()
+    with pytest.raises(kr.linalg.LinAlgError):
+        graph(kr.full((2, 2), 0.0 if name in {"cholesky", "inv", "solve"} else np.inf))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("svd", (26_754, 26_754), kr.float16),
+        ("svd", (23_170, 43_000), kr.float16),
+        ("eigh", (32_767, 32_767), kr.float16),
+    ],
+)
+def test_a_workspace_that_lapack_cannot_index_is_refused(name, shape, dtype):
+    """The results are allocated, but none of their pages is touched."""
+    x = kr.broadcast_to(kr.zeros((), dtype), shape)
+    with pytest.raises(ValueError, match=f"workspace .* {shape[0]} by {shape[1]}"):
+        kr.linalg.svd(x, full_matrices=False) if name == "svd" else kr.linalg.eigh(x)
+
+
 def test_determinant_survives_partial_products_that_overflow():
     assert kr.linalg.det(np.diag([2.0**800, -(2.0**800), 2.0**-1000])).item() == -(2.0**600)
 

@@ -77,4 +77,12 @@ KEYRAIL_INLINE void Run(const Expand& p) {
   p.out[ThreadNumber()] = low / p.divisor % p.modulus;
 }
 
+template <typename T>
+KEYRAIL_INLINE void Run(const Verify& p) {
+  if (ThreadNumber() >= p.count || Read(p.condition + ThreadNumber(), 1).low != 0) return;
+  const int size = SizeOf(kSettings.out);
+  const Bits value = p.values == nullptr ? Bits{} : Read(p.values + ThreadNumber() * size, size);
+  Report(p.faults, kFailedCheck, static_cast<int64_t>(value.low), 0, p.check);
+}
+
 }  // namespace keyrail::cuda

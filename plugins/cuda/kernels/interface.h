@@ -17,6 +17,7 @@ namespace keyrail::cuda {
   X(Claim, indexing)             \
   X(Put, indexing)               \
   X(Expand, indexing)            \
+  X(Verify, indexing)            \
   X(Range, generate)             \
   X(Draw, generate)
 
@@ -116,7 +117,7 @@ struct Teams {
   uint32_t across;  // Whether neighbouring threads are in different teams.
 };
 
-enum FaultKind : int32_t { kNoFault, kBadIndex, kBadUnsignedIndex, kNegativePower };
+enum FaultKind : int32_t { kNoFault, kBadIndex, kBadUnsignedIndex, kNegativePower, kFailedCheck };
 
 // In host memory that the device can write. `kind` is written last.
 struct Fault {
@@ -247,6 +248,15 @@ struct Expand {
   int64_t count;
   int64_t divisor;
   int64_t modulus;
+};
+
+// A fault holds the bits of the value, and the number of the check in place of an axis.
+struct Verify {
+  const char* condition;
+  const char* values;  // May be null.
+  int64_t count;
+  int32_t check;
+  FaultSlot faults;
 };
 
 struct Range {

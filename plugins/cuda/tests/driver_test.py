@@ -181,6 +181,16 @@ def test_a_bad_index_raises_at_the_next_wait_and_poisons_nothing(wait):
         assert x.tolist() == [1] * 4
 
 
+def test_a_failed_check_raises_at_the_next_wait():
+    x = kr.asarray([0.5, 1.5], kr.float32, device="cuda")
+    with kr.no_fallback():
+        kr.ops.check_all(x < 2, "{} is too large", x)
+        kr.ops.check_all(x < 1, "{} is not a probability", x, error="overflow")
+    with pytest.raises(OverflowError, match=r"1\.5 is not a probability"):
+        kr.synchronize("cuda")
+    assert x.tolist() == [0.5, 1.5]
+
+
 def test_each_wait_reports_the_faults_before_it():
     x = ones(4)
     x[kr.asarray([7], device="cuda")]

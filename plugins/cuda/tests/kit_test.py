@@ -10,6 +10,7 @@ import keyrail as kr
 # The primitives that go through the CPU.
 SORTING = "argsort isin searchsorted sort unique_all"
 FACTORIZATIONS = "cholesky det eig eigh eigvals eigvalsh inv qr slogdet solve svd svdvals"
+FACTORIZATIONS += " try_cholesky try_solve"
 FOURIER = "fft ifft irfft rfft"
 
 

@@ -66,7 +66,7 @@ TEST(Nvrtc, CompilesEachFamilyInEachType) {
   ExpectMachineCode(Variant(kRangeFamily, kUInt64, kCopy, kInt32));
   ExpectMachineCode(Variant(kRangeFamily, kFloat64, kCopy, kFloat16));
   for (const Family family :
-       {kGatherFamily, kResolveFamily, kClaimFamily, kPutFamily, kExpandFamily}) {
+       {kGatherFamily, kResolveFamily, kClaimFamily, kPutFamily, kExpandFamily, kVerifyFamily}) {
     ExpectMachineCode(Variant(family, kInt64, kCopy, kInt32));
   }
 }

@@ -36,6 +36,11 @@ def masked_fill(x, mask, value):
     return x
 
 
+def check_all(condition, message="failed", values=None, *, error="value"):
+    if not condition.all():
+        raise ValueError(message)
+
+
 def argsort(x, axis=-1, *, descending=False, stable=True):
     if x.ndim == 0:
         raise AxisError(axis, 0)
@@ -63,6 +68,7 @@ def unique(*parts):
 
 REFERENCES = {
     "argsort": real_only(argsort),
+    "check_all": check_all,
     "embedding": lambda rows, table: take(table, rows, 0),
     "gather": take,
     "index": index,
