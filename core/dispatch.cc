@@ -84,8 +84,8 @@ void Expand(const DispatchTable& table, const KrValue* args, KrValue* results) {
   const ArgumentSummary summary = Summarize(*table.schema, args);
   if (table.schema->form == KR_FORM_OUT) args = WithDTypeForOut(*table.schema, args, with_defaults);
   const Context& context = thread.context;
-  const uint64_t keys =
-      (summary.keys | context.pushed | context.included) & ~context.excluded & table.handled_keys;
+  const uint64_t keys = (summary.keys | table.brought_keys | context.pushed | context.included) &
+                        ~context.excluded & table.handled_keys;
   if (keys != 0) {
     if (table.expands) {
       ExpandWithKeys(thread.context, table, summary.keys & keys, args, results);

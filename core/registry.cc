@@ -32,6 +32,8 @@ Registry& TheRegistry() {
 
 std::atomic<const KrOp*> host_copy_op = nullptr;
 
+constexpr std::string_view kBringsKey = "brings_key";
+
 std::atomic<uint64_t> tables_built = 0;
 
 void Invalidate(const KrOp* op) {
@@ -103,10 +105,18 @@ void AddHandlers(const KernelList& kernels, DispatchTable& table) {
   }
 }
 
+// The key that the attribute of that name asks for. Derived forms follow their origin.
+uint64_t BroughtKeys(const KrOp* op) {
+  const Value key =
+      GetAttribute(op->schema->origin != nullptr ? op->schema->origin : op, kBringsKey);
+  return key->tag == KR_STRING && IsLowerCaseName(StringOf(*key)) ? InternKey(StringOf(*key))->mask
+                                                                  : 0;
+}
+
 void FindDirectKernel(DispatchTable& table) {
   const Schema& schema = *table.schema;
   const KrDevice* host = HostDevice();
-  if (host == nullptr || table.expands || schema.device_arg >= 0 ||
+  if (host == nullptr || table.expands || table.brought_keys != 0 || schema.device_arg >= 0 ||
       (schema.tags & (KR_OP_MUTATES | KR_OP_DYNAMIC_SHAPE | KR_OP_FACTORY)) != 0) {
     return;
   }
@@ -162,6 +172,7 @@ std::unique_ptr<DispatchTable> BuildTable(const KrOp* op) {
   const bool service = (op->schema->tags & KR_OP_SERVICE) != 0;
   if (service) table->handled_keys = 0;
   table->expands = table->decomposition != nullptr && (service || table->rule == nullptr);
+  if (!table->expands) table->brought_keys = BroughtKeys(op);
   FindDirectKernel(*table);
   return table;
 }
@@ -276,11 +287,18 @@ KrRegistration RegisterKernel(KrPlugin* plugin, const KrKernelDef* given) {
 KrRegistration SetAttribute(KrPlugin* plugin, std::string_view op, std::string_view name,
                             const KrValue& value) {
   return Register(plugin, [&]() -> Undo {
-    auto& list = Impl(InternOp(op)).attributes[std::string(name)];
+    const KrOp* target = InternOp(op);
+    const bool is_in_tables = name == kBringsKey;
+    auto& list = Impl(target).attributes[std::string(name)];
     auto attribute = std::make_unique<Attribute>();
     attribute->value = Value::Copy(value);
+    Undo undo = [&list, added = attribute.get(), target, is_in_tables] {
+      RetireFrom(list, added);
+      if (is_in_tables) InvalidateFamily(target);
+    };
     list.push_back(std::move(attribute));
-    return [&list, added = list.back().get()] { RetireFrom(list, added); };
+    if (is_in_tables) InvalidateFamily(target);
+    return undo;
   });
 }
 

@@ -36,6 +36,7 @@ struct DispatchTable : Retirable {
   const Schema* schema = nullptr;
   bool expands = false;  // Its decomposition runs before any key sees the call.
   uint64_t handled_keys = 0;
+  uint64_t brought_keys = 0;  // Every call has these, whatever its tensors have.
   const Kernel* rule = nullptr;
   const Kernel* decomposition = nullptr;
   const Kernel* generic_kernel = nullptr;  // The newest for every device.

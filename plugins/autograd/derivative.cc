@@ -1,6 +1,7 @@
 #include "plugins/autograd/derivative.h"
 
 #include "keyrail/sdk/format.h"
+#include "plugins/autograd/captures.h"
 #include "plugins/autograd/engine.h"
 #include "plugins/autograd/formulas/formula.h"
 #include "plugins/autograd/variable.h"
@@ -76,10 +77,10 @@ struct Unpacked {
 };
 
 Gradients ByFormula(const Node& node, const KrValue* args, std::span<const Tensor> results,
-                    const Tensor& gradient, std::span<const bool> wanted) {
+                    const Tensor& gradient, std::span<const bool> wanted, Pick* pick = nullptr) {
   Gradients gradients(node.inputs.size());
   if (!gradient) return gradients;
-  Step step(args, node.inputs, results, gradient);
+  Step step(args, node.inputs, results, gradient, pick);
   for (size_t i = 0; i < gradients.size(); ++i) {
     step.Select(i);
     if (wanted[i]) gradients[i] = node.rule.formula->gradient(step);
@@ -133,7 +134,7 @@ Gradients ByService(const Node& node, const Unpacked& saved, const Gradients& gr
     if (!wanted[i] || input.arg >= std::ssize(entries)) continue;
     const KrValue* entry = &entries[input.arg];
     if (args[input.arg].tag == KR_LIST && entry->tag != KR_NONE) {
-      const auto count = std::ranges::count(node.inputs, input.arg, &Input::arg);
+      const size_t count = std::ranges::equal_range(node.inputs, input.arg, {}, &Input::arg).size();
       if (entry->tag != KR_LIST || entry->count != count) {
         Fail(KR_ERROR_VALUE, "the derivative of ", node.name(), " gave ", FormatValue(*entry),
              " for the list of ", count, " tensors '", node.op->schema->args[input.arg].name, "'");
@@ -169,10 +170,14 @@ Gradients ByDecomposition(const Node& node, Unpacked saved, const Gradients& gra
   Pass pass = {.keeps_saved = records, .records = records};
   {
     const RecordingScope on(true);
+    const bool may_capture = MayCapture(node.op);
+    std::vector<Edge> relays;
     for (size_t i = 0; i < wanted.size(); ++i) {
       const Input& input = node.inputs[i];
       Edge history = records ? input.edge : Edge();
-      if (wanted[i]) history = pass.targets.emplace_back(NewRelay(input.type, history));
+      if (wanted[i] || (history && may_capture)) history = NewRelay(input.type, history);
+      if (wanted[i]) pass.targets.push_back(history);
+      if (history && may_capture) relays.push_back(history);
       saved.inputs[i] = WithHistory(saved.inputs[i], std::move(history));
     }
     Arguments args;
@@ -181,6 +186,11 @@ Gradients ByDecomposition(const Node& node, Unpacked saved, const Gradients& gra
     for (size_t i = 0; i < outputs.size() && i < gradients.size(); ++i) {
       Edge history = gradients[i] ? HistoryOf(outputs[i].get()) : Edge();
       if (!history) continue;
+      if (may_capture && DependOnOthers({&history, 1}, relays, /*stops_at_inputs=*/true)[0]) {
+        Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot differentiate ", node.op->name,
+             ": its composite captures a tensor that requires a gradient, which the call was also "
+             "given or did not use; let the tensor be an argument alone");
+      }
       const RecordingScope as_before(records);
       pass.seeds.emplace_back(std::move(history), FitTo(Type(outputs[i].get()), gradients[i]));
     }
@@ -224,7 +234,7 @@ void FitAll(const Node& node, Gradients& found) {
 }  // namespace
 
 Gradients Differentiate(KrObject* object, const Gradients& gradients, std::span<const bool> wanted,
-                        bool records) {
+                        bool records, Pick* pick) {
   const Node& node = Node::Of(object);
   if (std::ranges::count(wanted, true) == 0) return Gradients(wanted.size());
   CheckDifferentiable(node);
@@ -233,8 +243,8 @@ Gradients Differentiate(KrObject* object, const Gradients& gradients, std::span<
   if (node.rule.kind == Rule::kFormula) {
     Arguments args;
     saved.FillArguments(node, args);
-    found =
-        ByFormula(node, args.data(), saved.outputs, gradients[node.rule.formula->output], wanted);
+    found = ByFormula(node, args.data(), saved.outputs, gradients[node.rule.formula->output],
+                      wanted, pick);
   } else if (node.rule.kind == Rule::kService) {
     found = ByService(node, saved, gradients, wanted);
   } else {
@@ -242,6 +252,14 @@ Gradients Differentiate(KrObject* object, const Gradients& gradients, std::span<
   }
   FitAll(node, found);
   return found;
+}
+
+Value SavedArgument(const Node& node, int index) {
+  auto input = std::ranges::find(node.inputs, index, &Input::arg);
+  return FillHoles(*node.args[index], [&] {
+    const Input& next = *input++;
+    return Value(Unpack(node, next.saved, next.type, node.op->schema->args[index].name));
+  });
 }
 
 void BuiltInDerivative(KrCall& /*call*/, const KrValue* args, KrValue* results) {

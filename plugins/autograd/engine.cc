@@ -4,13 +4,15 @@
 
 #include "libs/hash_table/hash_table.h"
 #include "plugins/autograd/derivative.h"
+#include "plugins/autograd/formulas/formula.h"
 #include "plugins/autograd/hooks.h"
+#include "plugins/autograd/sum.h"
+#include "plugins/autograd/traces.h"
 #include "plugins/autograd/variable.h"
 
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kAdd("add");
 constexpr uint64_t kNodesBetweenChecks = 16;
 
 // Every node from `oldest` on that the roots lead to.
@@ -27,6 +29,21 @@ std::vector<Node*> Reachable(std::span<const Edge> roots, uint64_t oldest) {
     for (const Input& input : nodes[i]->inputs) reach(input.edge);
   }
   return nodes;
+}
+
+std::vector<Node*> OldestFirst(std::vector<Node*> nodes) {
+  std::ranges::sort(nodes, {}, &Node::sequence);
+  return nodes;
+}
+
+uint64_t OldestOf(std::span<const Edge> edges) {
+  uint64_t oldest = UINT64_MAX;
+  for (const Edge& edge : edges) oldest = std::min(oldest, edge.node().sequence);
+  return oldest;
+}
+
+Reach ReachOf(const Node& node) {
+  return node.rule.kind == Rule::kFormula ? node.rule.formula->reach : Reach::kOther;
 }
 
 // A node is newer than all that it leads to, so the newest that waits has all of its gradients.
@@ -50,19 +67,17 @@ class Engine {
   }
 
  private:
+  using Sums = absl::InlinedVector<Sum, 1>;
+  using Wanted = absl::InlinedVector<bool, 8>;
+
   void FindRoutes() {
-    uint64_t oldest = UINT64_MAX;
     for (size_t i = 0; i < pass_.targets.size(); ++i) {
-      Node& node = pass_.targets[i].node();
-      targets_[&node].push_back(i);
-      oldest = std::min(oldest, node.sequence);
+      targets_[&pass_.targets[i].node()].push_back(i);
     }
     std::vector<Edge> roots;
     // NOLINTNEXTLINE(performance-inefficient-vector-operation): there is usually one.
     for (const auto& [edge, gradient] : pass_.seeds) roots.push_back(edge);
-    std::vector<Node*> nodes = Reachable(roots, oldest);
-    std::ranges::sort(nodes, {}, &Node::sequence);
-    for (Node* node : nodes) {
+    for (Node* node : OldestFirst(Reachable(roots, OldestOf(pass_.targets)))) {
       const auto leads_on = [&](const Input& input) { return IsWanted(input.edge); };
       if (std::ranges::any_of(node->inputs, leads_on)) on_route_.insert(node);
     }
@@ -73,21 +88,55 @@ class Engine {
     return edge && (Runs(edge.node()) || targets_.contains(&edge.node()));
   }
 
-  void Send(const Edge& edge, Tensor gradient) {
+  Wanted WantedInputs(const Node& node) const {
+    Wanted wanted;
+    for (const Input& input : node.inputs) wanted.push_back(IsWanted(input.edge));
+    return wanted;
+  }
+
+  Sum& SumAt(const Edge& edge) {
     Node& node = edge.node();
+    const auto [entry, is_first] = waiting_.try_emplace(&node, node.outputs.size());
+    if (is_first) queue_.emplace(node.sequence, &node);
+    return entry->second[edge.output];
+  }
+
+  void Send(const Edge& edge, Tensor gradient) {
+    const Node& node = edge.node();
     // A leaf has no formula that relies on its shape.
     if (!node.is_leaf() && !node.outputs[edge.output].type.Describes(gradient.get())) {
       Fail(KR_ERROR_RUNTIME, "a result of ", node.name(), " was ", node.outputs[edge.output].type,
            ", and has become ", Type(gradient.get()), " under no_grad()");
     }
-    const auto [entry, is_first] = waiting_.try_emplace(&node, node.outputs.size());
-    if (is_first) queue_.emplace(node.sequence, &node);
-    Tensor& sum = entry->second[edge.output];
-    sum = sum ? kAdd(sum, gradient) : std::move(gradient);
+    SumAt(edge).Add(std::move(gradient));
   }
 
-  void Visit(Node& node, Gradients outputs) {
+  void Send(const Input& input, Sum sum) {
+    if (sum.empty()) return;
+    const Node& node = input.edge.node();
+    if (node.is_leaf() || AreSame(node.outputs[input.edge.output].type, input.type)) {
+      SumAt(input.edge).Add(std::move(sum));
+    } else {
+      Send(input.edge, sum.Take());
+    }
+  }
+
+  void SendAll(const Node& node, Gradients& inputs) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Edge& edge = node.inputs[i].edge;
+      if (inputs[i] && IsWanted(edge)) Send(edge, std::move(inputs[i]));
+    }
+  }
+
+  void Visit(Node& node, Sums sums) {
     const Observers observers = ObserversOf(node);
+    const Reach reach = ReachOf(node);
+    if (reach != Reach::kOther && (reach != Reach::kAll || !sums[0].is_plain()) &&
+        !IsObserved(observers, node)) {
+      return PassOn(node, std::move(sums[0]));
+    }
+    Gradients outputs;
+    for (Sum& sum : sums) outputs.push_back(sum.Take());
     RunTensorHooks(observers.hooks, node, outputs);
     if (!node.is_leaf()) Deliver(observers, node, outputs, /*takes=*/false);
     if (const auto found = targets_.find(&node); found != targets_.end()) {
@@ -96,21 +145,38 @@ class Engine {
     if (!Runs(node)) return;
 
     RunPreHooks(observers.hooks, node, outputs);
+    const bool shows_inputs =
+        std::ranges::count(observers.hooks, Hook::kAfterNode, &Hook::kind) > 0;
+    if (reach == Reach::kSome && !shows_inputs) return PassOn(node, Sum(std::move(outputs[0])));
     Gradients inputs;
+    Pick pick;
     if (node.is_leaf()) {
       Deliver(observers, node, outputs, /*takes=*/observers.hooks.empty());
     } else {
-      absl::InlinedVector<bool, 8> wanted;
-      for (const Input& input : node.inputs) wanted.push_back(IsWanted(input.edge));
-      inputs = Differentiate(ObjectOf(&node), outputs, wanted, pass_.records);
+      inputs = Differentiate(ObjectOf(&node), outputs, WantedInputs(node), pass_.records,
+                             shows_inputs ? nullptr : &pick);
       if (!pass_.keeps_saved) node.Drop(Saved::kFreed);
     }
     RunPostHooks(observers.hooks, node, inputs, outputs);
     outputs.clear();
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const Edge& edge = node.inputs[i].edge;
-      if (inputs[i] && IsWanted(edge)) Send(edge, std::move(inputs[i]));
+    SendAll(node, inputs);
+    if (!pick.values) return;
+    const Input& picked = node.inputs[pick.input];
+    Send(picked, Sum(picked.type, std::move(pick)));
+  }
+
+  // Takes a sum through a view or a write, without making a tensor of it.
+  void PassOn(Node& node, Sum sum) {
+    const Wanted wanted = WantedInputs(node);
+    if (sum.empty()) return;
+    if (ReachOf(node) == Reach::kReplaces) {
+      Gradients others = sum.PassWrite(node, wanted);
+      if (!pass_.keeps_saved) node.Drop(Saved::kFreed);
+      SendAll(node, others);
+    } else if (wanted[0]) {
+      sum.PassView(node);
     }
+    if (wanted[0]) Send(node.inputs[0], std::move(sum));
   }
 
   // A copy, since a hook may add or remove others.
@@ -119,26 +185,46 @@ class Engine {
     return node.observers ? *node.observers : Observers();
   }
 
-  // To the `grad` of each tensor whose newest history this is.
+  // The output that is the newest history of a variable, if the node has it.
+  static std::optional<int> OutputFor(const Object& receiver, Node& node) {
+    if (!receiver) return std::nullopt;
+    const Lock lock = LockGraph();
+    const Variable& variable = Variable::Of(receiver);
+    const bool has_it = variable.IsCurrent() && variable.history.object.get() == ObjectOf(&node);
+    return has_it ? std::optional(variable.history.output) : std::nullopt;
+  }
+
+  static Tensor TensorOf(const Object& variable) {
+    const Lock lock = LockGraph();
+    return Variable::Of(variable).tensor.Lock();
+  }
+
+  // Whether anyone is to be given the gradients of its outputs.
+  bool IsObserved(const Observers& observers, Node& node) const {
+    const auto receives = [&](const auto& each) {
+      return OutputFor(each.Lock(), node).has_value();
+    };
+    return !observers.hooks.empty() || targets_.contains(&node) ||
+           std::ranges::any_of(observers.receivers, receives);
+  }
+
   void Deliver(const Observers& observers, Node& node, Gradients& outputs, bool takes) const {
     for (const WeakRef<KrObject>& receiver : observers.receivers) {
       const Object object = receiver.Lock();
-      if (!object) continue;
-      Lock lock = LockGraph();
-      const Variable& variable = Variable::Of(object);
-      if (!variable.IsCurrent() || variable.history.object.get() != ObjectOf(&node)) continue;
-      Tensor& gradient = outputs[variable.history.output];
-      lock.unlock();
-      if (!gradient) continue;
+      const std::optional<int> output = OutputFor(object, node);
+      if (!output || !outputs[*output]) continue;
+      if (is_traced_) Announce("add", TensorOf(object).get());
+      Tensor& gradient = outputs[*output];
       Accumulate(object, takes ? std::move(gradient) : gradient, !pass_.records && node.is_leaf());
     }
   }
 
   Pass pass_;  // Its seeds keep every node alive.
+  const bool is_traced_ = api->mode_top(proxy_key) != nullptr;
   std::vector<Tensor> reached_;
   HashMap<Node*, absl::InlinedVector<size_t, 1>> targets_;
   HashSet<Node*> on_route_;
-  HashMap<Node*, Gradients> waiting_;
+  HashMap<Node*, Sums> waiting_;
   std::priority_queue<std::pair<uint64_t, Node*>> queue_;
 };
 
@@ -149,15 +235,46 @@ std::vector<Tensor> RunBackward(Pass pass) {
   return Engine(std::move(pass)).Run();
 }
 
-bool DependsOnOthers(std::span<const Edge> outputs, std::span<const Edge> inputs) {
+std::vector<bool> DependOnOthers(std::span<const Edge> outputs, std::span<const Edge> inputs,
+                                 bool stops_at_inputs) {
   HashSet<Node*> own;
   for (const Edge& input : inputs) own.insert(&input.node());
-  // The history of a fake twin ends at a node that is not a leaf's.
-  const auto is_other = [&](Node* node) {
-    return !own.contains(node) &&
-           std::ranges::none_of(node->inputs, &Edge::operator bool, & Input::edge);
+  // What is older than the inputs cannot end at them, so its history need not be followed.
+  const uint64_t oldest = OldestOf(inputs);
+  HashSet<Node*> dependent;
+  const auto depends = [&](const Edge& edge) {
+    return edge && (edge.node().sequence < oldest || dependent.contains(&edge.node()));
   };
-  return std::ranges::any_of(Reachable(outputs, 0), is_other);
+  for (Node* node : OldestFirst(Reachable(outputs, oldest))) {
+    // The history of a fake twin ends at a node that is not a leaf's.
+    const bool is_end = std::ranges::none_of(node->inputs, &Edge::operator bool, & Input::edge) ||
+                        (stops_at_inputs && own.contains(node));
+    if (is_end ? !own.contains(node) : std::ranges::any_of(node->inputs, depends, &Input::edge)) {
+      dependent.insert(node);
+    }
+  }
+  std::vector<bool> answers(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) answers[i] = depends(outputs[i]);
+  return answers;
+}
+
+std::vector<bool> ComputedFrom(std::span<const Edge> outputs, std::span<const Edge> inputs) {
+  std::vector<bool> answers(outputs.size());
+  const auto is_result = [](const Edge& edge) { return edge && !edge.node().is_leaf(); };
+  if (std::ranges::none_of(outputs, is_result)) return answers;
+  HashSet<Node*> ends;
+  for (const Edge& input : inputs) ends.insert(&input.node());
+  HashSet<Node*> computed;
+  const auto leads = [&](const Edge& edge) {
+    return edge && (ends.contains(&edge.node()) || computed.contains(&edge.node()));
+  };
+  for (Node* node : OldestFirst(Reachable(outputs, OldestOf(inputs)))) {
+    if (std::ranges::any_of(node->inputs, leads, &Input::edge)) computed.insert(node);
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    answers[i] = outputs[i] && computed.contains(&outputs[i].node());
+  }
+  return answers;
 }
 
 }  // namespace keyrail::autograd

@@ -18,8 +18,11 @@ struct Pass {
 // under its modes, with no recursion.
 std::vector<Tensor> RunBackward(Pass pass);
 
-// Whether anything that the outputs depend on requires a gradient, other than leaves among
-// `inputs`.
-bool DependsOnOthers(std::span<const Edge> outputs, std::span<const Edge> inputs);
+// For each output, whether anything that it depends on requires a gradient, other than leaves among
+// `inputs`. With `stops_at_inputs`, those all count as leaves.
+std::vector<bool> DependOnOthers(std::span<const Edge> outputs, std::span<const Edge> inputs,
+                                 bool stops_at_inputs = false);
+// For each output, whether one of the inputs lies further back in its history.
+std::vector<bool> ComputedFrom(std::span<const Edge> outputs, std::span<const Edge> inputs);
 
 }  // namespace keyrail::autograd

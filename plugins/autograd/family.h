@@ -27,7 +27,10 @@ class Region {
   Edge Write(const Edge& whole, const Region& part, const Edge& written) const;
 
  private:
+  bool IsAll() const { return is_storage_ || order_->tag != KR_NONE; }
   Edge Flattened(const Edge& whole) const;
+  Edge Unflattened(Edge flat) const;
+  Edge Reshaped(Edge flat, const Region& other) const;
   Edge Gather(Edge flat, const Region& part) const;
   Edge Scatter(Edge flat, const Region& part, const Edge& source) const;
 
@@ -35,6 +38,7 @@ class Region {
   Value strides_;
   Value offset_;
   bool is_storage_;  // Then it needs no flattening, since it is all of it and row-major.
+  Value order_;      // Or else the transposition that makes it so, if one does.
   Type flat_type_;
 };
 
@@ -49,6 +53,7 @@ struct Family {
   Edge history;           // Of the root.
   uint64_t writes = 0;
   WeakRef<KrObject> root_variable = {};
+  bool was_alone = false;  // As its first variable says.
 };
 
 }  // namespace keyrail::autograd

@@ -21,6 +21,13 @@ Value Call(const Hook& hook, std::initializer_list<KrValue> args) {
   return answer.Take(0);
 }
 
+// One gradient often serves several tensors, none of which may see what a hook writes.
+void OwnAll(Gradients& gradients) {
+  for (Tensor& gradient : gradients) {
+    if (gradient) gradient = Owned(std::move(gradient));
+  }
+}
+
 Value ListOf(const Gradients& gradients) {
   return Value::List(gradients.size(), [&](size_t i) { return gradients[i]; });
 }
@@ -74,15 +81,30 @@ void RemoveHook(KrObject* object) {
   }
 }
 
-void CopyTensorHooks(const Node& from, Node& to) {
+std::vector<Hook> HooksOn(const Edge& history) {
+  const Node& node = history.node();
+  std::vector<Hook> found;
   const Lock lock = LockGraph();
-  if (from.observers) to.Observed().hooks = from.observers->hooks;
+  if (!node.observers) return found;
+  for (const Hook& hook : node.observers->hooks) {
+    const bool on_tensor = hook.kind == Hook::kOnTensor && hook.output == history.output;
+    if (on_tensor || node.is_leaf()) found.push_back(hook);
+  }
+  return found;
+}
+
+void CopyHooks(const Edge& from, Node& to) {
+  std::vector<Hook> hooks = HooksOn(from);
+  for (Hook& hook : hooks) hook.output = 0;
+  const Lock lock = LockGraph();
+  to.Observed().hooks = std::move(hooks);
 }
 
 void RunTensorHooks(std::span<const Hook> hooks, const Node& node, Gradients& outputs) {
   for (const Hook& hook : hooks) {
     if (hook.kind != Hook::kOnTensor || !outputs[hook.output]) continue;
     Tensor& gradient = outputs[hook.output];
+    gradient = Owned(std::move(gradient));
     const Value given = Call(hook, {Borrow(gradient)});
     if (given->tag != KR_NONE) gradient = Replacement(node, *given, Type(gradient.get()));
   }
@@ -91,6 +113,7 @@ void RunTensorHooks(std::span<const Hook> hooks, const Node& node, Gradients& ou
 void RunPreHooks(std::span<const Hook> hooks, const Node& node, Gradients& outputs) {
   for (const Hook& hook : hooks) {
     if (hook.kind != Hook::kBeforeNode) continue;
+    OwnAll(outputs);
     ReplaceAll(node, Call(hook, {*ListOf(outputs)}), node.outputs, outputs);
   }
 }
@@ -99,6 +122,7 @@ void RunPostHooks(std::span<const Hook> hooks, const Node& node, Gradients& inpu
                   const Gradients& outputs) {
   for (const Hook& hook : hooks) {
     if (hook.kind != Hook::kAfterNode) continue;
+    OwnAll(inputs);
     ReplaceAll(node, Call(hook, {*ListOf(inputs), *ListOf(outputs)}), node.inputs, inputs);
   }
 }

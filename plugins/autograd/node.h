@@ -103,6 +103,7 @@ struct Node {
   absl::InlinedVector<Output, 1> outputs;
   Value results;  // A list with holes, for a service.
   std::unique_ptr<Observers> observers;
+  bool savers_noted = false;  // The storages of what it saved know of it.
   RecentSaver as_saver;
 };
 

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "keyrail/sdk/format.h"
+#include "plugins/autograd/captures.h"
 #include "plugins/autograd/derivative.h"
 #include "plugins/autograd/engine.h"
 #include "plugins/autograd/formulas/formula.h"
@@ -11,18 +12,19 @@
 #include "plugins/autograd/reads.h"
 #include "plugins/autograd/record.h"
 #include "plugins/autograd/stand_ins.h"
+#include "plugins/autograd/traces.h"
 #include "plugins/autograd/variable.h"
 
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kTwin("fake::twin");
-const KrKey *twins_key = nullptr, *fake_key = nullptr, *autocast_key = nullptr;
+const KrKey *fake_key = nullptr, *autocast_key = nullptr;
 
-// No key sees a service, so each has to leave real tensors alone in fake mode by itself.
-Tensor Subject(const KrValue& x) {
-  KrObject* fake_mode = api->mode_top(twins_key);
-  return fake_mode != nullptr ? kTwin(kr_object(fake_mode), x) : Tensor::Share(x.as.tensor);
+// The tensor that a service is about to act on, once a trace has been told.
+Tensor Announced(const char* event, const KrValue& x) {
+  Tensor subject = Subject(x);
+  Announce(event, subject.get());
+  return subject;
 }
 
 Edge RequiredHistory(const KrValue& x, std::string_view role = "the tensor") {
@@ -88,8 +90,9 @@ Pass PassOf(const KrValue* args) {
     pass.seeds.emplace_back(std::move(history), SeedFor(outputs[i].as.tensor, given));
   }
   for (const KrValue& input : ItemsOf(args[2])) {
-    pass.targets.push_back(RequiredHistory(input, "an input"));
+    pass.targets.push_back(RequiredHistory(Borrow(Announced("reach", input)), "an input"));
   }
+  if (pass.targets.empty()) Announce("backward");
   CheckTraceable(pass);
   return pass;
 }
@@ -105,7 +108,9 @@ void Backward(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
     Lock lock = LockGraph();
     const bool has_it = Variable::Of(variable).retains_grad || !done.insert(variable.get()).second;
     lock.unlock();
-    if (reached[i] && !has_it) Accumulate(variable, std::move(reached[i]), !records);
+    if (!reached[i] || has_it) continue;
+    Announced("add", args[2].as.items[i]);
+    Accumulate(variable, std::move(reached[i]), !records);
   }
 }
 
@@ -118,11 +123,13 @@ void Grad(KrCall& /*call*/, const KrValue* args, KrValue* results) {
                }).Release();
 }
 
-Value HasOtherLeaves(const KrValue* args) {
+Value HaveOtherLeaves(const KrValue* args) {
+  std::vector<Edge> outputs;
   std::vector<Edge> inputs;
+  for (const KrValue& x : ItemsOf(args[0])) outputs.push_back(HistoryOf(Subject(x).get()));
   for (const KrValue& x : ItemsOf(args[1])) inputs.push_back(RequiredHistory(x));
-  const Edge output = HistoryOf(Subject(args[0]).get());
-  return Value::Adopt(kr_bool(DependsOnOthers({&output, 1}, inputs)));
+  const std::vector<bool> answers = DependOnOthers(outputs, inputs);
+  return Value::List(answers.size(), [&](size_t i) { return Value::Adopt(kr_bool(answers[i])); });
 }
 
 Value Differentiating(const KrValue* args) {
@@ -148,9 +155,11 @@ Value GradFn(const KrValue* args) {
 
 Value IsLeaf(const KrValue* args) { return Value::Adopt(kr_bool(GradFn(args)->tag == KR_NONE)); }
 
-void SetFlag(const KrValue* args) { SetRequiresGrad(Subject(args[0]).get(), args[1].as.i != 0); }
+void SetFlag(const KrValue* args) {
+  SetRequiresGrad(Announced("require", args[0]).get(), args[1].as.i != 0);
+}
 
-Value GetGrad(const KrValue* args) { return GradOf(Subject(args[0]).get()); }
+Value GetGrad(const KrValue* args) { return GradOf(Announced("read", args[0]).get()); }
 
 void SetGrad(const KrValue* args) {
   const Tensor x = Subject(args[0]);
@@ -159,7 +168,19 @@ void SetGrad(const KrValue* args) {
   if (grad != nullptr && !Type(x.get()).Describes(grad)) {
     Fail(KR_ERROR_RUNTIME, Type(x.get()), " cannot have a gradient of ", Type(grad));
   }
+  Announce("assign", x.get());
   AssignGrad(x.get(), Tensor::Share(grad));
+}
+
+void AddGrad(const KrValue* args) {
+  const Tensor x = Announced("add", args[0]);
+  KrTensor* grad = args[1].as.tensor;
+  if (!Type(x.get()).Describes(grad)) {
+    Fail(KR_ERROR_RUNTIME, Type(x.get()), " cannot have a gradient of ", Type(grad));
+  }
+  const bool records = static_cast<bool>(HistoryOf(grad));
+  const RecordingScope recording(records);
+  Accumulate(VariableOf(x.get()), Tensor::Share(grad), !records, /*owned=*/true);
 }
 
 Value Detach(const KrValue* args) {
@@ -168,11 +189,9 @@ Value Detach(const KrValue* args) {
   return alias;
 }
 
-void RetainGrad(const KrValue* args) {
-  if (RequiredHistory(args[0]).node().is_leaf()) return;
-  const Object variable = VariableOf(Subject(args[0]).get());
-  const Lock lock = LockGraph();
-  Variable::Of(variable).RetainGrad();
+void Retain(const KrValue* args) {
+  const Tensor x = Announced("retain", args[0]);
+  if (!RequiredHistory(args[0]).node().is_leaf()) RetainGrad(x.get());
 }
 
 Value RetainsGrad(const KrValue* args) {
@@ -192,6 +211,7 @@ void NoteOpaque(const KrValue* args) {
 }
 
 Value HookTensor(const KrValue* args) {
+  Announced("hook", args[0]);
   return AddHook(RequiredHistory(args[0]), Hook::kOnTensor, args[1].as.op,
                  Object::Share(args[2].as.object));
 }
@@ -203,6 +223,32 @@ Value HookNode(const KrValue* args) {
 }
 
 void Unhook(const KrValue* args) { RemoveHook(args[0].as.object); }
+
+Value ListHooks(const KrValue* args) {
+  const Edge history = HistoryOf(Subject(args[0]).get());
+  const std::vector<Hook> hooks = history ? HooksOn(history) : std::vector<Hook>();
+  return Value::List(hooks.size(), [&](size_t i) {
+    const Hook& hook = hooks[i];
+    return Value::Copy(Borrow({Borrow(hook.id), kr_op(hook.function), Borrow(hook.state)}));
+  });
+}
+
+Value ListenToTrace(const KrValue* args) {
+  return Listen(args[0].as.object, args[1].as.op, Object::Share(args[2].as.object));
+}
+
+void AnnounceEvent(const KrValue* args) {
+  const Tensor x = args[1].tag == KR_TENSOR ? Subject(args[1]) : nullptr;
+  Announce(std::string(StringOf(args[0])).c_str(), x.get());
+}
+
+Value States(const KrValue* args) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(args[0].count);
+  for (const KrValue& x : ItemsOf(args[0])) tensors.push_back(Subject(x));
+  const std::vector<int64_t> states = StatesOf(tensors, ItemsOf(args[1]));
+  return Value::List(states.size(), [&](size_t i) { return Value::Adopt(kr_int(states[i])); });
+}
 
 void DescribeNode(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const Node& node = Node::Of(args[0].as.object);
@@ -243,11 +289,13 @@ void RegisterServices(const Registrar& registrar) {
   serve("is_leaf(Tensor x) -> bool", kServes<IsLeaf>, "Whether no recorded call gave x its value.");
   serve("get_grad(Tensor x) -> Tensor?", kServes<GetGrad>, "What backward passes have added up.");
   serve("set_grad(Tensor x, Tensor? grad) -> ()", kServes<SetGrad>, "Replaces that sum.");
-  serve("retain_grad(Tensor x) -> ()", kServes<RetainGrad>, "Keeps such a sum for a non-leaf.");
+  serve("add_grad(Tensor x, Tensor grad) -> ()", kServes<AddGrad>,
+        "Adds to that sum, as a pass would. If there is none, the tensor becomes it.");
+  serve("retain_grad(Tensor x) -> ()", kServes<Retain>, "Keeps such a sum for a non-leaf.");
   serve("retains_grad(Tensor x) -> bool", kServes<RetainsGrad>, "Whether it does.");
   serve("detach(Tensor x) -> Tensor", kServes<Detach>, "A view of x that has no history.");
   serve("copy_flags(Tensor to, Tensor original) -> ()", kServes<UpdateStandIn>,
-        "Gives a stand-in the requires_grad, is_leaf and grad of its original, and a leaf's hooks. "
+        "Gives a stand-in the requires_grad, is_leaf and grad of its original, and its hooks. "
         "Another call copies what has changed. No gradient passes from it to the original.");
   serve("record_opaque(Tensor[] results, Tensor[] written, Tensor[] inputs, str reason) -> ()",
         kServes<NoteOpaque>,
@@ -270,8 +318,8 @@ void RegisterServices(const Registrar& registrar) {
         kKernel<Backward>, "Adds to the grad of each leaf, or of each of the inputs.");
   serve(Concat("grad(Tensor[] outputs, Any gradients, Tensor[] inputs", options, " -> Any"),
         kKernel<Grad>, "A list of the inputs' gradients, with none for an input that is not used.");
-  serve("has_other_leaves(Tensor output, Tensor[] leaves) -> bool", kServes<HasOtherLeaves>,
-        "Whether the output's history leads to any leaf but these.");
+  serve("have_other_leaves(Tensor[] outputs, Tensor[] leaves) -> Any", kServes<HaveOtherLeaves>,
+        "For each output, whether its history leads to any leaf but these.");
   serve("derivative(Op op, Any args, Any results, Any grads, Any needed) -> Any",
         kKernel<BuiltInDerivative>, "The attribute `derivative` of the built-in operators.");
 
@@ -289,6 +337,21 @@ void RegisterServices(const Registrar& registrar) {
         "Calls function(state, [inputs' gradients, outputs' gradients]) after the node. Its result "
         "replaces the first.");
   serve("remove_hook(Object handle) -> ()", kServes<Unhook>, "Takes what one of those returned.");
+  serve("hooks(Tensor x) -> Any", kServes<ListHooks>,
+        "[number, function, state] for each hook that runs when a pass ends at x.");
+
+  serve("listen(Object trace, Op function, Object state) -> Object", kServes<ListenToTrace>,
+        "While the result lives, calls function(state, [event, tensor or none]) before each thing "
+        "that is done under the trace and that no operator shows. To a tensor: read, assign or add "
+        "for its grad, reach as an input of a pass, require, retain or hook. To none: backward, "
+        "for a pass to every leaf.");
+  serve("announce(str event, Tensor? x=None) -> ()", kServes<AnnounceEvent>,
+        "Tells the present trace's listeners of such an event.");
+  serve(
+      "states(Tensor[] tensors, int[] targets) -> Any", kServes<States>,
+      "A number for each tensor: 1 if it requires a gradient, 2 if it is no leaf, 4 if it retains "
+      "its grad, 8 if it has one, 16 if it is or was computed from a tensor at another of the "
+      "places in targets, and a multiple of 32 that changes with its hooks.");
 }
 
 }  // namespace
@@ -307,6 +370,8 @@ KEYRAIL_PLUGIN("autograd", registrar) {
                      "fake_twins autocast", kKernel<Record>);
   views_key =
       registrar.Mode("autograd_views", "autograd", "fake_twins autocast", kKernel<CutOffViews>);
+  captures_key = registrar.Mode("autograd_captures", "fake_twins autocast autograd_views autograd",
+                                nullptr, kKernel<WatchCaptures>);
   RegisterServices(registrar);
   const KrValue built_in = kr_op(Op("autograd::derivative").get());
   for (const auto& [op, formula] : AllFormulas())

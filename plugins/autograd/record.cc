@@ -70,9 +70,6 @@ class Recording {
       const bool is_doomed = std::ranges::count(written, x->storage, &KrTensor::storage) > 0 ||
                              (HasTag(op_, KR_OP_RANDOM) && !IsInexact(DTypeOf(x)));
       input.saved = Save(x, is_doomed);
-      if (!is_doomed && IsInexact(DTypeOf(x)) && (!input.edge || HasFamily(x->storage))) {
-        noted_.push_back(x);
-      }
     }
   }
 
@@ -93,7 +90,6 @@ class Recording {
     if (made.rule.kind == Rule::kService) {
       made.results = MapTensors(ListValue(results), [](KrTensor*) { return Value::Adopt(Hole()); });
     }
-    for (KrTensor* x : noted_) NoteSaved(x, object_.get());
     if (reads_ != 0) made.as_saver.Join(object_.get());
     return edges;
   }
@@ -117,13 +113,13 @@ class Recording {
     return (keys & ~autograd_key->mask) != 0;
   }
   bool IsNew(KrTensor* x) const {
-    return (x->keys & autograd_key->mask) == 0 && std::ranges::count(tensors_, x) == 0;
+    return (x->keys & autograd_key->mask) == 0 &&
+           (kr_use_count(&x->object) == 1 || std::ranges::count(tensors_, x) == 0);
   }
 
   const KrOp* op_;
   const KrValue* args_;
   Tensors tensors_;
-  Tensors noted_;
   absl::InlinedVector<Edge, 4> edges_;
   Object object_;
   ReadSet reads_ = 0;
@@ -304,7 +300,7 @@ void CutOffViews(KrCall& call, const KrValue* args, KrValue* results) {
   Continue(call, args, results);
   if (!HasTag(call.op, KR_OP_VIEW) || RecordingScope::IsOn()) return;
   ForEachTensor(std::span(results, call.num_results), [](KrTensor* view) {
-    if (IsInexact(DTypeOf(view)) && (view->keys & autograd_key->mask) == 0) Track(view, {});
+    if (IsInexact(DTypeOf(view)) && (view->keys & autograd_key->mask) == 0) TrackHiddenView(view);
   });
 }
 

@@ -9,6 +9,14 @@
 namespace keyrail::autograd {
 namespace {
 
+constinit const Op kTwin("fake::twin");
+
+bool Retains(KrTensor* x) {
+  const Object variable = FindVariable(x);
+  const Lock lock = LockGraph();
+  return variable && Variable::Of(variable).retains_grad;
+}
+
 void CopyHistory(KrTensor* to, const Edge& history) {
   const Object object = VariableOf(to);
   Variable& variable = Variable::Of(object);
@@ -17,10 +25,8 @@ void CopyHistory(KrTensor* to, const Edge& history) {
   variable.is_root = true;
   variable.history = history && !history.node().is_leaf() ? NewRelay(Type(to), {}) : Edge();
   lock.unlock();
-  if (history && history.node().is_leaf()) {
-    SetRequiresGrad(to, true);
-    CopyTensorHooks(history.node(), HistoryOf(to).node());
-  }
+  if (history && history.node().is_leaf()) SetRequiresGrad(to, true);
+  if (history) CopyHooks(history, HistoryOf(to).node());
   lock.lock();
   variable.copied_history = WeakRef(history.object.get());
   if (history) variable.history.node().Observed().original = variable.copied_history;
@@ -43,6 +49,7 @@ class Boundary {
   void Check() {
     while (const Object node = inside_.Next()) VisitInside(node);
     while (const Object node = outside_.Next()) {
+      if (PrecedesTargets(node)) continue;
       if (target_of_.contains(node.get())) Refuse();
       AddInputs(node, outside_);
       outside_.Add(OriginalOf(Node::Of(node.get())).Lock());
@@ -81,10 +88,19 @@ class Boundary {
   }
 
   void AddTarget(const Object& target) {
-    for (const Object& node : LineOf(target)) target_of_.try_emplace(node.get(), target.get());
+    for (const Object& node : LineOf(target)) {
+      target_of_.try_emplace(node.get(), target.get());
+      oldest_target_ = std::min(oldest_target_, Node::Of(node.get()).sequence);
+    }
+  }
+
+  // Neither it nor its original leads to a target, then.
+  bool PrecedesTargets(const Object& node) const {
+    return has_targets_ && Node::Of(node.get()).sequence < oldest_target_;
   }
 
   void VisitInside(const Object& object) {
+    if (PrecedesTargets(object)) return;
     const Node& node = Node::Of(object.get());
     if (!node.is_leaf() && node.trace == trace_ && OriginalOf(node).address() == nullptr) {
       return AddInputs(object, inside_);
@@ -106,11 +122,17 @@ class Boundary {
   const KrObject* const trace_;
   const bool has_targets_;
   std::unordered_map<const KrObject*, const KrObject*> target_of_;
+  uint64_t oldest_target_ = UINT64_MAX;
   Frontier inside_;
   Frontier outside_;
 };
 
 }  // namespace
+
+Tensor Subject(const KrValue& x) {
+  KrObject* fake_mode = api->mode_top(twins_key);
+  return fake_mode != nullptr ? kTwin(kr_object(fake_mode), x) : Tensor::Share(x.as.tensor);
+}
 
 void CopyFlags(KrTensor* to, KrTensor* original) {
   const Edge history = HistoryOf(original);
@@ -123,6 +145,7 @@ void CopyFlags(KrTensor* to, KrTensor* original) {
   const bool has_grad = grad.get() == (copied ? copied->copied_grad.address() : nullptr);
   lock.unlock();
   if (!has_history) CopyHistory(to, history);
+  if (!has_history && history && Retains(original)) RetainGrad(to);
   if (has_grad) return;
   const Object variable = VariableOf(to);
   AssignGrad(to, grad);

@@ -5,6 +5,9 @@
 
 namespace keyrail::autograd {
 
+// In fake mode, a tensor's twin. No key sees a service, so each has to leave real tensors alone.
+Tensor Subject(const KrValue& x);
+
 // Gives a stand-in whichever of its original's history and `grad` has changed since the last call.
 void CopyFlags(KrTensor* to, KrTensor* original);
 

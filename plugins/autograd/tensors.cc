@@ -64,6 +64,7 @@ Tensor Alias(KrTensor* x) {
   // Other modes know a tensor only if they have seen it made.
   if (((api->keys_active() | x->keys) & ~autograd_key->mask) == 0) return NewView(x, x->layout);
   const RecordingScope off(false);
+  const ExcludeScope unwatched(captures_key->mask);
   Tensor alias = kSlice(x, ListValue({}));
   if (alias.get() != x) return alias;
   if (HasData(x)) return NewView(x, x->layout);

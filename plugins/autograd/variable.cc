@@ -1,5 +1,7 @@
 #include "plugins/autograd/variable.h"
 
+#include <pthread.h>
+
 #include "keyrail/sdk/format.h"
 
 namespace keyrail::autograd {
@@ -7,11 +9,16 @@ namespace {
 
 constinit const Op kAdd("add"), kAddInto("add_");
 
+constexpr char kHiddenWrite[] =
+    "cannot record a write to a view that was taken under no_grad(); take the view with recording "
+    "on, or write under no_grad() too";
+
 // Owns every attachment of the plugin, for ever.
 struct Owner {
   static constexpr char kTypeName[] = "autograd";
 };
 KrObject* owner = nullptr;
+constinit std::mutex attaching;
 
 // A tensor that needs no gradient has no key, so its views are made unseen. If a write gives one of
 // them a history, only the storage can bring that to the others.
@@ -36,9 +43,8 @@ Object Attached(Target* target) {
 // Of two threads that each want to attach a new T, one does.
 template <typename T, typename Target, typename SetUp>
 Object AttachOnce(Target* target, const SetUp& set_up) {
-  static constinit std::mutex mutex;
   if (Object found = Attached(target)) return found;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(attaching);
   if (Object found = Attached(target)) return found;
   Object object = MakeObject<T>();
   set_up(Unwrap<T>(object.get()));
@@ -91,8 +97,8 @@ Family& FamilyOf(Variable& variable, const KrTensor* x) {
   variable.is_root = (own && own.node().is_leaf()) || CoversStorage(x);
   const Region root = variable.is_root ? Region(x) : Region::StorageOf(x);
   const Edge history = variable.is_root || !own ? own : root.Write({}, Region(x), own);
-  variable.family =
-      MakeObject<Family>(Family{root, false, history, 0, WeakRef(ObjectOf(&variable))});
+  variable.family = MakeObject<Family>(
+      Family{root, false, history, 0, WeakRef(ObjectOf(&variable)), variable.was_alone});
   variable.writes = 0;
   return Family::Of(variable.family);
 }
@@ -132,6 +138,42 @@ Object StartFamilyOfStorage(KrTensor* x) {
   return Join(x, family, covers);
 }
 
+// Tells each storage which nodes of a history have saved a tensor on it. No node is visited twice.
+void NoteSavers(const Edge& history) {
+  std::vector<Node*> nodes;
+  std::vector<std::pair<Tensor, Node*>> found;
+  Lock lock = LockGraph();
+  const auto reach = [&](const Edge& edge) {
+    if (!edge || edge.node().savers_noted) return;
+    nodes.push_back(&edge.node());
+    edge.node().savers_noted = true;
+  };
+  for (reach(history); !nodes.empty();) {
+    Node* node = nodes.back();
+    nodes.pop_back();
+    const auto note = [&](const Tensor& saved) {
+      // If nothing else is on the storage, nothing can write to it.
+      if (saved && kr_use_count(&saved->storage->object) > 1) found.emplace_back(saved, node);
+    };
+    for (const Output& output : node->outputs) note(output.saved.alias);
+    for (const Input& input : node->inputs) {
+      note(input.saved.alias);
+      reach(input.edge);
+    }
+  }
+  lock.unlock();
+  for (const auto& [saved, node] : found) {
+    const Object state = StateOf(saved->storage);
+    const Lock relocked = LockGraph();
+    std::vector<WeakRef<KrObject>>& savers = Unwrap<StorageState>(state.get()).savers;
+    if (savers.size() == savers.capacity()) {
+      std::erase_if(savers, [](const WeakRef<KrObject>& saver) { return saver.expired(); });
+      savers.reserve(2 * savers.size());
+    }
+    savers.emplace_back(ObjectOf(node));
+  }
+}
+
 // What they saved is overwritten, and would keep the storage and its history alive in a cycle.
 void DropSavedAliases(KrStorage* storage) {
   const Object state = StateOf(storage);
@@ -145,6 +187,47 @@ void DropSavedAliases(KrStorage* storage) {
   }
 }
 
+// The caller holds the lock.
+void AddReceiver(Variable& variable) {
+  std::vector<WeakRef<KrObject>>& receivers = variable.history.node().Observed().receivers;
+  if (std::ranges::count(receivers, ObjectOf(&variable), &WeakRef<KrObject>::address) == 0) {
+    receivers.emplace_back(ObjectOf(&variable));
+  }
+}
+
+// A tensor that was alone has views with no variable only if `no_grad` hid them. A recorded write
+// to one gives the storage a history, of which the tensor's own knows nothing.
+void RefuseHiddenWrites(Variable& variable, KrStorage* storage) {
+  const Object of_storage = FamilyOfStorage(storage);
+  const Lock lock = LockGraph();
+  Family* family = variable.family ? &Family::Of(variable.family) : nullptr;
+  Edge& own = family != nullptr ? family->history : variable.history;
+  const Edge& written = Family::Of(of_storage).history;
+  if (!own || own.node().is_leaf() || !written) return;
+  own = Opaque(std::array{own, written}, kHiddenWrite).Add(own.node().outputs[own.output].type);
+  (family != nullptr ? family->was_alone : variable.was_alone) = false;
+  if (family != nullptr) ++family->writes;
+}
+
+// A child must not inherit a lock from a thread that it does not have. Whoever holds one of these
+// waits for nothing that the forking thread can hold, such as an interpreter's lock.
+void GuardForks() {
+  static std::recursive_mutex* graph = nullptr;
+  const auto before = [] {
+    attaching.lock();
+    graph = LockGraph().release();
+  };
+  const auto in_parent = [] {
+    graph->unlock();
+    attaching.unlock();
+  };
+  const auto in_child = [] {
+    std::construct_at(graph);  // It knows its owner by an id that the child does not keep.
+    attaching.unlock();
+  };
+  if (pthread_atfork(before, in_parent, in_child) != 0) throw std::bad_alloc();
+}
+
 }  // namespace
 
 void Variable::Visit(KrVisitor visitor, void* context) const {
@@ -154,21 +237,19 @@ void Variable::Visit(KrVisitor visitor, void* context) const {
   }
 }
 
-void Variable::SetHistory(Edge edge) {
-  history = std::move(edge);
+Edge Variable::SetHistory(Edge edge) {
+  std::swap(history, edge);
   if (family) writes = Family::Of(family).writes;
-  if (retains_grad && history) RetainGrad();
+  if (retains_grad && history) AddReceiver(*this);
+  return edge;
 }
 
-void Variable::RetainGrad() {
-  retains_grad = true;
-  std::vector<WeakRef<KrObject>>& receivers = history.node().Observed().receivers;
-  if (std::ranges::count(receivers, ObjectOf(this), &WeakRef<KrObject>::address) == 0) {
-    receivers.emplace_back(ObjectOf(this));
-  }
+void StartVariables() {
+  if (owner != nullptr) return;  // An earlier attempt to load got this far.
+  Object made = MakeObject<Owner>();
+  GuardForks();
+  owner = made.Release();
 }
-
-void StartVariables() { owner = MakeObject<Owner>().Release(); }
 
 bool HasFamily(const KrStorage* storage) {
   return (__atomic_load_n(&storage->keys, __ATOMIC_ACQUIRE) & autograd_key->mask) != 0;
@@ -182,11 +263,18 @@ Object FindVariable(KrTensor* x) {
     object = Join(x, family, /*as_root=*/false);
   }
   Variable& variable = Variable::Of(object);
-  const Lock lock = LockGraph();
+  Edge old;
+  Lock lock = LockGraph();
+  if (HasFamily(x->storage) &&
+      (variable.family ? Family::Of(variable.family).was_alone : variable.was_alone)) {
+    lock.unlock();
+    RefuseHiddenWrites(variable, x->storage);
+    lock.lock();
+  }
   if (!variable.IsCurrent()) {
     const Family& family = Family::Of(variable.family);
-    variable.SetHistory(variable.is_root ? family.history
-                                         : family.root.Read(family.history, Region(x)));
+    old = variable.SetHistory(variable.is_root ? family.history
+                                               : family.root.Read(family.history, Region(x)));
   }
   return object;
 }
@@ -205,8 +293,15 @@ Edge HistoryOf(KrTensor* x) {
 
 void Track(KrTensor* x, Edge history) {
   const Object object = MakeObject<Variable>();
+  Variable::Of(object).was_alone = history && !HasFamily(x->storage);
   Variable::Of(object).history = std::move(history);
   Attach(x, object);
+}
+
+void TrackHiddenView(KrTensor* view) {
+  const Object object = MakeObject<Variable>();
+  Variable::Of(object).is_hidden_view = true;
+  Attach(view, object);
 }
 
 void TrackView(KrTensor* view, KrTensor* base, Edge history) {
@@ -218,7 +313,8 @@ void TrackView(KrTensor* view, KrTensor* base, Edge history) {
     const Lock lock = LockGraph();
     variable.family = Object::Share(ObjectOf(&FamilyOf(Variable::Of(of_base), base)));
     variable.is_root = false;
-    variable.SetHistory(std::move(history));
+    variable.is_hidden_view = Variable::Of(of_base).is_hidden_view;
+    history = variable.SetHistory(std::move(history));
   }
   Attach(view, object);
 }
@@ -252,7 +348,7 @@ void FinishRelay(KrTensor* x, Edge history) {
   const Object object = Attached(x);
   const Lock lock = LockGraph();
   Variable::Of(object).is_root = false;
-  Variable::Of(object).SetHistory(std::move(history));
+  history = Variable::Of(object).SetHistory(std::move(history));
 }
 
 void LeaveFamily(KrTensor* x) {
@@ -261,32 +357,41 @@ void LeaveFamily(KrTensor* x) {
 
 bool PrepareToWrite(KrTensor* x) {
   Object object = FindVariable(x);
-  if (!object) {
-    object = kr_use_count(&x->storage->object) == 1 ? VariableOf(x) : StartFamilyOfStorage(x);
-  }
+  const bool is_first = !object && kr_use_count(&x->storage->object) == 1;
+  if (!object) object = is_first ? VariableOf(x) : StartFamilyOfStorage(x);
   const Lock lock = LockGraph();
-  const Variable& variable = Variable::Of(object);
+  Variable& variable = Variable::Of(object);
+  variable.was_alone |= is_first;
   RefuseIfLeaf(variable, x);
+  if (variable.is_hidden_view) Fail(KR_ERROR_RUNTIME, kHiddenWrite);
   return variable.family && Family::Of(variable.family).of_storage;
 }
 
 void FinishWrite(KrTensor* x, Edge history) {
   const Object object = Attached(x);
   Variable& variable = Variable::Of(object);
+  Object root_variable;
+  Edge old[2];
   Lock lock = LockGraph();
-  if (!variable.family) return variable.SetHistory(std::move(history));
+  if (!variable.family) {
+    old[0] = variable.SetHistory(std::move(history));
+    return;
+  }
   Family& family = Family::Of(variable.family);
-  family.history =
-      variable.is_root ? std::move(history) : family.root.Write(family.history, Region(x), history);
+  if (!variable.is_root) history = family.root.Write(family.history, Region(x), history);
+  old[0] = std::exchange(family.history, history);
   ++family.writes;
   // The root cannot wait to be used, since it may retain the gradient that its views pass on.
-  if (const Object held = family.root_variable.Lock()) {
-    Variable& root = Variable::Of(held);
-    if (root.is_root && root.family.get() == variable.family.get()) root.SetHistory(family.history);
+  root_variable = family.root_variable.Lock();
+  if (root_variable) {
+    Variable& root = Variable::Of(root_variable);
+    if (root.is_root && root.family.get() == variable.family.get())
+      old[1] = root.SetHistory(history);
   }
-  const bool of_storage = family.of_storage;
+  if (!family.of_storage) return;
   lock.unlock();
-  if (of_storage) DropSavedAliases(x->storage);
+  NoteSavers(history);
+  DropSavedAliases(x->storage);
 }
 
 bool IsView(KrTensor* x) {
@@ -299,17 +404,6 @@ bool LiesInLeaf(KrTensor* x) {
   const Object object = FindVariable(x);
   const Lock lock = LockGraph();
   return object && LiesInLeaf(Variable::Of(object));
-}
-
-void NoteSaved(KrTensor* x, KrObject* node) {
-  const Object state = StateOf(x->storage);
-  const Lock lock = LockGraph();
-  std::vector<WeakRef<KrObject>>& savers = Unwrap<StorageState>(state.get()).savers;
-  if (savers.size() == savers.capacity()) {
-    std::erase_if(savers, [](const WeakRef<KrObject>& saver) { return saver.expired(); });
-    savers.reserve(2 * savers.size());
-  }
-  savers.emplace_back(node);
 }
 
 void SetRequiresGrad(KrTensor* x, bool requires_grad) {
@@ -325,15 +419,27 @@ void SetRequiresGrad(KrTensor* x, bool requires_grad) {
   }
   const Object object = VariableOf(x);
   Variable& variable = Variable::Of(object);
+  Object old_family;
   const Lock lock = LockGraph();
   if (!variable.leaf) {
+    variable.tensor = WeakRef(x);
     variable.leaf = MakeObject<Node>(nullptr, Rule());
     Node::Of(variable.leaf.get()).outputs.push_back({Type(x), {}});
     Node::Of(variable.leaf.get()).Observed().receivers.emplace_back(object.get());
   }
-  variable.family = nullptr;
+  old_family = std::move(variable.family);
   variable.is_root = true;
+  variable.is_hidden_view = false;
   variable.history = requires_grad ? Edge{variable.leaf} : Edge();
+}
+
+void RetainGrad(KrTensor* x) {
+  const Object object = VariableOf(x);
+  Variable& variable = Variable::Of(object);
+  const Lock lock = LockGraph();
+  AddReceiver(variable);
+  variable.retains_grad = true;
+  variable.tensor = WeakRef(x);
 }
 
 Tensor GradOf(KrTensor* x) {
@@ -348,10 +454,10 @@ void AssignGrad(KrTensor* x, Tensor grad) {
   if (variable) std::swap(Variable::Of(variable).grad, grad);
 }
 
-void Accumulate(const Object& object, Tensor gradient, bool in_place) {
+void Accumulate(const Object& object, Tensor gradient, bool in_place, bool owned) {
   // Taking the sum out, and putting it back if nobody else has, lets threads add at once.
   Tensor& slot = Variable::Of(object).grad;
-  for (bool owned = false;; owned = true) {
+  for (;; owned = true) {
     Lock lock = LockGraph();
     if (owned && !slot) {  // NOLINT(bugprone-use-after-move): a move leaves it null.
       slot = std::move(gradient);

@@ -13,16 +13,20 @@ struct Variable {
 
   // The caller of these holds the lock.
   bool IsCurrent() const { return !family || Family::Of(family).writes == writes; }
-  void SetHistory(Edge edge);
-  void RetainGrad();
+  // It gives the old history, which the caller drops once it has let go of the lock.
+  [[nodiscard]] Edge SetHistory(Edge edge);
 
   Edge history;         // Null unless it requires a gradient.
   Object family;        // Null until it has a view.
   uint64_t writes = 0;  // The family's, when `history` was set.
   bool is_root = true;
   bool retains_grad = false;
+  // It got its history while no other tensor was on its storage, and that has had none since.
+  bool was_alone = false;
+  bool is_hidden_view = false;  // It was taken under `no_grad`, of a tensor with a history.
   Object leaf;  // Its node as a leaf, which keeps its hooks while it requires no gradient.
   Tensor grad;
+  WeakRef<KrTensor> tensor;  // Set if passes add to its `grad`.
   // Of a stand-in: what its original had when they were last copied.
   WeakRef<KrObject> copied_history;
   WeakRef<KrTensor> copied_grad;
@@ -40,6 +44,8 @@ Edge HistoryOf(KrTensor* x);
 
 // Gives a new tensor a history, which may be null, that it shares with no other.
 void Track(KrTensor* x, Edge history);
+// The same for a view that `no_grad` has cut off. A recorded write to it is an error.
+void TrackHiddenView(KrTensor* view);
 // The same for a view, which follows the writes to its base and the base's other views.
 void TrackView(KrTensor* view, KrTensor* base, Edge history);
 // The history of any elements of `base`'s storage.
@@ -57,13 +63,13 @@ void FinishWrite(KrTensor* x, Edge history);
 bool IsView(KrTensor* x);
 // Whether it is a leaf that requires a gradient, or a view of one.
 bool LiesInLeaf(KrTensor* x);
-// Says that a node has saved an alias of x, which could come to form a cycle through x's storage.
-void NoteSaved(KrTensor* x, KrObject* node);
 
 void SetRequiresGrad(KrTensor* x, bool requires_grad);
+// For a tensor that has a history, and is not a leaf.
+void RetainGrad(KrTensor* x);
 Tensor GradOf(KrTensor* x);
 void AssignGrad(KrTensor* x, Tensor grad);
-// Adds to a variable's `grad`.
-void Accumulate(const Object& variable, Tensor gradient, bool in_place);
+// Adds to a variable's `grad`. Unless `owned`, the gradient is copied if anything else can see it.
+void Accumulate(const Object& variable, Tensor gradient, bool in_place, bool owned = false);
 
 }  // namespace keyrail::autograd

@@ -62,7 +62,7 @@ def _differentiated(
             _scope = None
         output = _scalar_in(caller, value, has_aux)
         # The gradient needs a history only if something outside could ask for it.
-        nested = recording and ops.autograd.has_other_leaves(output, inputs)
+        nested = recording and ops.autograd.have_other_leaves([output], inputs)[0]
         found: list[Tensor | None] = [None] * len(inputs)
         if inputs and output.requires_grad:
             found = ops.autograd.grad([output], None, inputs, None, nested)
@@ -117,12 +117,11 @@ def _scalar_in(caller: str, value: Any, has_aux: bool) -> Tensor:
 
 def _released(value: Any, inputs: list[Tensor] | None) -> Any:
     """Detaches each tensor whose history is of use to nobody outside."""
-
-    def release(x: Any) -> Any:
-        if not isinstance(x, Tensor) or not x.requires_grad:
-            return x
-        is_of_use = inputs is not None and ops.autograd.has_other_leaves(x, inputs)
-        return x if is_of_use else ops.autograd.detach(x)
-
     leaves, spec = _tree.flatten(value)
-    return _tree.unflatten(spec, map(release, leaves))
+    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
+    if inputs is not None:
+        of_use = ops.autograd.have_other_leaves([leaves[i] for i in places], inputs)
+        places = [i for i, is_of_use in zip(places, of_use, strict=True) if not is_of_use]
+    for i in places:
+        leaves[i] = ops.autograd.detach(leaves[i])
+    return _tree.unflatten(spec, leaves)

@@ -143,7 +143,34 @@ def fills_a_buffer_from_itself(x):
     buffer[1:].exp_()
 
 
-@pytest.mark.parametrize("f", [kr.exp, overwrites_what_it_saved, fills_a_buffer_from_itself])
+def writes_beside_a_leaf(x):
+    buffer = kr.ones(4)
+    w = buffer[:2].detach().requires_grad_()
+    buffer[2:] = kr.sin(w * w)
+
+
+def writes_through_a_hidden_view(x):
+    y = kr.exp(x)
+    with kr.no_grad():
+        view = y[:]
+    view.copy_(y * y)
+
+
+def fills_buffers_from_each_other(x):
+    a, b = kr.ones(4), kr.ones(4)
+    u, v = (buffer[:2].detach().requires_grad_() for buffer in (a, b))
+    product = u * v
+    a[2:] = product
+    b[2:] = product * a[2:]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        *(kr.exp, overwrites_what_it_saved, fills_a_buffer_from_itself, writes_beside_a_leaf),
+        *(writes_through_a_hidden_view, fills_buffers_from_each_other),
+    ],
+)
 def test_a_history_that_is_never_used_is_freed(f):
     before = allocated()
     f(leaf(1, 2))

@@ -156,3 +156,17 @@ def test_a_base_retains_what_reaches_it_through_a_view_that_was_written():
     y.retain_grad()
     y[:1].multiply_(2).sum().backward()
     assert y.grad.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("kind", ["tensor", "before", "after"])
+def test_what_a_hook_writes_to_a_gradient_reaches_no_other(kind):
+    a, b, start = leaf(1), leaf(1), kr.ones(1)
+    y = a + 0
+    if kind == "tensor":
+        y.register_hook(lambda grad: grad.multiply_(3))
+    elif kind == "before":
+        y.grad_fn.register_prehook(lambda grads: [grads[0].multiply_(3)])
+    else:
+        y.grad_fn.register_hook(lambda made, given: [made[0].multiply_(3)])
+    (y + b).backward(start)
+    assert [x.item() for x in (a.grad, b.grad, start)] == [3, 1, 1]

@@ -179,3 +179,19 @@ def test_a_write_as_another_dtype_loses_no_gradient_in_silence(start):
     y.view(kr.float32).fill_(0)
     with pytest.raises(NotImplementedError, match="both float64 and float32"):
         y.sum().backward()
+
+
+def test_a_recorded_write_through_a_view_under_no_grad_loses_no_gradient():
+    x, z, buffer = leaf(1, 2), leaf(5), kr.zeros(2)
+    buffer[:] = x
+    result, viewed = x * 2, x * 2
+    earlier = viewed[:]
+    with kr.no_grad():
+        hidden = [y[:1] for y in (buffer, result, viewed)]
+    with pytest.raises(RuntimeError, match="taken under no_grad"):
+        hidden[0].copy_(z)
+    hidden[1].copy_(z)
+    hidden[2].copy_(z)
+    for y in (result, viewed, earlier):
+        with pytest.raises(RuntimeError, match="taken under no_grad"):
+            y.sum().backward()

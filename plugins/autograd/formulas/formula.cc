@@ -28,6 +28,16 @@ Sizes Step::shape(int index) const {
   return input != inputs_.end() ? input->type.shape() : Sizes();
 }
 
+Tensor Step::Spread(Pick pick) const {
+  const KrTensor* values = pick.values.get();
+  if (pick_ == nullptr || DTypeOf(values) != type().dtype() || values->device != type().device()) {
+    return pick.Spread(shape());
+  }
+  *pick_ = std::move(pick);
+  pick_->input = static_cast<int>(selected_ - inputs_.data());
+  return nullptr;
+}
+
 const Formulas& AllFormulas() {
   static const absl::NoDestructor<Formulas> all([] {
     Formulas formulas;

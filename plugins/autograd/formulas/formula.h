@@ -6,6 +6,7 @@
 #include <string>
 
 #include "plugins/autograd/node.h"
+#include "plugins/autograd/picks.h"
 
 namespace keyrail::autograd {
 
@@ -13,8 +14,8 @@ namespace keyrail::autograd {
 class Step {
  public:
   Step(const KrValue* args, std::span<const Input> inputs, std::span<const Tensor> results,
-       const Tensor& gradient)
-      : g(gradient), args_(args), inputs_(inputs), results_(results) {}
+       const Tensor& gradient, Pick* pick)
+      : g(gradient), args_(args), inputs_(inputs), results_(results), pick_(pick) {}
   // Takes each input in turn.
   void Select(size_t input);
 
@@ -31,6 +32,8 @@ class Step {
   Tensor x(int index = 0) const;
   Sizes shape(int index) const;
   Tensor result(int index = 0) const { return results_[index]; }
+  // The selected input's gradient as a tensor, or null if the pass has taken the pick as it is.
+  Tensor Spread(Pick pick) const;
 
   const Tensor& g;
 
@@ -38,6 +41,7 @@ class Step {
   const KrValue* args_;
   std::span<const Input> inputs_;
   std::span<const Tensor> results_;
+  Pick* pick_;
   const Input* selected_ = nullptr;
   // So that a long list takes linear time.
   mutable const Input* counted_ = nullptr;
@@ -45,6 +49,14 @@ class Step {
 };
 
 inline constexpr ReadSet kFirst = 1, kSecond = 2, kThird = 4, kBoth = kFirst | kSecond;
+
+// What a call does with the elements of its first argument.
+enum class Reach : uint8_t {
+  kOther,
+  kAll,       // It gives each of them a new place.
+  kSome,      // It takes a region.
+  kReplaces,  // It keeps all but a region, or those that are picked.
+};
 
 struct Formula {
   // It may leave broadcasting and promotion to be undone.
@@ -55,6 +67,7 @@ struct Formula {
   bool overwrites = false;  // The result does not depend on the first argument.
   // If it is false, the call is differentiated by its decomposition.
   bool (*suits)(const KrValue* args) = nullptr;
+  Reach reach = Reach::kOther;
 };
 
 using Formulas = std::map<std::string, Formula, std::less<>>;

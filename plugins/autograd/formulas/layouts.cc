@@ -92,6 +92,11 @@ void AddLayouts(Formulas& f) {
   f["strided_gather"] = {StridedGather};
   f["strided_scatter"] = {StridedScatter};
   f["slice_scatter"] = {SliceScatter};
+  for (const char* op : {"view", "squeeze", "unsqueeze", "transpose", "swapaxes", "flip"}) {
+    f[op].reach = Reach::kAll;
+  }
+  for (const char* op : {"slice", "diagonal", "strided_gather"}) f[op].reach = Reach::kSome;
+  for (const char* op : {"slice_scatter", "strided_scatter"}) f[op].reach = Reach::kReplaces;
   f["concat"] = {Concatenate};
   f["tril"] = {[](const Step& s) { return kTril(s.g, s.arg(1)); }};
   f["triu"] = {[](const Step& s) { return kTriu(s.g, s.arg(1)); }};

@@ -7,33 +7,14 @@ namespace {
 constinit const Op kIndexPut("index_put_.pure");
 
 Tensor Gather(const Step& s) {
-  const int axis = AxisOf(s.arg(2), s.shape().size());
-  return kScatterAdd(s.g, s.arg(1), axis, s.shape()[axis]);
+  return s.Spread({{Tensor::Share(s.arg(1).as.tensor), AxisOf(s.arg(2), s.shape().size())}, s.g});
 }
 
 Tensor ScatterAdd(const Step& s) { return kGather(s.g, s.arg(1), s.arg(2)); }
 
-// The sizes of the axes of `shape` that a list of indices covers.
-Sizes IndexedSizes(Sizes shape, const KrValue& indices, int axis) {
-  return shape.last(shape.size() - axis).first(static_cast<int>(indices.count));
-}
-
-// The row-major place of each point among those axes.
-Tensor PlacesOf(const Step& s, Sizes indexed, const KrValue& indices) {
-  Tensor places;
-  for (int i = 0; i < indexed.size(); ++i) {
-    const Tensor wrapped = kGather(Positions(s.g, SizeVector{indexed[i]}), indices.as.items[i], 0);
-    places = places ? places * indexed[i].AsValue() + wrapped : wrapped;
-  }
-  return places;
-}
-
 Tensor Index(const Step& s) {
   if (Known(Size(s.g->numel) == 0)) return Zeros(s);  // An index that is not used may be invalid.
-  const int axis = AxisOf(s.arg(2), s.shape().size());
-  const Sizes indexed = IndexedSizes(s.shape(), s.arg(1), axis);
-  const Tensor places = PlacesOf(s, indexed, s.arg(1));
-  return Reshaped(kScatterAdd(s.g, places, axis, Product(indexed)), s.shape());
+  return s.Spread({Places::Of(s.shape(), s.arg(1), AxisOf(s.arg(2), s.shape().size())), s.g});
 }
 
 // Of repeated indices, only the one that was written gets the gradient.
@@ -43,7 +24,7 @@ Tensor IndexPut(const Step& s) {
   if (Known(Size(picked->numel) == 0)) return Zeros(s);
   const Sizes shape = s.shape(0);
   const int axis = AxisOf(s.arg(3), shape.size());
-  const Sizes indexed = IndexedSizes(shape, s.arg(1), axis);
+  const Sizes indexed = shape.last(shape.size() - axis).first(static_cast<int>(s.arg(1).count));
   const int later = shape.size() - axis - indexed.size();
   const Sizes selected = ShapeOf(picked.get());
   SizeVector points(selected.first(selected.size() - later).last(selected.size() - later - axis));
@@ -104,7 +85,7 @@ Tensor EmbeddingBag(const Step& s) {
   } else if (s.arg(4).tag != KR_NONE) {
     each = each * Reshaped(s.x(4), column);
   }
-  return kScatterAdd(each, rows, 0, table[0]);
+  return s.Spread({{rows}, each});
 }
 
 }  // namespace
@@ -113,7 +94,8 @@ void AddSelections(Formulas& f) {
   f["gather"] = {Gather, {kSecond}};
   f["scatter_add"] = {ScatterAdd, {kSecond}};
   f["index"] = {Index, {kSecond}};
-  f["index_put_"] = {IndexPut, {kSecond, 0, kSecond}};
+  f["index_put_"] = {
+      .gradient = IndexPut, .reads = {kSecond, 0, kSecond}, .reach = Reach::kReplaces};
   f["masked_select"] = {MaskedSelect, {kSecond}};
   f["sort"] = {Sort, {kFirst}};
   f["unique_all"] = {Unique, {kResults}};

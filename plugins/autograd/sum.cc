@@ -1,0 +1,140 @@
+#include "plugins/autograd/sum.h"
+
+#include "plugins/autograd/derivative.h"
+#include "plugins/autograd/formulas/calls.h"
+#include "plugins/autograd/variable.h"
+
+namespace keyrail::autograd {
+namespace {
+
+constinit const Op kCopy("copy"), kCopyInto("copy_"), kPutInto("index_put_");
+
+// Up to this many parts or writes go by their formulas, which keeps a graph free of writes.
+constexpr int kFew = 4;
+
+}  // namespace
+
+bool AreSame(const Type& a, const Type& b) {
+  return a.dtype() == b.dtype() && a.device() == b.device() && Known(Equal(a.shape(), b.shape()));
+}
+
+void Sum::Add(Tensor gradient) {
+  whole_ = whole_ ? kAdd(whole_, gradient) : std::move(gradient);
+  if (state_) state_->owns_whole = false;
+}
+
+void Sum::Add(Sum other) {
+  if (empty()) {
+    *this = std::move(other);
+    return;
+  }
+  if (!other.state_) return Add(other.Take());
+  State& state = StateFor(other.state_->type);
+  state.parts.Add(std::move(other.state_->parts));
+  if (other.state_->writes > state.writes) {
+    state.writes = other.state_->writes;
+    state.writer = std::move(other.state_->writer);
+  }
+  if (other.whole_) {
+    const bool owns = !whole_ && other.state_->owns_whole;
+    Add(std::move(other.whole_));
+    state.owns_whole = owns;
+  }
+  AddPartsIfLarge();
+}
+
+void Sum::PassView(Node& view) {
+  State& state = StateFor(view.outputs[0].type);
+  Parts of_view = std::exchange(state.parts, {});
+  state.type = view.inputs[0].type;
+  if (view.rule.formula->reach == Reach::kSome) {
+    state.owns_whole = false;
+    state.parts.AddView(view, std::move(whole_), std::move(of_view));
+    return;
+  }
+  if (whole_) whole_ = ThroughView(view, std::move(whole_));
+  if (!of_view.empty()) state.parts.AddView(view, nullptr, std::move(of_view));
+}
+
+Gradients Sum::PassWrite(Node& write, std::span<const bool> wanted) {
+  State& state = StateFor(write.outputs[0].type);
+  AddParts();
+  const bool in_place = ++state.writes > kFew && wanted[0] && !IsOfSubclass(whole_) &&
+                        !Known(Size(whole_->numel) == 0) &&
+                        AreSame(state.type, write.inputs[0].type);
+  if (in_place) {
+    const bool has_source = wanted.size() > 1 && wanted.back();
+    Gradients found(wanted.size());
+    const Tensor written = ClearWritten(write, has_source);
+    if (written) found.back() = FitTo(write.inputs.back().type, written);
+    return found;
+  }
+  Gradients given;
+  given.push_back(std::move(whole_));
+  Gradients found = Differentiate(ObjectOf(&write), given, wanted, RecordingScope::IsOn());
+  whole_ = std::move(found[0]);
+  state.type = write.inputs[0].type;
+  state.owns_whole = false;
+  return found;
+}
+
+// With `reads`, it gives what was there.
+Tensor Sum::ClearWritten(const Node& write, bool reads) {
+  OwnWhole();
+  if (write.op == kPutInto.get()) {
+    const Value indices = SavedArgument(write, 1);
+    const Sizes shape = state_->type.shape();
+    const Places places = Places::Of(shape, *indices, AxisOf(*write.args[3], shape.size()));
+    Tensor written = reads ? state_->writer.ReadLast(whole_, places) : nullptr;
+    PickWriter::Clear(whole_, places);
+    return written;
+  }
+  const Tensor region = RegionIn(whole_, write);
+  if (!region) return reads ? Filled(write.inputs.back().type, 0) : nullptr;  // It is empty.
+  Tensor written = reads ? kCopy(region) : nullptr;
+  kCopyInto(region, 0.0);
+  return written;
+}
+
+Sum::State& Sum::StateFor(const Type& type) {
+  // A leaf may have changed its layout between two uses.
+  if (state_ && !AreSame(state_->type, type)) whole_ = TakeWithParts();
+  if (!state_) state_ = std::make_unique<State>(State{type});
+  return *state_;
+}
+
+Tensor Sum::TakeWithParts() {
+  AddParts();
+  state_ = nullptr;
+  return std::move(whole_);
+}
+
+void Sum::AddParts() {
+  State& state = *state_;
+  if (state.parts.empty()) return;
+  const Parts parts = std::exchange(state.parts, {});
+  const bool may_write = !parts.has_subclass() && !IsOfSubclass(whole_) &&
+                         (!whole_ || AreSame(state.type, Type(whole_.get())));
+  if (!state.owns_whole || !may_write) {
+    if (Tensor joined = parts.Joined(state.type)) return Add(std::move(joined));
+    if (parts.count() <= kFew || !may_write) return Add(parts.ByFormulas(state.type));
+  }
+  OwnWhole();
+  parts.AddTo(whole_, state.writer);
+}
+
+// By then the parts have paid for a whole tensor. Twice over, since one may be such a sum.
+void Sum::AddPartsIfLarge() {
+  const std::optional<int64_t> numel = Product(state_->type.shape()).Hint();
+  if (numel && state_->parts.elements() / 2 > *numel) AddParts();
+}
+
+void Sum::OwnWhole() {
+  if (state_->owns_whole && Known(Contiguity(whole_.get()))) return;
+  whole_ = whole_ ? kCopy(whole_) : Filled(state_->type, 0);
+  // So that it is the root of its views, whose writes are then the cheapest to record.
+  if (RecordingScope::IsOn()) VariableOf(whole_.get());
+  state_->owns_whole = true;
+}
+
+}  // namespace keyrail::autograd
