@@ -170,6 +170,47 @@ PyMethodDef* Define(State& state, const char* name, const std::string& doc, Fast
   return &definition.method;
 }
 
+// The `__self__` of a function. Python pickles a built-in function as an attribute of that, so it
+// is pickled as the function's module.
+struct FunctionOwner {
+  HandleObject op;
+  PyObject* module_name;
+};
+
+PyObject*& ModuleNameIn(PyObject* self) {
+  return reinterpret_cast<FunctionOwner*>(self)->module_name;
+}
+
+PyObject* ReduceOwner(PyObject* self, PyObject* /*unused*/) {
+  return Boundary(StateOf(self), "pickle", [&] {
+    const PyRef importlib = PyRef::Adopt(PyImport_ImportModule("importlib"));
+    const PyRef import = PyRef::Adopt(PyObject_GetAttrString(importlib.get(), "import_module"));
+    return PyRef::Adopt(Py_BuildValue("O(O)", import.get(), ModuleNameIn(self)));
+  });
+}
+
+void DeallocOwner(PyObject* self) {
+  Py_CLEAR(ModuleNameIn(self));
+  DeallocHandle(self);
+}
+
+void AddOwnerType(PyObject* module) {
+  static PyMethodDef methods[] = {{"__reduce__", ReduceOwner, METH_NOARGS, nullptr}, {}};
+  PyType_Slot slots[] = {Slot(Py_tp_dealloc, DeallocOwner), {Py_tp_methods, methods}, {}};
+  AddType(module, "keyrail._core._Function", sizeof(FunctionOwner), slots);
+}
+
+PyRef NewOwner(State& state, const KrOp* op, PyObject* module_name) {
+  const PyRef type =
+      PyRef::Adopt(PyObject_GetAttrString(PyType_GetModule(state.operator_type), "_Function"));
+  PyRef self = PyRef::Adopt(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.get()), 0));
+  auto& owner = *reinterpret_cast<FunctionOwner*>(self.get());
+  owner.op.value = kr_op(op);
+  owner.op.state = &state;
+  owner.module_name = Py_NewRef(module_name);
+  return self;
+}
+
 const char* DocOf(const KrSchema& schema) {
   if (schema.doc != nullptr) return schema.doc;
   return schema.origin != nullptr ? DocOf(SchemaOf(schema.origin)) : "";
@@ -210,6 +251,7 @@ void AddOperatorType(State& state, PyObject* module) {
       {},
   };
   state.operator_type = AddType(module, "keyrail.Operator", sizeof(HandleObject), slots);
+  AddOwnerType(module);
 }
 
 PyRef NewFunction(State& state, const KrOp* op, const char* name, const char* doc,
@@ -217,7 +259,7 @@ PyRef NewFunction(State& state, const KrOp* op, const char* name, const char* do
   const KrSchema& schema = SchemaOf(op);
   const std::string text = Signature(name, schema, 0, false) + (doc ? doc : DocOf(schema));
   return PyRef::Adopt(PyCFunction_NewEx(Define(state, name, text, CallFunction),
-                                        ToPython(state, kr_op(op)).get(), module_name));
+                                        NewOwner(state, op, module_name).get(), module_name));
 }
 
 void AddTensorMethod(State& state, const KrOp* op, const char* name, bool variadic) {

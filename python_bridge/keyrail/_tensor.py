@@ -8,8 +8,9 @@ from typing import Any
 from keyrail import _core, _elementwise, _printing, _shorthands, _sorting, _subclasses
 from keyrail._core import Tensor
 from keyrail._inspection import __array_namespace__, to_device
+from keyrail._numpy import __array_function__, __array_ufunc__
 from keyrail._ops import function_of, ops
-from keyrail._pickling import __reduce_ex__
+from keyrail._pickling import __copy__, __deepcopy__, __reduce_ex__, reduce_operator
 from keyrail._statistics import cumprod, cumsum, std, var
 from keyrail.random import normal_, uniform_
 
@@ -141,26 +142,6 @@ def __contains__(self: Tensor, value: Any) -> bool:
     return isinstance(matches, Tensor) and bool(matches.any())
 
 
-def __copy__(self: Tensor) -> Tensor:
-    if type(self) is Tensor or _subclasses.is_wrapper(self):
-        return self.copy()
-    made = self.as_subclass(Tensor).copy().as_subclass(type(self))
-    _subclasses.set_state(made, _subclasses.state_of(self))
-    return made
-
-
-def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
-    if type(self) is Tensor:
-        return self.detach().copy().requires_grad_(self.requires_grad)
-    from copy import deepcopy
-
-    load, fields, _ = _subclasses.reduce(self)
-    made: Tensor = load(*deepcopy(fields, memo))
-    memo[id(self)] = made
-    _subclasses.set_state(made, deepcopy(_subclasses.state_of(self), memo))
-    return made
-
-
 def add_methods() -> None:
     in_place = [
         op.name
@@ -173,7 +154,7 @@ def add_methods() -> None:
         _core.make_method(name, alias, False)
 
     methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
-    methods += [__array_namespace__, to_device, __round__]
+    methods += [__array_function__, __array_ufunc__, __array_namespace__, to_device, __round__]
     methods += [argsort, cumprod, cumsum, dot, nonzero, sort, std, var, view, zero_]
     methods += [normal_, uniform_]
     methods += [__copy__, __deepcopy__, __reduce_ex__]
@@ -182,11 +163,12 @@ def add_methods() -> None:
         "imag": _part(_elementwise.imag),
         "__repr__": _printing.describe,
         "__str__": _printing.show,
-        # Makes NumPy's operators step aside, so that `array + tensor` is a tensor.
+        # Makes the operators of libraries that go by priority, such as pandas, step aside.
         "__array_priority__": 1000.0,
     }
     for name, value in attributes.items():
         setattr(Tensor, name, value)
+    setattr(_core.Operator, "__reduce__", reduce_operator)  # noqa: B010
 
 
 def add_device_tests() -> None:

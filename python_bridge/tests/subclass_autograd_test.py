@@ -97,9 +97,10 @@ def test_a_cycle_is_collected_but_not_while_a_graph_needs_it(tie):
     del x
     gc.collect()
     assert (weak() is not None) == is_hooked
+    x = weak()  # Once a hook has removed itself, any collection may take the tensor.
     loss.backward()
-    assert not is_hooked or weak().grad.tolist() == [3, 3]
-    del loss
+    assert not is_hooked or x.grad.tolist() == [3, 3]
+    del x, loss
     gc.collect()
     assert weak() is None
 
