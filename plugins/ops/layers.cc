@@ -109,10 +109,25 @@ Tensor BatchNorm(const KrValue* args) {
 }
 
 struct AttentionArguments {
-  KrValue query, key, value, mask, causal, scale;
+  KrValue query, key, value, mask, causal, scale, fill, adds_fill, bias, is_safe;
 
-  static AttentionArguments Of(const KrValue* a) { return {a[0], a[1], a[2], a[3], a[4], a[5]}; }
+  static AttentionArguments Of(const KrValue* a) {
+    return {a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]};
+  }
 };
+
+void CheckLikeScores(const char* name, const KrValue& given, bool may_be_bool, Sizes scores) {
+  const KrTensor* x = TensorOf(given);
+  if (x == nullptr) return;
+  if (KindOf(DTypeOf(x)) != Kind::kFloat && (!may_be_bool || DTypeOf(x) != KR_DTYPE_BOOL)) {
+    Fail(KR_ERROR_TYPE, name, " must be ", may_be_bool ? "bool or " : "", "floating-point, not ",
+         DTypeName(DTypeOf(x)));
+  }
+  if (!BroadcastsTo(ShapeOf(x), scores)) {
+    Fail(KR_ERROR_VALUE, name, " of shape ", ShapeOf(x),
+         " does not broadcast to the scores' shape ", scores);
+  }
+}
 
 void AttentionRule(KrCall& call, const KrValue* args, KrValue* results) {
   const auto given = AttentionArguments::Of(args);
@@ -133,16 +148,8 @@ void AttentionRule(KrCall& call, const KrValue* args, KrValue* results) {
   shape.push_back(q.last(2)[0]);
   shape.push_back(k.last(2)[0]);
 
-  if (const KrTensor* mask = TensorOf(given.mask)) {
-    if (DTypeOf(mask) != KR_DTYPE_BOOL && KindOf(DTypeOf(mask)) != Kind::kFloat) {
-      Fail(KR_ERROR_TYPE, "attn_mask must be bool or floating-point, not ",
-           DTypeName(DTypeOf(mask)));
-    }
-    if (!BroadcastsTo(ShapeOf(mask), shape)) {
-      Fail(KR_ERROR_VALUE, "attn_mask of shape ", ShapeOf(mask),
-           " does not broadcast to the scores' shape ", Sizes(shape));
-    }
-  }
+  CheckLikeScores("attn_mask", given.mask, /*may_be_bool=*/true, shape);
+  CheckLikeScores("bias", given.bias, /*may_be_bool=*/false, shape);
   shape[shape.size() - 1] = v.last(2)[1];
   MarkPromoted(call, 0b111, LayerType(args, 3));
   results[0] = NewResult(call, call.promoted_dtype, shape);
@@ -157,22 +164,39 @@ Tensor Attention(const KrValue* args) {
 
   Tensor scores =
       kMultiply(kMatmul(widen(given.query), kSwapaxes(widen(given.key), -1, -2)), scale);
-  if (const KrTensor* mask = TensorOf(given.mask)) {
-    scores = DTypeOf(mask) == KR_DTYPE_BOOL ? kWhere(mask, scores, -kInfinity)
-                                            : kAdd(scores, widen(given.mask));
+  const double fill = given.fill.tag == KR_FLOAT ? given.fill.as.f : -kInfinity;
+  Tensor seen;
+  if (KrTensor* mask = TensorOf(given.mask); mask != nullptr && DTypeOf(mask) == KR_DTYPE_BOOL) {
+    seen = Tensor::Share(mask);
+  } else if (mask != nullptr) {
+    scores = kAdd(scores, widen(given.mask));
   }
   if (given.causal.as.i != 0) {
-    scores = kWhere(OffDiagonal(scores.get(), kLessEqual, 0), scores, -kInfinity);
+    const Tensor triangle = OffDiagonal(scores.get(), kLessEqual, 0);
+    seen = seen ? kBitwiseAnd(seen, triangle) : triangle;
   }
-  Tensor weights;
-  if (given.mask.tag != KR_NONE && !IsEmptyAlong(scores, -1)) {
+  if (seen && given.adds_fill.as.i != 0) {
+    const Tensor zero = kZeros(ListValue({}), kr_dtype(Widened(dtype)), scores->device);
+    scores = kAdd(scores, kWhere(seen, zero, fill));
+  } else if (seen) {
+    scores = kWhere(seen, scores, fill);
+  }
+  if (given.bias.tag != KR_NONE) scores = kAdd(scores, widen(given.bias));
+
+  const Tensor value = widen(given.value);
+  if (given.is_safe.as.i == 0 || IsEmptyAlong(scores, -1)) {
+    return CastTo(kMatmul(kSoftmax(scores, -1), value).get(), dtype);
+  }
+  const Tensor blind = kEqual(MaxAlong(scores, kr_int(-1)), -kInfinity);
+  if (given.mask.tag != KR_NONE || given.bias.tag != KR_NONE) {
     // The inner `where` keeps NaN out of the gradient.
-    const Tensor blind = kEqual(MaxAlong(scores, kr_int(-1)), -kInfinity);
-    weights = kWhere(blind, 0.0, kSoftmax(kWhere(blind, 0.0, scores), -1));
-  } else {
-    weights = kSoftmax(scores, -1);
+    const Tensor weights = kWhere(blind, 0.0, kSoftmax(kWhere(blind, 0.0, scores), -1));
+    return CastTo(kMatmul(weights, value).get(), dtype);
   }
-  return CastTo(kMatmul(weights, widen(given.value)).get(), dtype);
+  // Here only an infinite query or key blinds a row, so the gradient is NaN in any case. To mend
+  // the result, with what weights of zero would give, saves two passes over the scores.
+  const Tensor product = kMatmul(kSoftmax(scores, -1), value);
+  return CastTo(kWhere(blind, SumAlong(kMultiply(value, 0.0), kr_int(-2)), product).get(), dtype);
 }
 
 // Two products and a softmax, over the scores that is_causal leaves.
@@ -223,9 +247,12 @@ void DefineLayers(const Registrar& registrar) {
       registrar,
       {.schema = "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
                  "Tensor? attn_mask=None, bool is_causal=False, *, "
-                 "float? scale=None) -> Tensor",
+                 "float? scale=None, float? fill=None, bool add_fill=False, Tensor? bias=None, "
+                 "bool safe_softmax=True) -> Tensor",
        .doc = "softmax(query @ key.mT * scale + attn_mask) @ value. A bool mask says what may be "
-              "seen; with is_causal, query i sees keys 0 to i. A row that sees nothing is zero.",
+              "seen; with is_causal, query i sees keys 0 to i. fill, by default -inf, takes the "
+              "place of each hidden score, or is added to it with add_fill. bias is added last. A "
+              "row of nothing but -inf has weights of zero, or without safe_softmax of NaN.",
        .rule = kKernel<AttentionRule>,
        .decomposition = kReturns<Attention>});
   SetCost(registrar, {"scaled_dot_product_attention"}, AttentionCost);

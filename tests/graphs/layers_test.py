@@ -1,5 +1,6 @@
 """Graph.optimize finds layers however people spell them, and nothing that only looks so."""
 
+import itertools
 import math
 import pickle
 
@@ -63,11 +64,11 @@ def flat(a, b):
 
 
 def lower(q, k, diagonal=0):
-    return kr.tril(kr.ones((q.shape[2], k.shape[2]), dtype=kr.bool), k=diagonal)
+    return kr.tril(kr.ones((q.shape[2], k.shape[2]), dtype=kr.bool, device=q.device), k=diagonal)
 
 
 def constant(number, x):
-    return kr.full((), number, dtype=x.dtype)
+    return kr.full((), number, dtype=x.dtype, device=x.device)
 
 
 SCOPE = {**vars(kr), **vars(kr.nn), **globals(), "attend": kr.nn.scaled_dot_product_attention}
@@ -227,6 +228,8 @@ NEAR_MISSES = [
     "0.5 * x * (1 + erf(x / full((), 2**0.5)))",
     "full((2, 1, 1, 1), 0.5, x.dtype) * x * (1 + erf(x / math.sqrt(2)))",
     "x * sigmoid(1.702 * x)",
+    "x - 0.5 * x * (1 - erf(x / math.sqrt(2)))",  # It is NaN at infinity.
+    "0.5 * x * (1 + erf(x - x * (1 - 0.5**0.5)))",
     "(x - mean(x)) / sqrt(x.var(axis=-1, keepdims=True, correction=1) + 1e-5)",
     "(x - mean(x)) / (sqrt(x.var(axis=-1, keepdims=True)) + 1e-5)",
     "(x - mean(x)) / sqrt(x.var(axis=1, keepdims=True) + 1e-5)",
@@ -244,8 +247,8 @@ NEAR_MISSES = [
     "softmax((q * 1e-20) @ (k * 1e-20).mT * 1e20 * 1e20) @ v",
     "softmax(tanh(q @ k.mT)) @ v",
     "softmax(1 / (q @ k.mT)) @ v",
-    "softmax(where(seen, q @ k.mT, 0.0)) @ v",
-    "softmax(where(seen, q @ k.mT, -1e9)) @ v",
+    "softmax(where(seen, q @ k.mT, bias)) @ v",
+    "softmax(q @ k.mT * 1e30 * 1e-30) @ v",
     "softmax(q @ k.mT + seen) @ v",
     "softmax(q[:1] @ k[:1].mT + bias) @ v",
     "softmax(q @ k.mT).mT @ q",
@@ -331,6 +334,118 @@ def test_a_hidden_key_may_hold_anything(junk, scale):
     assert (ATTENTION in names_in(graph)) == (scale != 0)
     for found in graph(q, k, v, seen), SCOPE["attend"](q, k, v, seen, scale=scale):
         np.testing.assert_allclose(found.numpy(), expected, 1e-5, 1e-5)
+
+
+# $ stands for the scaled scores.
+MASKINGS = [
+    "$",
+    "$ + hiding",
+    "$ + bias + hiding",
+    "where(seen, $, -INF)",
+    "where(seen, $, LOWEST)",
+    "where(~seen, -1e9, $)",
+    "where(seen, $, 0.5)",
+    "where(lower(q, k), $, -INF)",
+    "where(lower(q, k), $, -1e9)",
+    "where(lower(q, k), $, LOWEST)",
+    "where(lower(q, k), $, 1.0)",
+    "where(lower(q, k), $, LOWEST) + hiding",
+    "where(seen, $ + hiding, -1e4)",
+    "where(~seen, -INF, where(lower(q, k), $, -1e9))",
+]
+
+
+def spoiled(names, rows):
+    """Sets of arguments in which some queries, keys, values or masks are not ordinary."""
+    clean = {name: x.copy() for name, x in tensors((1, 2, rows, rows + 3, 4)).items()}
+    yield [clean[name] for name in names]
+    places = [("q", 2), ("k", 0), ("k", -1), ("v", 0), ("v", -1), ("hiding", 2)]
+    for (name, row), junk in itertools.product(places, [math.nan, INF, -INF, -1e12]):
+        made = clean | {name: clean[name].copy()}
+        made[name][0, 0, row, 1] = junk
+        yield [made[name] for name in names]
+    # Every score of a row is -inf, or lies far below any finite fill.
+    for junk in -INF, -1e12:
+        made = clean | {"q": clean["q"].copy(), "k": abs(clean["k"]) + 1}
+        made["q"][0, 0, 2, 0] = junk
+        yield [made[name] for name in names]
+
+
+def assert_alike(found, expected):
+    np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("softmax", ["softmax", "safe_softmax"])
+@pytest.mark.parametrize("scale", ["0.3", "-0.3"])
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_recognised_attention_is_exact_where_numbers_are_not_finite(masking, scale, softmax):
+    names, f = function(f"{softmax}({masking}) @ v".replace("$", f"q @ k.mT * {scale}"))
+    cases = list(spoiled(names, 70))  # More rows than the kernel takes at once.
+    graph = kr.make_graph(f)(*cases[0]).optimize()
+    assert ATTENTION in names_in(graph) and "matmul" not in names_in(graph)
+    on_mtia = graph.to("mtia")
+    for args in cases:
+        expected = f(*args)
+        assert_alike(graph(*args), expected)
+        assert_alike(on_mtia(*(x.to("mtia") for x in args)), expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", "mtia"])
+@pytest.mark.parametrize(
+    ("options", "scores"),
+    [
+        ("", "$"),
+        ("hiding", "$ + hiding"),
+        ("seen", "where(seen, $, -INF)"),
+        ("is_causal=True", "where(lower(q, k), $, -INF)"),
+        ("hiding, True", "where(lower(q, k), $ + hiding, -INF)"),
+        ("seen, True, fill=-9.0", "where(lower(q, k) & seen, $, -9.0)"),
+        ("is_causal=True, add_fill=True", "$ + where(lower(q, k), constant(0, q), -INF)"),
+        ("seen, fill=-2.0, add_fill=True", "$ + where(seen, constant(0, q), -2.0)"),
+        ("bias, bias=hiding", "$ + bias + hiding"),
+        ("is_causal=True, bias=hiding", "where(lower(q, k), $, -INF) + hiding"),
+    ],
+)
+def test_the_operator_is_its_formula_where_numbers_are_not_finite(options, scores, device):
+    names, f = function(
+        f"(ops.{ATTENTION}(q, k, v, {options}), safe_softmax({scores}) @ v)".replace(
+            "$", "q @ k.mT / 2"
+        )
+    )
+    for args in spoiled(names, 70):
+        assert_alike(f(*(x.to(device) for x in args))[0], f(*args)[1])
+
+
+def test_a_fill_is_rounded_as_the_scores_would_round_it():
+    def f(q, seen):
+        return kr.nn.softmax(kr.where(seen, q @ q.mT, -1e9)) @ q
+
+    args = kr.ones((2, 2), kr.float16), kr.asarray([[True, False], [False, False]])
+    graph = kr.make_graph(f)(*args).optimize()
+    assert names_in(graph) == [ATTENTION] and kr.isnan(f(*args)[1]).all()
+    assert_alike(graph(*args), f(*args))
+
+
+def test_scores_may_be_divided_by_a_symbolic_zero():
+    def f(q, n):
+        return kr.nn.softmax(q @ q.mT / n) @ q
+
+    q = kr.ones((2, 2))
+    assert kr.isnan(kr.make_graph(f, "symbolic")(q, 2).optimize()(q, 0)).all()
+
+
+@pytest.mark.parametrize(
+    "formula", SPELLINGS["linear"][:2] + SPELLINGS["gelu"][:-1] + SPELLINGS["layer_norm"]
+)
+def test_other_layers_are_exact_where_numbers_are_not_finite(formula):
+    names, f = function(f"({formula}, by_hand_softmax(x))")
+    made = tensors((2, 1, 4, 1, 8))
+    x = made["x"]
+    x[0, :3, 1] = kr.asarray([INF, -INF, math.nan])
+    x[1, 0], x[1, 1], x[1, 2], x[1, 3, 0] = INF, -INF, 2, 1e25
+    args = [made[name] for name in names]
+    for found, expected in zip(kr.make_graph(f)(*args).optimize()(*args), f(*args), strict=True):
+        assert_alike(found, expected)
 
 
 def test_the_longest_form_that_nothing_else_needs_is_taken():

@@ -88,6 +88,8 @@ CASES = [
     (lambda x: x[1:] * x[1:], ["slice", "multiply"]),
     (lambda x: (x * kr.asarray([2.0])) - (x * kr.asarray([2.0])), ["multiply", "subtract"]),
     (lambda x: 1 / (x * 0.0) - 1 / (x * -0.0), ["multiply", "divide"] * 2 + ["subtract"]),
+    (lambda x: kr.copysign(x, np.nan) - kr.copysign(x, -np.nan), ["copysign"] * 2 + ["subtract"]),
+    (lambda x: x / kr.asarray([0.0]) - x / kr.asarray([-0.0]), ["divide"] * 2 + ["subtract"]),
     (lambda x: (x + 1, x + 1), ["add", "add"]),
     (
         lambda x: ((x + 1) * 2, (x + 1)[1:], (x + 1)[1:]),
@@ -216,6 +218,47 @@ def test_guards_and_checks_of_data_stay():
     singular = kr.make_graph(lambda x: x + kr.linalg.inv(kr.zeros((4, 4))))(seq()).optimize()
     with pytest.raises(kr.linalg.LinAlgError):
         singular(seq())
+
+
+def ints(*numbers):
+    return kr.asarray(numbers)
+
+
+@pytest.mark.parametrize(
+    ("check", "good", "bad", "error"),
+    [
+        (lambda n: 2**n, ints(1), ints(-1), ValueError),
+        (lambda n: n.copy().pow_(n), ints(1), ints(-1), ValueError),
+        (lambda n: kr.nn.cross_entropy(kr.ones((1, 2)), n), ints(1), ints(2), IndexError),
+        (lambda n: kr.searchsorted(seq(1), seq(), sorter=n), ints(0), ints(5), IndexError),
+        (lambda n: kr.repeat(seq(1), n), ints(1), ints(-1), ValueError),
+        (lambda n: kr.ones(2, kr.int8) + n, 5, 300, OverflowError),
+        (lambda n: kr.full(2, n, dtype=kr.uint8), 5, -1, OverflowError),
+        (lambda n: kr.ones(2) * (1 // n), 5, 0, ZeroDivisionError),
+        (lambda n: kr.ones(n), 5, -1, ValueError),
+    ],
+)
+def test_a_call_that_is_made_for_its_error_stays(check, good, bad, error):
+    def f(x, n):
+        check(n)
+        return x + 1
+
+    graph = kr.make_graph(f, "symbolic")(seq(), good).optimize()
+    assert graph(seq(), good).tolist() == [2, 3, 4, 5]
+    with pytest.raises(error):
+        f(seq(), bad)
+    with pytest.raises((error, kr.GuardError)):
+        graph(seq(), bad)
+
+
+def test_calls_of_the_programs_own_operators_all_stay():
+    calls = []
+    op = kr.library.define("passes::counted(Tensor x) -> Tensor")
+    kr.library.impl(op, "shape", kr.empty_like)
+    kr.library.impl(op, "cpu", lambda x: calls.append(x.size) or x + 1)
+    graph = kr.make_graph(lambda x: (op(x[1:]), op(x) + op(x) + op(kr.ones(1)))[1])(seq())
+    assert graph.optimize()(seq()).tolist() == [6, 8, 10, 12]
+    assert calls == [3, 4, 4, 1]
 
 
 def test_symbolic_graphs():

@@ -1,7 +1,8 @@
 #include "plugins/proxy/passes/calls.h"
 
 #include <algorithm>
-#include <tuple>
+
+#include "plugins/proxy/passes/overrides.h"
 
 namespace keyrail::proxy {
 namespace {
@@ -49,25 +50,7 @@ bool ResolveArguments(const Graph& graph, const Node& node,
 }
 
 bool IsOverridden(const KrOp* op, const KrDevice* device) {
-  Value kernels;
-  Check(api->op_kernels(op, kernels.Out()));
-  const KrValue* owner = nullptr;
-  int rules = 0;
-  int decompositions = 0;
-  for (const KrValue& kernel : ItemsOf(*kernels)) {
-    const KrValue* fields = kernel.as.items;
-    const auto& [role, target, plugin] = std::tie(fields[0].as.i, fields[1], fields[2]);
-    rules += role == KR_ROLE_RULE ? 1 : 0;
-    decompositions += role == KR_ROLE_DECOMPOSITION ? 1 : 0;
-    if (role != KR_ROLE_DEVICE || target.tag == KR_NONE || StringOf(target) != device->type) {
-      continue;
-    }
-    if (plugin.tag == KR_NONE || (owner != nullptr && !Identical(*owner, plugin))) return true;
-    owner = &plugin;
-  }
-  const KrOp* origin = op->schema->origin;
-  return rules > 1 || (decompositions > 1 && owner == nullptr) ||
-         (origin != nullptr && IsOverridden(origin, device));
+  return FindOverrides(op, device).count() > 0;
 }
 
 bool SameLayout(const KrLayout& a, const KrLayout& b) {

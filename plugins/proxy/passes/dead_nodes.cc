@@ -1,10 +1,12 @@
 #include "plugins/proxy/passes/effects.h"
+#include "plugins/proxy/passes/overrides.h"
 #include "plugins/proxy/passes/passes.h"
 #include "plugins/proxy/passes/rewriter.h"
 
 namespace keyrail::proxy {
 
-Object RemoveDeadNodes(const Graph& graph) {
+Object RemoveDeadNodes(const Graph& graph, std::span<const int32_t> pinned) {
+  CustomCalls custom;
   Effects effects(graph);
   std::vector<bool> needed(graph.values.size());
   std::vector<bool> seen_later(graph.values.size());  // By storage.
@@ -15,14 +17,16 @@ Object RemoveDeadNodes(const Graph& graph) {
   ForEachReference(graph.outputs, need);
 
   std::vector<bool> kept(graph.nodes.size());
+  for (const int32_t index : pinned) kept[index] = true;
   for (size_t i = kept.size(); i-- > 0;) {
     const Node& node = graph.nodes[i];
-    bool keep = HasHiddenEffects(node) || HasTag(node.op, KR_OP_CHECKS_DATA);
+    bool keep = kept[i] || HasHiddenEffects(node);
     ForEachReference(node.results, [&](ValueId id) { keep |= needed[id]; });
     ForEachWrittenValue(node, [&](ValueId id) {
       const Effects::OfStorage& storage = effects.On(id);
       keep |= storage.is_source || storage.escapes || seen_later[effects.StorageOf(id)];
     });
+    keep = keep || MayRaise(graph, node) || custom.Has(graph, node);
     if (keep) ForEachReference(node.args, need);
     kept[i] = keep;
   }

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "plugins/proxy/passes/calls.h"
+#include "plugins/proxy/passes/overrides.h"
 
 namespace keyrail::proxy {
 namespace {
@@ -13,7 +14,48 @@ bool HoldsObject(const KrValue& term) {
   return (HasItems(term) || IsOpen(term)) && std::ranges::any_of(TermsIn(term), HoldsObject);
 }
 
+// Operators whose kernels check the values of one argument, if that is a tensor of integers. They
+// do not have KR_OP_CHECKS_DATA, which would hold for all their calls.
+constexpr std::pair<std::string_view, std::string_view> kCheckedIntegers[] = {
+    {"cross_entropy", "target"}, {"pow", "x2"}, {"searchsorted", "sorter"}};
+
+bool HasIntegers(const Graph& graph, std::span<const KrValue> terms) {
+  bool found = false;
+  ForEachReference(terms, [&](ValueId id) { found |= IsInteger(graph.values[id].layout.dtype); });
+  return found;
+}
+
+// No guard says that a symbolic number fits the dtype in which it is used.
+bool MayOverflow(const Graph& graph, const Node& node) {
+  bool has_symbolic_number = false;
+  for (size_t i = 0; i < node.args.size(); ++i) {
+    const KrType type = node.op->schema->args[i].type;
+    if (type == KR_TYPE_SYM_INT || type == KR_TYPE_INDEX) continue;
+    ForEachExpression(node.args.subspan(i, 1), [&](ExpressionId) { has_symbolic_number = true; });
+  }
+  if (!has_symbolic_number) return false;
+  if (std::string_view(node.op->name) == "arange") {
+    const KrDType dtype = graph.values[node.results[0].as.i].layout.dtype;
+    return IsInteger(dtype) && dtype != KR_DTYPE_INT64;
+  }
+  return HasIntegers(graph, node.args) || HasIntegers(graph, node.results);
+}
+
 }  // namespace
+
+bool MayRaise(const Graph& graph, const Node& node) {
+  const KrSchema& schema = *node.op->schema;
+  // Nothing makes the author of another operator say that it checks its data.
+  const bool is_built_in = schema.plugin != nullptr && std::string_view(schema.plugin) == "ops";
+  if (!is_built_in || HasTag(node.op, KR_OP_CHECKS_DATA)) return true;
+  for (const auto& [op, argument] : kCheckedIntegers) {
+    if (PlainForm(node.op)->name != op) continue;
+    const std::span params(schema.args, schema.num_args);
+    const auto index = std::ranges::find(params, argument, &KrParam::name) - params.begin();
+    if (HasIntegers(graph, node.args.subspan(index, 1))) return true;
+  }
+  return MayOverflow(graph, node);
+}
 
 bool HasHiddenEffects(const Node& node) {
   const bool shows_nothing = node.results.empty() && !HasTag(node.op, KR_OP_MUTATES);

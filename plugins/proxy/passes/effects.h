@@ -11,6 +11,9 @@ namespace keyrail::proxy {
 // guard, or may use state that is kept elsewhere.
 bool HasHiddenEffects(const Node& node);
 
+// Whether the node may raise for inputs that the guards accept.
+bool MayRaise(const Graph& graph, const Node& node);
+
 class Effects {
  public:
   struct OfStorage {

@@ -3,6 +3,7 @@
 #include "plugins/proxy/guards.h"
 #include "plugins/proxy/passes/calls.h"
 #include "plugins/proxy/passes/effects.h"
+#include "plugins/proxy/passes/overrides.h"
 #include "plugins/proxy/passes/passes.h"
 #include "plugins/proxy/passes/rewriter.h"
 
@@ -52,7 +53,7 @@ class Folder {
     const ExcludeScope no_modes(~uint64_t{0});
     int32_t index = 0;
     for (const Node& node : graph_.nodes) {
-      if (!IsCandidate(node) || !TryCompute(index, node)) {
+      if (!IsCandidate(node) || custom_.Has(graph_, node) || !TryCompute(index, node)) {
         Keep(node);
       } else if (!StaysInside(node)) {
         MakeAfresh(node);
@@ -71,7 +72,7 @@ class Folder {
     const KrTensor* tensor = source.tensor.get();
     const ValueInfo& info = graph_.values[source.value];
     // A mode that has a key on it has to see its calls.
-    if (tensor == nullptr || tensor->keys != 0 || !HasData(tensor) ||
+    if (tensor == nullptr || (tensor->keys | tensor->storage->keys) != 0 || !HasData(tensor) ||
         !effects_.On(source.value).IsFixed() || source.placement.leader != kNobody ||
         tensor->device != info.device) {
       return false;
@@ -96,8 +97,8 @@ class Folder {
     ForEachReference(node.args, [&](ValueId id) {
       const KrTensor* tensor = known_[id].get();
       // Another device may report bad data late, to whoever waits for it next.
-      suitable = suitable && tensor != nullptr &&
-                 (IsHost(tensor->device) || !HasTag(node.op, KR_OP_CHECKS_DATA));
+      suitable =
+          suitable && tensor != nullptr && (IsHost(tensor->device) || !MayRaise(graph_, node));
       if (!suitable) return;
       limit += std::min(BytesOf(tensor->layout), static_cast<double>(tensor->storage->nbytes));
       largest = std::max(largest, BytesOf(tensor->layout));
@@ -157,14 +158,15 @@ class Folder {
     const bool is_one = node.results.size() == 1 && node.results[0].tag == kReference;
     const auto id = static_cast<ValueId>(is_one ? node.results[0].as.i : kNobody);
     if (!is_one || HasTag(node.op, KR_OP_VIEW | KR_OP_FACTORY) || node.op == kCopy.get() ||
-        !HasStridesOfCopy(known_[id].get())) {
+        !HasStridesOfCopy(known_[id].get()) || custom_.Has(kCopy.get(), known_[id]->device)) {
       return Keep(node);
     }
     rewriter_.ReplaceByConstant(id, known_[id]);
-    rewriter_.Add({kCopy.get(), node.results, node.results, {}});
+    rewriter_.AddCall(kCopy.get(), node.results, id, graph_.values[id]);
   }
 
   const Graph& graph_;
+  CustomCalls custom_;
   Effects effects_;
   Rewriter rewriter_;
   Bindings bindings_;

@@ -1,13 +1,14 @@
 // Passes. Each gives a new graph that takes the same inputs and has the same outputs, and shares
-// the captured tensors that it does not replace.
+// the captured tensors that it does not replace. Each leaves CustomCalls alone.
 #pragma once
 
 #include "plugins/proxy/graph.h"
 
 namespace keyrail::proxy {
 
-// Keeps what the outputs need, what changes a source, and what checks data.
-Object RemoveDeadNodes(const Graph& graph);
+// Keeps what the outputs need, what changes a source, and what may raise, and the nodes in
+// `pinned`.
+Object RemoveDeadNodes(const Graph& graph, std::span<const int32_t> pinned = {});
 
 // Computes once what is computed twice from the same values, where no one can tell.
 Object MergeRepeatedNodes(const Graph& graph);

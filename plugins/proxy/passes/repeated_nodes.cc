@@ -3,6 +3,7 @@
 
 #include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/passes/effects.h"
+#include "plugins/proxy/passes/overrides.h"
 #include "plugins/proxy/passes/passes.h"
 #include "plugins/proxy/passes/rewriter.h"
 
@@ -99,6 +100,7 @@ class Merger {
     const auto [entry, added] = seen_.try_emplace(std::move(key), &node);
     if (added) return false;
 
+    if (custom_.Has(graph_, node)) return false;
     const std::vector<ValueId> earlier = ResultsOf(*entry->second);
     const std::vector<ValueId> ids = ResultsOf(node);
     if (ids.size() != earlier.size()) return false;
@@ -118,6 +120,7 @@ class Merger {
   }
 
   const Graph& graph_;
+  CustomCalls custom_;
   Effects effects_;
   Rewriter rewriter_;
   std::vector<ValueId> first_;   // The value that stands for each.

@@ -8,15 +8,10 @@ namespace keyrail::proxy {
 namespace {
 
 constinit const Op kAttention("scaled_dot_product_attention");
-constinit const Op kAdd("add"), kCopy("copy"), kCountNonzero("count_nonzero"), kFull("full");
-constinit const Op kGreaterEqual("greater_equal"), kLogicalNot("logical_not");
-constinit const Op kNotEqual("not_equal"), kWhere("where");
+constinit const Op kAdd("add"), kBitwiseAnd("bitwise_and"), kCopy("copy"), kFull("full");
+constinit const Op kLogicalNot("logical_not"), kWhere("where");
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-// Adding a score to this changes nothing, so to add it is to put it in the score's place.
-constexpr double kAbsorbing = -1e30;
-// Beside any score that a row does see, this has no weight.
-constexpr double kNegligible = -1e9;
 constexpr int kMostSteps = 16;
 
 // One step from the scaled scores to those that the softmax gets.
@@ -32,13 +27,13 @@ class AttentionMatcher {
   AttentionMatcher(Matcher& matcher, const Term& root) : m_(matcher), root_(root) {}
 
   bool Replace() {
-    const Term* product = m_.Open(root_, "matmul");
+    const Term* product = m_.Open(OpenZeroedRows(), "matmul");
     if (product == nullptr || m_.RankOf(product[0]) < 2 || m_.RankOf(product[1]) < 2) return false;
     const Term weights = SkipReshapes(product[0]);
     shape_ = m_.ShapeOf(weights);
     const Term scores = OpenSoftmax(weights);
     const Term* first = Matcher::IsTensor(scores) ? OpenScores(scores) : nullptr;
-    if (first == nullptr) return false;
+    if (first == nullptr || !ZeroesTheRightRows(scores, product[1])) return false;
 
     const Term query = InBatch(first[0], first_shape_);
     const Term keys = InBatch(first[1], first_shape_);
@@ -46,11 +41,9 @@ class AttentionMatcher {
     std::vector<Term> inputs = {query, keys, value};
     const auto is_alike = [&](const Term& input) { return m_.AreAlike(input, root_); };
     if (!std::ranges::all_of(inputs, is_alike) || !IsComputedInRootsDType()) return false;
+    if (!std::ranges::all_of(masks_, [&](const Mask& mask) { return Suits(mask); })) return false;
     const bool is_causal = TakeCausalMask();
-    for (const Mask& mask : masks_) {
-      if (!Suits(mask)) return false;
-      inputs.push_back(mask.tensor);
-    }
+    for (const Mask& mask : masks_) inputs.push_back(mask.tensor);
     if (!HasModestScale() || !m_.IsReplaceable(inputs)) return false;
     return Emit(query, m_.Transposed(keys), value, is_causal, m_.ShapeOf(product[0]) != shape_);
   }
@@ -112,6 +105,28 @@ class AttentionMatcher {
     return all != nullptr ? equal[0] : reduction[0];
   }
 
+  // The decomposition without a mask ends in where(blind, sum(value * 0), product). Gives the
+  // product of that form, and otherwise the root.
+  Term OpenZeroedRows() {
+    const Term* choice = m_.Open(root_, "where");
+    if (choice == nullptr) return root_;
+    const Term* sum = m_.Open(choice[1], "sum");
+    const Term* zeroed = sum != nullptr ? m_.Open(sum[0], "multiply") : nullptr;
+    if (zeroed == nullptr || !m_.Is(zeroed[1], 0) || !Same(sum[1], Borrow({kr_int(-2)})) ||
+        !Same(sum[3], kr_bool(true)) || !Matcher::IsTensor(choice[2]) ||
+        m_.ShapeOf(choice[2]) != m_.ShapeOf(root_) || !m_.IsRowMajor(root_)) {
+      return kr_none();
+    }
+    zeroed_rows_ = {{OpenBlindness(choice[0]), zeroed[0]}};
+    is_safe_ = true;
+    return choice[2];
+  }
+
+  bool ZeroesTheRightRows(const Term& scores, const Term& value) const {
+    return !zeroed_rows_ ||
+           (Same(zeroed_rows_->first, scores) && Same(zeroed_rows_->second, value));
+  }
+
   // Gives the scores, or none. The safe forms give zeros for a row that sees nothing.
   Term OpenSoftmax(const Term& weights) {
     const Term* outer = m_.Open(weights, "where");
@@ -145,6 +160,8 @@ class AttentionMatcher {
     const auto scaled = [&](const Term& earlier, const Term& by, KrSymOp op) {
       const std::optional<double> number = m_.NumberOf(by);
       if (by.tag != kExpression && (!number || !std::isnormal(*number))) return false;
+      // A tensor can be divided by zero, but the scale cannot.
+      if (!number && op == KR_SYM_DIVIDE && !m_.IsPositive(by)) return false;
       if (!from(earlier, false)) return false;
       factors_.emplace_back(op, number ? kr_float(*number) : by);
       return true;
@@ -162,9 +179,11 @@ class AttentionMatcher {
     }
     if (const Term* args = m_.Open(term, "divide")) return scaled(args[0], args[1], KR_SYM_DIVIDE);
     if (const Term* args = m_.Open(term, "where")) {
-      if (const auto fill = m_.NumberOf(args[2]))
-        return masked(args[1], {args[0], false, true, *fill});
-      const auto fill = m_.NumberOf(args[1]);
+      const auto fill_of = [&](const Term& x) {
+        return RoundedTo(m_.DTypeOf(term), m_.NumberOf(x));
+      };
+      if (const auto fill = fill_of(args[2])) return masked(args[1], {args[0], false, true, *fill});
+      const auto fill = fill_of(args[1]);
       return fill && masked(args[2], {args[0], false, false, *fill});
     }
     return m_.Either(term, "multiply", [&](const Term& a, const Term& b) {
@@ -184,14 +203,15 @@ class AttentionMatcher {
     });
   }
 
-  // Factors that the scores can take in turn may not fit a float32 together.
+  // The scores take the factors in turn, and must not overflow or vanish on the way or in the end.
   bool HasModestScale() const {
+    const double limit = factors_.size() > 1 ? 1e9 : 1e37;
     double scale = 1;
-    for (const auto& [op, factor] : factors_) {
+    return std::ranges::all_of(factors_, [&](const auto& entry) {
+      const auto& [op, factor] = entry;
       if (factor.tag == KR_FLOAT) scale *= op == KR_SYM_DIVIDE ? 1 / factor.as.f : factor.as.f;
-    }
-    return std::abs(scale) >= std::numeric_limits<float>::min() &&
-           std::abs(scale) <= std::numeric_limits<float>::max();
+      return std::abs(scale) >= 1 / limit && std::abs(scale) <= limit;
+    });
   }
 
   // Whether it counts 0, 1, 2, ... along the scores' last axis, or down the one before.
@@ -220,10 +240,11 @@ class AttentionMatcher {
 
   // Beside another mask, a causal one stays a tensor.
   bool TakeCausalMask() {
-    if (masks_.size() != 1 || masks_[0].is_added || !(masks_[0].fill <= kNegligible) ||
+    if (masks_.size() != 1 || masks_[0].is_added ||
         !IsTriangle(masks_[0].tensor, masks_[0].keeps_where_true)) {
       return false;
     }
+    fill_ = masks_[0].fill;
     masks_.clear();
     return true;
   }
@@ -231,23 +252,8 @@ class AttentionMatcher {
   bool Suits(const Mask& mask) {
     if (m_.RankOf(mask.tensor) == 0) return false;
     if (mask.is_added) return m_.AreAlike(mask.tensor, root_);
-    return mask.fill == -kInfinity || (mask.fill <= kAbsorbing && !IsHalf(m_.DTypeOf(root_)));
-  }
-
-  // Whether it is made only of numbers that are not minus infinity.
-  bool IsNeverBlinding(const Term& term, int depth) {
-    if (const std::optional<double> number = m_.NumberOf(term)) {
-      return *number >= std::numeric_limits<float>::lowest() && !IsHalf(m_.DTypeOf(root_));
-    }
-    if (depth == 0) return false;
-    if (const Term* args = m_.Inspect(term, "where")) {
-      return m_.AreAlike(term, root_) && IsNeverBlinding(args[1], depth - 1) &&
-             IsNeverBlinding(args[2], depth - 1);
-    }
-    for (const std::string_view op : {"view", "slice", "unsqueeze", "broadcast_to", "copy"}) {
-      if (const Term* args = m_.Inspect(term, op)) return IsNeverBlinding(args[0], depth - 1);
-    }
-    return false;
+    // A later cast to a half type could make it infinite.
+    return std::isfinite(mask.fill) == std::isfinite(*RoundedTo(m_.DTypeOf(root_), mask.fill));
   }
 
   // A new pointwise result is row-major only if its operands are.
@@ -270,15 +276,25 @@ class AttentionMatcher {
     return longer;
   }
 
-  // One bool mask as it is, or else what the masks would make of scores of zero.
-  Term EmitMask() {
-    if (masks_.empty()) return kr_none();
-    const Mask& first = masks_[0];
-    if (masks_.size() == 1 && !first.is_added && first.fill == -kInfinity) {
-      if (first.keeps_where_true) return first.tensor;
-      return m_.Emit(kLogicalNot, {RowMajor(first.tensor)}, KR_DTYPE_BOOL,
-                     m_.ShapeOf(first.tensor));
+  // True where no mask fills the score. None if no mask fills any.
+  Term EmitSeen() {
+    Term seen = kr_none();
+    for (const Mask& mask : masks_) {
+      if (mask.is_added) continue;
+      Term own = mask.tensor;
+      if (!mask.keeps_where_true) {
+        own = m_.Emit(kLogicalNot, {RowMajor(own)}, KR_DTYPE_BOOL, m_.ShapeOf(own));
+      }
+      seen = !Matcher::IsTensor(seen) ? own
+                                      : m_.Emit(kBitwiseAnd, {RowMajor(seen), RowMajor(own)},
+                                                KR_DTYPE_BOOL, Broadcast(seen, own));
     }
+    return seen;
+  }
+
+  // What the masks would make of scores of zero.
+  Term EmitBias() {
+    const Mask& first = masks_[0];
     const KrDType dtype = m_.DTypeOf(root_);
     const Term device = kr_device(m_.InfoOf(root_).device);
     Term bias = first.is_added
@@ -296,39 +312,27 @@ class AttentionMatcher {
     return bias;
   }
 
-  bool MayBlindARow() {
-    if (is_safe_ || masks_.empty()) return false;
-    const Mask& first = masks_[0];
-    return masks_.size() > 1 ||
-           !IsNeverBlinding(first.is_added ? first.tensor : kr_float(first.fill), kMostSteps / 2);
-  }
-
-  // For each row: whether the mask leaves it a key, or there are none to leave.
-  Term EmitSight(const Term& mask) {
-    Shape shape = m_.ShapeOf(mask);
-    const Term open =
-        m_.DTypeOf(mask) == KR_DTYPE_BOOL
-            ? mask
-            : m_.Emit(kNotEqual, {RowMajor(mask), kr_float(-kInfinity)}, KR_DTYPE_BOOL, shape);
-    shape.back() = 1;
-    const Term count = m_.Emit(kCountNonzero, {open, m_.List({{kr_int(-1)}}), kr_bool(true)},
-                               KR_DTYPE_INT64, shape);
-    const Term fewest = m_.Compute(KR_SYM_MIN, TermOfSize(shape_.back()), kr_int(1));
-    return m_.Emit(kGreaterEqual, {count, fewest}, KR_DTYPE_BOOL, shape);
-  }
-
   bool Emit(const Term& query, const Term& key, const Term& value, bool is_causal, bool is_flat) {
     Term scale = kr_float(1);
     for (const auto& [op, factor] : factors_) scale = m_.Compute(op, scale, factor);
     Shape shape = is_flat ? shape_ : m_.ShapeOf(root_);
     shape.back() = m_.ShapeOf(root_).back();
-    const Term mask = EmitMask();
-    const std::initializer_list<Term> args = {query, key, value, mask, kr_bool(is_causal), scale};
-    if (!MayBlindARow()) return m_.FinishAs(kAttention, args, shape);
-    // Where the operator gives zeros for a row that sees nothing, a plain softmax gives NaN.
-    const Term sight = EmitSight(mask);
-    const Term attended = m_.Emit(kAttention, args, m_.DTypeOf(root_), shape);
-    return m_.FinishAs(kWhere, {sight, attended, kr_float(NAN)}, shape);
+    Term mask = EmitSeen();
+    Term bias = kr_none();
+    if (!Matcher::IsTensor(mask)) {
+      if (!masks_.empty()) mask = EmitBias();
+    } else if (masks_.size() == 1) {
+      fill_ = masks_[0].fill;
+    } else {
+      // A hidden score becomes zero, so the bias alone decides what stands in its place.
+      fill_ = 0;
+      bias = EmitBias();
+    }
+    const Term fill = fill_ == -kInfinity ? kr_none() : kr_float(fill_);
+    return m_.FinishAs(kAttention,
+                       {query, key, value, mask, kr_bool(is_causal), scale, fill,
+                        /*add_fill=*/kr_bool(false), bias, kr_bool(is_safe_)},
+                       shape);
   }
 
   Matcher& m_;
@@ -336,6 +340,8 @@ class AttentionMatcher {
   Shape shape_;        // Of the scores at the softmax.
   Shape first_shape_;  // Of the first product.
   bool is_safe_ = false;
+  double fill_ = -kInfinity;
+  std::optional<std::pair<Term, Term>> zeroed_rows_;  // The scores and the values that it reads.
   std::vector<std::pair<KrSymOp, Term>> factors_;
   std::vector<Mask> masks_;  // In the order in which they apply.
 };

@@ -2,6 +2,7 @@
 // and compares coefficients.
 #include <array>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "plugins/proxy/passes/layers/matcher.h"
@@ -84,6 +85,31 @@ struct Expander {
     return a;
   }
 
+  // The value of a term that Expand accepts.
+  double Evaluate(const Term& term, double at_x, double at_curve) const {
+    if (Same(term, x) || Same(term, curve)) return Same(term, x) ? at_x : at_curve;
+    if (const std::optional<double> number = m.NumberOf(term)) return *number;
+    for (const std::string_view op : kArithmetic) {
+      const Term* args = m.Inspect(term, op);
+      if (args == nullptr) continue;
+      const double a = Evaluate(args[0], at_x, at_curve);
+      if (op == "negative" || op == "square") return op == "square" ? a * a : -a;
+      const double b = Evaluate(args[1], at_x, at_curve);
+      if (op == "add" || op == "subtract") return op == "add" ? a + b : a - b;
+      return op == "multiply" ? a * b : op == "divide" ? a / b : std::pow(a, b);
+    }
+    return NAN;
+  }
+
+  // Equal polynomials can differ at an infinity, where terms that cancel give NaN. The operator
+  // gives inf at inf, and NaN at -inf. The curve runs from `lowest` to 1.
+  bool HasGelusLimits(const Term& argument, const Term& root, double lowest) const {
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    return Evaluate(argument, kInfinity, 1) == kInfinity &&
+           Evaluate(root, kInfinity, 1) == kInfinity &&
+           std::isnan(Evaluate(root, -kInfinity, lowest));
+  }
+
   // To the digits that people write for a constant, and that the dtype can tell apart.
   bool Equals(const Term& term, int depth, const Polynomial& wanted) const {
     const std::optional<Polynomial> found = Expand(term, depth);
@@ -137,6 +163,7 @@ bool Replace(Matcher& m, const Term& root, const Term& curve) {
   Polynomial inner = {0, kSlope, 0, kSlope * 0.044715};
   Polynomial outer = {0, 0.5, 0, 0, 0, 0.5};
   const char* approximate = "tanh";
+  double lowest = -1;
   const Term* argument = m.Open(curve, "tanh");
   if (const Term* of_erf = m.Open(curve, "erf")) {
     argument = of_erf;
@@ -146,11 +173,13 @@ bool Replace(Matcher& m, const Term& root, const Term& curve) {
     argument = OpenSigmoid(m, curve);
     inner = *Multiply(inner, {2});
     outer = {0, 0, 0, 0, 0, 1};
+    lowest = 0;
   }
   return argument != nullptr && AnyOperand(m, *argument, kInnerDepth, [&](const Term& x) {
            const Expander expander = {m, x, curve};
            return m.AreAlike(x, root) && expander.Equals(*argument, kInnerDepth, inner) &&
-                  expander.Equals(root, kOuterDepth, outer) && KeepsLayout(m, root, x) &&
+                  expander.Equals(root, kOuterDepth, outer) &&
+                  expander.HasGelusLimits(*argument, root, lowest) && KeepsLayout(m, root, x) &&
                   m.IsReplaceable({{x}}) && m.Finish(kGelu, {x, StringValue(approximate)});
          });
 }

@@ -1,6 +1,7 @@
 #include "plugins/proxy/passes/layers/matcher.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "keyrail/sdk/element.h"
@@ -22,13 +23,6 @@ std::optional<double> RealOf(const KrValue& number) {
   return NumberAs<double>(number);
 }
 
-std::optional<double> RoundedTo(KrDType dtype, std::optional<double> number) {
-  if (!number) return {};
-  double element[2];
-  StoreElement(kr_float(*number), dtype, element);
-  return RealOf(*LoadElement(dtype, element));
-}
-
 KrSize SizeOfTerm(const Term& term) {
   return term.tag == kExpression ? ExpressionSize(static_cast<ExpressionId>(term.as.i)) : term.as.i;
 }
@@ -41,6 +35,13 @@ bool Calls(const Graph& graph, std::initializer_list<const char*> ops) {
 }
 
 }  // namespace
+
+std::optional<double> RoundedTo(KrDType dtype, std::optional<double> number) {
+  if (!number) return {};
+  double element[2];
+  StoreElement(kr_float(*number), dtype, element);
+  return RealOf(*LoadElement(dtype, element));
+}
 
 Matcher::Matcher(const Graph& graph)
     : graph_(graph),
@@ -78,8 +79,17 @@ Object Matcher::Run(Rule rule) {
     const Node& node = graph_.nodes[root_];
     if (replaced[root_] || node.results.size() != 1 || !IsTensor(node.results[0])) continue;
     opened_.clear();
+    trusted_.clear();
     earliest_ = root_;
+    const auto earlier_calls = std::ssize(calls_);
     if (!rule(*this, node.results[0])) continue;
+    const auto is_custom = [&](const auto& call) {
+      return custom_.Has(call.second.op, InfoOf(node.results[0]).device);
+    };
+    if (std::any_of(calls_.begin() + earlier_calls, calls_.end(), is_custom)) {
+      calls_.resize(earlier_calls);
+      continue;
+    }
     for (const int32_t index : opened_) replaced[index] = true;
   }
   if (calls_.empty()) return nullptr;
@@ -95,6 +105,12 @@ Object Matcher::Run(Rule rule) {
     }
   }
   return rewriter_.Finish();
+}
+
+bool Matcher::Trusts(int32_t index) const {
+  if (custom_.Has(graph_, graph_.nodes[index])) return false;
+  trusted_.push_back(index);
+  return true;
 }
 
 const ValueInfo& Matcher::InfoOf(const Term& tensor) const {
@@ -176,6 +192,7 @@ std::optional<double> Matcher::NumberOf(const Term& given) {
       if (!number) return {};
       continue;
     }
+    if (!Trusts(info.producer)) return {};
     const Node& node = graph_.nodes[info.producer];
     const std::string_view op = node.op->name;
     if (op == "zeros" || op == "ones") {
@@ -194,6 +211,24 @@ std::optional<double> Matcher::NumberOf(const Term& given) {
   return number;
 }
 
+bool Matcher::IsPositive(const Term& term, int depth) const {
+  if (term.tag != kExpression) return RealOf(term) > 0;
+  if (depth == 0) return false;
+  const KrSize size = Canonical(SizeOfTerm(term));
+  if (size > 0) return true;
+  for (const ExpressionId condition : graph_.conditions) {
+    const auto& [op, bound, bounded] = graph_.expressions[condition];
+    const std::optional<double> least = IsSize(bounded, size) ? RealOf(bound) : std::nullopt;
+    if ((op == KR_SYM_LESS_EQUAL && least > 0) || (op == KR_SYM_LESS && least >= 0)) return true;
+  }
+  const auto& [op, a, b] = graph_.expressions[term.as.i];
+  if (op == KR_SYM_MAX) return IsPositive(a, depth - 1) || IsPositive(b, depth - 1);
+  // A large power could round to zero.
+  if (op == KR_SYM_POWER) return std::abs(RealOf(b).value_or(2)) <= 1 && IsPositive(a, depth - 1);
+  return (op == KR_SYM_ADD || op == KR_SYM_MULTIPLY || op == KR_SYM_DIVIDE || op == KR_SYM_MIN) &&
+         IsPositive(a, depth - 1) && IsPositive(b, depth - 1);
+}
+
 const Term* Matcher::Inspect(const Term& term, std::string_view op) const {
   const int32_t producer = IsTensor(term) ? InfoOf(term).producer : kNobody;
   if (producer == kNobody || graph_.nodes[producer].op->name != op) return nullptr;
@@ -201,7 +236,7 @@ const Term* Matcher::Inspect(const Term& term, std::string_view op) const {
   // It has to be still what the node made of its arguments. A view follows writes to its base.
   const Effects::OfStorage& storage = effects_.On(static_cast<ValueId>(term.as.i));
   const bool holds = HasTag(node.op, KR_OP_VIEW) ? !storage.relaid : storage.IsFixed();
-  return holds || producer == root_ ? node.args.data() : nullptr;
+  return (holds || producer == root_) && Trusts(producer) ? node.args.data() : nullptr;
 }
 
 const Term* Matcher::Peek(const Term& term, std::string_view op) {

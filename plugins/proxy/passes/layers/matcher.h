@@ -8,6 +8,7 @@
 
 #include "plugins/proxy/expression.h"
 #include "plugins/proxy/passes/effects.h"
+#include "plugins/proxy/passes/overrides.h"
 #include "plugins/proxy/passes/rewriter.h"
 
 namespace keyrail::proxy {
@@ -17,6 +18,9 @@ using Shape = std::vector<KrSize>;
 
 inline bool Same(const Term& a, const Term& b) { return Identical(a, b); }
 inline Shape BatchOf(const Shape& shape) { return {shape.begin(), shape.end() - 2}; }
+
+// The number as a tensor of that dtype holds it.
+std::optional<double> RoundedTo(KrDType dtype, std::optional<double> number);
 
 class Matcher {
  public:
@@ -45,6 +49,8 @@ class Matcher {
   // Of a number, or of a tensor that is made to hold the same one everywhere.
   std::optional<double> NumberOf(const Term& term);
   bool Is(const Term& term, double number) { return NumberOf(term) == number; }
+  // Whether the guards keep a number or an expression above zero.
+  bool IsPositive(const Term& term, int depth = 8) const;
 
   // ---- Matching. Each gives the arguments of the call of `op` that made the term, or null.
 
@@ -64,6 +70,14 @@ class Matcher {
     if (attempt()) return true;
     opened_.resize(count);
     return false;
+  }
+  // Gives what `find` gives, and lets the nodes that it opened stay for their other uses.
+  template <typename Find>
+  auto Sparing(const Find& find) {
+    const size_t count = opened_.size();
+    const auto found = find();
+    opened_.resize(count);
+    return found;
   }
   // Opens a commutative operator, and tries `attempt(a, b)` on its operands in both orders.
   template <typename Attempt>
@@ -113,6 +127,8 @@ class Matcher {
 
   explicit Matcher(const Graph& graph);
   Object Run(Rule rule);
+  // Whether the node means what its operator's name says. If so, the formula now relies on that.
+  bool Trusts(int32_t index) const;
   KrSize Canonical(KrSize size) const;
   // Whether a size that varies is 0 or 1 in the example.
   bool HasShortAxis(const Shape& shape);
@@ -120,6 +136,7 @@ class Matcher {
                const Shape& strides);
 
   const Graph& graph_;
+  mutable CustomCalls custom_;
   mutable Effects effects_;
   Bindings examples_;
   Bindings larger_examples_;
@@ -131,6 +148,7 @@ class Matcher {
   int32_t root_ = kNobody;
   int32_t earliest_ = kNobody;  // Of the nodes that this attempt has looked into.
   std::vector<int32_t> opened_;
+  mutable std::vector<int32_t> trusted_;
   std::vector<std::pair<int32_t, Call>> calls_;  // With the index of their root.
   std::deque<ValueInfo> new_values_;             // Their ids follow the graph's.
 };

@@ -197,7 +197,9 @@ bool MatchSoftmax(Matcher& m, const Term& root) {
   const Term* total = quotient ? OpenReduction(m, quotient[1], "sum") : nullptr;
   const Term* power = total && Same(total[0], quotient[0]) ? m.Open(quotient[0], "exp") : nullptr;
   const Term* shifted = power ? m.Open(power[0], "subtract") : nullptr;
-  const Term* largest = shifted ? OpenReduction(m, shifted[1], "max") : nullptr;
+  // Attention also uses it, to find the rows that see nothing.
+  const Term* largest =
+      shifted ? m.Sparing([&] { return OpenReduction(m, shifted[1], "max"); }) : nullptr;
   return largest && Same(largest[0], shifted[0]) && m.AreAlike(root, largest[0]) &&
          m.IsRowMajor(root) && m.IsReplaceable({{largest[0]}}) &&
          m.Finish(kSoftmax, {largest[0], kr_int(-1)});
