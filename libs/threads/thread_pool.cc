@@ -10,7 +10,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <exception>
-#include <fstream>
 #include <memory>
 #include <string_view>
 #include <system_error>
@@ -20,6 +19,7 @@
 #include "hwy/cache_control.h"
 #include "keyrail/sdk/error.h"
 #include "libs/strided/nest.h"
+#include "libs/threads/cpu_quota.h"
 
 namespace keyrail::threads {
 namespace {
@@ -190,12 +190,7 @@ int UsableCpus() {
   int64_t count = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
                       ? CPU_COUNT(&allowed)
                       : std::thread::hardware_concurrency();
-  // A container may see every CPU and yet be rationed to a few.
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && quota > 0 && period > 0) {
-    count = std::min(count, CeilDiv(quota, period));
-  }
+  count = std::min(count, CpuQuota().value_or(count));
   return static_cast<int>(std::clamp<int64_t>(count, 1, kMaxThreads));
 }
 
