@@ -28,7 +28,7 @@ bool HasSymbols(const KrValue& value) {
 }
 
 bool OperandsAreKnown(const KrCall& call, const KrValue* args) {
-  if (HasTag(call.op, KR_OP_LITERAL)) return true;
+  if (IsLiteral(call.op, args)) return true;
   // A program's own kernel may have effects, or be slow, and its author expects it not to run.
   if (HasTag(call.op, KR_OP_RANDOM) || call.op->schema->plugin == nullptr) return false;
   bool any = false;
@@ -72,6 +72,10 @@ bool TryRunOnShadows(const KrCall& call, const KrValue* args, KrValue* results) 
 }
 
 }  // namespace
+
+bool IsLiteral(const KrOp* op, const KrValue* args) {
+  return HasTag(op, KR_OP_LITERAL) && HasData(args[0].as.tensor);
+}
 
 bool ComputeKnownValues(const KrCall& call, const KrValue* args, const KrValue* results) {
   if (!OperandsAreKnown(call, args)) return false;

@@ -21,4 +21,7 @@ void ForgetKnownValues(KrStorage* storage);
 // Runs a call that hands data to the host. Returns false if an operand is not known.
 bool ReadKnownValues(const KrCall& call, const KrValue* args, KrValue* results);
 
+// Whether the call spells out values. Given a tensor with no data, `literal` is an ordinary copy.
+bool IsLiteral(const KrOp* op, const KrValue* args);
+
 }  // namespace keyrail::fake

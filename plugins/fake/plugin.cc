@@ -12,7 +12,7 @@ namespace keyrail::fake {
 namespace {
 
 // A literal's data stays real: it is an argument's value, not an operand.
-int FirstOperand(const KrOp* op) { return HasTag(op, KR_OP_LITERAL) ? 1 : 0; }
+int FirstOperand(const KrOp* op, const KrValue* args) { return IsLiteral(op, args) ? 1 : 0; }
 
 void AdoptResults(FakeMode& mode, const KrCall& call, const KrValue* results) {
   ForEachTensor(std::span(results, call.num_results), [&](KrTensor* result) {
@@ -24,7 +24,7 @@ void AdoptResults(FakeMode& mode, const KrCall& call, const KrValue* results) {
 template <typename Run>
 void WithTwins(FakeMode& mode, const KrCall& call, const KrValue* args, KrValue* results,
                Run&& run) {
-  const int first = FirstOperand(call.op);
+  const int first = FirstOperand(call.op, args);
   bool all_owned = true;
   ForEachTensor(ArgsOf(call, args).subspan(first),
                 [&](KrTensor* tensor) { all_owned = all_owned && mode.Owns(tensor); });
