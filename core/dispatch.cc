@@ -119,6 +119,9 @@ KrError* CallYielding(const KrOp* op, const KrValue* args, int32_t num_args, KrV
   const auto outer_yield = std::exchange(thread->yield, yield);
   void* const outer_context = std::exchange(thread->yield_context, context);
   KrError* error = Call(op, args, num_args, results);
+  if (thread->yield != yield) [[unlikely]] {
+    --yielded_calls;
+  }
   thread->yield = outer_yield;
   thread->yield_context = outer_context;
   return error;

@@ -72,18 +72,28 @@ class VersionBump {
  public:
   VersionBump(const Schema& schema, const KrValue* args) {
     ForEachWrittenTensor(schema, args, [&](const KrTensor* tensor) {
-      uint64_t* version = &tensor->storage->version;
-      before_.emplace_back(version, __atomic_load_n(version, __ATOMIC_RELAXED));
+      KrStorage* storage = tensor->storage;
+      before_.push_back({tensor, storage, __atomic_load_n(&storage->version, __ATOMIC_RELAXED)});
     });
   }
 
   // Threads may write to separate parts of one storage.
   void Commit() const {
-    for (const auto& [version, old] : before_) __atomic_store_n(version, old + 1, __ATOMIC_RELAXED);
+    for (const auto& [tensor, storage, old] : before_) {
+      // A kernel may have moved the tensor to another storage, and freed this one.
+      if (tensor->storage == storage)
+        __atomic_store_n(&storage->version, old + 1, __ATOMIC_RELAXED);
+    }
   }
 
  private:
-  absl::InlinedVector<std::pair<uint64_t*, uint64_t>, 2> before_;
+  struct Written {
+    const KrTensor* tensor;
+    KrStorage* storage;
+    uint64_t version;
+  };
+
+  absl::InlinedVector<Written, 2> before_;
 };
 
 bool MustCopy(KrOverlap overlap, const Kernel* kernel) {

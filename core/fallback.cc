@@ -20,7 +20,8 @@ class Mirrors {
     ForEachTensor(args, [&](const KrTensor* tensor) {
       if (IsHost(tensor->device) || tensor->numel == 0) return;
       const ByteSpan span = SpanOf(*tensor);
-      ByteSpan& all = mirrors_.try_emplace(tensor->storage, span).first->second.span;
+      ByteSpan& all =
+          mirrors_.try_emplace(tensor->storage, tensor->storage, span).first->second.span;
       all = {std::min(all.begin, span.begin / kAlignment * kAlignment),
              std::max(all.end, span.end)};
     });
@@ -62,7 +63,8 @@ class Mirrors {
   static constexpr int64_t kAlignment = 16;  // Of the widest dtype.
 
   struct Mirror {
-    explicit Mirror(ByteSpan first) : span(first) {}
+    Mirror(KrStorage* storage, ByteSpan first) : original(Storage::Share(storage)), span(first) {}
+    Storage original;  // A signal handler may take it from its tensor during a wait.
     ByteSpan span;
     Storage copy;
   };

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <memory>
 #include <mutex>
+#include <optional>
 
+#include "core/claim.h"
 #include "core/device.h"
 #include "core/object.h"
 #include "core/thread_state.h"
@@ -86,6 +88,18 @@ void CheckRange(const KrStorage& storage, uint64_t offset, uint64_t nbytes) {
   }
 }
 
+// Keeps a storage's memory in place during a wait, in which signal handlers may run.
+class Pin {
+ public:
+  explicit Pin(KrStorage* storage) : storage_(Storage::Share(storage)) { PinStorage(storage, 1); }
+  Pin(const Pin&) = delete;
+  Pin& operator=(const Pin&) = delete;
+  ~Pin() { PinStorage(storage_.get(), -1); }
+
+ private:
+  Storage storage_;
+};
+
 // Each side is on `device` or on the host.
 void CopyThrough(const KrDevice* device, KrStorage* to, uint64_t to_offset, KrStorage* from,
                  uint64_t from_offset, uint64_t nbytes) {
@@ -100,6 +114,11 @@ void CopyThrough(const KrDevice* device, KrStorage* to, uint64_t to_offset, KrSt
   const KrLocation destination = locate(to, to_offset);
   const KrLocation source = locate(from, from_offset);
   const bool waits = stream != nullptr && to->device != device;
+  std::optional<Pin> pins[2];
+  if (waits) {
+    pins[0].emplace(to);
+    pins[1].emplace(from);
+  }
   if (waits || nbytes >= kLongCopyBytes) Yield();
   KrError* error =
       kind.def.copy(&destination, &source, nbytes, stream != nullptr ? stream->handle : nullptr);
@@ -170,6 +189,10 @@ void AllocateSharedStorage(KrStorage* storage) {
 
 void GrowStorage(KrStorage* storage, KrSize nbytes) {
   if (Guard(Size(nbytes) <= storage->nbytes)) return;
+  // Another thread may grow it, or take it from its tensor, while the claim waits.
+  const Storage kept = Storage::Share(storage);
+  const Claim claim(kr_storage(storage));
+  if (Known(Size(nbytes) <= storage->nbytes)) return;
   StorageImpl& impl = Impl(storage);
   if ((storage->flags & KR_STORAGE_IMPORTED) != 0 || impl.pins > 0) {
     Fail(KR_ERROR_BUFFER, "cannot grow a storage from ", Size(storage->nbytes), " to ",

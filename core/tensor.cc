@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "core/claim.h"
 #include "core/object.h"
 #include "core/thread_state.h"
 
@@ -296,6 +297,7 @@ Tensor MakeView(KrStorage* storage, const KrLayout& layout, uint32_t flags) {
 void SetView(KrTensor* tensor, KrStorage* storage, const KrLayout& layout, uint32_t flags) {
   // Trades places with a new view, which then takes the old layout and storage to its grave.
   const Tensor fresh = MakeView(storage, layout, flags);
+  const Claim claim(kr_tensor(tensor));
   TensorImpl& a = Impl(tensor);
   TensorImpl& b = Impl(fresh.get());
   std::swap(a.dl, b.dl);

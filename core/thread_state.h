@@ -99,10 +99,14 @@ inline Switches& ThisThreadsSwitches() {
   return current_thread != nullptr ? current_thread->context : early_switches;
 }
 
+// The calls in progress, on all threads, that have called their `yield` hook.
+inline std::atomic<int> yielded_calls = 0;
+
 // Tells the embedder, once a call, that long work follows.
 inline void Yield() {
   ThreadState* thread = current_thread;
   if (thread == nullptr || thread->yield == nullptr) return;
+  ++yielded_calls;
   std::exchange(thread->yield, nullptr)(thread->yield_context);
 }
 

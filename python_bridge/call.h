@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python_bridge/arguments.h"
+#include "python_bridge/running_call.h"
 
 namespace keyrail::python {
 
@@ -21,12 +22,9 @@ PyRef ResultsToPython(State& state, KrValue* results, int count);
 [[gnu::always_inline]] inline PyRef Dispatch(State& state, const KrOp* op, const KrValue* args,
                                              int num_args) {
   KrValue results[KR_MAX_RESULTS];
-  PyThreadState* saved = nullptr;
-  const auto yield = [](void* slot) { *static_cast<PyThreadState**>(slot) = PyEval_SaveThread(); };
-  KrError* error = api->call_yielding(op, args, num_args, results, yield, &saved);
-  if (saved != nullptr) [[unlikely]] {
-    Resume(state, saved);
-  }
+  RunningCall call(state, op, args, num_args);
+  KrError* error = api->call_yielding(op, args, num_args, results, RunningCall::LetGoOfGil, &call);
+  call.End(state);
   Check(error);
   const int count = op->schema->num_results;
   if (count == 1 && results[0].tag == KR_TENSOR) [[likely]] {

@@ -6,6 +6,8 @@
 
 #include "keyrail/sdk/plugin.h"
 #include "python_bridge/arguments.h"
+#include "python_bridge/layout_watch.h"
+#include "python_bridge/running_call.h"
 
 namespace keyrail::python {
 
@@ -49,6 +51,7 @@ class HeldObject final : public Loan {
 
 namespace {
 
+constinit const Op kClaim("host::claim");
 constinit const Op kEnter("python::enter");
 
 constexpr unsigned long kPython312 = 0x030C0000;
@@ -119,19 +122,6 @@ void CheckStack() {
   }
 }
 
-// It finds the thread state that this thread last ran with, whether it still has the GIL, let go of
-// it for a long call, or came through `ctypes`.
-class GilScope {
- public:
-  GilScope() : previous_(ParkIfEnded(PyGILState_Ensure)) {}
-  GilScope(const GilScope&) = delete;
-  GilScope& operator=(const GilScope&) = delete;
-  ~GilScope() { PyGILState_Release(previous_); }
-
- private:
-  PyGILState_STATE previous_;
-};
-
 // Never one of the codes that tell the host to try another way, which would swallow the exception.
 KrErrorCode CodeOf(const State& state, PyObject* type) {
   if (PyErr_GivenExceptionMatches(type, PyExc_KeyboardInterrupt)) return KR_ERROR_INTERRUPTED;
@@ -166,6 +156,12 @@ KrError* CaptureException(State& state) {
   return api->error_new(code, message.c_str(), Hold(state, value).get());
 }
 
+// Of the call that this thread made from Python, if any.
+LayoutWatch WatchRunningCall() {
+  const RunningCall* call = RunningCall::Innermost();
+  return call != nullptr ? LayoutWatch(call->op(), call->args()) : LayoutWatch(nullptr, {});
+}
+
 struct Errand {
   void (*body)(State&, void*);
   void* context;
@@ -178,11 +174,32 @@ void Enter(KrCall& /*call*/, const KrValue* /*args*/, KrValue* results) {
   const GilScope gil;
   State* caller = CallersState();
   results[0] = kr_bool(caller != nullptr);
+  const LayoutWatch watch = WatchRunningCall();
   try {
     if (caller != nullptr) errand->body(*caller, errand->context);
   } catch (const PythonError&) {
     Throw(CaptureException(*caller));
   }
+  watch.CheckUnwritten();
+}
+
+struct Claim {
+  static constexpr char kTypeName[] = "claim";
+  GilScope gil;
+};
+
+void ClaimTarget(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  if (args[0].tag != KR_TENSOR && args[0].tag != KR_STORAGE) {
+    Fail(KR_ERROR_TYPE, "only a tensor or a storage can be claimed");
+  }
+  // A thread that Python does not know answers for its own races. The claim has to end on this
+  // thread, so Python itself gets none.
+  const RunningCall* call = RunningCall::Innermost();
+  if (PyGILState_GetThisThreadState() == nullptr || (call != nullptr && call->op() == kClaim.get()))
+    return;
+  Object claim = MakeObject<Claim>();
+  RunInPython([&](State& state) { WaitUntilUnused(state, args[0]); });
+  results[0] = kr_object(claim.Release());
 }
 
 void CallFunction(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -224,19 +241,27 @@ std::chrono::nanoseconds CoarseTime() {
 // The interrupt hook: runs the handlers of pending signals, and stops the call if one raises.
 KrError* RunSignalHandlers() {
   using namespace std::chrono_literals;
+  LetForkPass();
   if (main_thread.load(std::memory_order_relaxed) != pthread_self()) return nullptr;
   static std::chrono::nanoseconds next_look;
   const std::chrono::nanoseconds start = CoarseTime();
   if (start < next_look || Py_IsInitialized() == 0) return nullptr;
   next_look = start + 20ms;
-  KrError* error = Protect(
-      [] { RunInPython([](State& /*caller*/) { Checked(ParkIfEnded(PyErr_CheckSignals)); }); });
+  bool has_run = false;
+  KrError* error = Protect([&] {
+    RunInPython([&](State& /*caller*/) {
+      const LayoutWatch watch = WatchRunningCall();
+      has_run = true;
+      Checked(ParkIfEnded(PyErr_CheckSignals));
+      watch.CheckAll();
+    });
+  });
   if (error == nullptr) {
     // Getting the GIL from a busy thread is slow, so that may take only a twentieth of the time.
     next_look += std::min<std::chrono::nanoseconds>(20 * (CoarseTime() - start), 500ms);
   } else if (error->payload != nullptr) {
     error->code = KR_ERROR_INTERRUPTED;
-  } else {
+  } else if (!has_run) {
     api->error_free(std::exchange(error, nullptr));  // No handler ran, so the signal still waits.
   }
   return error;
@@ -256,6 +281,9 @@ void DefineServices() {
   const Registrar registrar;
   registrar.Service("python::enter() -> bool", kKernel<Enter>,
                     "The bridge's own way back into Python.");
+  registrar.Service("host::claim(Any target) -> Object?", kKernel<ClaimTarget>,
+                    "For the host: keeps Python's other threads from a tensor or a storage, until "
+                    "the result is released.");
   registrar.Service("python::call(Object function, Any[] args) -> Any", kKernel<CallFunction>,
                     "Calls a Python function that the runtime holds, on this thread.");
 }

@@ -2,6 +2,7 @@
 
 #include "keyrail/sdk/format.h"
 #include "python_bridge/arguments.h"
+#include "python_bridge/layout_watch.h"
 
 namespace keyrail::python {
 namespace {
@@ -121,6 +122,7 @@ bool CallKernel(State& state, PyObject* function, const KrCall& call, const KrVa
 
 bool CallDispatcher(State& state, PyObject* self, PyObject* method_name, const KrCall& call,
                     const KrValue* args, KrValue* results) {
+  const LayoutWatch watch(call.op, ArgsOf(call, args));
   const PyRef op = ToPython(state, kr_op(call.op));
   const PyRef positional = PositionalArguments(state, *call.op->schema, args);
   const PyRef keywords = KeywordArguments(state, *call.op->schema, args);
@@ -128,6 +130,7 @@ bool CallDispatcher(State& state, PyObject* self, PyObject* method_name, const K
     return PyObject_CallMethodObjArgs(self, method_name, op.get(), positional.get(), keywords.get(),
                                       nullptr);
   });
+  watch.CheckUnwritten();
   if (!TakeResults(state, std::move(returned), call, args, results, Required::kAll)) return false;
   CheckAgainstRule(call, args, results, Devices::kAny);
   return true;

@@ -8,6 +8,7 @@
 #include "keyrail/sdk/plugin.h"
 #include "python_bridge/call.h"
 #include "python_bridge/kernels.h"
+#include "python_bridge/layout_watch.h"
 #include "python_bridge/operators.h"
 #include "python_bridge/shape_rules.h"
 
@@ -99,8 +100,10 @@ KrError* RunKernel(KrCall* call, const KrValue* args, KrValue* results) {
     RunInPython([&](State& state) {
       PyObject* held = HeldIn(state, kernel.function.get());
       if (held == nullptr) return;
-      const PyRef function = PyRef::Share(held);
-      const bool ran = RunInRole(state, kernel, function.get(), *call, args, results);
+      const LayoutWatch watch(call->op, ArgsOf(*call, args));
+      const bool ran = RunInRole(state, kernel, PyRef::Share(held).get(), *call, args, results);
+      // After a rule or a refusal, another kernel gets the arguments that the rule has seen.
+      ran&& kernel.role != KR_ROLE_RULE ? watch.CheckUnwritten() : watch.CheckAll();
       refusal = ran ? nullptr : "its Python kernel returned NotImplemented";
     });
   });

@@ -7,6 +7,7 @@
 #include "python_bridge/collector.h"
 #include "python_bridge/library.h"
 #include "python_bridge/operators.h"
+#include "python_bridge/setting.h"
 #include "python_bridge/shape_rules.h"
 #include "python_bridge/subclasses.h"
 #include "python_bridge/symbols.h"
@@ -254,8 +255,13 @@ PyRef CurrentStream(State& state, PyObject* object) {
                                [&](KrStream** out) { return api->stream_current(device, out); });
 }
 
-void SetStream(State& /*state*/, PyObject* stream) {
-  Check(api->stream_set_current(ToStream(stream)));
+PyRef SetStream(State& state, PyObject* object) {
+  KrStream* stream = ToStream(object);
+  const KrDevice* device = stream->device;
+  PyRef earlier = FetchObject<KrStream>(
+      state, [&](KrStream** out) { return api->stream_current(device, out); });
+  Check(api->stream_set_current(stream));
+  return earlier;
 }
 
 void WaitForEvent(State& state, PyObject* waiter, PyObject* awaited) {
@@ -414,6 +420,7 @@ int Execute(PyObject* module) {
     AddCollector(*state, module);
     AddHandleTypes(*state, module);
     AddOperatorType(*state, module);
+    AddSettingType(module);
     AddSymbolTypes(*state, module);
     AddTensorType(*state, module);
     FindSliceFields(*state);
@@ -426,6 +433,7 @@ int Execute(PyObject* module) {
     AddPythonModes(*state);
     AddSubclasses(*state);
     Check(api->plugin_load_default());
+    GuardForks();
     return 0;
   });
 }

@@ -128,6 +128,15 @@ class Engine {
     }
   }
 
+  // Formulas rely on them, and a hook or another thread may have had a gradient in its hands.
+  static void CheckShapes(const Node& node, const Gradients& gradients) {
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (!gradients[i] || node.outputs[i].type.Describes(gradients[i].get())) continue;
+      Fail(KR_ERROR_RUNTIME, "the gradient of a result of ", node.name(), " must be ",
+           node.outputs[i].type, ", but has become ", Type(gradients[i].get()));
+    }
+  }
+
   void Visit(Node& node, Sums sums) {
     const Observers observers = ObserversOf(node);
     const Reach reach = ReachOf(node);
@@ -145,6 +154,7 @@ class Engine {
     if (!Runs(node)) return;
 
     RunPreHooks(observers.hooks, node, outputs);
+    if (!node.is_leaf()) CheckShapes(node, outputs);
     const bool shows_inputs =
         std::ranges::count(observers.hooks, Hook::kAfterNode, &Hook::kind) > 0;
     if (reach == Reach::kSome && !shows_inputs) return PassOn(node, Sum(std::move(outputs[0])));

@@ -1,10 +1,8 @@
 """Devices, their memory, and the CPU's threads. A device of None is the default device."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from keyrail import _core
 from keyrail._core import Device
+from keyrail._mode_stack import Block
 from keyrail._ops import ops
 from keyrail.typing import DeviceLike
 
@@ -59,14 +57,9 @@ def fallback_counts(device: DeviceLike | None = None, reset: bool = False) -> di
     return {str(op): count for op, count in _core.fallback_counts(device, reset)}
 
 
-@contextmanager
-def no_fallback() -> Iterator[None]:
+def no_fallback() -> Block:
     """Makes a round trip through the CPU a DeviceError, on this thread."""
-    allowed = _core.allow_fallback(False)
-    try:
-        yield
-    finally:
-        _core.allow_fallback(allowed)
+    return Block((_core.allow_fallback, False))
 
 
 def get_num_threads() -> int:

@@ -6,11 +6,10 @@ from typing import Any, Self
 
 from keyrail import _core
 from keyrail._core import Operator
+from keyrail._mode_stack import Changes
 
-_KEY = "python_modes"
 
-
-class DispatchMode:
+class DispatchMode(_core.Setting):
     """Sees every operator that this thread calls inside `with mode:`. Override `dispatch`.
 
         class Logging(kr.DispatchMode):
@@ -32,15 +31,5 @@ class DispatchMode:
         """
         return NotImplemented
 
-    def __enter__(self) -> Self:
-        _core.mode_push(_KEY, _core.hold(self))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        top = _core.mode_top(_KEY)
-        if top is None or _core.held(top) is not self:
-            raise RuntimeError(
-                f"cannot leave this {type(self).__name__}: it is not the mode that this thread "
-                "entered last"
-            )
-        _core.mode_pop(_KEY, top)
+    def _keyrail_changes(self) -> tuple[Self, Changes]:
+        return self, (("python_modes", _core.hold(self)),)

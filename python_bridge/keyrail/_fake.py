@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from _thread import get_ident
 from collections.abc import Sequence
 from typing import TypeVar
 
 from keyrail import _subclasses, _tree
-from keyrail._core import SymBool, Tensor
-from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Scope, any_active
+from keyrail._core import Setting, SymBool, Tensor
+from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Changes, any_active
 from keyrail._ops import ops
 from keyrail._unwrapping import open_argument
 
 _Example = TypeVar("_Example", Tensor, int)
+_SUSPENDED = [(key, None) for key in RECORDING_KEYS + FAKE_KEYS]
 
 
-class FakeMode:
+class FakeMode(Setting):
     """What `fake_mode` returns. It can be entered again, and by several threads."""
 
-    __slots__ = ("__weakref__", "_instance", "_scopes")
+    __slots__ = ("__weakref__", "_instance")
 
     def __init__(self) -> None:
         # A trace's own tensors may be fake, and are as much out of reach as real ones.
         self._instance = ops.fake.new_mode(any_active(RECORDING_KEYS))
-        self._scopes: dict[int, list[Scope]] = {}
 
     def from_tensor(self, tensor: Tensor) -> Tensor:
         """Returns the fake twin that operators see in place of `tensor` in this mode.
@@ -64,19 +63,8 @@ class FakeMode:
         conditions: list[SymBool] = ops.fake.guards(self._instance)
         return [repr(condition) for condition in conditions]
 
-    def __enter__(self) -> FakeMode:
-        scope = Scope()
-        scope.suspend(RECORDING_KEYS + FAKE_KEYS)
-        scope.push(FAKE_KEYS, self._instance)
-        self._scopes.setdefault(get_ident(), []).append(scope)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        scopes = self._scopes.get(get_ident())
-        if not scopes:
-            raise RuntimeError("fake_mode: this thread has not entered the mode")
-        scopes[-1].close()
-        scopes.pop()
+    def _keyrail_changes(self) -> tuple[FakeMode, Changes]:
+        return self, (*_SUSPENDED, *[(key, self._instance) for key in FAKE_KEYS])
 
 
 def fake_mode() -> FakeMode:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Literal, ParamSpec, TypeVar
 
 from keyrail._core import mode_pop, mode_push, mode_top
+from keyrail._mode_stack import Block
 from keyrail._ops import ops
 
 _Args = ParamSpec("_Args")
@@ -38,12 +39,10 @@ def functionalize(
     def functional(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
         # The mode counts writes for which a trace below it sees no call.
         trace = mode_top("proxy")
-        if trace is None or not ops.proxy.watch_writes(trace, False):
+        if trace is None:
             return run(*args, **kwargs)
-        try:
+        with Block((functools.partial(ops.proxy.watch_writes, trace), False)):
             return run(*args, **kwargs)
-        finally:
-            ops.proxy.watch_writes(trace, True)
 
     def run(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
         mode = new_mode(remove_views)
@@ -51,7 +50,9 @@ def functionalize(
             mode_push("functional", mode)  # In here, since Ctrl-C can land right after it.
             return f(*args, **kwargs)
         finally:
-            mode_pop("functional", mode)
-            finish(mode)
+            try:
+                mode_pop("functional", mode)
+            finally:
+                finish(mode)
 
     return functional

@@ -3,10 +3,10 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from keyrail import _core, _tensor
+from keyrail._mode_stack import Block
 
 _GROUP = "[keyrail.plugins]"
 
@@ -35,14 +35,13 @@ def plugins() -> list[Plugin]:
     return [*map(Plugin._make, _core.list_plugins()), *_broken_entry_points]
 
 
-@contextmanager
-def plugin_mode(key: str, instance: _core.Object) -> Iterator[_core.Object]:
+def plugin_mode(key: str, instance: _core.Object) -> Block:
     """Turns a plugin's mode on, on this thread. One of that plugin's services makes `instance`."""
-    _core.mode_push(key, instance)
-    try:
-        yield instance
-    finally:
-        _core.mode_pop(key, instance)
+    if not isinstance(key, str) or not isinstance(instance, _core.Object):
+        raise TypeError(
+            f"plugin_mode: expected a key's name and a runtime object, not {key!r} and {instance!r}"
+        )
+    return Block((key, instance), gives=instance)
 
 
 def _entry_point_files() -> Iterator[str]:

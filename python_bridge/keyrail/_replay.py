@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from keyrail import _core, _subclasses, _tree
 from keyrail._core import GuardError, Tensor
-from keyrail._grad_mode import note_steering, steered
+from keyrail._grad_mode import note_steering, recording_as, steered
 from keyrail._ops import ops
 
 _REASON = (
@@ -148,12 +148,10 @@ class Replayer:
             return run()
         note_steering()
         requires = list(map(services.requires_grad, sources))
-        if not (any(requires) or wrappers) or not services.set_enabled(False):
+        if not (any(requires) or wrappers) or not services.is_enabled():
             return run()
-        try:
+        with recording_as(False):
             result = run()
-        finally:
-            services.set_enabled(True)
 
         # The trace tells what has a history, unless it is more than that which requires a gradient.
         is_news = bool(wrappers) or any(map(bool.__gt__, requires, self._required))

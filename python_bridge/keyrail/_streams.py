@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from typing import Self
 
 from keyrail import _core
+from keyrail._mode_stack import Changes
 from keyrail.typing import DeviceLike
 
-# What each open `with stream:` of this thread has to put back.
-_displaced: ContextVar[tuple[_core.Object, ...]] = ContextVar("displaced", default=())
 
-
-class Stream:
+class Stream(_core.Setting):
     """A queue of work on one device. `with stream:` makes it the current one on this thread."""
 
     def __init__(self, device: DeviceLike | None = None) -> None:
         self.device = _core.resolve_device(device)
         self._handle = _core.new_stream(self.device)
 
-    def __enter__(self) -> Self:
-        previous = _core.current_stream(self.device)
-        _core.set_stream(self._handle)
-        _displaced.set((*_displaced.get(), previous))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        *outer, previous = _displaced.get()
-        _displaced.set(tuple(outer))
-        _core.set_stream(previous)
+    def _keyrail_changes(self) -> tuple[Self, Changes]:
+        return self, ((_core.set_stream, self._handle),)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and self._handle == other._handle

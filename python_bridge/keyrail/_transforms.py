@@ -51,15 +51,16 @@ def _differentiated(
         places = _places(caller, numbers, len(args))
         given, spec = _tree.flatten(tuple([args[i] for i in places]))
         # The services, unlike `enable_grad` and `detach`, leave a trace of this differentiable.
-        recording = ops.autograd.set_enabled(True)
+        switch, recording = ops.autograd.set_enabled, ops.autograd.is_enabled()
         try:
+            switch(True)  # In here, since Ctrl-C can land right after it.
             inputs = [_input(caller, x, recording) for x in given]
             _scope = ops.autograd.differentiating(inputs)
             replaced = dict(zip(places, _tree.unflatten(spec, inputs), strict=True))
             value = f(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
         finally:
-            ops.autograd.set_enabled(recording)
             _scope = None
+            switch(recording)
         output = _scalar_in(caller, value, has_aux)
         # The gradient needs a history only if something outside could ask for it.
         nested = recording and ops.autograd.have_other_leaves([output], inputs)[0]

@@ -7,6 +7,7 @@ handle.remove()
 
 from __future__ import annotations
 
+import os
 from _thread import RLock
 from collections.abc import Callable, Iterable
 from typing import Any, Self, overload
@@ -27,6 +28,10 @@ _RESERVED_TAGS = frozenset({"host_copy", "reads_data", "shares_data", "literal",
 _ROLES = {"composite": "decomposition", "shape": "rule"}
 
 _lock = RLock()
+# A forked child must find no registration half made.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 # This interpreter's, oldest first.
 _registrations: dict[Operator, list[Registration]] = {}
 _implied_rules: dict[Operator, int] = {}
