@@ -54,6 +54,15 @@ void IntegerDraws(Draw& d) {
   d.Invalid(KR_ERROR_TYPE, {State(d), Shape{2}, 0, 2, As(kFloat32)}, {kFloat32});
 }
 
+void TakeDraws(Draw& d) {
+  const auto state = [&] { return d.LayOut(d.Integers({2}, 0, 1)); };
+  d.Call({State(d)});
+  for (const int count : {0, 1, 7}) d.Call({state(), count});
+  for (int i = 0; i < 12; ++i) d.Call({state(), 1, state()});
+  BadStates(d, {}, {});
+  d.Invalid(KR_ERROR_VALUE, {State(d), -3}, {-3});
+}
+
 void Dropout(Draw& d) {
   for (const Array& x : Join({d.Inputs(kFloats, kExtreme), d.Large({kFloat32})})) {
     d.Call({x, State(d), d.Pick({0.0, 0.1, 0.5, 0.9, 1.0})});
@@ -71,6 +80,7 @@ Sources Streams() {
       {"random_uniform", Uniform},
       {"random_normal", FloatDraws, {.ulps = 8, .floor = 4}},
       {"random_integers", IntegerDraws},
+      {"take_draws_", TakeDraws},
       {"dropout", Dropout},
   };
 }

@@ -1,6 +1,8 @@
 // The part of the mode that gives each tensor a state, and sends it by its region or its trail.
 #include "plugins/functional/mode.h"
 
+#include <algorithm>
+
 namespace keyrail::functional {
 namespace {
 
@@ -136,6 +138,11 @@ void Mode::Grow(KrTensor* tensor, int64_t nbytes) {
 
 void Mode::NoteOffset(KrTensor* tensor) {
   if (Source* source = StateOf(tensor).source) NoteOffset(*source);
+}
+
+bool Mode::IsAsOutside(KrTensor* tensor) {
+  return HasData(tensor) && IsUntouched(tensor->storage) &&
+         std::ranges::count(sources_, tensor->storage, &Source::storage) == 0;
 }
 
 bool Mode::AreSame(KrTensor* a, KrTensor* b) {

@@ -180,6 +180,13 @@ void CopyInto(Mode& mode, const KrCall& call, const KrValue* args, KrValue* resu
   mode.Write(destination, Borrow(mode.Read(source)), /*spare=*/false);
 }
 
+// If it waited for the function's end, other threads would draw the same numbers meanwhile.
+void TakeDraws(Mode& mode, const KrCall& call, const KrValue* args, KrValue* results) {
+  const bool is_watched = (api->keys_active() & ~functional_key->mask) != 0;
+  (!is_watched && mode.IsAsOutside(args[0].as.tensor) ? Compute : AnyOperator)(mode, call, args,
+                                                                               results);
+}
+
 // Fake mode's outer key sees only what reaches the program, and would take a result that a mode in
 // between has kept for a real tensor.
 void AdoptIfFake(const KrCall& call, const KrValue* results) {
@@ -231,6 +238,7 @@ KEYRAIL_PLUGIN("functional", registrar) {
                                   "fake_twins autocast autograd python_modes python_subclasses",
                                   kKernel<Handle<AnyOperator>>);
   registrar.Register(KR_ROLE_MODE, "copy_", "functional", kKernel<Handle<CopyInto>>);
+  registrar.Register(KR_ROLE_MODE, "take_draws_", "functional", kKernel<Handle<TakeDraws>>);
   registrar.Service("functional::new_mode(bool remove_views=False) -> Object", kKernel<NewMode>,
                     "An instance to push on the key functional, for one call of a function.");
   registrar.Service("functional::finish(Object mode) -> ()", kKernel<Finish>,

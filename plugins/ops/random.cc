@@ -1,9 +1,12 @@
-// Random numbers. Each operator is a pure function of a generator's state: see docs/random.md.
+// Random numbers. Each draw is a pure function of a generator's state: see docs/random.md.
 
+#include <atomic>
 #include <cmath>
+#include <mutex>
 
 #include "keyrail/sdk/element.h"
 #include "keyrail/sdk/format.h"
+#include "plugins/ops/assign.h"
 #include "plugins/ops/cost.h"
 #include "plugins/ops/definition.h"
 #include "plugins/ops/layers.h"
@@ -18,6 +21,68 @@ void CheckState(const KrValue& state) {
   if (DTypeOf(tensor) != KR_DTYPE_INT64 || !Require(Equal(ShapeOf(tensor), SizeVector{2}))) {
     Fail(KR_ERROR_VALUE, "a generator's state must be int64[2], not ", FormatValue(state));
   }
+}
+
+void TakeDrawsRule(KrCall& call, const KrValue* args, KrValue* results) {
+  CheckState(args[0]);
+  if (args[1].as.i < 0) Fail(KR_ERROR_VALUE, "the count cannot be negative, and is ", args[1].as.i);
+  if (args[2].tag == KR_TENSOR) CheckState(args[2]);
+  results[0] = NewResult(call, KR_DTYPE_INT64, SizeVector{2});
+}
+
+void TakeDrawsOnHost(const KrTensor* state, uint64_t count, const KrTensor* undo,
+                     KrTensor* before) {
+  const auto draws_in = [](const KrTensor* x) { return DataOf<uint64_t>(x) + x->dl.strides[0]; };
+  std::atomic_ref draws(*draws_in(state));
+  uint64_t found = undo != nullptr ? *draws_in(undo) + count : draws.fetch_add(count);
+  if (undo != nullptr) draws.compare_exchange_strong(found, *draws_in(undo));
+  *DataOf<uint64_t>(before) = *DataOf<uint64_t>(state);
+  *draws_in(before) = found;
+}
+
+// A device takes several kernels for that, so threads and streams take turns with each state.
+struct Turns {
+  static constexpr char kTypeName[] = "turns to draw";
+
+  static Object Of(KrStorage* storage) {
+    static constinit std::mutex mutex;
+    const std::lock_guard lock(mutex);
+    const Value known = GetAttachment(storage, AsObject(storage));
+    if (known->tag == KR_OBJECT) return Object::Share(known->as.object);
+    Object made = MakeObject<Turns>();
+    SetAttachment(storage, AsObject(storage), Borrow(made));
+    return made;
+  }
+
+  std::recursive_mutex mutex;
+  Ref<KrEvent> last;
+};
+
+void TakeDrawsOnDevice(const KrValue* args, KrTensor* before) {
+  const Object object = Turns::Of(args[0].as.tensor->storage);
+  Turns& turns = Unwrap<Turns>(object.get());
+  std::unique_lock lock(turns.mutex, std::try_to_lock);
+  if (!lock) {
+    api->yield();  // The holder may be waiting for an interpreter's lock.
+    lock.lock();
+  }
+  Ref<KrStream> stream;
+  Check(api->stream_current(before->device, stream.Out()));
+  if (turns.last) Check(api->stream_wait(stream.get(), turns.last.get()));
+  Assign(before, args[0]);
+  const Value draws = IndexAlong(args[0], 0, kr_int(1));
+  if (args[2].tag == KR_NONE) {
+    kCopyInto(draws, kAdd(draws, args[1]));
+  } else {
+    const Value earlier = IndexAlong(args[2], 0, kr_int(1));
+    kCopyInto(draws, kWhere(kEqual(draws, kAdd(earlier, args[1])), earlier, draws));
+  }
+  Check(api->event_record(stream.get(), turns.last.Out()));
+}
+
+void TakeDraws(KrCall& call, const KrValue* args, KrValue* results) {
+  if (!IsHost(call.device)) return TakeDrawsOnDevice(args, results[0].as.tensor);
+  TakeDrawsOnHost(args[0].as.tensor, args[1].as.u, TensorOf(args[2]), results[0].as.tensor);
 }
 
 // The arguments are a state, a shape, two parameters and a dtype.
@@ -126,6 +191,13 @@ void DefineRandom(const Registrar& registrar) {
                      .derive = KR_DERIVE_OUT,
                      .rule = kKernel<DropoutRule>,
                      .decomposition = kReturns<Dropout>});
+  Define(registrar,
+         {.schema = "take_draws_(Tensor(a!) state, int count=1, Tensor? undo=None) -> Tensor",
+          .doc = "Moves a generator on by count draws and gives its state as it was, in one step. "
+                 "With undo, the result of such a call, it gives those draws back instead, unless "
+                 "later ones have been taken.",
+          .rule = kKernel<TakeDrawsRule>,
+          .generic = kKernel<TakeDraws>});
   SetCost(registrar, {"random_uniform", "random_normal", "random_integers"}, 1);
 }
 

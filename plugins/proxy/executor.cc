@@ -1,5 +1,6 @@
 #include "plugins/proxy/executor.h"
 
+#include <bit>
 #include <utility>
 #include <vector>
 
@@ -41,10 +42,23 @@ bool HasOtherStrides(const KrTensor* tensor, const ValueInfo& info) {
   return false;
 }
 
+bool KeepsLayout(const Source& source) { return !source.relaid && source.same_as == kNobody; }
+
+// Adds to a fingerprint.
+uint64_t WithLayout(uint64_t print, const KrTensor* tensor) {
+  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
+  const KrLayout& layout = tensor->layout;
+  for (int i = 0; i < layout.ndim; ++i) {
+    print = (std::rotl(print + layout.shape[i], 29) * kOdd + layout.strides[i]) * kOdd;
+  }
+  return print + 1;
+}
+
 class Frame {
  public:
   Frame(const Graph& graph, std::span<const KrValue> inputs)
       : graph_(graph),
+        inputs_(inputs),
         bindings_(graph),
         slots_(graph.values.size()),
         open_items_(graph.max_open_items) {
@@ -60,13 +74,15 @@ class Frame {
       keys_ |= KeysOf(tensor.get());
       is_watched_ |= !HasData(tensor.get());
       has_own_strides_ |= HasOtherStrides(tensor.get(), graph.values[source.value]);
+      may_draw_ |= MayBeGeneratorState(source, tensor.get());
+      if (KeepsLayout(source)) layouts_ = WithLayout(layouts_, tensor.get());
     }
   }
 
   Value Run() {
     if (graph_.nodes.size() >= kLongGraph) api->yield();
     is_watched_ |= keys_ != 0 && (keys_ & ~api->keys_exclude(0, 0)) != 0;
-    is_watched_ ? RunNodes() : RunPlan();
+    may_draw_ ? RunWithOwnDraws() : RunAll();
     KrValue* no_items = nullptr;
     return Value::List(graph_.outputs.size(),
                        [&](size_t i) { return Value::Copy(Bind(graph_.outputs[i], no_items)); });
@@ -74,6 +90,36 @@ class Frame {
 
  private:
   KrTensor* TensorAt(const KrValue& reference) const { return slots_[reference.as.i].get(); }
+
+  void RunAll() {
+    is_watched_ ? RunNodes() : RunPlan();
+    CheckSourcesKeptLayouts();
+  }
+
+  [[gnu::noinline]] void RunWithOwnDraws() {
+    TakenDraws draws;
+    draws.Take(PlanOf(graph_).draws, slots_);
+    RunAll();
+    draws.Keep();
+  }
+
+  // A kernel in Python, a mode or a signal handler can break what the guards have checked.
+  void CheckSourcesKeptLayouts() const {
+    uint64_t now = 0;
+    const KrValue* input = inputs_.data();
+    for (const Source& source : graph_.sources) {
+      const KrTensor* tensor = source.tensor.get();
+      if (source.kind == Source::Kind::kInput) {
+        while (input->tag != KR_TENSOR) ++input;
+        tensor = input++->as.tensor;
+      }
+      if (tensor != nullptr && KeepsLayout(source)) now = WithLayout(now, tensor);
+    }
+    if (now == layouts_) return;
+    Fail(KR_ERROR_RUNTIME,
+         "an in-place view, such as set_ or resize_, changed an input or a captured tensor while "
+         "the graph ran");
+  }
 
   // A mode has to see each call as the graph has it.
   void RunNodes() {
@@ -273,11 +319,14 @@ class Frame {
   }
 
   const Graph& graph_;
+  const std::span<const KrValue> inputs_;
   Bindings bindings_;
   std::vector<Tensor> slots_;
   std::vector<KrValue> open_items_;
-  uint64_t work_ = 0;  // Since the last check for an interrupt.
-  uint64_t keys_ = 0;  // Of the sources.
+  uint64_t work_ = 0;     // Since the last check for an interrupt.
+  uint64_t keys_ = 0;     // Of the sources.
+  uint64_t layouts_ = 0;  // A fingerprint of theirs.
+  bool may_draw_ = false;
   bool is_watched_ = api->keys_active() != 0;
   bool has_own_strides_ = false;
   bool may_skip_copies_ = false;

@@ -216,7 +216,8 @@ class Planner {
 
 }  // namespace
 
-Plan::Plan(const Graph& graph) : plain(Planner(graph).Finish()), compiled(graph) {
+Plan::Plan(const Graph& graph)
+    : plain(Planner(graph).Finish()), compiled(graph), draws(CountDraws(graph)) {
   for (size_t i = 0; i < plain.steps.size(); ++i) {
     const Step& step = plain.steps[i];
     const bool scatters = step.kind == Kind::kInPlace && HasTag(step.op, KR_OP_VIEW);

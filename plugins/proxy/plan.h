@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "plugins/proxy/compile/cache.h"
+#include "plugins/proxy/draws.h"
 #include "plugins/proxy/graph.h"
 
 namespace keyrail::proxy {
@@ -53,6 +54,7 @@ struct Plan {
 
   Schedule plain;  // For any sizes, with no parts.
   mutable PlanCache compiled;
+  std::vector<DrawCount> draws;
 
  private:
   std::vector<std::pair<const KrOp*, const KrDevice*>> skipped_;

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from _thread import allocate_lock
 from collections.abc import Callable
 from numbers import Real
 from operator import index
@@ -28,7 +27,6 @@ class Generator:
 
     def __init__(self, state: Tensor) -> None:
         self.state = state
-        self._lock = allocate_lock()
 
     def __reduce__(self) -> tuple[type[Generator], tuple[Tensor]]:
         return type(self), (self.state,)
@@ -153,10 +151,12 @@ class Generator:
 
     def _draw(self, device: DeviceLike | None, compute: Callable[[Tensor], Tensor]) -> Tensor:
         """Calls `compute` with the state on the device, and counts the draw unless it fails."""
-        with self._lock:
-            result = compute(self.state.to(get_default_device() if device is None else device))
-            self.state[1:].add_(1)
-        return result
+        taken = ops.take_draws_(self.state)
+        try:
+            return compute(taken.to(get_default_device() if device is None else device))
+        except Exception:
+            ops.take_draws_(self.state, 1, taken)
+            raise
 
 
 def default_rng(seed: SupportsIndex | Generator | None = None) -> Generator:

@@ -29,6 +29,7 @@ SUITABLE = {
     "random_integers": {"out": ("int64", 3), "state": _STATE, "shape": [3], "low": 0, "high": 9},
     "random_normal": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
     "random_uniform": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
+    "take_draws_": {"state": _STATE, "count": 2, "undo": None},
 }
 
 

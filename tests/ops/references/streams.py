@@ -63,9 +63,19 @@ def dropout(x, state, p=0.5):
     return np.where(dropped, 0, scaled).astype(x.dtype)
 
 
+def take_draws(state, count=1, undo=None):
+    before = state.copy()
+    if undo is None:
+        state[1:] += count
+    elif state[1] == undo[1] + count:
+        state[1] = undo[1]
+    return before
+
+
 REFERENCES = {
     "dropout": dropout,
     "random_integers": integers,
     "random_normal": normal,
     "random_uniform": uniform,
+    "take_draws_": take_draws,
 }
