@@ -8,7 +8,7 @@ from numbers import Real
 from operator import index
 from typing import Any, SupportsIndex, cast
 
-from keyrail._core import Tensor, asarray, float64, int64, mode_top, uint64
+from keyrail._core import DType, Tensor, asarray, float64, int64, mode_top, uint64
 from keyrail._devices import get_default_device
 from keyrail._dtypes import result_type, widened
 from keyrail._ops import ops
@@ -140,6 +140,7 @@ class Generator:
         narrow = float64 if dtype is None else result_type(dtype)
         wide = widened(narrow)
         first, second = (asarray(each, wide, device=device) for each in parameters)
+        _check_parameters(op, first, second, narrow)
         if size is None:
             size = (first + second).shape
         first, second = ops.broadcast_to(first, size), ops.broadcast_to(second, size)
@@ -157,6 +158,19 @@ class Generator:
         except Exception:
             ops.take_draws_(self.state, 1, taken)
             raise
+
+
+def _check_parameters(op: object, first: Tensor, second: Tensor, dtype: DType) -> None:
+    """What the operators demand of parameters that are numbers."""
+    if op is ops.random_normal:
+        ops.check_all(~(second < 0), "the scale cannot be negative, and is {}", second)
+        return
+    width = second - first
+    is_finite = ops.isfinite(first.to(dtype)) & ops.isfinite(second.to(dtype)) & ops.isfinite(width)
+    ops.check_all(
+        is_finite, f"the range from low to high is not finite in {dtype}", error="overflow"
+    )
+    ops.check_all(width >= 0, "low is above high, since high - low is {}", width)
 
 
 def default_rng(seed: SupportsIndex | Generator | None = None) -> Generator:

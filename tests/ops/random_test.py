@@ -62,6 +62,32 @@ def test_parameters_may_be_arrays():
     assert default_rng(0).uniform(0, kr.asarray(scale), (4, 3)).tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "second", "error"),
+    [
+        ("normal", 0, [1.0, -1.0], ValueError),
+        ("uniform", [0.0, 2.0], 1, ValueError),
+        ("uniform", 0, [1.0, np.inf], OverflowError),
+        ("uniform", [np.nan], 1, OverflowError),
+        ("uniform", [-1e308], [1e308], OverflowError),
+    ],
+)
+def test_arrays_are_checked_as_numpy_checks_them(name, first, second, error):
+    rng = default_rng(0)
+    for generator in np.random.default_rng(0), rng:
+        with pytest.raises(error), np.errstate(over="ignore"):
+            getattr(generator, name)(first, second)
+    assert rng.state.tolist() == [0, 0]
+
+
+def test_a_graph_checks_the_scale_at_each_call():
+    rng = default_rng(0)
+    graph = kr.make_graph(lambda scale: rng.normal(0, scale))(kr.ones(2)).optimize()
+    assert graph(kr.zeros(2)).tolist() == [0, 0]
+    with pytest.raises(ValueError, match=r"scale cannot be negative, and is -1\.0"):
+        graph(-kr.ones(2))
+
+
 def test_every_permutation_is_as_likely():
     rng = default_rng(0)
     counts = Counter(tuple(rng.permutation(3).tolist()) for _ in range(3000))
