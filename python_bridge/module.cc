@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "python_bridge/asarray.h"
+#include "python_bridge/bytes.h"
 #include "python_bridge/call.h"
 #include "python_bridge/callbacks.h"
 #include "python_bridge/collector.h"
@@ -356,6 +357,8 @@ PyMethodDef functions[] = {
         "sym_max($module, a, b, /)\n--\n\nmax(a, b), with no guard if they are symbolic ints."),
     Function<"assume", Assume>(),
     Function<"read_bytes", ReadBytes>(),
+    Function<"row_major_bytes", RowMajorBytes>(),
+    Function<"adopt_bytes", AdoptBytes>(),
     Function<"find_op", FindOp>(),
     Function<"list_ops", ListOps>(),
     Function<"list_keys", ListKeys>(),

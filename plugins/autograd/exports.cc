@@ -12,6 +12,7 @@ namespace {
 constexpr uint32_t kStoragePinned = 1 << 2;
 
 RecentSaver* newest_saver = nullptr;
+size_t num_savers = 0;  // With those that an export has indexed.
 
 // A storage's attachment: the nodes that have saved a tensor on it with no checksum.
 struct Savers {
@@ -115,12 +116,14 @@ void IndexRecentSavers() {
 RecentSaver::~RecentSaver() {
   if (node_ == nullptr) return;
   const Lock lock = LockGraph();
+  --num_savers;
   Leave();
 }
 
 void RecentSaver::Join(KrObject* node) {
   node_ = node;
   const Lock lock = LockGraph();
+  ++num_savers;
   link_ = &newest_saver;
   next_ = std::exchange(newest_saver, this);
   if (next_ != nullptr) next_->link_ = &next_;
@@ -150,7 +153,7 @@ uint64_t ChecksumIfExported(const KrTensor* x) {
 }
 
 void NoteExport(KrStorage* storage) {
-  if (!OthersCanWrite(storage)) return;
+  if (const Lock lock = LockGraph(); num_savers == 0 || !OthersCanWrite(storage)) return;
   IndexRecentSavers();
   const Object savers = SaversOf(storage);
   std::vector<WeakRef<KrObject>> nodes;

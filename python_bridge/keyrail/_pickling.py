@@ -91,7 +91,7 @@ def _reduce_elements(x: Tensor, may_share: bool) -> tuple[Any, tuple[Any, ...]]:
         if (dense := x.transpose(order)).is_contiguous():
             back = [order.index(axis) for axis in range(x.ndim)]
             return Tensor.contiguous, (_Call(Tensor.transpose, (dense, back)),)
-    data: Any = _core.read_bytes(x) if may_share else bytes(_core.read_bytes(x))
+    data: Any = _core.row_major_bytes(x, may_share)
     if may_share:
         from pickle import PickleBuffer
 
@@ -117,9 +117,22 @@ def load_tensor(version: int, *fields: Any) -> Tensor:
     if device.type != "cpu" and device not in _core.list_devices():
         warnings.warn(f"pickle: {label} is not here, so the tensor is on the CPU", stacklevel=2)
         device = Device("cpu")
-    only_passes = device.type != "cpu" and type(data) is bytes and size > 0
-    host = asarray(memoryview(data).cast("B"), device="cpu", copy=not only_passes)
+    host = _adopted(data) if size >= _LARGE_BYTES else None
+    if host is None:
+        only_passes = device.type != "cpu" and type(data) is bytes and size > 0
+        host = asarray(memoryview(data).cast("B"), device="cpu", copy=not only_passes)
     return host.view(dtype).reshape(shape).to(device)
+
+
+def _adopted(data: Any) -> Tensor | None:
+    """A tensor that takes over the bytearray into which protocol 5 has read the elements."""
+    if type(data) is not bytearray:
+        return None
+    try:
+        data.append(data.pop())
+    except BufferError:  # It came out of band, and something else has a view of it.
+        return None
+    return _core.adopt_bytes(data)
 
 
 def reduce_operator(op: Operator) -> tuple[Any, ...]:

@@ -61,7 +61,8 @@ np.less(a, b, dtype=bool), np.invert(i), np.rint(a * 9), np.rint(i), np.reciproc
 np.add(i, 1, dtype="f4"), np.add(a, 1, dtype=int, casting="unsafe"), np.sqrt(i, dtype=np.float32)
 np.add(a, 1, out=i * 0, casting="unsafe"), np.divmod(i, 3, out=(i * 0, i * 0)), np.isnan(n)
 np.logical_and.reduce(i), np.bitwise_xor.reduce(i, 1), np.logical_xor.accumulate(i)
-np.add.reduce(m), np.all(i, 0), np.any(m, where=~m), np.argmax(a), np.argmin(a, 1), np.count_nonzero(i, 0)
+np.add.reduce(m), np.var(v, ddof=4), np.reshape(a, np.array([6, 2]), order="F")
+np.all(i, 0), np.any(m, where=~m), np.argmax(a), np.argmin(a, 1), np.count_nonzero(i, 0)
 np.sum(i, dtype="i1"), np.mean(i), np.max(i, 1, where=m, initial=-1), np.max(a[:0], 0, initial=3)
 np.argsort(a), np.searchsorted(np.sort(v), a, "right"), np.isin(i, [1, 2], invert=True)
 np.nonzero(i), np.where(m), np.argwhere(m), np.round(a, 1), np.around(a), np.clip(i, 0.5, 1.5)
@@ -108,6 +109,7 @@ def assert_like_numpy(program, results, device="cpu"):
         np.testing.assert_allclose(ours.numpy(), theirs, 1e-6, 1e-9, err_msg=f"result {i}")
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("device", ["cpu", "mtia"])
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_numpy_runs_our_operators_with_its_own_meaning(program, device):

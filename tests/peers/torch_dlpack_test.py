@@ -1,6 +1,8 @@
 """Tensors pass between Keyrail and PyTorch with no copy."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -97,3 +99,23 @@ def test_a_lazily_negated_view_keeps_its_sign():
     assert kr.from_dlpack(view).tolist() == kr.asarray(view).tolist() == [-2]
     with pytest.raises(BufferError, match="copy is False"):
         kr.from_dlpack(view, copy=False)
+
+
+def test_autograd_notices_a_write_by_pytorch():
+    y = kr.exp(kr.zeros(2).requires_grad_())
+    torch.from_dlpack(kr.broadcast_to(y, 2)).fill_(5)  # PyTorch ignores that it is read-only.
+    with pytest.raises(RuntimeError, match="has since been modified"):
+        y.sum().backward()
+
+
+def test_another_backend_does_not_take_a_handle_for_its_address():
+    program = """
+import torch, keyrail as kr
+torch.utils.backend_registration._setup_privateuseone_for_python_backend("other")
+try:
+    torch.from_dlpack(kr.ones(2, device="mtia"))
+except BufferError:
+    print("refused")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "refused\n", done.stderr

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import keyrail as kr
 from keyrail import Tensor
+from keyrail._products import axes_from_start
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -45,6 +47,11 @@ def tensors(*operands: Any) -> list[Tensor]:
 
 def _is_array(x: Any) -> bool:
     return getattr(x, "ndim", 0) > 0
+
+
+def count_along(a: Tensor, axis: Any = None) -> int:
+    axes = range(a.ndim) if axis is None else axes_from_start("size", axis, a.ndim)
+    return prod(a.shape[i] for i in axes)
 
 
 def mask_for(x: Tensor, where: Any) -> Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from math import prod
 from string import ascii_letters
 from typing import Any
 
@@ -12,8 +11,15 @@ import numpy as np
 
 import keyrail as kr
 from keyrail import Tensor
-from keyrail._numpy.common import Unsupported, bounded, cast, implements, laid_out, tensors
-from keyrail._products import axes_from_start
+from keyrail._numpy.common import (
+    Unsupported,
+    bounded,
+    cast,
+    count_along,
+    implements,
+    laid_out,
+    tensors,
+)
 
 # Keyrail's functions of these names take the same arguments.
 for _name in (
@@ -33,13 +39,7 @@ implements("shape")(lambda a: a.shape)
 implements("ndim")(lambda a: a.ndim)
 implements("iscomplexobj")(lambda x: x.dtype.kind == "c")
 implements("isrealobj")(lambda x: x.dtype.kind != "c")
-
-
-@implements("size")
-def _size(a: Tensor, axis: Any = None) -> int:
-    return (
-        a.size if axis is None else prod(a.shape[i] for i in axes_from_start("size", axis, a.ndim))
-    )
+implements("size")(count_along)
 
 
 def _of_dtypes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +135,8 @@ def _reshape(
 ) -> Tensor:
     shape = newshape if shape is None else shape
     if order == "F":
-        return a.T.reshape(shape[::-1] if isinstance(shape, (list, tuple)) else shape, copy=copy).T
+        is_several = isinstance(shape, (list, tuple)) or getattr(shape, "ndim", 0) > 0
+        return a.T.reshape(shape[::-1] if is_several else shape, copy=copy).T
     if order not in (None, "C"):
         raise Unsupported
     return a.reshape(shape, copy=copy)
@@ -208,7 +209,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, **options: Any) -> Tenso
 @implements("take")
 def _take(a: Any, indices: Any, axis: int | None = None, mode: str = "raise") -> Tensor:
     a, indices = tensors(a, indices)
-    return a.take(bounded(indices, _size(a, axis), mode), axis)
+    return kr.take(a, bounded(indices, count_along(a, axis), mode), axis)
 
 
 def _sorted(

@@ -67,7 +67,8 @@ def _eigvals(a: Tensor) -> Tensor:
 @implements("linalg.eig")
 def _eig(a: Tensor) -> Any:
     found = linalg.eig(a)
-    return found._make(part.real for part in found) if _gives_real(a, found[0]) else found
+    values, vectors = found
+    return linalg.EigResult(values.real, vectors.real) if _gives_real(a, values) else found
 
 
 @implements("linalg.qr")

@@ -9,7 +9,7 @@ from typing import Any
 import keyrail as kr
 from keyrail import Tensor
 from keyrail._dtypes import widened
-from keyrail._numpy.common import Unsupported, implements, mask_for, store
+from keyrail._numpy.common import Unsupported, count_along, implements, mask_for, store
 
 # How each reduction takes in `initial`, and the value that leaves it as it is.
 _STEPS: dict[str, tuple[Any, bool | None]] = {
@@ -109,7 +109,8 @@ def _spread(
     if ddof and correction:
         raise Unsupported
     ddof = ddof or correction
-    if where is True and mean is None:
+    # With no degrees of freedom left, Keyrail's operator gives NaN where NumPy divides by zero.
+    if where is True and mean is None and (not ddof or count_along(kr.asarray(a), axis) > ddof):
         result: Tensor = getattr(kr, name)(
             a, axis, ddof=ddof, dtype=dtype, keepdims=keepdims, out=out
         )

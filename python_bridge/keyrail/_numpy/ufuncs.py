@@ -106,7 +106,8 @@ def _call(
         inputs = tuple(x if _is_number(x) else kr.where(where, x, True) for x in inputs)
     elif out and dtype is None and casting == "same_kind" and ufunc.__name__ not in _ADAPTED:
         [target] = out
-        if ufunc.signature or kr.broadcast_shapes(*map(np.shape, inputs)) == np.shape(target):
+        assert target is not None  # NumPy drops an `out` that holds only None.
+        if ufunc.signature or kr.broadcast_shapes(*map(np.shape, inputs)) == target.shape:
             return function(*inputs, out=target, **options)
     made = function(*inputs, **options)
     results = list(made) if ufunc.nout > 1 else [made]
