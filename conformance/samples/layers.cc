@@ -1,5 +1,6 @@
 // Matrix products, softmax, the norms and attention.
 #include "conformance/samples/families.h"
+#include "keyrail/sdk/tensor.h"
 
 namespace keyrail::samples {
 namespace {
@@ -66,6 +67,35 @@ void Linear(Draw& d) {
   d.Invalid(KR_ERROR_VALUE, {x, d.Input({3, 4})}, {"(2, 3)", "(3, 4)"});
   d.Invalid(KR_ERROR_VALUE, {x, d.Input({4, 3}), d.Input({5})}, {"(5,)"});
   d.Invalid(KR_ERROR_VALUE, {x, d.Input({2, 4, 3})}, {"(2, 4, 3)"});
+}
+
+// The bytes of each element, along a new last axis.
+Array BytesOf(const Array& x) {
+  const int64_t size = ItemSize(x.dtype);
+  const Shape shape = x.shape + Shape{size};
+  Ints strides;
+  for (const int64_t stride : x.strides) strides.push_back(stride * size);
+  strides.push_back(1);
+  const KrLayout layout = {static_cast<int32_t>(shape.size()), KR_DTYPE_UINT8, shape.data(),
+                           strides.data(), x.offset * size};
+  return Array(NewView(x.tensor.get(), layout));
+}
+
+void MatmulOfBytes(Draw& d) {
+  for (const DType dtype : kFloats + kComplexes + DTypes{kInt32}) {
+    for (const Shape& s : Shapes{{1, 37, 67}, {7, 19, 33}, {2, 0, 3}}) {
+      const Array left = d.Input({s[0], s[1]}, dtype);
+      const Array right = d.Input({s[1], s[2]}, dtype);
+      d.Call({left, BytesOf(right), PerhapsRow(d, s[2], dtype), dtype});
+      d.Call({BytesOf(left), right, kNone, dtype});
+      d.Call({left, right, kNone, dtype});
+    }
+    d.Call({BytesOf(d.Input({2, 3, 5}, dtype)), BytesOf(d.Input({5}, dtype)), kNone, dtype});
+  }
+  const Array x = d.Input({2, 3});
+  d.Invalid(KR_ERROR_VALUE, {x, BytesOf(d.Input({3, 4})), kNone, kFloat64}, {"(3, 4, 4)"});
+  d.Invalid(KR_ERROR_VALUE, {x, BytesOf(d.Input({4, 3})), kNone, kFloat32}, {"(4, 3)"});
+  d.Invalid(KR_ERROR_VALUE, {x, BytesOf(d.Input({3})), d.Input({1}), kFloat32}, {"(3,)"});
 }
 
 void Softmax(Draw& d) {
@@ -164,6 +194,7 @@ Sources Layers() {
   return {
       {"matmul", Matmul, {.ulps = 16, .floor = 64}},
       {"linear", Linear, {.ulps = 16, .floor = 64}},
+      {"cpu::matmul_of_bytes", MatmulOfBytes, {.ulps = 16, .floor = 64}},
       {"softmax", Softmax, {.ulps = 32}},
       {"log_softmax", Softmax, {.ulps = 16, .floor = 1}},
       {"layer_norm", LayerNorm, {.ulps = 64, .floor = 4}},

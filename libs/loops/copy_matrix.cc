@@ -14,8 +14,10 @@ void ConvertRows(ConvertLoop convert, const Matrix& to, const Matrix& from) {
   for (int64_t row = 0; row < to.rows; ++row) convert(to.At(row), from.At(row), to.cols);
 }
 
+// Only the loops that copy take misaligned elements.
 bool SuitsConversion(const Matrix& m) {
-  return m.IsDense() || (m.HasDenseRows() && m.cols >= kShortRow);
+  return (m.IsDense() || (m.HasDenseRows() && m.cols >= kShortRow)) &&
+         (reinterpret_cast<uintptr_t>(m.data) & (ItemSize(m.dtype) - 1)) == 0;
 }
 
 // Gathers, converts and scatters, a small piece at a time.

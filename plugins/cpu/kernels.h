@@ -13,6 +13,7 @@ void RegisterReductions(const Registrar& registrar);
 void RegisterScans(const Registrar& registrar);
 void RegisterSorting(const Registrar& registrar);
 void RegisterProducts(const Registrar& registrar);
+void RegisterMisaligned(const Registrar& registrar);
 void RegisterFactorizations(const Registrar& registrar);
 void RegisterFourier(const Registrar& registrar);
 void RegisterNormalizations(const Registrar& registrar);
@@ -25,6 +26,7 @@ void RegisterJoining(const Registrar& registrar);
 void RegisterAttention(const Registrar& registrar);
 void RegisterSelection(const Registrar& registrar);
 void RegisterIndexing(const Registrar& registrar);
+void RegisterFingerprint(const Registrar& registrar);
 
 // The dtype in which the fused layers compute. They leave any other to their decompositions.
 inline KrDType LayerDType(const KrTensor* result) {

@@ -24,6 +24,11 @@ KrDType ProductDType(KrDType dtype) {
   return IsInexact(dtype) || dtype == KR_DTYPE_UINT64 ? ComputeDType(dtype) : KR_DTYPE_INT64;
 }
 
+// The streaming loops load b as vectors, from any address. All else needs an aligned copy.
+bool IsMisaligned(const Matrix& m, KrDType dtype) {
+  return (reinterpret_cast<uintptr_t>(m.data) & (ItemSize(dtype) - 1)) != 0;
+}
+
 // Null unless one of the streaming loops suits.
 ProductLoop StreamFor(const ProductLoops& loops, const Matrix& c, const Matrix& b) {
   if (c.rows > kFewRows || b.dtype != c.dtype) return nullptr;
@@ -68,7 +73,7 @@ void ShareResult(const Product& first, const Nest<3>& batch) {
     const KrDType dtype = ProductDType(c.dtype);
     const bool packs = PacksLeft(dtype, first.a, c.cols);
     if (packs) height = EvenPart(c.rows, 264, 6);
-    const bool copies_a = packs || !first.a.HasDenseRowsOf(dtype) ||
+    const bool copies_a = packs || !first.a.HasDenseRowsOf(dtype) || IsMisaligned(first.a, dtype) ||
                           PrefersGeneral(ActiveLoops().product[dtype], c.rows, first.b);
     const int64_t wide = kWideTask * std::clamp<int64_t>(c.cols / (4 * kWideTask), 1, 4);
     width = std::min(c.cols, copies_a ? wide : kNarrowTask);
@@ -167,10 +172,10 @@ void Multiplier::AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, b
   const bool spread = !general && c.rows > kFewRows &&
                       b.rows * std::abs(b.row_stride) > kSmallBytes &&
                       std::abs(b.row_stride) > loops.panel_cols * ItemSize(dtype);
-  const bool pack = spread || !b.HasDenseRowsOf(dtype);
+  const bool pack = spread || !b.HasDenseRowsOf(dtype) || IsMisaligned(b, dtype);
   const int64_t width = general ? kWideTask : (pack ? loops.panel_cols : b.cols);
   const int64_t depth = EvenPart(b.rows, stream != nullptr ? kStreamDepth : PanelDepth(dtype), 16);
-  const bool pack_left = PacksLeft(dtype, a, c.cols);
+  const bool pack_left = PacksLeft(dtype, a, c.cols) || IsMisaligned(a, dtype);
   for (int64_t k = 0; k < b.rows; k += depth, accumulate = true) {
     const Matrix left = pack_left ? DenseCopy(a.Cols(k, depth), dtype, a_)
                                   : StageInput(a.Cols(k, depth), dtype, a_);

@@ -113,6 +113,7 @@ void Register(const Registrar& registrar) {
   RegisterScans(registrar);
   RegisterSorting(registrar);
   RegisterProducts(registrar);
+  RegisterMisaligned(registrar);
   RegisterFactorizations(registrar);
   RegisterFourier(registrar);
   RegisterNormalizations(registrar);
@@ -125,6 +126,7 @@ void Register(const Registrar& registrar) {
   RegisterAttention(registrar);
   RegisterSelection(registrar);
   RegisterIndexing(registrar);
+  RegisterFingerprint(registrar);
 }
 
 }  // namespace

@@ -1,4 +1,6 @@
 // Kernels of matmul and linear.
+#include "plugins/cpu/products.h"
+
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/multiply.h"
 
@@ -36,11 +38,7 @@ void MultiplyTensors(const KrTensor* out, const KrTensor* x, const Matrix& b,
 }
 
 void Matmul(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  const KrTensor* right = args[1].as.tensor;
-  const bool has_cols = RankOf(right) > 1;
-  MultiplyTensors(results[0].as.tensor, args[0].as.tensor,
-                  has_cols ? FirstMatrix(right) : RepeatedRow(right, 1).Transposed(), right,
-                  has_cols, nullptr);
+  MultiplyInto(results[0].as.tensor, args[0].as.tensor, args[1].as.tensor, nullptr);
 }
 
 void Linear(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -50,6 +48,13 @@ void Linear(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 }
 
 }  // namespace
+
+void MultiplyInto(const KrTensor* out, const KrTensor* x1, const KrTensor* x2,
+                  const KrTensor* bias) {
+  const bool has_cols = RankOf(x2) > 1;
+  MultiplyTensors(out, x1, has_cols ? FirstMatrix(x2) : RepeatedRow(x2, 1).Transposed(), x2,
+                  has_cols, bias);
+}
 
 void RegisterProducts(const Registrar& registrar) {
   registrar.DeviceKernel("matmul", kDevice, 2, kKernel<Matmul>, KR_KERNEL_RAW_OPERANDS);

@@ -107,6 +107,8 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
     Compare("mean", x, Borrow({kr_int(0), kr_int(-1)}), kr_none(), true);
     Compare("layer_norm", x, row, row, 0.5);
     Compare("linear", x, Wave({4, 5}, dtype), Wave({4}, dtype));
+    const Tensor bytes = Op("view_dtype")(Wave({5, 4, 1}, dtype), kr_dtype(KR_DTYPE_UINT8));
+    Compare("cpu::matmul_of_bytes", x, bytes, Wave({4}, dtype), kr_dtype(dtype));
 
     const char* attention = "scaled_dot_product_attention";
     const Tensor keys = Wave({4, 5}, dtype);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plugins/cpu/kernels.h"
+#include "plugins/cpu/overrides.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -15,25 +16,6 @@ constinit const Op kStridedCopy("strided_copy");
 
 bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
-}
-
-// How many of the operator's kernels for the CPU are this plugin's, or -1 if another has one. The
-// host withholds most overridden nodes, but knows neither whose compiler this is nor that a cast
-// ends in `strided_copy`.
-int CountOwnKernels(const KrOp* op) {
-  Value kernels;
-  Check(api->op_kernels(op, kernels.Out()));
-  int own = 0;
-  int generic = 0;
-  for (const KrValue& kernel : ItemsOf(*kernels)) {
-    const KrValue* fields = kernel.as.items;  // Role, target and plugin.
-    if (fields[0].as.i != KR_ROLE_DEVICE) continue;
-    generic += fields[1].tag == KR_NONE ? 1 : 0;
-    if (!Identical(fields[1], StringValue(kDevice))) continue;
-    if (!Identical(fields[2], StringValue(kDevice))) return -1;
-    ++own;
-  }
-  return own == 0 && generic > 1 ? -1 : own;
 }
 
 template <KrDType kDType>
@@ -78,6 +60,8 @@ int64_t CountElements(const KrLayout& layout) {
 StageMaker::Known StageMaker::Classify(const KrOp* op) {
   const std::string_view name = op->name;
   if (IsOneOf(name, {"cast", "copy", "restride"})) {
+    // The host withholds most overridden nodes, but knows neither whose compiler this is nor that a
+    // cast ends in `strided_copy`.
     const bool is_ours = CountOwnKernels(op) == 0 && CountOwnKernels(kStridedCopy.get()) > 0;
     return {is_ours ? Form::kCopy : Form::kOther};
   }

@@ -24,6 +24,13 @@ def linear(x, weight, bias=None):
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
+def matmul_of_bytes(x1, x2, bias, dtype):
+    x1, x2 = (x.copy().view(dtype)[..., 0] if x.dtype == np.uint8 else x for x in (x1, x2))
+    if bias is None:
+        return in_double_precision(np.matmul)(x1, x2)
+    return in_double_precision(linear)(x1, x2.T, bias)
+
+
 def log_softmax(x, axis=-1):
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
@@ -147,6 +154,7 @@ REFERENCES = {
     "avg_pool2d": in_double_precision(avg_pool2d),
     "batch_norm": batch_norm,
     "conv2d": in_double_precision(conv2d),
+    "cpu::matmul_of_bytes": matmul_of_bytes,
     "cross_entropy": cross_entropy,
     "embedding_bag": embedding_bag,
     "layer_norm": in_double_precision(layer_norm),
