@@ -27,7 +27,8 @@ class Prefetcher {
     if (matrix.cols == 0) return;
     const Matrix lines = matrix.HasDenseRows() ? matrix : matrix.Transposed();
     if (!lines.HasDenseRows()) return;
-    line_ = lines.data;
+    // Where rows start inside a cache line, that line came with the end of the last panel.
+    line_ = lines.data + 63;
     stride_ = lines.row_stride;
     length_ = lines.cols * ItemSize(lines.dtype);
     lines_left_ = lines.rows;

@@ -52,6 +52,25 @@ def assume_ranges(
                 kr.assume(ours <= int(bounds.upper))
 
 
+def sizes_from_two(program: torch.export.ExportedProgram) -> list[torch.SymInt]:
+    """Those that the user declared with `Dim(name, min=2)`.
+
+    `Dim.AUTO` has the same range but means any size. Only the name tells them apart.
+    """
+    examples = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    sizes = [n for x in examples if isinstance(x, torch.Tensor) for n in x.shape if is_symbolic(n)]
+    return [
+        n
+        for n in sizes
+        if (bounds := program.range_constraints.get(n.node.expr)) is not None
+        and bounds.lower == 2
+        and any(
+            source.name in n.node.shape_env.source_name_to_debug_name
+            for source in n.node.shape_env.var_to_sources.get(n.node.expr, ())
+        )
+    ]
+
+
 def assume_conditions(
     conditions: Iterable[str], spec: _pytree.TreeSpec, names: list[str], leaves: list[Any]
 ) -> None:

@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import keyrail as kr
 from keyrail.torch._decompositions import decompositions
+from keyrail.torch._overlap import guard_overlap
 from keyrail.torch._program import Program
 
 _OPTIONS = ("device", "on_graph")
@@ -41,7 +42,9 @@ def backend(
     def compile_forward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Program:
         context = torch._guards.TracingContext.try_get()
         weights = context.fw_metadata.static_input_indices if context else ()
-        return Program(graph, device, weights, on_graph)
+        program = Program(graph, device, weights, on_graph)
+        guard_overlap(module, example_inputs, graph.graph)
+        return program
 
     def compile_backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Program:
         return Program(graph, device, (), on_graph)

@@ -13,10 +13,12 @@ from torch.utils import _pytree
 
 import keyrail as kr
 from keyrail import _tree
-from keyrail.torch._assumptions import assume_conditions, assume_ranges
+from keyrail.torch._assumptions import assume_conditions, assume_ranges, sizes_from_two
 from keyrail.torch._backend import choose_device
 from keyrail.torch._decompositions import decompositions
 from keyrail.torch._interpreter import Interpreter, check_graph, constants_of, is_random, varying
+from keyrail.torch._shared_state import State, decompose_with_state, written_state
+from keyrail.torch._size_one import assume_in_run, sizes_taken_as_larger
 from keyrail.torch._table import LOWERINGS, UnsupportedError
 from keyrail.torch._tensors import dtype_of, new_token, place_of, snapshot
 from keyrail.typing import DeviceLike
@@ -38,13 +40,14 @@ def from_exported(
     place = choose_device(device)
     # Export's own take precedence, since some of the others, such as that of `item`, need data.
     table = decompositions() | torch.export.default_decompositions().materialize()
-    conditions = (
-        program._guards_code
-    )  # Those of a program that was loaded are lost in the next step.
-    program = program.run_decompositions({k: v for k, v in table.items() if k not in LOWERINGS})
+    table = {op: function for op, function in table.items() if op not in LOWERINGS}
+    # The next step loses these sizes, and the conditions of a program that was loaded.
+    conditions, larger = program._guards_code, sizes_taken_as_larger(program.graph_module)
+    larger += sizes_from_two(program)
+    program, state = decompose_with_state(program, lambda p: p.run_decompositions(dict(table)))
     conditions = dict.fromkeys([*conditions, *program._guards_code])
     check_graph(program.graph)
-    inputs, captured = _split_inputs(program, place)
+    inputs, captured = _split_inputs(program, state, place)
     outputs, writes = _split_outputs(program)
     seed = None
     if is_random(program.graph):
@@ -55,7 +58,10 @@ def from_exported(
         interpreter = Interpreter(place, dict(zip(inputs, given, strict=True)) | captured, seed)
         assume_ranges(program, interpreter, inputs)
         assume_conditions(conditions, program.call_spec.in_spec, names, given)
+        for size in larger:
+            kr.assume(interpreter.evaluate(size) != 1)
         interpreter.run(program.graph.nodes)
+        assume_in_run(program.graph.nodes, interpreter)
         results = iter(interpreter.finish([x for x in outputs if isinstance(x, Node)], writes))
         if seed is not None:
             seed.add_(interpreter.draws)
@@ -79,14 +85,14 @@ def from_exported(
 
 
 def _split_inputs(
-    program: torch.export.ExportedProgram, device: kr.Device
+    program: torch.export.ExportedProgram, state: State, device: kr.Device
 ) -> tuple[list[Node], dict[Node, kr.Tensor]]:
     """The caller's inputs, and the values of the rest. Tied weights stay one tensor."""
-    stored = program.state_dict | program.constants
+    stored = program.state_dict | program.constants | state
     inputs, captured = [], constants_of(program.graph_module, device)
     copies: dict[Any, kr.Tensor] = {}
     placeholders = program.graph.find_nodes(op="placeholder")
-    written = program.graph_signature.buffers_to_mutate.values()
+    written = written_state(program)
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             inputs.append(node)

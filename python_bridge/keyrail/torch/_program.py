@@ -20,8 +20,10 @@ from keyrail.torch._interpreter import (
     writes_of,
 )
 from keyrail.torch._layouts import STORAGE_READERS, is_dense, is_symbolic, root_of
+from keyrail.torch._misaligned import reading_in_place
 from keyrail.torch._outputs import split_outputs
-from keyrail.torch._tensors import CPU, can_share, from_torch, new_token, to_torch
+from keyrail.torch._size_one import assume_in_run
+from keyrail.torch._tensors import CPU, can_share, from_torch, new_token, share, to_torch
 from keyrail.torch._weights import weights_on
 
 _MOST_GRAPHS = 16
@@ -82,7 +84,7 @@ class Program:
             if self._device != CPU or not can_share(args[i]):
                 args[i].data.copy_(to_torch(inputs[slot]))
             if stays:
-                self._weights.keep(args[i], inputs[slot])
+                self._weights.put_back(args[i], inputs[slot])
         outputs = self._take_views(args, results)
         args.clear()
         return outputs
@@ -104,10 +106,12 @@ class Program:
         constants = constants_of(self._module, self._device)
 
         def interpret(*inputs: Any) -> list[Any]:
-            given = dict(zip(self._inputs, inputs, strict=False)) | constants
-            interpreter = Interpreter(self._device, given, inputs[-1] if self._is_random else None)
-            interpreter.run(self._nodes)
-            return interpreter.finish(self._outputs, self._writes)
+            seed = inputs[-1] if self._is_random else None
+            with reading_in_place(dict(zip(self._inputs, inputs, strict=False))) as given:
+                interpreter = Interpreter(self._device, given | constants, seed)
+                interpreter.run(self._nodes)
+                assume_in_run(self._nodes, interpreter)
+                return interpreter.finish(self._outputs, self._writes)
 
         dynamic = {f"inputs[{i}]": varying(node.meta["val"]) for i, node in enumerate(self._inputs)}
         graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic)(*inputs)
@@ -127,7 +131,9 @@ class Program:
             return weights.take
         if is_written or is_strided:
             return partial(from_torch, device=device, writable=is_written, same_layout=is_strided)
-        return weights.load if is_weight else weights.load_if_known
+        if device != CPU:
+            return weights.load if is_weight else weights.load_if_known
+        return share if _has_fixed_layout(example) else partial(from_torch, device=CPU)
 
 
 def _needed(graph: torch.fx.Graph, outputs: Iterable[Node]) -> list[Node]:
@@ -144,11 +150,15 @@ def _needed(graph: torch.fx.Graph, outputs: Iterable[Node]) -> list[Node]:
     ]
 
 
+def _has_fixed_layout(example: torch.Tensor) -> bool:
+    return not any(map(is_symbolic, (*example.shape, *example.stride())))
+
+
 def _finisher(example: Any) -> Callable[[Any], Any]:
     """How a result of the graph becomes what PyTorch expects."""
     if not isinstance(example, torch.Tensor):
         return lambda number: number.item() if isinstance(number, kr.Tensor) else number
-    if any(map(is_symbolic, (*example.shape, *example.stride()))) or not is_dense(example):
+    if not _has_fixed_layout(example) or not is_dense(example):
         return to_torch
     strides = tuple(map(int, example.stride()))
 

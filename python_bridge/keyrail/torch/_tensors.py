@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 
 import keyrail as kr
+from keyrail.torch._resizing import adopt
 
 _NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -21,30 +23,49 @@ def dtype_of(tensor: torch.Tensor) -> kr.DType:
     return DTYPES[tensor.dtype]
 
 
+def is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.const_data_ptr() % tensor.itemsize == 0
+
+
 def can_share(tensor: torch.Tensor) -> bool:
-    """Whether the memory holds the elements as they are, where Keyrail can use them."""
-    return not (tensor.is_conj() or tensor.is_neg() or tensor.const_data_ptr() % tensor.itemsize)
+    """Whether the memory holds the elements as they are, where any kernel can use them."""
+    return is_aligned(tensor) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors on one storage that always have the same elements."""
+    signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, signs
 
 
 def place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for two tensors that always have the same elements."""
-    signs = tensor.is_conj(), tensor.is_neg()
-    return tensor.const_data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, signs
+    """The same for tensors on any storages."""
+    return tensor.const_data_ptr(), *layout_of(tensor)[1:]
+
+
+def _import(tensor: torch.Tensor, writable: bool = False) -> kr.Tensor:
+    if tensor.is_conj() or tensor.is_neg():
+        # DLPack has no place for these bits, and would give the wrong signs.
+        tensor = tensor.resolve_conj().resolve_neg()
+    return kr.from_dlpack(torch._C._to_dlpack_versioned(tensor, read_only=not writable))
+
+
+def share(tensor: torch.Tensor) -> kr.Tensor:
+    """For reading on the CPU. A misaligned tensor gives its bytes, along one more axis."""
+    if is_aligned(tensor) or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
+        return _import(tensor)
+    return _import(tensor.detach().unsqueeze(-1).view(torch.uint8))
 
 
 def from_torch(
     tensor: torch.Tensor, device: kr.Device, *, writable: bool = False, same_layout: bool = False
 ) -> kr.Tensor:
     """Shares the memory on the CPU. A copy to another device is row-major, unless `same_layout`."""
-    if tensor.is_conj() or tensor.is_neg():
-        # DLPack has no place for these bits, and would give the wrong signs.
-        tensor = tensor.resolve_conj().resolve_neg()
-    # The capsule keeps its tensor alive, which must not be the one that a cache watches.
-    host = kr.from_dlpack(torch._C._to_dlpack_versioned(tensor.detach(), read_only=not writable))
+    host = _import(tensor, writable)
     if device == CPU:
         return host
     if same_layout:
-        memory = host.as_strided((span_of(tensor),), (1,), 0).to(device)
+        memory = host.as_strided((span_of(host),), (1,), 0).to(device)
         return memory.as_strided(host.shape, host.stride(), 0)
     return host.to(device)
 
@@ -65,13 +86,48 @@ def to_torch(tensor: kr.Tensor) -> torch.Tensor:
         strides = tensor.stride()
         order = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
         tensor = kr.permute_dims(kr.permute_dims(tensor, order).to(CPU), inverse(order))
-    return torch._C._from_dlpack(tensor.__dlpack__(max_version=(1, 0)))
+    return adopt(tensor)
 
 
-def span_of(tensor: torch.Tensor) -> int:
+def span_of(tensor: torch.Tensor | kr.Tensor) -> int:
     """How many elements of memory lie from the first to the last."""
+    if any((size == 0) is True for size in tensor.shape):
+        return 0
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    return 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+def overlapping_pairs(
+    tensors: Sequence[torch.Tensor], among: Container[int]
+) -> Iterator[tuple[int, int]]:
+    """The positions of each two that may share a byte, if one of those is in `among`."""
+    starts = [x.const_data_ptr() for x in tensors]
+    open_spans: list[tuple[int, int]] = []
+    for i in sorted(range(len(tensors)), key=starts.__getitem__):
+        x, start = tensors[i], starts[i]
+        if nbytes := x.nbytes if x.is_contiguous() else span_of(x) * x.itemsize:
+            open_spans = [span for span in open_spans if span[1] > start]
+            for j, _ in open_spans:
+                if (i in among or j in among) and not _interleave(tensors[j], x):
+                    yield j, i
+            open_spans.append((i, start + nbytes))
+
+
+def _interleave(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether each keeps to its own part of some period of memory, as two columns do."""
+
+    def steps(x: torch.Tensor) -> list[tuple[int, int]]:
+        pairs = zip(x.shape, x.stride(), strict=True)
+        return [(size - 1, stride * x.itemsize) for size, stride in pairs if size > 1 and stride]
+
+    def width(x: torch.Tensor, period: int) -> int:
+        return x.itemsize + sum(count * step for count, step in steps(x) if step % period)
+
+    distance = b.const_data_ptr() - a.const_data_ptr()
+    return any(
+        width(a, period) <= distance % period <= period - width(b, period)
+        for _, period in steps(a) + steps(b)
+    )
 
 
 def inverse(order: list[int]) -> list[int]:

@@ -1,6 +1,7 @@
 """What a compiled function does around its arithmetic: memory, writes, sizes and errors."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -101,6 +102,116 @@ def test_writes_to_inputs_that_alias(device):
         torch._dynamo.reset_code_caches()
         y = compiled(f, device)(*(ours[part] for part in parts))
         assert_same([y, ours], [f(*(theirs[part] for part in parts)), theirs])
+
+
+@on_devices
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inputs_that_overlap_in_another_way_at_each_call(device, dynamic):
+    def f(p, q):
+        p.add_(10)
+        return q * 1
+
+    fast = compiled(f, device, dynamic=dynamic)
+    fast(torch.ones(3), torch.ones(3))
+    for length, p, q in (6, 0, 2), (6, 3, 2), (6, 2, 3), (9, 2, 3), (9, 2, 6), (6, 0, 2):
+        ours, theirs = torch.arange(length * 1.0), torch.arange(length * 1.0)
+        y = fast(ours[p : p + 3], ours[q : q + 3])
+        assert_same([y, ours], [f(theirs[p : p + 3], theirs[q : q + 3]), theirs])
+    assert fast(torch.ones(3), torch.ones(3)).tolist() == [1, 1, 1]
+
+
+def test_an_input_that_later_overlaps_a_buffer_or_has_a_gradient():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            self.total.add_(1)
+            return x * 1
+
+    fast = compiled(model := Model())
+    assert fast(torch.zeros(2)).tolist() == [0, 0] and fast(model.total[1:3]).tolist() == [2, 2]
+
+    def f(p, q):
+        p.mul_(2)
+        return q.sum()
+
+    fast, x = compiled(f), torch.ones(5, requires_grad=True)
+    fast((x * 1)[:3], (x * 1)[2:])
+    y = x * 1
+    assert torch.autograd.grad(fast(y[:3], y[2:]), x)[0].tolist() == [0, 0, 2, 1, 1]
+
+
+def test_inputs_that_only_share_a_storage_need_no_new_graph():
+    def f(p, q, r):
+        p.add_(q)
+        return q + r
+
+    graphs, x = [], torch.ones(3, 4)
+    fast = compiled(f, "mtia", graphs)
+    fast(*(torch.ones(3, 4)[:, 0] for _ in range(3)))
+    for i in 0, 1, 2:
+        fast(x[:, i + 1], x[:, i], x[:, 0])
+    assert x[0].tolist() == [1, 2, 3, 4] and len(graphs) == 1
+
+
+def test_overlap_that_pytorch_cannot_see_is_refused():
+    memory = bytearray(24)
+    p, q = (torch.frombuffer(memory, dtype=torch.float32, count=4, offset=n) for n in (0, 8))
+    fast = compiled(lambda p, q: p.add_(1) + q)
+    fast(torch.ones(4), torch.ones(4))
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="overlap and one is written"):
+        fast(p, q)
+
+
+@on_devices
+def test_an_offset_in_the_storage_of_an_input(device):
+    fast, x = compiled(lambda x: x.as_strided((2,), (1,), 3) * 1, device), torch.arange(9.0)
+    assert fast(x[:6]).tolist() == fast(x[2:8]).tolist() == [3, 4]
+
+
+@on_devices
+def test_results_saved_tensors_and_gradients_can_grow(device):
+    saved, x = [], torch.ones(2, 3, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = compiled(lambda x: (x @ x.t()).exp(), device)(x)
+    y.sum().backward()
+    with torch.no_grad():
+        empty, part = compiled(lambda x: (x[:0] + 1, (x + 1)[0]), device)(x)
+    for tensor in y, x.grad, empty, part, *(t for t in saved if t is not x):
+        tensor = tensor.detach()
+        before = tensor.flatten().clone()
+        assert torch.equal(tensor.resize_(100)[: len(before)], before)
+        assert tensor.fill_(1).sum() == 100
+
+
+def test_a_result_is_not_copied_and_gives_its_memory_back_when_it_grows():
+    def in_use():
+        return kr.memory_stats("cpu")["allocated_bytes"]
+
+    fast, x = compiled(lambda x: x + 1), torch.ones(10_000)
+    fast(x)
+    gc.collect()
+    before, y = in_use(), fast(x)
+    assert in_use() >= before + x.nbytes
+    y.resize_(20_000)
+    assert in_use() == before
+
+
+def test_results_are_copied_if_storages_are_not_as_expected(monkeypatch):
+    monkeypatch.setattr("keyrail.torch._resizing._ALLOCATOR", None)
+    y = compiled(lambda x: x.t() + 1)(torch.ones(2, 3))
+    assert y.stride() == (1, 3) and y.resize_(9)[:6].tolist() == [2] * 6
+
+
+def test_squeezing_a_size_that_depends_on_data():
+    fast = compiled(lambda x: x[x > 0].squeeze() * 2, fullgraph=True)
+    assert fast(torch.tensor([1.0, 2.0])).tolist() == [2, 4]
+    with pytest.raises(kr.GuardError):
+        fast(torch.tensor([1.0, 0.0]))
+    fast = compiled(lambda x: (x[x > 0].squeeze() * 2).sum(), fullgraph=True)
+    assert fast(torch.tensor([1.0, 0.0])) == 2
 
 
 @on_devices

@@ -1,5 +1,6 @@
 """`from_exported`."""
 
+import copy
 import io
 import os
 import subprocess
@@ -60,8 +61,7 @@ def test_the_branches_that_the_model_took_are_guards(route):
     examples = torch.ones(6), torch.ones(3)
     program = export(Model(), examples, dynamic_shapes=sizes, strict=route == "strict")
     if route == "loaded":
-        torch.export.save(program, file := io.BytesIO())
-        program = torch.export.load(file)
+        program = reloaded(program)
     graph = from_exported(program)
     assert graph(ours(torch.ones(4)), ours(torch.ones(2))).tolist() == [2] * 4
     for lengths in (5, 2), (4, 7):
@@ -75,6 +75,113 @@ def test_a_size_that_is_derived_from_one_that_no_input_has():
     assert graph(ours(torch.ones(5))).tolist() == [2] * 5
     with pytest.raises(kr.GuardError):
         graph(ours(torch.ones(6)))
+
+
+def reloaded(program):
+    torch.export.save(program, file := io.BytesIO())
+    return torch.export.load(file)
+
+
+def write_to_a_copy(x):
+    y = x + 1
+    y.t().contiguous().zero_()
+    return y
+
+
+DIFFERENT_AT_ONE = {
+    "squeeze": lambda x: x.squeeze() * 2,
+    "one axis": lambda x: x.squeeze(0).sum(0),
+    "several axes": lambda x: x.squeeze((0, 1)),
+    "in place": lambda x: (x + 1).squeeze_(0),
+    "only its rank": lambda x: x * x.squeeze().dim(),
+    "a copy that would be a view": write_to_a_copy,
+    "the statistics of a batch": lambda x: nn.functional.batch_norm(x, None, None, training=True),
+}
+SAME_AT_ONE = {
+    "a fixed axis": lambda x: x[:, :1].squeeze(1),
+    "reduced": lambda x: x.squeeze().exp().sum(),
+    "reshaped": lambda x: x.squeeze().view(-1),
+    "a copy that nothing tells from a view": lambda x: (x + 1).t().contiguous().relu_(),
+}
+
+
+@pytest.mark.parametrize("route", [lambda program: program, reloaded], ids=["plain", "loaded"])
+@pytest.mark.parametrize("name", DIFFERENT_AT_ONE | SAME_AT_ONE)
+def test_a_size_of_one(name, route):
+    model, x = Calling((DIFFERENT_AT_ONE | SAME_AT_ONE)[name]), torch.randn(4, 2)
+    graph = from_exported(route(export(model, (x[:3].clone(),), dynamic_shapes=({0: Dim("n")},))))
+    assert_same(theirs(graph(ours(x))), model(x))
+    if name in SAME_AT_ONE:
+        assert_same(theirs(graph(ours(x[:1]))), model(x[:1]))
+    else:
+        with pytest.raises(kr.GuardError):
+            graph(ours(x[:1]))
+
+
+def test_a_declared_least_size_of_two():
+    def graph_for(size):
+        return from_exported(export(Calling(torch.neg), (torch.ones(3),), dynamic_shapes=([size],)))
+
+    assert graph_for(Dim.AUTO)(ours(torch.ones(1))).tolist() == [-1]
+    with pytest.raises(kr.GuardError):
+        graph_for(Dim("n", min=2))(ours(torch.ones(1)))
+
+
+class Cache(nn.Module):
+    def __init__(self, written, read):
+        super().__init__()
+        self.register_buffer("written", written)
+        self.register_buffer("read", read, persistent=False)
+
+    def forward(self, x):
+        before = self.read * 1
+        self.written.add_(x.sum())
+        return before, self.read * 1, self.written * 1
+
+
+def buffer_at(memory, offset):
+    return torch.frombuffer(memory, dtype=torch.float32, count=3, offset=offset)
+
+
+VIEWS = {
+    "a part is written": lambda x: (x[:2], x),
+    "the whole is written": lambda x: (x, x[1:, ::2]),
+    "transposed": lambda x: (x[1:].t(), x[:2]),
+    "apart": lambda x: (x[:, 0], x[:, 1]),
+    "the same": lambda x: (x, x),
+    "equal": lambda x: (x, x.detach()),
+    "separate imports": lambda x: (buffer_at(x.numpy(), 0), buffer_at(x.numpy(), 8)),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_buffers_that_are_views_of_each_other(name):
+    model, x = Cache(*VIEWS[name](torch.arange(12.0).view(3, 4))), torch.ones(3)
+    program = export(model, (x,), dynamic_shapes=({0: Dim("n")},))
+    before = copy.deepcopy(program.state_dict), str(program.graph)
+    graph = from_exported(program, "mtia")
+    assert_same(program.state_dict, before[0])
+    assert str(program.graph) == before[1]
+    for x in torch.ones(3), torch.ones(5):
+        assert_same(list(map(theirs, graph(ours(x, "mtia")))), model(x))
+
+
+def test_examples_that_overlap():
+    class Model(nn.Module):
+        def forward(self, p, q):
+            return p.add_(1) + q
+
+    x = torch.ones(5)
+    graph = from_exported(export(Model(), (x[:3], x[2:]), dynamic_shapes=[[Dim("n")]] * 2))
+    assert graph(ours(torch.ones(2)), ours(torch.ones(2))).tolist() == [3, 3]
+    with pytest.raises(kr.GuardError):
+        graph(ours(x)[:3], ours(x)[2:])
+
+
+def test_buffers_that_are_views_with_other_dtypes():
+    x = torch.zeros(4)
+    with pytest.raises(UnsupportedError, match="read and written overlap"):
+        from_exported(export(Cache(x, x.view(torch.int32)), (torch.ones(2),)))
 
 
 def test_keywords_are_not_taken_by_position():

@@ -1,7 +1,6 @@
 """Weights stay on their device until they change, and go with their model."""
 
 import gc
-import mmap
 import weakref
 
 import numpy as np
@@ -67,56 +66,37 @@ def test_weights_that_share_a_storage():
 
 @torch.no_grad()
 def test_memory_that_pytorch_does_not_own():
-    array, model = np.ones((WIDTH, WIDTH), np.float32), nn.Linear(WIDTH, WIDTH)
-    model.weight.data = torch.from_numpy(array)
-    fast, x = compiled(model, "mtia"), torch.ones(1, WIDTH)
-    assert sent_during(lambda: fast(x)) and not sent_during(lambda: fast(x))
-    for change in (
-        CHANGES["through data"],
-        lambda _: array.fill(3),
-        lambda m: m.weight[1, 77].add_(1),
-    ):
-        change(model)
-        assert_same(fast(x), model(x))
-    array[1, 77] = 9  # Between the samples.
-    keyrail.torch.refresh_weights()
-    assert_same(fast(x), model(x))
-
-
-def misaligned_model(memory):
-    model = nn.Linear(WIDTH, WIDTH)
-    model.weight.data = torch.frombuffer(memory, dtype=torch.float32, offset=3).view(WIDTH, WIDTH)
-    return model
-
-
-@pytest.mark.parametrize("access", [mmap.ACCESS_COPY, mmap.ACCESS_WRITE], ids=["private", "shared"])
-@torch.no_grad()
-def test_a_misaligned_weight_in_a_mapped_file(tmp_path, access):
-    path, x = tmp_path / "weights", torch.ones(1, WIDTH)
-    path.write_bytes(b"abc" + np.ones(WIDTH * WIDTH, np.float32).tobytes())
-    with path.open("r+b") as file:
-        model = misaligned_model(mmap.mmap(file.fileno(), 0, access=access))
-    row, array = model.state_dict()["weight"][1], model.weight.detach().numpy()
-    there, here = compiled(model, "mtia"), compiled(model, "cpu")
-    assert sent_during(lambda: there(x)) and not sent_during(lambda: there(x))
-    assert_same(here(x), model(x))
-    assert (model.weight.data_ptr() % 4 == 0) == (access == mmap.ACCESS_COPY)
-    gc.collect()
-    assert array.sum() == WIDTH * WIDTH
-    row[77] = 9
-    assert model.weight[1, 77] == 9
-    assert_same(here(x), model(x))
-    assert_same(there(x), model(x))
-
-
-@torch.no_grad()
-def test_a_misaligned_weight_stays_in_its_owners_buffer():
-    memory, x = bytearray(3 + WEIGHT_BYTES), torch.ones(1, WIDTH)
-    model = misaligned_model(memory)
-    fast = compiled(model, "cpu")
+    array = np.arange(WIDTH * WIDTH, dtype=np.float32).reshape(WIDTH, WIDTH)
+    model = nn.Embedding.from_pretrained(torch.from_numpy(array))
+    fast, x = compiled(model, "mtia"), torch.arange(WIDTH)
     fast(x)
-    memory[823:827] = np.float32(9).tobytes()
-    assert_same(fast(x), model.bias + 9 * (torch.arange(WIDTH) == 1)[None])
+    for place, source in [
+        ((1, 77), lambda: -9),
+        ((-1, -1), lambda: np.nextafter(array[-1, -1], 0)),
+        ([5, 13], lambda: array[[13, 5]]),
+        ((9, slice(4)), lambda: -array[9, :4]),
+    ]:
+        array[place] = source()
+        assert torch.equal(fast(x), model(x))
+
+
+@torch.no_grad()
+def test_a_write_while_the_weight_is_sent():
+    model, x = nn.Linear(2, 2, bias=False), torch.ones(2)
+    fast, before = compiled(model, "mtia"), model.weight.clone()
+
+    class Writing(kr.DispatchMode):
+        def dispatch(self, op, args, kwargs):
+            if op == kr.ops.transfer and args[0].shape == (2, 2):
+                model.weight.fill_(7)
+            return NotImplemented
+
+    fast(x)
+    keyrail.torch.refresh_weights()
+    with Writing():
+        assert fast(x).tolist() == [14, 14]
+    model.weight.copy_(before)
+    assert_same(fast(x), model(x))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -129,16 +109,46 @@ def test_a_weight_that_becomes_its_conjugate(device):
     assert_same(fast(x), model(x))
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
-def test_a_storage_can_be_resized_after_a_refresh():
-    model, x = nn.Linear(2, 2), torch.ones(2)
-    fast = compiled(model, "mtia")
+def test_the_model_is_left_as_it_was(device):
+    model, x = nn.Linear(2, 2).requires_grad_(False), torch.ones(2)
+    fast, address = compiled(model, device), model.weight.const_data_ptr()
     fast(x)
-    keyrail.torch.refresh_weights()
-    for nbytes in 0, 16:
+    assert model.weight.const_data_ptr() == address and not torch._C._is_cow_tensor(model.weight)
+    for nbytes in 0, 64:
         model.weight.untyped_storage().resize_(nbytes)
     model.weight.fill_(3)
     assert_same(fast(x), model(x))
+    torch.utils.swap_tensors(model.weight, nn.Parameter(torch.eye(2), requires_grad=False))
+    assert_same(fast(x), model(x))
+
+
+def on_the_device():
+    gc.collect()
+    kr.synchronize("mtia")
+    return kr.memory_stats("mtia")["allocated_bytes"]
+
+
+@torch.no_grad()
+def test_a_refresh_frees_the_copies():
+    model, x = nn.Linear(WIDTH, WIDTH), torch.ones(WIDTH)
+    fast = compiled(model, "mtia")
+    fast(x)
+    before = on_the_device()
+    keyrail.torch.refresh_weights()
+    assert on_the_device() <= before - WEIGHT_BYTES
+    assert sent_during(lambda: fast(x))
+
+
+@torch.no_grad()
+def test_views_of_one_storage_do_not_pile_up():
+    model, memory = nn.Linear(WIDTH, WIDTH, bias=False), torch.randn(WIDTH + 12, WIDTH)
+    fast, x, before = compiled(model, "mtia"), torch.ones(WIDTH), on_the_device()
+    for start in range(12):
+        model.weight.data = memory[start : start + WIDTH]
+        assert_same(fast(x), model(x))
+    assert on_the_device() < before + 5 * WEIGHT_BYTES
 
 
 def test_a_plain_tensor_stays_only_if_it_is_marked():
