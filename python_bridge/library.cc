@@ -60,6 +60,21 @@ class ModeKernelScope {
   const ModeKernelScope* outer_ = nullptr;
 };
 
+// A kernel runs below every key. If autograd is watching for captured weights, its key comes back.
+class CapturesScope {
+ public:
+  CapturesScope() {
+    static const KrKey* const key = GetKey("autograd_captures");
+    if (api->mode_top(key) != nullptr) lifted_ = api->keys_exclude(0, key->mask) & key->mask;
+  }
+  CapturesScope(const CapturesScope&) = delete;
+  CapturesScope& operator=(const CapturesScope&) = delete;
+  ~CapturesScope() { api->keys_exclude(lifted_, 0); }
+
+ private:
+  uint64_t lifted_ = 0;
+};
+
 // The host sees to this only if there is a rule: new results are on the device, and alias nothing.
 void HoldToSchema(const KrCall& call, const KrValue* args, KrValue* results) {
   const auto is_shared = [&](const KrTensor* made) {
@@ -88,6 +103,7 @@ bool RunInRole(State& state, const PythonKernel& kernel, PyObject* function, KrC
     CheckAgainstRule(call, args, results, Devices::kAsInRule);
     return true;
   }
+  const CapturesScope captures;
   if (!CallKernel(state, function, call, args, results)) return false;
   if (kernel.role == KR_ROLE_DEVICE) HoldToSchema(call, args, results);
   return true;

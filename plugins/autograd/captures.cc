@@ -151,6 +151,7 @@ void WatchCaptures(KrCall& call, const KrValue* args, KrValue* results) {
   if (call.instance != nullptr) {
     ForEachTensor(ArgsOf(call, args), [&](KrTensor* x) { Unwrap<Watch>(call.instance).See(x); });
     if (!MayCapture(call.op)) return Continue(call, args, results);
+    if (IsFake(call, args)) Rehearses(call, args, call.instance);
     return ContinueWatched(call, call.instance, args, results);
   }
   if (!RecordingScope::IsOn() || HasTag(call.op, KR_OP_VIEW)) return Continue(call, args, results);

@@ -61,7 +61,7 @@ class Engine {
       if (count % kNodesBetweenChecks == 0) Check(api->interrupt_check());
       Node& node = *queue_.top().second;
       queue_.pop();
-      Visit(node, std::move(waiting_.extract(&node).mapped()));
+      Visit(node, waiting_.extract(&node).mapped());
     }
     return std::move(reached_);
   }
@@ -111,7 +111,7 @@ class Engine {
     SumAt(edge).Add(std::move(gradient));
   }
 
-  void Send(const Input& input, Sum sum) {
+  void Send(const Input& input, Sum&& sum) {
     if (sum.empty()) return;
     const Node& node = input.edge.node();
     if (node.is_leaf() || AreSame(node.outputs[input.edge.output].type, input.type)) {
@@ -137,7 +137,7 @@ class Engine {
     }
   }
 
-  void Visit(Node& node, Sums sums) {
+  void Visit(Node& node, Sums& sums) {
     const Observers observers = ObserversOf(node);
     const Reach reach = ReachOf(node);
     if (reach != Reach::kOther && (reach != Reach::kAll || !sums[0].is_plain()) &&
@@ -146,28 +146,27 @@ class Engine {
     }
     Gradients outputs;
     for (Sum& sum : sums) outputs.push_back(sum.Take());
-    RunTensorHooks(observers.hooks, node, outputs);
-    if (!node.is_leaf()) Deliver(observers, node, outputs, /*takes=*/false);
+    if (!observers.hooks.empty()) RunTensorHooks(observers.hooks, node, outputs);
+    if (!node.is_leaf() && !observers.receivers.empty())
+      Deliver(observers, node, outputs, /*takes=*/false);
     if (const auto found = targets_.find(&node); found != targets_.end()) {
       for (const size_t i : found->second) reached_[i] = outputs[pass_.targets[i].output];
     }
     if (!Runs(node)) return;
 
-    RunPreHooks(observers.hooks, node, outputs);
+    if (!observers.hooks.empty()) RunPreHooks(observers.hooks, node, outputs);
     if (!node.is_leaf()) CheckShapes(node, outputs);
     const bool shows_inputs =
         std::ranges::count(observers.hooks, Hook::kAfterNode, &Hook::kind) > 0;
     if (reach == Reach::kSome && !shows_inputs) return PassOn(node, Sum(std::move(outputs[0])));
-    Gradients inputs;
+    if (node.is_leaf()) Deliver(observers, node, outputs, /*takes=*/observers.hooks.empty());
     Pick pick;
-    if (node.is_leaf()) {
-      Deliver(observers, node, outputs, /*takes=*/observers.hooks.empty());
-    } else {
-      inputs = Differentiate(ObjectOf(&node), outputs, WantedInputs(node), pass_.records,
-                             shows_inputs ? nullptr : &pick);
-      if (!pass_.keeps_saved) node.Drop(Saved::kFreed);
-    }
-    RunPostHooks(observers.hooks, node, inputs, outputs);
+    Gradients inputs = node.is_leaf()
+                           ? Gradients()
+                           : Differentiate(ObjectOf(&node), outputs, WantedInputs(node),
+                                           pass_.records, shows_inputs ? nullptr : &pick);
+    if (!pass_.keeps_saved) node.Drop(Saved::kFreed);
+    if (shows_inputs) RunPostHooks(observers.hooks, node, inputs, outputs);
     outputs.clear();
     SendAll(node, inputs);
     if (!pick.values) return;
@@ -176,7 +175,7 @@ class Engine {
   }
 
   // Takes a sum through a view or a write, without making a tensor of it.
-  void PassOn(Node& node, Sum sum) {
+  void PassOn(Node& node, Sum&& sum) {
     const Wanted wanted = WantedInputs(node);
     if (sum.empty()) return;
     if (ReachOf(node) == Reach::kReplaces) {

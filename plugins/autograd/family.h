@@ -17,6 +17,8 @@ class Region {
   static Region StorageOf(const KrTensor* x);
 
   const Type& type() const { return type_; }
+  // Whether it is sure to be all of the storage.
+  bool IsAll() const { return is_storage_ || order_->tag != KR_NONE; }
 
   // In each of these, `whole` is the history of this region. No gradient can pass to or from a part
   // of another dtype.
@@ -27,7 +29,6 @@ class Region {
   Edge Write(const Edge& whole, const Region& part, const Edge& written) const;
 
  private:
-  bool IsAll() const { return is_storage_ || order_->tag != KR_NONE; }
   Edge Flattened(const Edge& whole) const;
   Edge Unflattened(Edge flat) const;
   Edge Reshaped(Edge flat, const Region& other) const;

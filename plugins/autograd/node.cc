@@ -2,7 +2,6 @@
 
 #include <atomic>
 
-#include "absl/base/no_destructor.h"
 #include "plugins/autograd/formulas/formula.h"
 
 namespace keyrail::autograd {
@@ -18,11 +17,6 @@ void VisitValue(const KrValue& value, KrVisitor visitor, void* context) {
 }
 
 }  // namespace
-
-Lock LockGraph() {
-  static absl::NoDestructor<std::recursive_mutex> mutex;
-  return Lock(*mutex);
-}
 
 Saved Saved::Of(Tensor alias) {
   const uint64_t version = __atomic_load_n(&alias->storage->version, __ATOMIC_RELAXED);

@@ -2,20 +2,15 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "plugins/autograd/exports.h"
+#include "plugins/autograd/lock.h"
 #include "plugins/autograd/rule.h"
 #include "plugins/autograd/tensors.h"
 
 namespace keyrail::autograd {
-
-// Guards every field, of any object of this plugin, that changes after the object is shared. Nobody
-// who holds it calls an operator or a hook, or uses an attachment.
-using Lock = std::unique_lock<std::recursive_mutex>;
-Lock LockGraph();
 
 struct Node;
 

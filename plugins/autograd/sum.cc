@@ -23,7 +23,7 @@ void Sum::Add(Tensor gradient) {
   if (state_) state_->owns_whole = false;
 }
 
-void Sum::Add(Sum other) {
+void Sum::Add(Sum&& other) {
   if (empty()) {
     *this = std::move(other);
     return;
@@ -80,7 +80,7 @@ Gradients Sum::PassWrite(Node& write, std::span<const bool> wanted) {
 
 // With `reads`, it gives what was there.
 Tensor Sum::ClearWritten(const Node& write, bool reads) {
-  OwnWhole();
+  OwnWhole(/*row_major=*/write.op == kStridedScatter.get());
   if (write.op == kPutInto.get()) {
     const Value indices = SavedArgument(write, 1);
     const Sizes shape = state_->type.shape();
@@ -119,7 +119,7 @@ void Sum::AddParts() {
     if (Tensor joined = parts.Joined(state.type)) return Add(std::move(joined));
     if (parts.count() <= kFew || !may_write) return Add(parts.ByFormulas(state.type));
   }
-  OwnWhole();
+  OwnWhole(/*row_major=*/parts.count() > kFew);
   parts.AddTo(whole_, state.writer);
 }
 
@@ -129,8 +129,8 @@ void Sum::AddPartsIfLarge() {
   if (numel && state_->parts.elements() / 2 > *numel) AddParts();
 }
 
-void Sum::OwnWhole() {
-  if (state_->owns_whole && Known(Contiguity(whole_.get()))) return;
+void Sum::OwnWhole(bool row_major) {
+  if (state_->owns_whole && (!row_major || Known(Contiguity(whole_.get())))) return;
   whole_ = whole_ ? kCopy(whole_) : Filled(state_->type, 0);
   // So that it is the root of its views, whose writes are then the cheapest to record.
   if (RecordingScope::IsOn()) VariableOf(whole_.get());

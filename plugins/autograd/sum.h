@@ -20,7 +20,7 @@ class Sum {
   bool empty() const { return !whole_ && (!state_ || state_->parts.empty()); }
 
   void Add(Tensor gradient);
-  void Add(Sum other);
+  void Add(Sum&& other);
   // Null if nothing was added.
   Tensor Take() { return state_ ? TakeWithParts() : std::move(whole_); }
 
@@ -42,7 +42,7 @@ class Sum {
   Tensor TakeWithParts();
   void AddParts();
   void AddPartsIfLarge();
-  void OwnWhole();
+  void OwnWhole(bool row_major);
   Tensor ClearWritten(const Node& write, bool reads);
 
   Tensor whole_;

@@ -212,20 +212,15 @@ void RefuseHiddenWrites(Variable& variable, KrStorage* storage) {
 // A child must not inherit a lock from a thread that it does not have. Whoever holds one of these
 // waits for nothing that the forking thread can hold, such as an interpreter's lock.
 void GuardForks() {
-  static std::recursive_mutex* graph = nullptr;
   const auto before = [] {
     attaching.lock();
-    graph = LockGraph().release();
+    graph_mutex.lock();
   };
-  const auto in_parent = [] {
-    graph->unlock();
+  const auto after = [] {
+    graph_mutex.unlock();
     attaching.unlock();
   };
-  const auto in_child = [] {
-    std::construct_at(graph);  // It knows its owner by an id that the child does not keep.
-    attaching.unlock();
-  };
-  if (pthread_atfork(before, in_parent, in_child) != 0) throw std::bad_alloc();
+  if (pthread_atfork(before, after, after) != 0) throw std::bad_alloc();
 }
 
 }  // namespace
@@ -322,18 +317,18 @@ void TrackView(KrTensor* view, KrTensor* base, Edge history) {
 Edge HistoryByPlace(KrTensor* base, const KrLayout& layout) {
   const Object object = VariableOf(base);
   const bool repeats = RepeatsElements(base->storage, base->layout);
+  const Region own(base);
   const Region part(base, layout);
   const Lock lock = LockGraph();
   const Variable& variable = Variable::Of(object);
   if (variable.is_root && repeats) {
     Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot record this view of a leaf whose elements overlap");
   }
-  if (variable.is_root) return Region(base).Read(variable.history, part);
+  if (variable.is_root || own.IsAll()) return own.Read(variable.history, part);
   // It may reach beyond its base. What it shares with the base goes by way of the base's hooks.
   const Family& family = Family::Of(variable.family);
   return family.root.Read(
-      repeats ? family.history : family.root.Write(family.history, Region(base), variable.history),
-      part);
+      repeats ? family.history : family.root.Write(family.history, own, variable.history), part);
 }
 
 void PrepareToRelay(KrTensor* x) {
