@@ -63,13 +63,17 @@ class Counter {
     return true;
   }
 
-  // Whether it may change the source or a copy in some other way.
-  bool Disturbs(const Node& node) const {
+  // Whether it may change the source or a copy in some other way. It notes views of the copies.
+  bool Disturbs(const Node& node) {
+    const auto is_on_copy = [&](ValueId id) { return copies_.contains(id) || views_.contains(id); };
     bool found = false;
-    ForEachWrittenValue(node, [&](ValueId id) { found |= IsOnSource(id) || copies_.contains(id); });
-    if (HasTag(node.op, KR_OP_VIEW | KR_OP_IN_PLACE_VIEW)) {
-      ForEachReference(node.args,
-                       [&](ValueId id) { found |= IsOnSource(id) || copies_.contains(id); });
+    const auto note = [&](ValueId id) { found |= IsOnSource(id) || is_on_copy(id); };
+    ForEachWrittenValue(node, note);
+    if (HasTag(node.op, KR_OP_IN_PLACE_VIEW)) ForEachReference(node.args, note);
+    if (HasTag(node.op, KR_OP_VIEW)) {
+      bool views_copy = false;
+      ForEachReference(node.args, [&](ValueId id) { views_copy |= is_on_copy(id); });
+      if (views_copy) ForEachReference(node.results, [&](ValueId id) { views_.insert(id); });
     }
     return found;
   }
@@ -79,6 +83,7 @@ class Counter {
   HashSet<ValueId> itself_;           // The values that are the source.
   HashMap<ValueId, int64_t> copies_;  // With the draws that each is ahead of the run's start.
   int64_t now_ = 0;                   // The same for the source.
+  HashSet<ValueId> views_;            // Of the copies.
   bool is_written_back_ = false;
 };
 

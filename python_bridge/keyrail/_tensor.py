@@ -146,7 +146,9 @@ def add_methods() -> None:
     in_place = [
         op.name
         for op in ops
-        if op.plugin == "ops" and op.name.endswith("_") and op.name not in (*_METHODS, "where_")
+        if op.plugin == "ops"
+        and op.name.endswith("_")
+        and op.name not in (*_METHODS, "where_", "take_draws_")
     ]
     for name in (*_METHODS, *in_place):
         _core.make_method(name, name, name in _VARIADIC)

@@ -130,8 +130,8 @@ def test_pure_form(name):
     def reference(x, *args, **kwargs):
         if OPS[name].is_view:
             return spec.reference(x, *args, **kwargs).copy()
-        spec.reference(written := x.copy(), *args, **kwargs)
-        return written
+        result = spec.reference(written := x.copy(), *args, **kwargs)
+        return [result, written] if name == "take_draws_" else written
 
     samples = (sample for sample, _ in valid_samples(spec))
     check_form(replace(spec, reference=reference, row_major=False), OPS[f"{name}.pure"], samples)
