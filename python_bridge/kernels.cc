@@ -3,6 +3,7 @@
 #include "keyrail/sdk/format.h"
 #include "python_bridge/arguments.h"
 #include "python_bridge/layout_watch.h"
+#include "python_bridge/running_call.h"
 
 namespace keyrail::python {
 namespace {
@@ -122,7 +123,10 @@ bool CallKernel(State& state, PyObject* function, const KrCall& call, const KrVa
 
 bool CallDispatcher(State& state, PyObject* self, PyObject* method_name, const KrCall& call,
                     const KrValue* args, KrValue* results) {
-  const LayoutWatch watch(call.op, ArgsOf(call, args));
+  // RunInPython watches those of the call that Python made.
+  const RunningCall* running = RunningCall::Innermost();
+  const bool is_watched = running != nullptr && running->args().data() == args;
+  const LayoutWatch watch(call.op, ArgsOf(call, args).first(is_watched ? 0 : call.num_args));
   const PyRef op = ToPython(state, kr_op(call.op));
   const PyRef positional = PositionalArguments(state, *call.op->schema, args);
   const PyRef keywords = KeywordArguments(state, *call.op->schema, args);

@@ -29,6 +29,11 @@ bool AreApart(std::span<const KrValue> items) {
   return std::any_of(gap, items.end(), picks);
 }
 
+// They were counted at the start, but other code may run during each call.
+void CheckHasAxes(const KrTensor* x, int64_t count) {
+  if (RankOf(x) < count) Fail(KR_ERROR_RUNTIME, "an in-place view changed it while it was indexed");
+}
+
 // An index, reduced to a view of the tensor and arrays for consecutive axes of that view.
 class Selection {
  public:
@@ -113,6 +118,7 @@ class Selection {
     }
     const KrTensor* array = item.as.tensor;
     const bool is_mask = IsMask(array);
+    if (is_mask) CheckHasAxes(x, axis + RankOf(array));
     for (int i = 0; is_mask && i < RankOf(array); ++i) {
       const Size size = ShapeOf(array)[i];
       // As in NumPy, an empty axis of a mask matches any.
@@ -138,6 +144,7 @@ class Selection {
   bool HasOneMask() const {
     const KrTensor* mask = TensorIn(arrays_[0]);
     if (arrays_.size() > 1 || !IsMask(mask)) return false;
+    CheckHasAxes(view(), axis_ + RankOf(mask));
     const Sizes covered = ShapeOf(view()).last(RankOf(view()) - static_cast<int>(axis_));
     return Guard(Equal(ShapeOf(mask), covered.first(RankOf(mask))));
   }

@@ -8,23 +8,32 @@
 namespace keyrail::python {
 namespace {
 
-// The steps that undo a block are tuples of a C function and its arguments.
+KrObject* ToInstance(PyObject* object) {
+  const KrValue* value = ValueInHandle(object);
+  if (value == nullptr || value->tag != KR_OBJECT) {
+    Fail(KR_ERROR_TYPE, "expected a runtime object, not ", Quote(object));
+  }
+  return value->as.object;
+}
+
+// Each step that undoes a block is (switch, earlier value), or (key, instance, whether to push it).
 class Steps {
  public:
-  Steps(PyObject* module, PyObject* list) : module_(module), list_(list) {}
+  Steps(State& state, PyObject* list) : state_(state), list_(list) {}
 
   void Make(PyObject* what, PyObject* value) const {
     if (!PyUnicode_Check(what)) {
-      const PyRef earlier = PyRef::Adopt(PyObject_CallFunctionObjArgs(what, value, nullptr));
-      Add(PyRef::Adopt(Py_BuildValue("O(O)", what, earlier.get())));
-    } else if (value != Py_None) {
-      ChangeStack("mode_push", "mode_pop", what, value);
-    } else {
-      const KrKey* key = GetKey(ToName(what));
-      while (KrObject* top = api->mode_top(key)) {
-        const PyRef instance = ToPython(StateOfModule(module_), kr_object(top));
-        ChangeStack("mode_pop", "mode_push", what, instance.get());
-      }
+      const PyRef earlier = Switch(what, value);
+      return Add(PyTuple_Pack(2, what, earlier.get()));
+    }
+    const KrKey* key = GetKey(ToName(what));
+    if (value != Py_None) {
+      Check(api->mode_push(key, ToInstance(value)));
+      return Add(PyTuple_Pack(3, what, value, Py_False));
+    }
+    while (KrObject* top = api->mode_top(key)) {
+      Add(PyTuple_Pack(3, what, ToPython(state_, kr_object(top)).get(), Py_True));
+      Check(api->mode_pop(key, top));
     }
   }
 
@@ -32,25 +41,32 @@ class Steps {
   void Undo() const {
     for (Py_ssize_t i = PyList_Size(list_); i-- > 0;) {
       PyObject* step = PyList_GetItem(list_, i);
-      PyRef::Adopt(PyObject_CallObject(PyTuple_GetItem(step, 0), PyTuple_GetItem(step, 1)));
+      PyObject* what = PyTuple_GetItem(step, 0);
+      PyObject* value = PyTuple_GetItem(step, 1);
+      if (PyUnicode_Check(what)) {
+        const auto change = PyTuple_GetItem(step, 2) == Py_True ? api->mode_push : api->mode_pop;
+        Check(change(GetKey(ToName(what)), ToInstance(value)));
+      } else {
+        Switch(what, value);
+      }
       Checked(PySequence_DelItem(list_, i));
     }
   }
 
  private:
-  void Add(const PyRef& step) const { Checked(PyList_Append(list_, step.get())); }
-
-  void ChangeStack(const char* function, const char* inverse, PyObject* key,
-                   PyObject* instance) const {
-    const PyRef step = PyRef::Adopt(
-        Py_BuildValue("N(OO)", PyObject_GetAttrString(module_, inverse), key, instance));
-    PyRef::Adopt(PyObject_CallMethod(module_, function, "OO", key, instance));
-    Add(step);
+  static PyRef Switch(PyObject* function, PyObject* value) {
+    return AdoptFromPython([&] { return PyObject_CallFunctionObjArgs(function, value, nullptr); });
   }
+  void Add(PyObject* step) const { Checked(PyList_Append(list_, PyRef::Adopt(step).get())); }
 
-  PyObject* module_;
+  State& state_;
   PyObject* list_;
 };
+
+std::pair<PyObject*, PyObject*> Unpack(PyObject* pair) {
+  if (!PyTuple_Check(pair) || Py_SIZE(pair) != 2) Fail(KR_ERROR_TYPE, "expected a pair");
+  return {PyTuple_GetItem(pair, 0), PyTuple_GetItem(pair, 1)};
+}
 
 // Borrowed: this thread's list of (setting, steps), outermost first.
 PyObject* OpenBlocks(PyTypeObject* type) {
@@ -63,21 +79,17 @@ PyObject* OpenBlocks(PyTypeObject* type) {
   return blocks.get();
 }
 
-PyRef Enter(PyObject* self, PyTypeObject* type) {
+PyRef Enter(State& state, PyObject* self, PyTypeObject* type) {
+  const PyRef name = PyRef::Adopt(PyUnicode_InternFromString("_keyrail_changes"));
   const PyRef plan =
-      AdoptFromPython([&] { return PyObject_CallMethod(self, "_keyrail_changes", nullptr); });
-  PyObject* result = nullptr;
-  PyObject* changes = nullptr;
-  if (PyArg_ParseTuple(plan.get(), "OO!", &result, &PyTuple_Type, &changes) == 0)
-    ThrowPythonError();
+      AdoptFromPython([&] { return PyObject_CallMethodObjArgs(self, name.get(), nullptr); });
+  const auto [result, changes] = Unpack(plan.get());
+  const Py_ssize_t count = Checked(PyTuple_Size(changes));
   const PyRef list = PyRef::Adopt(PyList_New(0));
-  const Steps steps(PyType_GetModule(type), list.get());
+  const Steps steps(state, list.get());
   try {
-    for (Py_ssize_t i = 0; i < PyTuple_Size(changes); ++i) {
-      PyObject* what = nullptr;
-      PyObject* value = nullptr;
-      if (PyArg_ParseTuple(PyTuple_GetItem(changes, i), "OO", &what, &value) == 0)
-        ThrowPythonError();
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      const auto [what, value] = Unpack(PyTuple_GetItem(changes, i));
       steps.Make(what, value);
     }
     Checked(PyList_Append(OpenBlocks(type), PyRef::Adopt(PyTuple_Pack(2, self, list.get())).get()));
@@ -91,12 +103,12 @@ PyRef Enter(PyObject* self, PyTypeObject* type) {
   return PyRef::Share(result);
 }
 
-PyRef Exit(PyObject* self, PyTypeObject* type) {
+PyRef Exit(State& state, PyObject* self, PyTypeObject* type) {
   PyObject* blocks = OpenBlocks(type);
   for (Py_ssize_t i = PyList_Size(blocks); i-- > 0;) {
     const PyRef block = PyRef::Share(PyList_GetItem(blocks, i));
     if (PyTuple_GetItem(block.get(), 0) != self) continue;
-    Steps(PyType_GetModule(type), PyTuple_GetItem(block.get(), 1)).Undo();
+    Steps(state, PyTuple_GetItem(block.get(), 1)).Undo();
     Checked(PySequence_DelItem(blocks, i));
     return None();
   }
@@ -107,7 +119,8 @@ PyRef Exit(PyObject* self, PyTypeObject* type) {
 template <auto kFunction>
 PyObject* Method(PyObject* self, PyTypeObject* type, PyObject* const* /*args*/, size_t /*count*/,
                  PyObject* /*keywords*/) {
-  return Boundary(StateOfModule(PyType_GetModule(type)), "", [&] { return kFunction(self, type); });
+  State& state = StateOfModule(PyType_GetModule(type));
+  return Boundary(state, "", [&] { return kFunction(state, self, type); });
 }
 
 PyMethodDef Define(const char* name, PyCMethod function, const char* doc) {
