@@ -102,9 +102,9 @@ def test_another_thread_s_graph_goes_on(graph):
 
 
 def test_a_long_backward_pass():
-    # The gradient of each element is as large as the whole.
+    # The gradient through each unfold is as large as the whole.
     large = kr.zeros(1 << 21).requires_grad_()
-    loss = sum(large[i] for i in range(10_000))
+    loss = sum(large.unfold(0, 1, 1 << 20)[0, 0] for _ in range(10_000))
     loss.register_hook(lambda _: signal.setitimer(signal.ITIMER_REAL, 0.05) and None)
     with pytest.raises(KeyboardInterrupt):
         loss.backward()
@@ -140,40 +140,99 @@ def double_in_place(x):
     return x
 
 
-@pytest.mark.parametrize(
-    "run",
-    [
-        kr.make_graph(kr.functionalize(double_in_place)),
-        kr.functionalize(lambda x: x.add_(1)),
-        kr.estimate(double_in_place, device="mtia"),
-    ],
-    ids=["make_graph", "functionalize", "estimate"],
-)
-def test_no_mode_stays_behind_wherever_it_lands(run):
+def within(make):
+    def run(x):
+        with make():
+            x + 1
+
+    return run
+
+
+def nested(x):
+    with kr.no_grad(), kr.fake_mode(), kr.enable_grad(), kr.fake_mode():
+        x + 1
+
+
+@kr.no_grad()
+def generate(x):
+    yield x + 1
+    yield x + 2
+
+
+WEIGHT = kr.ones(2).requires_grad_()
+RUNS = {
+    "make_graph": kr.make_graph(kr.functionalize(double_in_place)),
+    "real trace": kr.make_graph(kr.functionalize(double_in_place), "real", decompose=True),
+    "functionalize": kr.functionalize(lambda x: x.add_(1)),
+    "estimate": kr.estimate(double_in_place, device="mtia"),
+    "no_grad": within(kr.no_grad),
+    "decorator": kr.no_grad(lambda x: x + 1),
+    "generator": lambda x: list(generate(x)),
+    "autocast": within(kr.autocast),
+    "fake_mode": within(kr.fake_mode),
+    "nested": nested,
+    "DispatchMode": within(kr.DispatchMode),
+    "plugin_mode": within(lambda: kr.plugin_mode("autocast", kr.ops.autocast.new_mode(None))),
+    "stream": within(lambda: kr.Stream("mtia")),
+    "no_fallback": within(kr.no_fallback),
+    "grad": kr.grad(kr.sum),
+    "opaque replay": kr.make_graph(lambda x: (x * WEIGHT).detach())(kr.ones(2)),
+}
+
+
+def settings():
+    switches = _core.allow_fallback, kr.ops.proxy.allow_compile
+    found = [switch(True) for switch in switches]
+    modes = [_core.mode_top(key) for key in _core.list_keys()]
+    return found, modes, kr.is_grad_enabled(), kr.current_stream("mtia")
+
+
+@pytest.mark.parametrize("around", [contextlib.nullcontext, kr.no_grad])
+@pytest.mark.parametrize("name", RUNS)
+def test_no_mode_stays_behind_wherever_it_lands(name, around):
     # Python runs handlers as it enters a function, and after it has called one in C.
     def interrupt_at(place):
         places = itertools.count()
 
         def profile(frame, event, _):
             # One that lands in a generator's clean-up is only printed.
-            if frame.f_code.co_flags & inspect.CO_GENERATOR or event not in ("call", "c_return"):
+            is_foreign_generator = frame.f_code.co_flags & inspect.CO_GENERATOR and (
+                frame.f_code.co_name != "generate"
+            )
+            if is_foreign_generator or event not in ("call", "c_return"):
                 return
             if next(places) == place:
                 raise KeyboardInterrupt
 
         return profile
 
+    run = RUNS[name]
     run(kr.ones(2))
-    for place in itertools.count():
-        x = kr.ones(2)
-        try:
-            sys.setprofile(interrupt_at(place))
-            run(x)
-            sys.setprofile(None)
-            break
-        except KeyboardInterrupt:
-            assert_usable()
-    assert place > 5
+    with around():
+        before = settings()
+        for place in itertools.count():
+            x = kr.ones(2)
+            try:
+                sys.setprofile(interrupt_at(place))
+                run(x)
+                sys.setprofile(None)
+                break
+            except KeyboardInterrupt:
+                assert settings() == before
+    assert_usable()
+    assert place > 2
+
+
+def test_no_mode_stays_behind_after_real_signals():
+    # An operator is not a function to a profiler, and a handler can run after it too.
+    runs = [RUNS[name] for name in ("no_grad", "grad", "opaque replay")]
+    x, before = kr.ones(2), settings()
+    for step in range(2000):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 2e-5 + step * 4e-8)
+            while True:
+                runs[step % len(runs)](x)
+        assert settings() == before
 
 
 @pytest.mark.parametrize("wait", [lambda y: kr.synchronize("mtia"), lambda y: y[0, 0].item()])
