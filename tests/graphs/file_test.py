@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import fcntl
 import os
 import pickle
 import resource
@@ -217,6 +218,31 @@ def test_a_write_that_fails_half_way_leaves_the_old_file(tmp_path):
         signal.signal(signal.SIGXFSZ, handler)
     assert path.read_bytes() == b"old"
     assert os.listdir(tmp_path) == ["g.krg"]
+
+
+def test_a_save_that_is_killed_leaves_nothing_after_the_next(tmp_path):
+    script = """if True:
+        import resource, signal, sys
+        import keyrail as kr
+        weight = kr.ones(100_000)
+        graph = kr.make_graph(lambda: weight + 1)()
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+        graph.save(sys.argv[1])
+    """
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "g.krg"], check=False)
+    assert done.returncode == -signal.SIGXFSZ
+    kr.make_graph(kr.exp)(X).save(tmp_path / "g.krg")
+    assert os.listdir(tmp_path) == ["g.krg"]
+
+
+def test_a_save_removes_abandoned_files_and_spares_those_being_written(tmp_path):
+    (tmp_path / ".keyrail-2.tmp").write_bytes(b"abandoned")
+    with open(tmp_path / ".keyrail-0.tmp", "wb") as busy:
+        fcntl.flock(busy, fcntl.LOCK_EX)
+        kr.make_graph(kr.exp)(X).save(tmp_path / "g.krg")
+    assert sorted(os.listdir(tmp_path)) == [".keyrail-0.tmp", "g.krg"]
 
 
 def test_saving_keeps_links_and_permissions(tmp_path):

@@ -1,10 +1,10 @@
 #include "plugins/proxy/file/disk.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
 #include <climits>
 #include <system_error>
@@ -54,7 +54,48 @@ std::string FollowLinks(const std::string& path) {
   FailWith(ELOOP, "write", path);
 }
 
+std::string TemporaryName(const std::string& folder, int number) {
+  return Concat(folder, ".keyrail-", number, ".tmp");
+}
+
+bool IsNamed(FILE* file, const std::string& path) {
+  struct stat opened = {};
+  struct stat named = {};
+  return fstat(fileno(file), &opened) == 0 && lstat(path.c_str(), &named) == 0 &&
+         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+}
+
+// A writer holds a lock on its file, which the system takes back when the process ends. It uses
+// the lowest number that is free, so there is no need to list the folder.
+void RemoveAbandoned(const std::string& folder) {
+  constexpr int kLongestGap = 8;
+  for (int number = 0, gap = 0; gap < kLongestGap; ++number) {
+    const std::string name = TemporaryName(folder, number);
+    const std::unique_ptr<FILE, FileCloser> file(Open(name, O_WRONLY | O_NONBLOCK | O_NOFOLLOW));
+    gap = file ? 0 : gap + 1;
+    if (file && flock(fileno(file.get()), LOCK_EX | LOCK_NB) == 0 && IsNamed(file.get(), name)) {
+      unlink(name.c_str());
+    }
+  }
+}
+
+// The one way to give an unnamed file a name that needs no privilege.
+std::string LinkTo(FILE* file) { return Concat("/proc/self/fd/", fileno(file)); }
+
 }  // namespace
+
+// `create(name)` gives false, with errno set, if it fails.
+template <typename Create>
+void AtomicFile::TakeName(Create&& create) {
+  for (int number = 0; temporary_.empty(); ++number) {
+    std::string name = TemporaryName(folder_, number);
+    if (create(name)) {
+      temporary_ = std::move(name);
+    } else if (errno != EEXIST) {
+      FailWith(errno, "write", path_);
+    }
+  }
+}
 
 InputFile::InputFile(std::string_view path)
     : path_(CheckedPath(path)), file_(Open(path_, O_RDONLY | O_NONBLOCK)) {
@@ -79,11 +120,21 @@ AtomicFile::AtomicFile(std::string_view path)
     if (access(target_.c_str(), W_OK) != 0) FailWith(errno, "write", path_);
   }
   const mode_t permissions = replaces ? old.st_mode & 0777 : 0666;
-  static std::atomic<uint64_t> serial = 0;
-  while (!file_) {
-    temporary_ = Concat(folder_, ".keyrail-", getpid(), "-", serial++, ".tmp");
-    file_.reset(Open(temporary_, O_WRONLY | O_CREAT | O_EXCL, permissions));
-    if (!file_ && errno != EEXIST) FailWith(errno, "write", path_);
+  RemoveAbandoned(folder_);
+  file_.reset(Open(folder_ + ".", O_WRONLY | O_TMPFILE, permissions));
+  if (file_ && access(LinkTo(file_.get()).c_str(), F_OK) == 0) {
+    flock(fileno(file_.get()), LOCK_EX);
+  } else {
+    TakeName([&](const std::string& name) {
+      file_.reset();
+      file_.reset(Open(name, O_WRONLY | O_CREAT | O_EXCL, permissions));
+      if (!file_) return false;
+      flock(fileno(file_.get()), LOCK_EX);
+      // Until the lock, another writer could take it for abandoned.
+      const bool is_there = IsNamed(file_.get(), name);
+      errno = EEXIST;
+      return is_there;
+    });
   }
   // The umask may have taken some away. Not every file system has permissions.
   if (replaces) fchmod(fileno(file_.get()), permissions);
@@ -99,11 +150,16 @@ void AtomicFile::Write(std::string_view bytes) {
 }
 
 void AtomicFile::Commit() {
-  if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0 ||
-      std::fclose(file_.release()) != 0 || std::rename(temporary_.c_str(), target_.c_str()) != 0) {
+  if (std::fflush(file_.get()) != 0 || fsync(fileno(file_.get())) != 0) {
     FailWith(errno, "write", path_);
   }
+  const std::string link = LinkTo(file_.get());
+  TakeName([&](const std::string& name) {
+    return linkat(AT_FDCWD, link.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0;
+  });
+  if (std::rename(temporary_.c_str(), target_.c_str()) != 0) FailWith(errno, "write", path_);
   temporary_.clear();
+  file_.reset();
   // So that the new name survives a power cut too. Either way the path holds a whole file.
   const std::unique_ptr<FILE, FileCloser> folder(Open(folder_ + ".", O_RDONLY));
   if (folder) fsync(fileno(folder.get()));

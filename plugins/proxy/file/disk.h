@@ -27,7 +27,9 @@ class InputFile {
   uint64_t size_ = 0;
 };
 
-// Takes the place of `path` all at once, at Commit. Without that it leaves no trace.
+// Takes the place of `path` all at once, at Commit. Without that it leaves no trace: where it can
+// it has no name until then, and otherwise the next one in its folder removes what a dead process
+// has left.
 class AtomicFile {
  public:
   explicit AtomicFile(std::string_view path);
@@ -39,10 +41,13 @@ class AtomicFile {
   void Commit();
 
  private:
+  template <typename Create>
+  void TakeName(Create&& create);
+
   std::string path_;
   std::string target_;     // Where its links lead.
   std::string folder_;     // The target's, with its slash.
-  std::string temporary_;  // Empty once it is renamed.
+  std::string temporary_;  // Its name, while it has one of its own.
   std::unique_ptr<FILE, FileCloser> file_;
 };
 
