@@ -2,6 +2,7 @@
 
 #include "keyrail/sdk/element.h"
 #include "python_bridge/call.h"
+#include "python_bridge/questions.h"
 #include "python_bridge/symbols.h"
 
 namespace keyrail::python {
@@ -33,7 +34,10 @@ Imported ImportArray(State& state, PyObject* object, const ArrayRequest& request
                      bool may_ask_for_array = true) {
   if (IsTensor(state, object)) return {PyRef::Share(object)};
   if (PyObject_CheckBuffer(object)) {
-    if (auto imported = ImportBuffer(state, object, request.copy)) return std::move(*imported);
+    if (auto imported = ImportBuffer(state, object, request.copy)) {
+      NoteIfMapped(TensorIn(imported->tensor), object);
+      return std::move(*imported);
+    }
     if (const PyRef dtype = FindAttribute(object, "dtype")) {
       // No buffer format describes the bfloat16 of ml_dtypes, so ask for its bits.
       if (ToDType(dtype.get()) == KR_DTYPE_BFLOAT16 && TypeHas(object, "view")) {
@@ -100,7 +104,7 @@ PyRef Convert(State& state, PyObject* object, const ArrayRequest& request, int d
   ArrayRequest placed = request;
   if (request.device == nullptr && !request.stay && request.copy != Copy::kNever &&
       IsHost(TensorIn(imported->tensor)->device)) {
-    placed.device = api->device_default();
+    placed.device = AskDefaultDevice();
   }
   return Deliver(state, std::move(*imported), placed);
 }

@@ -4,6 +4,7 @@
 
 #include "python_bridge/asarray.h"
 #include "python_bridge/call.h"
+#include "python_bridge/questions.h"
 #include "python_bridge/selection.h"
 #include "python_bridge/symbols.h"
 #include "python_bridge/tensor_slots.h"
@@ -120,6 +121,7 @@ int SetItem(PyObject* self, PyObject* key, PyObject* value) {
 
 Py_ssize_t Length(PyObject* self) {
   return Boundary(StateOfTensor(self), "len", [&]() -> Py_ssize_t {
+    NoteQuestion(TensorIn(self));
     if (RankOf(TensorIn(self)) == 0) Fail(KR_ERROR_TYPE, "a 0-d tensor has no first axis");
     return ShapeOf(TensorIn(self))[0].Specialize();
   });

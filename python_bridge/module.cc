@@ -96,20 +96,6 @@ PyRef ReadBytes(State& state, PyObject* object) {
       PyByteArray_FromStringAndSize(DataOf<const char>(data), data->numel * data->itemsize));
 }
 
-PyRef SharesStorage(State& state, PyObject* a, PyObject* b) {
-  const KrStorage& first = *ToTensor(state, a)->storage;
-  const KrStorage& second = *ToTensor(state, b)->storage;
-  if (&first == &second) return NewBool(true);
-  // An address holds only for the example, so a symbolic size counts with the example's value too.
-  const auto end_of = [](const KrStorage& storage) {
-    return storage.address + Size(storage.nbytes).Hint().value_or(0);
-  };
-  // Separate imports of the same memory. A fake twin has its original's address but not its data.
-  return NewBool(first.device == second.device && HasData(TensorIn(a)) == HasData(TensorIn(b)) &&
-                 first.address != 0 && second.address != 0 &&
-                 std::max(first.address, second.address) < std::min(end_of(first), end_of(second)));
-}
-
 // ---- Operators and modes
 
 PyRef FindOp(State& state, PyObject* name) {
@@ -348,9 +334,6 @@ PyMethodDef functions[] = {
     Function<"from_dlpack", FromDLPack>(
         "from_dlpack($module, x, /, *, device=None, copy=None)\n--\n\n"
         "A tensor that shares the memory of another library's array."),
-    Function<"shares_storage", SharesStorage>(
-        "shares_storage($module, a, b, /)\n--\n\n"
-        "Whether two tensors are views of one storage, or of imported memory that overlaps."),
     Function<"sym_min", SymbolicMin>(
         "sym_min($module, a, b, /)\n--\n\nmin(a, b), with no guard if they are symbolic ints."),
     Function<"sym_max", SymbolicMax>(

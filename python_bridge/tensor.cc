@@ -6,6 +6,7 @@
 
 #include "keyrail/sdk/element.h"
 #include "python_bridge/call.h"
+#include "python_bridge/questions.h"
 #include "python_bridge/tensor_object.h"
 #include "python_bridge/tensor_slots.h"
 
@@ -60,6 +61,13 @@ PyRef DLPackDevice(TensorObject& self) {
   return PyRef::Adopt(Py_BuildValue("ii", device.device_type, device.device_id));
 }
 
+// A getter whose answer a trace has to guard.
+template <auto Function, Topic kTopic = Topic::kLayout>
+PyRef Asked(TensorObject& self) {
+  NoteQuestion(self.tensor, kTopic);
+  return Function(self);
+}
+
 PyRef Nest(State& state, const KrTensor* tensor, int axis, const std::byte*& element) {
   if (axis < RankOf(tensor)) {
     return NewList(tensor->layout.shape[axis],
@@ -104,15 +112,17 @@ PyObject* To(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* 
 
 void AddTensorType(State& state, PyObject* module) {
   static PyGetSetDef properties[] = {
-      Property<TensorObject, Shape>("shape", "The size of each axis."),
-      Property<TensorObject, Rank>("ndim", "The number of axes."),
-      Property<TensorObject, NumElements>("size", "The number of elements."),
-      Property<TensorObject, ElementBytes>("itemsize", "The bytes in one element."),
-      Property<TensorObject, Bytes>("nbytes", "The bytes in all the elements."),
-      Property<TensorObject, ByteStrides>("strides", "The step along each axis, in bytes."),
-      Property<TensorObject, DType>("dtype", "The type of the elements."),
-      Property<TensorObject, Device>("device", "Where the elements are."),
-      Property<TensorObject, ReadOnly>("readonly", "Whether writes are refused."),
+      Property<TensorObject, Asked<Shape>>("shape", "The size of each axis."),
+      Property<TensorObject, Asked<Rank>>("ndim", "The number of axes."),
+      Property<TensorObject, Asked<NumElements>>("size", "The number of elements."),
+      Property<TensorObject, Asked<ElementBytes>>("itemsize", "The bytes in one element."),
+      Property<TensorObject, Asked<Bytes>>("nbytes", "The bytes in all the elements."),
+      Property<TensorObject, Asked<ByteStrides, Topic::kStrides>>(
+          "strides", "The step along each axis, in bytes."),
+      Property<TensorObject, Asked<DType>>("dtype", "The type of the elements."),
+      Property<TensorObject, Asked<Device>>("device", "Where the elements are."),
+      Property<TensorObject, Asked<ReadOnly, Topic::kReadOnly>>("readonly",
+                                                                "Whether writes are refused."),
       Property<TensorObject, Fake>("is_fake", "Whether fake mode made it, with no data."),
       Property<TensorObject, Transposed>("T", "A view with the axes reversed."),
       Property<TensorObject, MatrixTransposed>("mT", "A view with the last two axes swapped."),
@@ -120,15 +130,15 @@ void AddTensorType(State& state, PyObject* module) {
       {},
   };
   static PyMethodDef methods[] = {
-      MethodWithoutArguments<ElementStrides, kStride>(
+      MethodWithoutArguments<Asked<ElementStrides, Topic::kStrides>, kStride>(
           "stride($self, /)\n--\n\nThe step along each axis, in elements."),
       MethodWithoutArguments<Offset, kStorageOffset>(
           "storage_offset($self, /)\n--\n\nHow many elements into its storage it starts."),
-      MethodWithoutArguments<Contiguous, kIsContiguous>(
+      MethodWithoutArguments<Asked<Contiguous>, kIsContiguous>(
           "is_contiguous($self, /)\n--\n\nWhether it is row-major with no gaps."),
       MethodWithoutArguments<ToList, kToList>(
           "tolist($self, /)\n--\n\nThe elements, as nested lists of Python numbers."),
-      MethodWithoutArguments<DLPackDevice, kDLPackDevice>(
+      MethodWithoutArguments<Asked<DLPackDevice>, kDLPackDevice>(
           "__dlpack_device__($self, /)\n--\n\nDLPack's type and index for its device."),
       FastMethod("to", To,
                  "to($self, /, device=None, dtype=None)\n--\n\nThe tensor on that device or with "
@@ -152,6 +162,7 @@ void AddTensorType(State& state, PyObject* module) {
       {Py_tp_methods, methods},
       {Py_tp_members, members},
   };
+  AddQuestions(module);
   AddLifeCycleSlots(slots);
   AddArithmeticSlots(slots);
   AddIndexingSlots(slots);

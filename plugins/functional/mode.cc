@@ -18,6 +18,13 @@ bool FillsStorage(const KrTensor* tensor) {
          Known(Size(tensor->numel) * tensor->itemsize == tensor->storage->nbytes);
 }
 
+// A trace sees no call for a view that is never read, though the program may use its shape.
+void NoteLayout(const KrTensor* source) {
+  static const KrKey* const proxy_key = GetKey("proxy");
+  static constinit const Op note_layout("proxy::note_layout");
+  if (KrObject* trace = api->mode_top(proxy_key)) note_layout.Invoke(kr_object(trace), source);
+}
+
 // A view keeps the states before it alive, and is derived from them by recursion.
 constexpr int kLongestChain = 8;
 
@@ -69,6 +76,7 @@ TensorState& Mode::StateOf(KrTensor* tensor) {
   TensorState& state = StateIn(object);
   if (state.own == nullptr) {
     state.source = &sources_.emplace_back(Tensor::Share(tensor), NewView(tensor, tensor->layout));
+    NoteLayout(tensor);
   } else if (state.own->symbolic_frame && !HasLayout(tensor, *state.own->symbolic_frame)) {
     state.own->Specialize();  // For an alias that no operator made.
   }

@@ -88,11 +88,18 @@ void PlanLifetimes(Graph& graph) {
     std::ranges::copy(dying, last_uses.begin());
     node->last_uses = last_uses;
   }
-  // A call that failed may have captured a tensor that neither a node nor a guard needs.
+  for (const Sharing& sharing : graph.premises.sharings) {
+    for (const int32_t i : {sharing.first, sharing.second}) needed[graph.sources[i].value] = true;
+  }
+  graph.has_answers = !graph.premises.sharings.empty();
   for (Source& source : graph.sources) {
     const bool has_guards =
         source.uses_offset || source.same_as != kNobody || source.placement.leader != kNobody;
-    if (!needed[source.value] && !has_guards) source.tensor = nullptr;
+    if (source.tensor && !needed[source.value] && !has_guards) {
+      if (source.kind == Source::Kind::kCaptured) source.watched = WeakRef(source.tensor.get());
+      source.tensor = nullptr;
+    }
+    graph.has_answers |= !source.watched.expired() || source.exact_strides || source.read_only;
   }
 }
 

@@ -10,6 +10,7 @@
 #include <deque>
 #include <memory>
 #include <memory_resource>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -139,13 +140,19 @@ struct Source {
   ValueId value;
   std::string name;   // An identifier.
   std::string label;  // How messages call it: "cache[0]".
-  Tensor tensor;      // Null for an input. Seal drops one that neither a node nor a guard needs.
+  Tensor tensor;      // Null for an input. Seal lets go of one that no node needs, if it can.
+  // Takes the place of a captured tensor that Seal has let go of. While that lives it has guards,
+  // since the function may have used its shape.
+  WeakRef<KrTensor> watched;
   // An earlier source that was this very tensor, and stands for it in every node.
   int32_t same_as = kNobody;
   // Then it also needs a storage of at least `storage_bytes`. Seal sets it too if a node shows it.
   bool uses_offset = false;
   KrSize storage_bytes = 0;
   Placement placement;  // Kept only if the graph depends on it.
+  // What the function asked about it.
+  bool exact_strides = false;  // Even those of an axis of size 1, or of an empty tensor.
+  std::optional<bool> read_only;
 
   bool written = false;  // Derived.
   bool relaid = false;   // Derived: by an in-place view operator.
@@ -156,6 +163,21 @@ struct Source {
 struct Checkpoint {
   int32_t after;  // The index of a node, or kNobody for the start of the run.
   ExpressionId condition;
+};
+
+// What `shares_storage` said of two sources.
+struct Sharing {
+  int32_t first;
+  int32_t second;
+  bool shared;
+};
+
+// What a graph assumes beyond its sources and conditions. A pass hands it on as it is.
+struct Premises {
+  std::vector<Sharing> sharings;
+  KrDType autocast = KR_DTYPE_NONE;  // The half type around the trace.
+  // Empty while the nodes are as they were traced, and so can tell. See AutocastMatters.
+  std::optional<bool> autocast_matters;
 };
 
 struct Plan;
@@ -213,11 +235,14 @@ struct Graph {
   // In the order of a call: a reference to each input source in turn, and a variable for each int.
   std::vector<KrValue> inputs;
   std::vector<KrValue> outputs;              // References, expressions and numbers.
-  const KrDevice* default_device = nullptr;  // If a factory relied on it.
+  const KrDevice* default_device = nullptr;  // If the function relied on it.
+  Premises premises;
 
   int32_t num_inputs = 0;               // Derived: how many of the sources are inputs.
   std::vector<Checkpoint> checkpoints;  // Derived, in order.
-  size_t max_open_items = 0;            // Derived: in the open terms of any one node's arguments.
+  bool has_answers =
+      false;  // Derived: it has sharings, or a source that is watched or asked about.
+  size_t max_open_items = 0;  // Derived: in the open terms of any one node's arguments.
 
   // The executor's shortcuts, which the first run works out.
   mutable std::atomic<const Plan*> plan = nullptr;

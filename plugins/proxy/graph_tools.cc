@@ -73,8 +73,13 @@ void Optimize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   if (const Object layers = args[2].as.i != 0 ? RecognizeLayers(GraphIn(*graph)) : nullptr) {
     graph = MergeRepeatedNodes(Unwrap<Graph>(layers.get()));
   }
-  graph = FoldConstants(GraphIn(*graph), args[1].as.i != 0);
-  results[0] = kr_object(RemoveDeadNodes(GraphIn(*graph)).Release());
+  const bool freeze = args[1].as.i != 0;
+  const Object folded = FoldConstants(GraphIn(*graph), freeze);
+  // No run need look at the weights that were promised not to change, and then folded away.
+  for (size_t i = 0; freeze && i < GraphIn(*graph).sources.size(); ++i) {
+    if (GraphIn(*graph).sources[i].tensor) Unwrap<Graph>(folded.get()).sources[i].watched = {};
+  }
+  results[0] = kr_object(RemoveDeadNodes(Unwrap<Graph>(folded.get())).Release());
 }
 
 void To(KrCall& /*call*/, const KrValue* args, KrValue* results) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "plugins/proxy/autocast.h"
 #include "plugins/proxy/expression.h"
 #include "plugins/proxy/text.h"
 
@@ -28,7 +29,7 @@ void DescribeSource(const Graph& graph, int32_t index, std::vector<std::string>&
     lines.push_back(OffsetGuard(graph, source, info));
     lines.push_back(StorageGuard(graph, source));
   }
-  if (source.written) lines.push_back(WritableGuard(source));
+  if (source.written || source.read_only) lines.push_back(ReadOnlyGuard(source));
   if (graph.sources.size() == 1) return;
   if (source.relaid) lines.push_back(DistinctGuard(source));
   if (source.placement.leader == kNobody ? source.written : source.placement.leader != index) {
@@ -61,7 +62,8 @@ std::string AxisGuard(const Graph& graph, const Source& source, const ValueInfo&
   return Concat(source.label, ".shape[", axis, "] == ", SizeText(graph, info.shape()[axis]));
 }
 std::string StridesGuard(const Graph& graph, const Source& source, const ValueInfo& info) {
-  return Concat(source.label, ".stride() == ", TupleText(graph, info.strides()));
+  return Concat(source.label, ".stride() == ", TupleText(graph, info.strides()),
+                source.exact_strides ? ", even along axes of size 1" : "");
 }
 std::string OffsetGuard(const Graph& graph, const Source& source, const ValueInfo& info) {
   return Concat(source.label, ".storage_offset() == ", SizeText(graph, info.layout.offset));
@@ -76,8 +78,16 @@ std::string ConditionGuard(const Graph& graph, ExpressionId condition) {
 std::string IntegerGuard(const Graph& graph, const KrValue& input) {
   return FormatExpression(graph, input, &Variable::label) + " is an int of 64 bits";
 }
-std::string WritableGuard(const Source& source) {
-  return Concat("not ", source.label, ".readonly");
+std::string ReadOnlyGuard(const Source& source) {
+  return Concat(source.read_only.value_or(false) ? "" : "not ", source.label, ".readonly");
+}
+std::string SharingGuard(const Graph& graph, const Sharing& sharing) {
+  return Concat(sharing.shared ? "" : "not ", "shares_storage(", graph.sources[sharing.first].label,
+                ", ", graph.sources[sharing.second].label, ")");
+}
+std::string AutocastGuard(const Graph& graph) {
+  const KrDType half = graph.premises.autocast;
+  return Concat("autocast is off", half != KR_DTYPE_NONE ? Concat(" or ", DTypeName(half)) : "");
 }
 std::string IdentityGuard(const Graph& graph, const Source& source) {
   return Concat(source.label, " is ", graph.sources[source.same_as].label);
@@ -103,13 +113,17 @@ std::vector<std::string> DescribeGuards(const Graph& graph) {
   }
   for (int32_t i = 0; i < std::ssize(graph.sources); ++i) {
     const Source& source = graph.sources[i];
-    if (!source.IsGuarded()) continue;
+    if (!source.IsGuarded() && source.watched.expired()) continue;
     if (source.same_as != kNobody) {
       lines.push_back(IdentityGuard(graph, source));
     } else {
       DescribeSource(graph, i, lines);
     }
   }
+  for (const Sharing& sharing : graph.premises.sharings) {
+    lines.push_back(SharingGuard(graph, sharing));
+  }
+  if (AutocastMatters(graph)) lines.push_back(AutocastGuard(graph));
   if (graph.default_device != nullptr) lines.push_back(DefaultDeviceGuard(graph));
   for (const Checkpoint& checkpoint : graph.checkpoints) {
     lines.push_back(ConditionGuard(graph, checkpoint.condition));

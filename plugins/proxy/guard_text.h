@@ -23,7 +23,9 @@ std::string OffsetGuard(const Graph& graph, const Source& source, const ValueInf
 std::string StorageGuard(const Graph& graph, const Source& source);
 std::string ConditionGuard(const Graph& graph, ExpressionId condition);
 std::string IntegerGuard(const Graph& graph, const KrValue& input);
-std::string WritableGuard(const Source& source);
+std::string ReadOnlyGuard(const Source& source);
+std::string SharingGuard(const Graph& graph, const Sharing& sharing);
+std::string AutocastGuard(const Graph& graph);
 std::string IdentityGuard(const Graph& graph, const Source& source);
 std::string DistinctGuard(const Source& source);
 std::string DefaultDeviceGuard(const Graph& graph);

@@ -31,8 +31,9 @@ void BindIfNew(const Graph& graph, Bindings& bindings, KrSize recorded, KrSize f
   }
 }
 
-void CheckLayout(const Graph& graph, Bindings& bindings, const Source& source,
-                 const ValueInfo& info, const KrTensor* tensor) {
+[[gnu::always_inline]] inline void CheckLayout(const Graph& graph, Bindings& bindings,
+                                               const Source& source, const ValueInfo& info,
+                                               const KrTensor* tensor) {
   const KrLayout& layout = tensor->layout;
   if (layout.ndim != info.layout.ndim) {
     Violated(ShapeGuard(graph, source, info), "it is ",
@@ -56,8 +57,9 @@ void CheckLayout(const Graph& graph, Bindings& bindings, const Source& source,
   }
 }
 
-void CheckStorage(const Graph& graph, Bindings& bindings, const Source& source,
-                  const ValueInfo& info, const KrTensor* tensor) {
+[[gnu::always_inline]] inline void CheckStorage(const Graph& graph, Bindings& bindings,
+                                                const Source& source, const ValueInfo& info,
+                                                const KrTensor* tensor) {
   const Size nbytes = tensor->storage->nbytes;
   BindIfNew(graph, bindings, info.layout.offset, tensor->layout.offset);
   BindIfNew(graph, bindings, source.storage_bytes, nbytes.raw());
@@ -73,8 +75,8 @@ void CheckStorage(const Graph& graph, Bindings& bindings, const Source& source,
   if (api->keys_active() != 0) kNoteOffset.Invoke(tensor);
 }
 
-void CheckMetadata(const Graph& graph, Bindings& bindings, const Source& source,
-                   const KrTensor* tensor) {
+[[gnu::always_inline]] inline void CheckMetadata(const Graph& graph, Bindings& bindings,
+                                                 const Source& source, const KrTensor* tensor) {
   const ValueInfo& info = graph.values[source.value];
   if (DTypeOf(tensor) != info.layout.dtype) {
     Violated(DTypeGuard(source, info), "it is ", DTypeName(DTypeOf(tensor)));
@@ -85,7 +87,7 @@ void CheckMetadata(const Graph& graph, Bindings& bindings, const Source& source,
   CheckLayout(graph, bindings, source, info, tensor);
   CheckStorage(graph, bindings, source, info, tensor);
   if (source.written && (tensor->flags & KR_TENSOR_READ_ONLY) != 0) {
-    Violated(WritableGuard(source), "it is read-only");
+    Violated(ReadOnlyGuard(source), "it is read-only");
   }
 }
 
@@ -188,6 +190,36 @@ void CheckPlacements(const Graph& graph, const Bound& bound) {
   }
 }
 
+void CheckAnswers(const Graph& graph, Bindings& bindings, const Source& source,
+                  const KrTensor* tensor) {
+  const ValueInfo& info = graph.values[source.value];
+  for (int i = 0; source.exact_strides && i < RankOf(tensor); ++i) {
+    if (bindings.MatchSize(info.layout.strides[i], tensor->layout.strides[i])) continue;
+    Violated(StridesGuard(graph, source, info), "it is ", StridesOf(tensor));
+  }
+  const bool read_only = (tensor->flags & KR_TENSOR_READ_ONLY) != 0;
+  if (source.read_only.value_or(read_only) != read_only) {
+    Violated(ReadOnlyGuard(source), read_only ? "it is read-only" : "it is writable");
+  }
+}
+
+// The guards on what the function asked without calling an operator.
+[[gnu::noinline]] void CheckAnswers(const Graph& graph, Bindings& bindings, const Bound& bound) {
+  for (size_t i = 0; i < bound.size(); ++i) {
+    const Source& source = graph.sources[i];
+    if (bound[i] != nullptr) {
+      CheckAnswers(graph, bindings, source, bound[i]);
+    } else if (const Tensor watched = source.watched.Lock()) {
+      CheckMetadata(graph, bindings, source, watched.get());
+      CheckAnswers(graph, bindings, source, watched.get());
+    }
+  }
+  for (const Sharing& sharing : graph.premises.sharings) {
+    if (SharesStorage(bound[sharing.first], bound[sharing.second]) == sharing.shared) continue;
+    Violated(SharingGuard(graph, sharing), sharing.shared ? "they do not" : "they do");
+  }
+}
+
 bool SameBytes(const KrTensor* seen, const KrTensor* now) {
   return Guard(Equal(ShapeOf(seen), ShapeOf(now))) && DTypeOf(seen) == DTypeOf(now) &&
          (seen->numel == 0 || std::memcmp(kr_tensor_data(seen), kr_tensor_data(now),
@@ -227,6 +259,13 @@ void CheckResult(const Graph& graph, Bindings& bindings, const Node& node, const
 
 }  // namespace
 
+bool SharesStorage(KrTensor* a, KrTensor* b) {
+  static const KrKey* const fake_key = GetKey("fake");
+  const Object fake_mode = Object::Share(api->mode_top(fake_key));
+  if (!fake_mode) return StoragesMeet(a->storage, b->storage);
+  return StoragesMeet(kTwin(fake_mode, a)->storage, kTwin(fake_mode, b)->storage);
+}
+
 void CheckGuards(const Graph& graph, Bindings& bindings, std::span<const KrValue> inputs) {
   Bound bound = SortInputs(graph, bindings, inputs);
   if (graph.default_device != nullptr && graph.default_device != api->device_default() &&
@@ -248,6 +287,7 @@ void CheckGuards(const Graph& graph, Bindings& bindings, std::span<const KrValue
     }
   }
   if (!graph.checkpoints.empty()) CheckConditions(graph, bindings, kNobody);
+  if (graph.has_answers) CheckAnswers(graph, bindings, bound);
   if (aliasing_matters && bound.size() > 1) {
     CheckDistinct(graph, bound);
     CheckPlacements(graph, bound);

@@ -8,6 +8,9 @@
 
 namespace keyrail::proxy {
 
+// What eager would say. In fake mode a tensor shares storage with its twin.
+bool SharesStorage(KrTensor* a, KrTensor* b);
+
 // Binds the inputs' variables, and fails with KR_ERROR_GUARD unless the graph is right for them.
 void CheckGuards(const Graph& graph, Bindings& bindings, std::span<const KrValue> inputs);
 

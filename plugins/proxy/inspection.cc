@@ -100,7 +100,9 @@ struct Interpretation {
 void Begin(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   Object object = MakeObject<Interpretation>(args[0].as.object);
   auto& run = Unwrap<Interpretation>(object.get());
-  CheckGuards(run.graph, run.bindings, ListArgument(args[1], "inputs"));
+  const std::span<const KrValue> inputs = ListArgument(args[1], "inputs");
+  MeetModes(run.graph, inputs);
+  CheckGuards(run.graph, run.bindings, inputs);
   results[0] = kr_object(object.Release());
 }
 

@@ -33,14 +33,15 @@ Extent ExtentOf(const KrTensor* tensor, bool whole_storage) {
   return extent;
 }
 
+}  // namespace
+
 bool StoragesMeet(const KrStorage* a, const KrStorage* b) {
   const auto end = [](const KrStorage* storage) {
     return storage->address + Size(storage->nbytes).Hint().value_or(0);
   };
-  return a == b || (SpaceOf(a) == SpaceOf(b) && a->address < end(b) && b->address < end(a));
+  return a == b ||
+         (SpaceOf(a) == SpaceOf(b) && std::max(a->address, b->address) < std::min(end(a), end(b)));
 }
-
-}  // namespace
 
 Footprint::Footprint(const KrTensor* tensor, bool whole_storage) : space(SpaceOf(tensor->storage)) {
   const Extent extent = ExtentOf(tensor, whole_storage);

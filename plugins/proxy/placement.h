@@ -26,6 +26,9 @@ struct Footprint {
   int64_t first = 0;  // Where the first element lies.
 };
 
+// Whether they are one storage, or imports that overlap.
+bool StoragesMeet(const KrStorage* a, const KrStorage* b);
+
 // Takes time n log n, however many of them meet.
 PerSource<Placement> Place(std::span<const Footprint> footprints);
 

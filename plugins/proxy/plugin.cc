@@ -1,5 +1,7 @@
 // The proxy key, and the services through which programs trace and run graphs.
+#include "plugins/proxy/autocast.h"
 #include "plugins/proxy/executor.h"
+#include "plugins/proxy/guards.h"
 #include "plugins/proxy/services.h"
 #include "plugins/proxy/trace.h"
 
@@ -43,8 +45,42 @@ Value SetOutputs(Trace& trace, const KrValue* args) {
 
 Value Finish(Trace& trace, const KrValue* /*args*/) { return trace.Finish(); }
 
+template <void (Trace::*Note)(KrTensor*)>
+Value NoteQuestion(Trace& trace, const KrValue* args) {
+  (trace.*Note)(args[0].as.tensor);
+  return {};
+}
+
+Value AskSharing(Trace& trace, const KrValue* args) {
+  trace.NoteSharing(args[0].as.tensor, args[1].as.tensor);
+  return Value::Adopt(kr_bool(SharesStorage(args[0].as.tensor, args[1].as.tensor)));
+}
+
+Value NoteDefaultDevice(Trace& trace, const KrValue* /*args*/) {
+  trace.NoteDefaultDevice();
+  return {};
+}
+
+Value IsComputed(Trace& trace, const KrValue* args) {
+  KrTensor* x = args[0].as.tensor;
+  const bool is_known = GetAttachment(x->storage, ObjectOf(&trace))->tag != KR_NONE;
+  return Value::Adopt(kr_bool(is_known || !HasData(x)));
+}
+
+Value IsResult(Trace& trace, const KrValue* args) {
+  return Value::Adopt(kr_bool(trace.IsResult(args[0].as.tensor)));
+}
+
+void NoteMapped(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
+  MarkAsMapped(args[0].as.tensor->storage);
+}
+
 Value Run(const Graph& graph, const KrValue* args) {
-  return Execute(graph, ListArgument(args[0], "inputs"));
+  const std::span<const KrValue> inputs = ListArgument(args[0], "inputs");
+  if (api->keys_active() == 0) return Execute(graph, inputs);
+  MeetModes(graph, inputs);
+  const ExcludeScope cast_already(AutocastKey());
+  return Execute(graph, inputs);
 }
 
 void Register(const Registrar& registrar) {
@@ -65,6 +101,26 @@ void Register(const Registrar& registrar) {
                     "Whether a write that no traced call made is an error; at first it is not. "
                     "Turn it off around a mode that counts writes itself, as functional does. "
                     "Gives the earlier setting.");
+  registrar.Service("proxy::note_layout(Object trace, Tensor x) -> ()",
+                    kOnTrace<NoteQuestion<&Trace::NoteLayout>>,
+                    "Says that the function has read x's dtype, device or shape.");
+  registrar.Service("proxy::note_strides(Object trace, Tensor x) -> ()",
+                    kOnTrace<NoteQuestion<&Trace::NoteStrides>>,
+                    "Says that the function has read x's strides.");
+  registrar.Service("proxy::note_read_only(Object trace, Tensor x) -> ()",
+                    kOnTrace<NoteQuestion<&Trace::NoteReadOnly>>,
+                    "Says that the function has read whether x is read-only.");
+  registrar.Service("proxy::note_default_device(Object trace) -> ()", kOnTrace<NoteDefaultDevice>,
+                    "Says that the function has read the default device.");
+  registrar.Service("proxy::shares_storage(Object trace, Tensor a, Tensor b) -> bool",
+                    kOnTrace<AskSharing>,
+                    "Whether they would share a storage in eager. The graph guards the answer.");
+  registrar.Service("proxy::is_computed(Object trace, Tensor x) -> bool", kOnTrace<IsComputed>,
+                    "Whether x has no data, or a storage that a traced call made.");
+  registrar.Service("proxy::is_result(Object trace, Tensor x) -> bool", kOnTrace<IsResult>,
+                    "Whether the trace has a value for x, and did not get x from outside.");
+  registrar.Service("proxy::note_mapped(Tensor x) -> ()", kKernel<NoteMapped>,
+                    "Says that x's memory is a read-only mapping, which no trace should page in.");
   registrar.Service("proxy::set_outputs(Object trace, Any outputs) -> ()", kOnTrace<SetOutputs>,
                     "Declares the list of tensors and symbols that the function returned.");
   registrar.Service("proxy::finish(Object trace) -> Object", kOnTrace<Finish>,
@@ -79,6 +135,13 @@ void Register(const Registrar& registrar) {
 }
 
 }  // namespace
+
+void MeetModes(const Graph& graph, std::span<const KrValue> inputs) {
+  static const KrKey* const proxy_key = GetKey("proxy");
+  CheckAutocast(graph);
+  if (Trace* outer = TryUnwrap<Trace>(api->mode_top(proxy_key))) outer->Inherit(graph, inputs);
+}
+
 }  // namespace keyrail::proxy
 
 KEYRAIL_PLUGIN("proxy", registrar) { keyrail::proxy::Register(registrar); }

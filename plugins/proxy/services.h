@@ -35,6 +35,9 @@ inline std::span<const KrValue> ListArgument(const KrValue& list, const char* na
   return ItemsOf(list);
 }
 
+// Before a run: checks the guard on autocast, and hands the graph's guards to a trace around it.
+void MeetModes(const Graph& graph, std::span<const KrValue> inputs);
+
 void RegisterDecomposition(const Registrar& registrar);
 void RegisterGraphTools(const Registrar& registrar);
 void RegisterInspection(const Registrar& registrar);

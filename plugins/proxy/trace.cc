@@ -5,6 +5,8 @@
 
 #include "absl/strings/ascii.h"
 #include "keyrail/sdk/format.h"
+#include "plugins/proxy/autocast.h"
+#include "plugins/proxy/passes/calls.h"
 #include "plugins/proxy/placement.h"
 
 namespace keyrail::proxy {
@@ -83,6 +85,7 @@ Trace::Trace(std::span<const KrValue> hidden_from)
       symbols_(Unwrap<Graph>(graph_.get())),
       fake_mode_(Object::Share(api->mode_top(GetKey("fake")))) {
   for (const KrValue& instance : hidden_from) hidden_from_.push_back(Value::Copy(instance));
+  graph().premises.autocast = CurrentAutocast();
 }
 
 Trace::~Trace() { Detach(); }
@@ -285,15 +288,15 @@ ValueId Trace::RecordAlias(KrTensor* alias, ValueId base) {
 
 // ---- Nodes
 
-KrValue Trace::OperandTerm(const KrValue& value) {
+KrValue Trace::OperandTerm(const KrOp* op, const KrValue& value) {
   return graph().CopyTerm(value, [&](const KrValue& leaf) {
     if (leaf.tag != KR_TENSOR) return IsSymbolic(leaf) ? symbols_.TermOf(leaf) : leaf;
     const ValueId id = Resolve(leaf.as.tensor);
-    watch_.Use(leaf.as.tensor);
+    watch_.Use(leaf.as.tensor->storage, op, leaf.as.tensor);
     // A twin has no contents to compare.
     if (const int32_t source = graph().values[id].source; source != kNobody) {
-      const KrTensor* original = origins_[source].original.get();
-      if (original->storage != leaf.as.tensor->storage) watch_.Use(original);
+      const KrStorage* original = origins_[source].original->storage;
+      if (original != leaf.as.tensor->storage) watch_.Use(original, op, leaf.as.tensor);
     }
     return Reference(id);
   });
@@ -304,7 +307,7 @@ std::span<const KrValue> Trace::MakeArguments(const KrOp* op, std::span<const Kr
   for (size_t i = 0; i < args.size(); ++i) {
     KrTensor* data = i == 0 && HasTag(op, KR_OP_LITERAL) ? args[0].as.tensor : nullptr;
     terms[i] = data != nullptr ? Reference(AddSource(Source::Kind::kLiteral, data, data).value)
-                               : OperandTerm(args[i]);
+                               : OperandTerm(op, args[i]);
   }
   return terms;
 }
@@ -329,9 +332,9 @@ void Trace::RefuseHiddenWrites(const KrOp* op, std::span<const KrValue> args) {
 
 void Trace::NoteWrites(const KrOp* op, const KrValue* args) {
   ForEachWrittenTensor(*op->schema, args, [&](KrTensor* tensor) {
-    watch_.AfterWrite(tensor->storage);
+    watch_.AfterWrite(op, tensor);
     // A mode above may have brought a real tensor, whose twin took the write.
-    if (fake_mode_) watch_.AfterWrite(kTwin(fake_mode_, tensor)->storage);
+    if (fake_mode_) watch_.AfterWrite(op, kTwin(fake_mode_, tensor).get());
   });
 }
 
@@ -356,6 +359,16 @@ KrValue Trace::ResultTerm(const Node& node, int index, const KrValue& result) {
   return g.CopyTerm(result, term_of);
 }
 
+// A replay does not repeat the function's own changes to the default device.
+std::span<const KrValue> Trace::SettleDevice(const KrOp* op, std::span<const KrValue> args) {
+  NoteDefaultDevice();
+  if (api->device_default() == default_device_) return args;
+  const std::span<KrValue> named = graph().Allocate<KrValue>(args.size());
+  std::ranges::copy(args, named.begin());
+  NameDevice(op, named, api->device_default());
+  return named;
+}
+
 void Trace::AddNode(const KrOp* op, std::span<const KrValue> args, const KrValue* results) {
   Graph& g = graph();
   const KrSchema& schema = *op->schema;
@@ -363,7 +376,7 @@ void Trace::AddNode(const KrOp* op, std::span<const KrValue> args, const KrValue
     // With no effect of its own, it has only announced that.
     return ForEachSource(args[0], [](Source& source) { source.uses_offset = true; });
   }
-  if (HasTag(op, KR_OP_FACTORY) && !NamesDevice(args)) g.default_device = api->device_default();
+  if (HasTag(op, KR_OP_FACTORY) && !NamesDevice(args)) args = SettleDevice(op, args);
   const std::span<KrValue> terms = g.Allocate<KrValue>(schema.num_results);
   const Node node = {op, args, terms, {}};
   for (int i = 0; i < schema.num_results; ++i) terms[i] = ResultTerm(node, i, results[i]);
@@ -391,7 +404,7 @@ void Trace::Record(const KrCall& call, const KrValue* args, KrValue* results) {
   const std::span<const KrValue> terms = MakeArguments(call.op, ArgsOf(call, args));
   if (!hidden_from_.empty()) RefuseHiddenWrites(call.op, terms);
   ForEachWrittenTensor(*call.op->schema, args,
-                       [&](const KrTensor* tensor) { watch_.BeforeWrite(tensor->storage); });
+                       [&](const KrTensor* tensor) { watch_.BeforeWrite(call.op, tensor); });
   lock.unlock();
   KrError* failure = api->call(call.op, args, call.num_args, results);
   if (failure != nullptr) {
@@ -407,7 +420,65 @@ void Trace::Record(const KrCall& call, const KrValue* args, KrValue* results) {
   AddNode(call.op, terms, results);
 }
 
+// ---- Questions
+
+void Trace::NoteLayout(KrTensor* tensor) {
+  questions_.NoteLayout(self(), fake_mode_.get(), tensor);
+}
+
+void Trace::NoteStrides(KrTensor* tensor) {
+  NoteLayout(tensor);
+  questions_.NoteStrides(self(), tensor);
+}
+
+void Trace::NoteReadOnly(KrTensor* tensor) {
+  NoteLayout(tensor);
+  questions_.NoteReadOnly(self(), tensor);
+}
+
+void Trace::NoteSharing(KrTensor* a, KrTensor* b) {
+  NoteLayout(a);
+  NoteLayout(b);
+  questions_.NoteSharing(self(), a, b);
+}
+
+void Trace::NoteDefaultDevice() {
+  if (api->device_default() == default_device_) uses_default_device_ = true;
+}
+
+void Trace::Inherit(const Graph& inner, std::span<const KrValue> inputs) {
+  if (inputs.size() != inner.inputs.size()) return;  // The guards will say so.
+  std::vector<Tensor> tensors;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inner.inputs[i].tag != kReference) continue;
+    if (inputs[i].tag != KR_TENSOR) return;
+    tensors.push_back(Tensor::Share(inputs[i].as.tensor));
+  }
+  for (size_t i = 0; i < inner.sources.size(); ++i) {
+    const Source& source = inner.sources[i];
+    if (i == tensors.size())
+      tensors.push_back(source.tensor ? source.tensor : source.watched.Lock());
+    if (!tensors[i] || source.kind == Source::Kind::kLiteral) continue;
+    NoteLayout(tensors[i].get());
+    if (source.exact_strides) NoteStrides(tensors[i].get());
+    if (source.read_only) NoteReadOnly(tensors[i].get());
+  }
+  for (const Sharing& sharing : inner.premises.sharings) {
+    NoteSharing(tensors[sharing.first].get(), tensors[sharing.second].get());
+  }
+  if (inner.default_device != nullptr) NoteDefaultDevice();
+  if (inner.premises.autocast_matters.value_or(false)) autocast_matters_ = true;
+}
+
 // ---- Finishing
+
+bool Trace::IsResult(KrTensor* tensor) {
+  const std::lock_guard lock(mutex_);
+  const ValueId id = AttachedValue(tensor, self());
+  if (id == kNobody) return false;
+  const int32_t source = graph().values[id].source;
+  return source == kNobody || origins_[source].original.get() != tensor;
+}
 
 void Trace::SetOutputs(std::span<const KrValue> outputs) {
   const std::lock_guard lock(mutex_);
@@ -417,9 +488,15 @@ void Trace::SetOutputs(std::span<const KrValue> outputs) {
         (output.tag < KR_BOOL || output.tag > KR_FLOAT)) {
       Fail(KR_ERROR_TYPE, "an output is a tensor or a real number, not ", FormatValue(output));
     }
-    terms.push_back(OperandTerm(output));
+    terms.push_back(OperandTerm(nullptr, output));
   }
   graph().outputs = std::move(terms);
+  // The pieces of an operator do not show whether autocast would have cast it.
+  static const KrKey* const decompose_key = GetKey("decompose");
+  const auto is_float32 = [](const ValueInfo& x) { return x.layout.dtype == KR_DTYPE_FLOAT32; };
+  if (api->mode_top(decompose_key) != nullptr && std::ranges::any_of(graph().values, is_float32)) {
+    autocast_matters_ = true;
+  }
 }
 
 void Trace::AssumeGuards() {
@@ -432,7 +509,15 @@ void Trace::AssumeGuards() {
 void Trace::RecordPlacements() {
   Graph& g = graph();
   std::vector<Footprint> footprints(g.sources.size());
-  for (size_t i = 0; i < g.sources.size(); ++i) {
+  // Of the tensors that the function only asked about, a run looks at these like any other.
+  for (const Sharing& sharing : g.premises.sharings) {
+    for (const size_t i : {sharing.first, sharing.second}) {
+      if (i < origins_.size()) continue;
+      const Tensor& tensor = g.sources[i].tensor;
+      footprints[i] = Footprint((fake_mode_ ? kTwin(fake_mode_, tensor) : tensor).get(), false);
+    }
+  }
+  for (size_t i = 0; i < origins_.size(); ++i) {
     const Source& source = g.sources[i];
     if (!source.IsGuarded() || source.same_as != kNobody) continue;
     footprints[i] = Footprint(origins_[i].as_found.get(), source.uses_offset);
@@ -486,6 +571,9 @@ Object Trace::Finish() {
   }
   watch_.Finish();
   AssumeGuards();
+  questions_.Answer(self(), g, origins_);
+  if (uses_default_device_) g.default_device = default_device_;
+  if (autocast_matters_) g.premises.autocast_matters = true;
   g.Seal();
   RecordPlacements();
   RefuseSplitLayouts();

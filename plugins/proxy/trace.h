@@ -4,6 +4,7 @@
 // of one that the trace saw being made. The trace holds neither alive.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <span>
 #include <string_view>
@@ -11,6 +12,7 @@
 
 #include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/graph.h"
+#include "plugins/proxy/questions.h"
 #include "plugins/proxy/symbols.h"
 #include "plugins/proxy/watch.h"
 
@@ -33,18 +35,21 @@ class Trace {
   // Whether a write that no call made is an error from now on. Gives the earlier setting.
   bool WatchWrites(bool on);
   void Record(const KrCall& call, const KrValue* args, KrValue* results);
+  bool IsResult(KrTensor* tensor);
   void SetOutputs(std::span<const KrValue> outputs);
   // Gives the graph. The caller has dropped the function's results by now.
   Object Finish();
 
- private:
-  // A source as it was when the trace first met it.
-  struct Origin {
-    Tensor original;  // The program's tensor.
-    Tensor as_found;  // A view like the one that calls see, which in fake mode is a twin.
-    int64_t storage_bytes;
-  };
+  // What the function asks without calling an operator. These take none of the trace's locks.
+  void NoteLayout(KrTensor* tensor);
+  void NoteStrides(KrTensor* tensor);
+  void NoteReadOnly(KrTensor* tensor);
+  void NoteSharing(KrTensor* a, KrTensor* b);
+  void NoteDefaultDevice();
+  // The function is about to run this graph, and so asks all that its function did.
+  void Inherit(const Graph& inner, std::span<const KrValue> inputs);
 
+ private:
   Graph& graph();
   KrObject* self() { return ObjectOf(this); }
 
@@ -59,7 +64,8 @@ class Trace {
   void MarkStorage(KrStorage* storage, ValueId id);
   std::string UniqueName(std::string_view label);
 
-  KrValue OperandTerm(const KrValue& value);
+  // `op` is null for an output.
+  KrValue OperandTerm(const KrOp* op, const KrValue& value);
   std::span<const KrValue> MakeArguments(const KrOp* op, std::span<const KrValue> args);
   void AddNode(const KrOp* op, std::span<const KrValue> args, const KrValue* results);
   KrValue ResultTerm(const Node& node, int index, const KrValue& result);
@@ -67,6 +73,8 @@ class Trace {
   void ForEachSource(const KrValue& term, Visit&& visit);
   void RefuseHiddenWrites(const KrOp* op, std::span<const KrValue> args);
   void NoteWrites(const KrOp* op, const KrValue* args);
+
+  std::span<const KrValue> SettleDevice(const KrOp* op, std::span<const KrValue> args);
 
   void AssumeGuards();
   void RefuseSplitLayouts();
@@ -80,6 +88,10 @@ class Trace {
   std::vector<Value> hidden_from_;
   std::vector<Origin> origins_;
   Watch watch_;
+  Questions questions_;
+  const KrDevice* const default_device_ = api->device_default();
+  std::atomic<bool> uses_default_device_ = false;
+  std::atomic<bool> autocast_matters_ = false;  // Even if the nodes do not show it.
   HashSet<std::string> names_;
   int32_t num_sizes_ = 0;
   int32_t num_unknowns_ = 0;

@@ -1,7 +1,8 @@
 """What a trace records, and what it refuses."""
 
 import collections
-import dataclasses
+import mmap
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -146,9 +147,8 @@ def test_an_export_is_refused(mode, export):
 
 @both_modes
 def test_python_effects_that_a_graph_cannot_repeat_are_refused(mode):
-    Box = dataclasses.make_dataclass("Box", ["tensor"])
-    with pytest.raises(TypeError, match=r"result\[1\] is a Box"):
-        kr.make_graph(lambda x: (x, Box(x + 1)), mode)(seq(2))
+    with pytest.raises(TypeError, match=r"result\[1\] is a SimpleNamespace"):
+        kr.make_graph(lambda x: (x, types.SimpleNamespace(y=x + 1)), mode)(seq(2))
     with pytest.raises(RuntimeError, match="changed a list or a dict"):
         kr.make_graph(lambda cache: cache.append(cache[0] + 1), mode)([seq(2)])
     with pytest.raises(RuntimeError, match="changed a list or a dict"):
@@ -199,19 +199,62 @@ def test_an_array_that_changes_after_its_use_is_refused(mode, use, size):
 
 
 @both_modes
-def test_an_array_that_is_changed_and_restored_is_refused(mode):
-    m = np.zeros(2)
-    shared = kr.asarray(m)
+@pytest.mark.parametrize("size", [2, 2_200_000])
+@pytest.mark.parametrize("way", ["imported", "read-only", "exported"])
+def test_an_array_that_is_changed_and_restored_is_refused(mode, size, way):
+    if way == "exported":
+        shared = kr.zeros(size)
+        m = shared.numpy()
+    else:
+        m = np.zeros(size)
+        shared = kr.asarray(np.broadcast_to(m, size) if way == "read-only" else m)
 
     def f(x):
-        x = x + shared
-        m[0] = 1
-        x = x + shared
-        m[0] = 0
+        x = x + shared.sum()
+        m[-1] = 1
+        x = x + shared.sum()
+        m[-1] = 0
         return x
 
     with pytest.raises(RuntimeError, match="changed after the trace had met it"):
         kr.make_graph(f, mode)(seq(2))
+
+
+def test_a_large_array_is_still_watched_after_a_traced_write():
+    m = np.zeros(20_000)
+    shared = kr.asarray(m)
+
+    def f():
+        shared.add_(1)
+        m[0] = 5
+        return shared * 1
+
+    with pytest.raises(RuntimeError, match="changed after the trace had met it"):
+        kr.make_graph(f, "real")()
+
+
+def resident_pages():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1])
+
+
+def test_a_fake_trace_reads_only_the_small_operands_in_a_large_mapping(tmp_path):
+    with open(tmp_path / "weights", "w+b") as file:
+        file.truncate(256 << 20)
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        weights = kr.asarray(np.frombuffer(mapping))
+
+        def change(x):
+            y = x * weights[0]
+            file.write(b"changed!")
+            file.flush()
+            return y
+
+        with pytest.raises(RuntimeError, match="changed after the trace had met it"):
+            kr.make_graph(change)(seq(2))
+    before = resident_pages()
+    kr.make_graph(lambda x: x * weights.sum())(seq(2))
+    assert (resident_pages() - before) * mmap.PAGESIZE < 32 << 20
 
 
 @both_modes

@@ -1,31 +1,74 @@
 #include "plugins/proxy/watch.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/crc/crc32c.h"
+#include "plugins/proxy/placement.h"
 
 namespace keyrail::proxy {
 namespace {
 
-// Imports up to this size are summed at each use, and larger ones only at the first and at the end.
-constexpr int64_t kSmallBytes = 64 << 10;
-// Larger read-only imports are mostly mapped weights, which a fake trace should not page in.
-constexpr int64_t kLargestReadOnlyBytes = 16 << 20;
+// A storage of one chunk is summed at each use.
+constexpr int64_t kChunkBytes = 64 << 10;
+// In a larger one a chunk is summed at this many uses, around each write, and at the end.
+constexpr uint8_t kUsesSummed = 2;
+
+// The host sets this flag while an export of the memory is alive.
+constexpr uint32_t kStoragePinned = 1 << 2;
+
+struct MappedMark {
+  static constexpr char kTypeName[] = "mark of mapped memory";
+};
+KrObject* TheMappedMark() {
+  static KrObject* const mark = MakeObject<MappedMark>().Release();
+  return mark;
+}
 
 uint64_t VersionOf(const KrStorage* storage) {
   return __atomic_load_n(&storage->version, __ATOMIC_RELAXED);
 }
 
-uint32_t ChecksumOf(const KrStorage* storage) {
-  return static_cast<uint32_t>(absl::ComputeCrc32c(
-      {static_cast<const char*>(storage->data), static_cast<size_t>(storage->nbytes)}));
+uint32_t ChecksumOf(const KrStorage* storage, int64_t nbytes, int64_t chunk) {
+  const int64_t begin = chunk * kChunkBytes;
+  return static_cast<uint32_t>(
+      absl::ComputeCrc32c({static_cast<const char*>(storage->data) + begin,
+                           static_cast<size_t>(std::min(kChunkBytes, nbytes - begin))}));
+}
+
+// Bytes from the start of a storage.
+struct Reach {
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+// Those that a call may read or write through one of its tensors.
+Reach ReachOf(const KrOp* op, const KrTensor* tensor) {
+  if (op == nullptr || HasTag(op, KR_OP_VIEW | KR_OP_IN_PLACE_VIEW) || tensor->numel == 0)
+    return {};
+  const Footprint footprint(tensor, HasTag(op, KR_OP_USES_OFFSET));
+  if (footprint.begin == footprint.end) return {0, INT64_MAX / 2};  // It depends on data.
+  const auto start = static_cast<int64_t>(tensor->storage->address);
+  return {footprint.begin - start, footprint.end - start};
+}
+
+template <typename Visit>
+void ForEachChunk(Reach reach, int64_t nbytes, Visit&& visit) {
+  const int64_t begin = std::max<int64_t>(reach.begin, 0);
+  const int64_t end = std::min(reach.end, nbytes);
+  for (int64_t i = begin / kChunkBytes; begin < end && i * kChunkBytes < end; ++i) visit(i);
 }
 
 }  // namespace
 
+void MarkAsMapped(KrStorage* storage) { SetAttachment(storage, TheMappedMark(), kr_bool(true)); }
+
 Watch::Entry& Watch::EntryOf(KrStorage* storage) {
   const auto [found, added] = entries_.try_emplace(storage);
-  if (added) found->second = {WeakRef(AsObject(storage)), VersionOf(storage), std::nullopt};
+  if (added) {
+    found->second.storage = WeakRef(AsObject(storage));
+    found->second.version = VersionOf(storage);
+  }
   return found->second;
 }
 
@@ -34,13 +77,18 @@ void Watch::Add(KrStorage* storage) { EntryOf(storage); }
 void Watch::AddSource(const KrTensor* tensor) {
   KrStorage* storage = tensor->storage;
   Entry& entry = EntryOf(storage);
-  if (entry.checksum || (storage->flags & KR_STORAGE_IMPORTED) == 0 || !HasData(tensor) ||
+  const uint32_t flags = __atomic_load_n(&storage->flags, __ATOMIC_RELAXED);
+  if (entry.contents || (flags & (KR_STORAGE_IMPORTED | kStoragePinned)) == 0 || !HasData(tensor) ||
       !IsHost(tensor->device) || storage->nbytes == 0) {
     return;
   }
-  if ((tensor->flags & KR_TENSOR_READ_ONLY) != 0 && storage->nbytes > kLargestReadOnlyBytes) return;
-  entry.checksum = ChecksumOf(storage);
-  imports_.push_back(storage);
+  auto contents = std::make_unique<Contents>(
+      storage->nbytes, GetAttachment(storage, TheMappedMark())->tag != KR_NONE,
+      std::vector<Chunk>((storage->nbytes + kChunkBytes - 1) / kChunkBytes));
+  if (contents->chunks.size() == 1)
+    contents->chunks[0] = {ChecksumOf(storage, storage->nbytes, 0), 1};
+  shared_.push_back(storage);
+  entry.contents = std::move(contents);
 }
 
 void Watch::CheckVersion(const KrStorage* storage, const Entry& entry) {
@@ -50,45 +98,64 @@ void Watch::CheckVersion(const KrStorage* storage, const Entry& entry) {
       "thread, so a graph would miss that write; make it on the thread that is traced";
 }
 
-void Watch::CheckContents(const KrStorage* storage, const Entry& entry) {
-  if (!change_.empty() || !entry.checksum || *entry.checksum == ChecksumOf(storage)) return;
-  change_ = Concat("imported memory of ", storage->nbytes,
-                   " bytes, such as a NumPy array, changed after the trace had met it, so a graph "
-                   "would see only its last contents; give operators a copy, as in array.copy()");
+void Watch::CheckChunk(const KrStorage* storage, const Contents& contents, int64_t index) {
+  const Chunk& chunk = contents.chunks[index];
+  if (!change_.empty() || chunk.uses == 0 ||
+      chunk.checksum == ChecksumOf(storage, contents.nbytes, index)) {
+    return;
+  }
+  change_ = Concat("memory of ", contents.nbytes,
+                   " bytes that is shared with another library, such as NumPy, changed after the "
+                   "trace had met it, so a graph would see only its last contents; give operators "
+                   "a copy, as in array.copy()");
 }
 
-void Watch::Use(const KrTensor* tensor) {
-  const auto found = entries_.find(tensor->storage);
+void Watch::UseContents(const KrStorage* storage, Contents& contents, const KrOp* op,
+                        const KrTensor* operand) {
+  if (contents.chunks.size() == 1) return CheckChunk(storage, contents, 0);
+  const Reach reach = ReachOf(op, operand);
+  if (contents.is_mapped && reach.end - reach.begin > kChunkBytes) return;
+  ForEachChunk(reach, contents.nbytes, [&](int64_t index) {
+    Chunk& chunk = contents.chunks[index];
+    if (chunk.uses == kUsesSummed) return;
+    CheckChunk(storage, contents, index);
+    if (chunk.uses++ == 0) chunk.checksum = ChecksumOf(storage, contents.nbytes, index);
+  });
+}
+
+void Watch::Use(const KrStorage* storage, const KrOp* op, const KrTensor* operand) {
+  const auto found = entries_.find(storage);
   if (found == entries_.end()) return;
-  CheckVersion(tensor->storage, found->second);
-  if (tensor->storage->nbytes <= kSmallBytes) CheckContents(tensor->storage, found->second);
+  const Entry& entry = found->second;
+  CheckVersion(storage, entry);
+  if (entry.contents) UseContents(storage, *entry.contents, op, operand);
 }
 
 // Separate imports can overlap each other, and memory that was exported.
 template <typename Visit>
-void Watch::ForEachImportMeeting(const KrStorage* storage, Visit&& visit) {
-  if ((storage->flags & KR_STORAGE_NO_DATA) != 0 || !IsHost(storage->device)) return;
-  for (const KrStorage* import : imports_) {
-    Entry& entry = entries_.at(import);
+void Watch::ForEachWrittenChunk(const KrOp* op, const KrTensor* tensor, Visit&& visit) {
+  if (shared_.empty() || !HasData(tensor) || !IsHost(tensor->device)) return;
+  const Reach written = ReachOf(op, tensor);
+  for (const KrStorage* storage : shared_) {
+    const Entry& entry = entries_.at(storage);
     const Object alive = entry.storage.Lock();
-    if (alive && entry.checksum && import->address < storage->address + storage->nbytes &&
-        storage->address < import->address + import->nbytes) {
-      visit(import, entry);
-    }
+    if (!alive || !StoragesMeet(storage, tensor->storage)) continue;
+    const auto shift = static_cast<int64_t>(tensor->storage->address - storage->address);
+    ForEachChunk({written.begin + shift, written.end + shift}, entry.contents->nbytes,
+                 [&](int64_t index) { visit(storage, *entry.contents, index); });
   }
 }
 
-void Watch::BeforeWrite(const KrStorage* storage) {
-  ForEachImportMeeting(
-      storage, [&](const KrStorage* import, const Entry& entry) { CheckContents(import, entry); });
+void Watch::BeforeWrite(const KrOp* op, const KrTensor* tensor) {
+  ForEachWrittenChunk(op, tensor, [&](const KrStorage* storage, Contents& contents, int64_t index) {
+    CheckChunk(storage, contents, index);
+  });
 }
 
-void Watch::AfterWrite(KrStorage* storage) {
-  EntryOf(storage).version = VersionOf(storage);
-  ForEachImportMeeting(storage, [](const KrStorage* import, Entry& entry) {
-    // A large cache would be summed twice for each row that is written.
-    entry.checksum.reset();
-    if (import->nbytes <= kSmallBytes) entry.checksum = ChecksumOf(import);
+void Watch::AfterWrite(const KrOp* op, const KrTensor* tensor) {
+  EntryOf(tensor->storage).version = VersionOf(tensor->storage);
+  ForEachWrittenChunk(op, tensor, [](const KrStorage* storage, Contents& contents, int64_t index) {
+    contents.chunks[index] = {ChecksumOf(storage, contents.nbytes, index), 1};
   });
 }
 
@@ -100,7 +167,7 @@ bool Watch::CompareVersions(bool on) {
       CheckVersion(storage, entry);
       entry.version = VersionOf(storage);
     } else {
-      std::erase(imports_, storage);
+      if (entry.contents) std::erase(shared_, storage);
       entries_.erase(current);
     }
   }
@@ -109,9 +176,11 @@ bool Watch::CompareVersions(bool on) {
 
 void Watch::Finish() {
   for (auto& [storage, entry] : entries_) {
-    if (const Object alive = entry.storage.Lock()) {
-      CheckVersion(storage, entry);
-      CheckContents(storage, entry);
+    const Object alive = entry.storage.Lock();
+    if (!alive) continue;
+    CheckVersion(storage, entry);
+    for (int64_t i = 0; entry.contents && i < std::ssize(entry.contents->chunks); ++i) {
+      CheckChunk(storage, *entry.contents, i);
     }
   }
   if (!change_.empty()) Fail(KR_ERROR_RUNTIME, change_);

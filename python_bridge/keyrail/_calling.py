@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from keyrail import _tree
-from keyrail._core import Device, DType, GuardError, SymBool, SymFloat, SymInt, Tensor, asarray
-from keyrail._unwrapping import open_argument
+from keyrail._core import GuardError, SymBool, SymFloat, SymInt, Tensor, asarray, mode_top
+from keyrail._dict_order import Order
+from keyrail._plain_values import is_array, is_plain, is_value, same_argument, show
+from keyrail._questions import listeners
+from keyrail._unwrapping import Recipe, dispatching_instances, open_argument
 
 if TYPE_CHECKING:
     from inspect import Signature
 
+    from keyrail._attributes import AttributeGuard
+    from keyrail._questions import GradGuard
     from keyrail._replay import Histories
 
-_PLAIN_TYPES = (type(None), int, float, complex, str, bytes, DType, Device, type)
 _SYMBOL_TYPES = (SymInt, SymBool, SymFloat)
+
+
+class _Reordered(list[Any]):
+    """The inputs of a call whose dicts have other orders than in the trace."""
+
+    orders: dict[_tree.Place, list[int]]
 
 
 class Arguments:
@@ -25,16 +34,34 @@ class Arguments:
     The inputs are the tensors, and the ints whose labels `is_dynamic` accepts.
     """
 
+    # What the function has asked. Whoever makes the graph sets them, with `assume`.
+    facts: Sequence[AttributeGuard | GradGuard] = ()
+    # The dicts whose order the function has not looked at.
+    unordered: Collection[_tree.Place] = ()
+    # For a dict in the result that has the order of one of those, as a gradient does: its place.
+    followed: Mapping[_tree.Place, _tree.Place] = {}
+
     def __init__(
         self,
         signature: Signature | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_dynamic: Callable[[str], bool] = lambda label: False,
+        inputs: list[Any] | None = None,
     ):
+        """It adds this call's inputs to `inputs`."""
         self.signature = signature
         leaves, self.spec = self.flatten(args, kwargs)
-        _refuse_tensor_keys(self.spec, "arguments")
+        self.is_flat = self.spec == (
+            tuple,
+            None,
+            ((tuple, None, (None,) * len(leaves)), (dict, (), ())),
+        )
+        self.kinds = () if self.is_flat else _tree.kinds(self.spec)
+        if not self.is_flat:
+            _refuse_tensor_keys(self.spec, "arguments")
+        if listeners:  # The dicts may be an outer trace's.
+            self.spec = _tree.replace_dicts(self.spec, lambda place, kind, keys: dict)
         self.labels = self._labels(self.spec)
         self.integers = {
             i for i, leaf in enumerate(leaves) if _is_integer(leaf) and is_dynamic(self.labels[i])
@@ -42,13 +69,34 @@ class Arguments:
         self.others = {
             i: _tree.specialize(leaf)
             for i, leaf in enumerate(leaves)
-            if not _is_array(leaf) and i not in self.integers
+            if not is_array(leaf) and i not in self.integers
         }
-        self.has_subclasses = self.spec != _tree.flatten(self.bind(args, kwargs))[1]
+        # By place among the leaves, the class of each input that is not a plain tensor.
+        self.classes = {
+            i: type(leaf)
+            for i, leaf in enumerate(leaves)
+            if type(leaf) is not Tensor and isinstance(leaf, Tensor)
+        }
+        self.has_subclasses = Recipe in map(type, self.kinds)
+        if inputs is not None:
+            inputs += [
+                leaf if isinstance(leaf, Tensor) or i in self.integers else asarray(leaf)
+                for i, leaf in enumerate(leaves)
+                if i not in self.others
+            ]
         # The usual call needs no flattening.
         self._flat_types = None
-        if self.spec == _tree.flatten(((None,) * len(leaves), {}))[1] and not self.others:
-            self._flat_types = [int if i in self.integers else Tensor for i in range(len(leaves))]
+        if self.is_flat and not self.others:
+            self._flat_types = [
+                int if i in self.integers else self.classes.get(i, Tensor)
+                for i in range(len(leaves))
+            ]
+
+    def assume(self, facts: Sequence[AttributeGuard | GradGuard], classes: Any = None) -> None:
+        self.facts = facts
+        self.classes = classes or self.classes
+        if facts or classes:
+            self._flat_types = None
 
     def flatten(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -71,38 +119,90 @@ class Arguments:
         if not kwargs and [type(arg) for arg in args] == self._flat_types:
             return args
         leaves, spec = self.flatten(args, kwargs)
+        inputs: list[Any] = []
         if spec != self.spec:
-            raise GuardError(
-                f"the graph assumes that it is called as {self._outline(self.spec)}, "
-                f"but it is called as {self._outline(spec)}"
-            )
-        inputs = []
+            inputs = _Reordered()
+            leaves, inputs.orders = self._arrange(leaves, spec)
+        if listeners:
+            self._pass_orders_on(spec)
         for i, leaf in enumerate(leaves):
             if i in self.others:
-                if not _same_argument(self.others[i], _tree.specialize(leaf)):
+                if not same_argument(self.others[i], _tree.specialize(leaf)):
                     self._refuse(self._guard(i), leaf)
             elif i in self.integers:
                 if not _is_integer(leaf):
                     self._refuse(f"{self.labels[i]} is an int of 64 bits", leaf)
                 inputs.append(leaf)
-            elif isinstance(leaf, Tensor):
+            elif type(leaf) is Tensor and i not in self.classes:
                 inputs.append(leaf)
-            elif _is_array(leaf):
-                inputs.append(asarray(leaf))
             else:
-                self._refuse(f"{self.labels[i]} is a tensor", leaf)
+                inputs.append(self._as_tensor(i, leaf))
+        if self.facts and not _is_estimating():
+            # A wrapper has its own `requires_grad`.
+            wrappers = dispatching_instances(self.bind(args, kwargs)) if self.has_subclasses else []
+            subjects = inputs + wrappers
+            for fact in self.facts:
+                fact.check(subjects)
         return inputs
+
+    def _as_tensor(self, index: int, leaf: Any) -> Tensor:
+        if not is_array(leaf):
+            self._refuse(f"{self.labels[index]} is a tensor", leaf)
+        tensor: Tensor = leaf if isinstance(leaf, Tensor) else asarray(leaf)
+        if self.classes.get(index, Tensor) != type(tensor) and not _is_estimating():  # noqa: E721
+            raise GuardError(
+                f"the graph assumes that {self._class_guard(index)}, "
+                f"but it is {type(tensor).__name__}"
+            )
+        return tensor
+
+    def _arrange(self, leaves: list[Any], spec: _tree.Spec) -> tuple[list[Any], Any]:
+        orders: dict[_tree.Place, list[int]] = {}
+        arranged = _tree.arrange(self.spec, spec, iter(leaves), orders)
+        if arranged is not None and all(place in self.unordered for place in orders):
+            return arranged, orders
+        raise GuardError(
+            f"the graph assumes that it is called as {_outline(self.spec)}, "
+            f"but it is called as {_outline(spec)}"
+            + ("" if arranged is None else "; the function went through the keys unsorted")
+        )
+
+    def _pass_orders_on(self, spec: _tree.Spec) -> None:
+        """Under a trace, that one's function depends on whatever orders this graph's did."""
+        is_reordered = spec != self.spec
+        for place, kind in _tree.containers(spec):
+            if type(kind) is Order:
+                is_free = place in self.unordered and place not in self.followed.values()
+                kind.matters |= is_reordered or not is_free
+
+    def follow(self, result: Any, inputs: Sequence[Any]) -> Any:
+        """Gives the dicts in the result that were made from arguments the orders of this call's."""
+        if type(inputs) is not _Reordered or not self.followed:
+            return result
+
+        def builder(place: _tree.Place, kind: Any, keys: Any) -> Any:
+            order = inputs.orders.get(self.followed[place]) if place in self.followed else None
+            if order is None or len(order) != len(keys):
+                return kind
+            return lambda pairs: dict(map(list(pairs).__getitem__, order))
+
+        leaves, spec = _tree.flatten(result)
+        return _tree.unflatten(_tree.replace_dicts(spec, builder), leaves)
 
     @staticmethod
     def _refuse(guard: str, found: object) -> NoReturn:
-        raise GuardError(f"the graph assumes that {guard}, but it is {_show(found)}")
+        raise GuardError(f"the graph assumes that {guard}, but it is {show(found)}")
 
     def guards(self) -> list[str]:
-        return [self._guard(i) for i in self.others]
+        classes = map(self._class_guard, self.classes)
+        return [*map(self._guard, self.others), *classes, *map(str, self.facts)]
+
+    def _class_guard(self, index: int) -> str:
+        return f"type({self.labels[index]}) is {self.classes.get(index, Tensor).__name__}"
 
     def _guard(self, index: int) -> str:
         value = self.others[index]
-        return f"{self.labels[index]} {'==' if _is_value(value) else 'is'} {_show(value)}"
+        return f"{self.labels[index]} {'==' if is_value(value) else 'is'} {show(value)}"
 
     def _labels(self, spec: _tree.Spec) -> list[str]:
         assert spec is not None
@@ -122,14 +222,6 @@ class Arguments:
                 names.append(parameter.name)
         return names[:count] + [f"{rest}[{i}]" for i in range(count - len(names))]
 
-    def _outline(self, spec: _tree.Spec) -> str:
-        args, kwargs = _tree.unflatten(
-            spec,
-            [_Text("_")] * len(self._labels(spec)),
-            lambda recipe, parts: _Text(recipe.outline(parts)),
-        )
-        return f"({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
-
 
 class Results:
     """The structure of what the function returned, and its results that are not outputs."""
@@ -142,12 +234,12 @@ class Results:
         self._others = {i: leaf for i, leaf in enumerate(leaves) if not is_output(leaf)}
         self.num_outputs = len(leaves) - len(self._others)
         for i, leaf in self._others.items():
-            if not _is_plain(leaf) and all(leaf is not arg for arg in arguments.others.values()):
+            if not is_plain(leaf) and all(leaf is not arg for arg in arguments.others.values()):
                 # It might hold tensors, which no replay would renew.
                 path = list(_tree.paths(spec, "result"))[i]
                 raise TypeError(
                     f"make_graph: {path} is a {type(leaf).__name__}; a traced function returns "
-                    "tensors and plain values, in tuples, lists and dicts"
+                    "tensors and plain values, in tuples, lists, dicts and dataclasses"
                 )
 
     def build(self, outputs: Sequence[Any], builder: Callable[..., Any] | None = None) -> Any:
@@ -164,9 +256,10 @@ def is_output(leaf: object) -> bool:
 def merge(computed: Iterable[Any], others: dict[int, Any]) -> list[Any]:
     """Returns all the leaves, from the inputs or outputs and the other leaves by position."""
     leaves = list(computed)
-    for position, leaf in others.items():
-        leaves.insert(position, leaf)
-    return leaves
+    if not others:
+        return leaves
+    rest = iter(leaves)
+    return [others[i] if i in others else next(rest) for i in range(len(leaves) + len(others))]
 
 
 def signature_of(function: Callable[..., Any]) -> Signature | None:
@@ -176,20 +269,6 @@ def signature_of(function: Callable[..., Any]) -> Signature | None:
         return inspect.signature(function)
     except (TypeError, ValueError):
         return None
-
-
-class _Text(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def _is_numpy(value: object, kind: str) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and isinstance(value, getattr(numpy, kind))
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, Tensor) or _is_numpy(value, "ndarray")
 
 
 def _is_integer(value: Any) -> bool:
@@ -204,30 +283,12 @@ def _refuse_tensor_keys(spec: _tree.Spec, where: str) -> None:
         )
 
 
-def _is_plain(value: object) -> bool:
-    from enum import Enum
-
-    return isinstance(value, (*_PLAIN_TYPES, Enum, range)) or _is_numpy(value, "generic")
-
-
-def _is_value(value: object) -> bool:
-    """Whether an equal object would do as well as this one."""
-    return _is_plain(value) or isinstance(value, (slice, frozenset))
+def _is_estimating() -> bool:
+    """An estimate passes plain stand-ins for the caller's tensors."""
+    return mode_top("estimate") is not None
 
 
-def _same_argument(traced: object, given: object) -> bool:
-    if traced is given:
-        return True
-    if type(traced) is not type(given) or not _is_value(traced):
-        return False
-    if isinstance(traced, (float, complex, slice)) or _is_numpy(traced, "generic"):
-        return repr(traced) == repr(given)  # It tells 0.0 from -0.0, and lets NaN equal NaN.
-    return traced == given
-
-
-def _show(value: object) -> str:
-    if _is_value(value):
-        return repr(value)
-    if hasattr(type(value), "__dlpack__") and not _is_array(value):
-        return "an array of another library; convert it with kr.from_dlpack"
-    return "a tensor" if _is_array(value) else f"the {type(value).__name__} at {id(value):#x}"
+def _outline(spec: Any) -> str:
+    (_, _, positional), (_, names, named) = spec[2]
+    keywords = map("{}={}".format, names, map(_tree.outline, named))
+    return f"({', '.join([*map(_tree.outline, positional), *keywords])})"

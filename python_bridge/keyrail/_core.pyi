@@ -704,6 +704,14 @@ def take_layout(tensor: Tensor, shell: Tensor, /) -> None: ...
 def call_plainly(function: Callable[..., Any], args: Sequence[Any], /) -> Any:
     """Calls it with no operator going to a subclass."""
 
+def count_traces(begins: _bool, /) -> None:
+    """Getters tell a trace what they are asked only while some trace is under way."""
+
+def overheard(
+    service: Operator, listener: Callable[[Tensor, Any], None], /
+) -> Callable[[Tensor], Any]:
+    """A getter that calls the service, and during any trace also `listener(x, answer)`."""
+
 def watch(tensor: Tensor, /) -> None:
     """Shows it to the cycle collector, since its tensor may now lead back to Python."""
 

@@ -4,6 +4,7 @@ from keyrail import _core
 from keyrail._core import Device
 from keyrail._mode_stack import Block
 from keyrail._ops import ops
+from keyrail._questions import listeners, note_default_device
 from keyrail.typing import DeviceLike
 
 
@@ -14,6 +15,8 @@ def devices() -> list[Device]:
 
 def get_default_device() -> Device:
     """Where factories put their results."""
+    if listeners:
+        note_default_device()
     return _core.resolve_device(None)
 
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from keyrail import _core, _tree
-from keyrail._calling import _is_array
 from keyrail._core import DType, Tensor
 from keyrail._graph import Graph
 from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Scope, restoring_modes
 from keyrail._ops import ops
+from keyrail._plain_values import is_array
+from keyrail._questions import note_fake_mode
 from keyrail._rates import GivenRates
 from keyrail._report import Estimate
 from keyrail._unwrapping import open_argument
@@ -48,10 +49,11 @@ def estimate(
         with Scope() as scope:
             scope.suspend((*RECORDING_KEYS, "estimate", *FAKE_KEYS))
             fake = ops.fake.new_mode(True)
+            note_fake_mode(fake)
             scope.push(FAKE_KEYS, fake)
             mode = ops.estimate.new_mode(target)
             stand_ins = {}
-            for key, array in {id(leaf): leaf for leaf in leaves if _is_array(leaf)}.items():
+            for key, array in {id(leaf): leaf for leaf in leaves if is_array(leaf)}.items():
                 alias = ops.fake.alias(fake, _core.asarray(array))
                 moved = ops.estimate.add_argument(mode, alias)
                 # A graph guards overlaps, which a move loses between separate storages.

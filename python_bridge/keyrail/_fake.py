@@ -9,6 +9,7 @@ from keyrail import _subclasses, _tree
 from keyrail._core import Setting, SymBool, Tensor
 from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Changes, any_active
 from keyrail._ops import ops
+from keyrail._questions import note_fake_mode
 from keyrail._unwrapping import open_argument
 
 _Example = TypeVar("_Example", Tensor, int)
@@ -23,6 +24,7 @@ class FakeMode(Setting):
     def __init__(self) -> None:
         # A trace's own tensors may be fake, and are as much out of reach as real ones.
         self._instance = ops.fake.new_mode(any_active(RECORDING_KEYS))
+        note_fake_mode(self._instance)
 
     def from_tensor(self, tensor: Tensor) -> Tensor:
         """Returns the fake twin that operators see in place of `tensor` in this mode.

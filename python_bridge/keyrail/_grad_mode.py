@@ -10,6 +10,7 @@ from keyrail import _core
 from keyrail._core import DType
 from keyrail._mode_stack import Block, Changes
 from keyrail._ops import ops
+from keyrail._questions import GRAD_MODE, listeners, tell
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -26,6 +27,8 @@ def note_steering() -> None:
 def is_grad_enabled() -> bool:
     """Whether this thread records calls for a backward pass."""
     enabled: bool = ops.autograd.is_enabled()
+    if listeners:
+        tell(None, GRAD_MODE, enabled)
     return enabled
 
 

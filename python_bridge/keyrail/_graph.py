@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 from keyrail import _core, _nodes, _subclasses
 from keyrail._calling import Arguments, Results
 from keyrail._core import Tensor
+from keyrail._grad_mode import autocast, is_autocasting
 from keyrail._nodes import Contents, Expression, Node, Part, Value
 from keyrail._ops import ops
 from keyrail._replay import Replayer
@@ -32,7 +33,16 @@ class Graph:
     Part: TypeAlias = _nodes.Part
     Value: TypeAlias = _nodes.Value
 
-    __slots__ = ("__weakref__", "_arguments", "_cached", "_handle", "_replayer", "_results", "_run")
+    __slots__ = (
+        "__weakref__",
+        "_arguments",
+        "_cached",
+        "_handle",
+        "_is_simple",
+        "_replayer",
+        "_results",
+        "_run",
+    )
 
     def __init__(self, handle: _core.Object, arguments: Arguments, results: Results):
         self._handle = handle
@@ -43,19 +53,22 @@ class Graph:
             # The nodes already hold whatever the class of a captured tensor did.
             self._run = lambda *args: _core.call_plainly(ops.proxy.run, args)
         self._replayer = None if results.histories is None else Replayer(handle, results.histories)
+        self._is_simple = self._replayer is None and not arguments.followed
         self._cached: Contents | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._arguments.inputs(args, kwargs)
-        if self._replayer is None:
+        if self._is_simple:
             return self._results.build(self._run(self._handle, inputs))
         return self._replay(lambda: self._run(self._handle, inputs), inputs, args, kwargs)
 
     def _replay(self, run: Callable[[], Any], inputs: Any, *call: Any) -> Any:
         if self._replayer is None:
-            return self._results.build(run())
-        passed = call if self._arguments.has_subclasses else None
-        return self._replayer(lambda: self._results.build(run()), inputs, passed)
+            result = self._results.build(run())
+        else:
+            passed = call if self._arguments.has_subclasses else None
+            result = self._replayer(lambda: self._results.build(run()), inputs, passed)
+        return self._arguments.follow(result, inputs) if self._arguments.followed else result
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -100,8 +113,11 @@ class Graph:
             contents = self._contents()
             frame = _Frame(ops.proxy.begin(self._handle, inputs), contents.constants)
             frame.bind(list(contents.inputs), inputs)
-            for index, node in enumerate(contents.nodes):
-                frame.store(index, node, fn(node, tuple(map(frame.load, node.args))))
+            with (
+                autocast(enabled=False) if is_autocasting() else nullcontext()
+            ):  # It has its casts.
+                for index, node in enumerate(contents.nodes):
+                    frame.store(index, node, fn(node, tuple(map(frame.load, node.args))))
             return frame.load(list(contents.outputs))
 
         return self._replay(run, inputs, args, kw)

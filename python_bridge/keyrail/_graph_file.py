@@ -5,6 +5,7 @@ Files that exist depend on the words here, which docs/graph-files.md lists.
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import re
@@ -15,9 +16,12 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from keyrail import _core, _tree
-from keyrail._calling import Arguments, Results, _is_numpy
-from keyrail._core import Device, DType, Object, PluginError
+from keyrail._attributes import ABSENT, AttributeGuard, Input
+from keyrail._calling import Arguments, Results
+from keyrail._core import Device, DType, Object, PluginError, Tensor
 from keyrail._ops import ops
+from keyrail._plain_values import is_numpy
+from keyrail._questions import GRAD_MODE, QUESTIONS, GradGuard
 from keyrail._replay import Histories
 from keyrail.typing import DeviceLike
 
@@ -105,7 +109,26 @@ def _describe(arguments: Arguments, results: Results) -> str:
     }
     if (histories := results.histories) is not None and histories.is_opaque:
         fields["opaque"] = [list(histories.inputs), list(histories.results), histories.writes]
+    fields |= {key: rows for key, rows in _describe_guards(arguments).items() if rows}
     return json.dumps(fields, separators=(",", ":"))
+
+
+def _describe_guards(arguments: Arguments) -> dict[str, list[Any]]:
+    """The loaded graph has its own captured tensors, and no class of the program's, to guard."""
+    facts = arguments.facts
+    return {
+        "unordered": sorted(arguments.unordered),
+        "followed": sorted(arguments.followed.items()),
+        "classes": [[leaf, cls.__name__] for leaf, cls in arguments.classes.items()],
+        "attributes": [
+            [label, owner.place, name, *([] if value is ABSENT else [_encode(value, label)])]
+            for label, owner, name, value in (x for x in facts if isinstance(x, AttributeGuard))
+            if type(owner) is Input
+        ],
+        "autograd": [
+            x for x in facts if isinstance(x, GradGuard) and not isinstance(x.subject, Tensor)
+        ],
+    }
 
 
 def _refuse_subclass(recipe: Any, parts: object) -> None:
@@ -134,6 +157,11 @@ def _encode(value: Any, label: str) -> Any:
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         _named_tuple(kind.__name__, kind._fields)  # Better to fail now than when it is loaded.
         return ["named_tuple", kind.__name__, list(kind._fields), *each(value)]
+    if _tree.is_dataclass(kind):
+        attributes = _tree.attributes_of(value)
+        fields = [name for name in attributes if name in kind.__dataclass_fields__]
+        _dataclass(kind.__name__, fields)
+        return ["dataclass", kind.__name__, fields, *map(each, attributes.items())]
     if kind in (slice, range):
         return [kind.__name__, *each((value.start, value.stop, value.step))]
     if kind is complex:
@@ -146,7 +174,7 @@ def _encode(value: Any, label: str) -> Any:
         return ["ellipsis"]
     if kind is type and value in _TYPES.values():
         return ["type", value.__name__]
-    if _is_numpy(value, "generic") and value.dtype.kind in "biufc":
+    if is_numpy(value, "generic") and value.dtype.kind in "biufc":
         return ["numpy", value.dtype.name, value.tobytes().hex()]
     raise TypeError(
         f"a graph file cannot hold {label}, an object of type {kind.__name__}; trace a function "
@@ -158,11 +186,15 @@ def _encode(value: Any, label: str) -> Any:
 
 
 class _ByFields(type):
-    """Makes a class equal to any named tuple of its name and fields, which it cannot import."""
+    """Makes a class equal to any of its name and kind, and fields if it is a named tuple.
+
+    Loading cannot import the program's own.
+    """
 
     def __eq__(cls, other: object) -> bool:
         mine, theirs = (
-            [getattr(c, a, None) for a in ("__name__", "_fields")] for c in (cls, other)
+            [getattr(c, a, None) for a in ("__name__", "_fields")] + [dataclasses.is_dataclass(c)]
+            for c in (cls, other)
         )
         return mine == theirs
 
@@ -176,6 +208,11 @@ class _ByFields(type):
 def _named_tuple(name: str, fields: Any) -> Any:
     # namedtuple accepts only identifiers.
     return _ByFields(name, (namedtuple(name, fields, rename=True),), {"__slots__": ()})
+
+
+def _dataclass(name: str, fields: list[str]) -> Any:
+    # make_dataclass accepts only identifiers.
+    return _ByFields(name, (dataclasses.make_dataclass(name, fields),), {})
 
 
 def _dtype(name: str) -> DType:
@@ -218,6 +255,13 @@ def _decode(tree: Any) -> Any:
         return _MAPPINGS[word]((_decode(key), _decode(item)) for key, item in rest)
     if word == "named_tuple":
         return _named_tuple(rest[0], rest[1])._make(map(_decode, rest[2:]))
+    if word == "dataclass":
+        attributes = [(name, _decode(item)) for name, item in rest[2:]]
+        if any(
+            name.startswith("__") and name.endswith("__") for name in [*rest[1], *dict(attributes)]
+        ):
+            raise ValueError("a dataclass has an attribute with a special name")
+        return _tree.with_attributes(_dataclass(rest[0], rest[1]), attributes)
     if word in ("slice", "range"):
         return (slice if word == "slice" else range)(*map(_decode, rest))
     return _LEAVES[word](*rest)
@@ -239,13 +283,47 @@ def _rebuild(handle: Object, interface: str, context: str) -> _Loaded:
         if "opaque" in fields:
             counts = slots.count(_COMPUTED), len(_tree.flatten(result)[0])
             results.histories = _histories(counts, *fields["opaque"])
+        _restore_guards(arguments, slots, fields)
         return handle, arguments, results
     except ImportError as error:
         raise PluginError(f"{context}: the graph file needs {error.name}") from None
-    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        RecursionError,
+        AttributeError,
+        SyntaxError,
+    ) as error:
         raise ValueError(
             f"{context}: the graph file is corrupted: its interface is not valid: {error!r:.200}"
         ) from None
+
+
+def _restore_guards(arguments: Arguments, slots: list[_Slot], fields: dict[str, Any]) -> None:
+    tensors = {i for i, slot in enumerate(slots) if slot is _COMPUTED}
+
+    def tensor_input(place: Any) -> int:
+        if type(place) is not int or place not in tensors:
+            raise ValueError(f"input {place!r} is not a tensor")
+        return place
+
+    facts: list[AttributeGuard | GradGuard] = []
+    for label, place, name, *value in fields.get("attributes", ()):
+        stored = _decode(*value) if value else ABSENT
+        facts.append(AttributeGuard(str(label), Input(tensor_input(place)), str(name), stored))
+    for label, place, question, answer in fields.get("autograd", ()):
+        if question not in QUESTIONS:
+            raise ValueError(f"there is no question {question!r}")
+        subject = None if question == GRAD_MODE else tensor_input(place)
+        facts.append(GradGuard(str(label), subject, question, bool(answer)))
+    classes = {leaf: _ByFields(name, (), {}) for leaf, name in fields.get("classes", ())}
+    if not all(type(leaf) is int and 0 <= leaf < len(arguments.labels) for leaf in classes):
+        raise ValueError("a class belongs to no argument")
+    arguments.assume(facts, classes)
+    arguments.unordered = set(map(tuple, fields.get("unordered", ())))
+    arguments.followed = {tuple(made): tuple(given) for made, given in fields.get("followed", ())}
 
 
 def _histories(counts: tuple[int, int], inputs: Any, results: Any, writes: Any) -> Histories:

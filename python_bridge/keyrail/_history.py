@@ -9,6 +9,7 @@ from keyrail import _core
 from keyrail._core import Operator, Tensor
 from keyrail._grad_mode import note_steering
 from keyrail._ops import ops
+from keyrail._questions import NO_GRAD, is_own_code, listeners, note_use, overheard, tell
 
 _Gradients: TypeAlias = tuple[Tensor | None, ...]
 
@@ -96,6 +97,8 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
     _core.watch(self)
     if not requires_grad:
         note_steering()
+    elif listeners and not is_own_code(1):
+        note_use(self)
     return self
 
 
@@ -133,6 +136,8 @@ def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Remo
     """Calls `hook(gradient)` with the gradient of its present value. It may return another."""
     _check_callable("register_hook", hook)
     _core.watch(self)
+    if listeners and not is_own_code(1):
+        note_use(self)
     return RemovableHandle(ops.autograd.hook_tensor, self, hook)
 
 
@@ -143,6 +148,8 @@ def _set_requires_grad(self: Tensor, requires_grad: bool) -> None:
 def _grad_fn(self: Tensor) -> Node | None:
     node = ops.autograd.grad_fn(self)
     _core.watch(self)  # A hook on the node may lead back to it.
+    if listeners and not is_own_code(1):
+        tell(self, "is_leaf", node is None)
     return None if node is None else Node(node)
 
 
@@ -156,18 +163,24 @@ def add_methods() -> None:
     }
     attributes |= {
         "requires_grad": property(
-            services.requires_grad,
+            overheard(services.requires_grad, "requires_grad"),
             _set_requires_grad,
             doc="Whether backward passes reach it.",
         ),
         "grad": property(
-            services.get_grad,
+            overheard(services.get_grad, NO_GRAD),
             services.set_grad,
             lambda self: services.set_grad(self, None),
             doc="The sum of the gradients that it has collected, or None.",
         ),
-        "is_leaf": property(services.is_leaf, doc="Whether no recorded call gave it its value."),
-        "retains_grad": property(services.retains_grad, doc="Whether `retain_grad` was called."),
+        "is_leaf": property(
+            overheard(services.is_leaf, "is_leaf"),
+            doc="Whether no recorded call gave it its value.",
+        ),
+        "retains_grad": property(
+            overheard(services.retains_grad, "retains_grad"),
+            doc="Whether `retain_grad` was called.",
+        ),
         "grad_fn": property(_grad_fn, doc="The node of the call that gave it its value, or None."),
     }
     for name, value in attributes.items():

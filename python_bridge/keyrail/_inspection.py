@@ -7,6 +7,7 @@ from types import ModuleType
 
 from keyrail import _core
 from keyrail._core import Device, DType, Tensor
+from keyrail._devices import get_default_device
 from keyrail._dtypes import DTYPES, DTypeKind, isdtype
 from keyrail.typing import DeviceLike
 
@@ -23,7 +24,7 @@ class NamespaceInfo:
 
     def default_device(self) -> Device:
         """Where factories put their results."""
-        return _core.resolve_device(None)
+        return get_default_device()
 
     def devices(self) -> tuple[Device, ...]:
         """The devices that can run here."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 from keyrail import _core
 from keyrail._core import Device, DType, Operator, Tensor
@@ -11,7 +11,51 @@ from keyrail._ops import ops
 Size: TypeAlias = "int | Expression"
 
 
-class Expression:
+class _Immutable:
+    """These only describe a graph, so a change to one could not change what the graph does."""
+
+    __slots__ = ()
+
+    def _set(self, **attributes: Any) -> None:
+        for name, value in attributes.items():
+            object.__setattr__(self, name, value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(_refusal(f"the {name} of a graph's {type(self).__name__}"))
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_refusal(f"the {name} of a graph's {type(self).__name__}"))
+
+    def __copy__(self) -> Self:
+        return self
+
+
+class _FixedList(list[Any]):
+    """A list among a node's arguments or results."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(_refusal("a list in a graph's node"))
+
+    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def _fixed(value: Any) -> Any:
+    return _FixedList(map(_fixed, value)) if type(value) is list else value
+
+
+def _refusal(what: str) -> str:
+    return f"cannot change {what}; to rewrite a graph, trace graph.interpret"
+
+
+class Expression(_Immutable):
     """A number that differs from call to call: a variable, or arithmetic on variables.
 
     `str` gives Python source in terms of the variables' names, such as `s0 + 1`, and `source` the
@@ -25,14 +69,15 @@ class Expression:
     source: str
     op: str
     producer: Node | None  # For a variable that depends on data, the node that gives it.
+    _decoder: Decoder
+    _number: int
+    _operands: list[Any]
 
     def __init__(self, decoder: Decoder, number: int):
-        self.op, self._operands, self.name, self.source = ops.proxy.expression(
-            decoder.handle, number
-        )
-        self.producer = decoder.node if self.op == "variable" else None
-        self._decoder = decoder
-        self._number = number
+        op, operands, name, source = ops.proxy.expression(decoder.handle, number)
+        producer = decoder.node if op == "variable" else None
+        self._set(op=op, name=name, source=source, producer=producer)
+        self._set(_decoder=decoder, _number=number, _operands=operands)
 
     @property
     def operands(self) -> tuple[Any, ...]:
@@ -43,7 +88,7 @@ class Expression:
         return self.name
 
 
-class Value:
+class Value(_Immutable):
     """A tensor in a graph, with the metadata that it had when it was traced."""
 
     __slots__ = ("_offset", "_strides", "device", "dtype", "name", "producer", "shape")
@@ -53,14 +98,14 @@ class Value:
     device: Device
     shape: tuple[Size, ...]
     producer: Node | None  # None for an input or a constant.
+    _strides: tuple[Size, ...]
+    _offset: Size
 
     def __init__(self, decoder: Decoder, number: int):
-        fields = ops.proxy.value(decoder.handle, number)
-        self.name, self.dtype, self.device, shape, strides, offset = fields
-        self.shape = decoder.decode_all(shape)
-        self._strides: tuple[Size, ...] = decoder.decode_all(strides)
-        self._offset: Size = decoder.decode(offset)
-        self.producer = decoder.node
+        name, dtype, device, shape, strides, offset = ops.proxy.value(decoder.handle, number)
+        self._set(name=name, dtype=dtype, device=device, shape=decoder.decode_all(shape))
+        self._set(_strides=decoder.decode_all(strides), _offset=decoder.decode(offset))
+        self._set(producer=decoder.node)
 
     @property
     def ndim(self) -> int:
@@ -79,7 +124,7 @@ class Value:
         return self.name
 
 
-class Node:
+class Node(_Immutable):
     """One call of an operator.
 
     `args` are in schema order, with defaults filled, a `Value` for each tensor and an `Expression`
@@ -92,29 +137,32 @@ class Node:
     op: Operator
     args: tuple[Any, ...]
     results: tuple[Any, ...]
+    _last_uses: list[Value]
+    _text: str
 
     def __init__(self, decoder: Decoder, index: int):
-        self.op, args, results, last_uses, text = ops.proxy.node(decoder.handle, index)
-        self.args = decoder.decode_all(args)
+        op, args, results, last_uses, text = ops.proxy.node(decoder.handle, index)
+        self._set(op=op, args=decoder.decode_all(args), _text=text)
         decoder.node = self
-        self.results = decoder.decode_all(results)
+        self._set(results=decoder.decode_all(results))
         decoder.node = None
-        self._last_uses = [decoder.value(number) for number in last_uses]
-        self._text: str = text
+        self._set(_last_uses=[decoder.value(number) for number in last_uses])
 
     def __repr__(self) -> str:
         return self._text
 
 
-class Part:
+class Part(_Immutable):
     """Nodes that a device has compiled, and runs as one. The device chose the `name`."""
 
     __slots__ = ("device", "name", "nodes")
 
-    def __init__(self, name: str, device: _core.Device, nodes: tuple[Node, ...]):
-        self.name = name
-        self.device = device
-        self.nodes = nodes
+    name: str
+    device: Device
+    nodes: tuple[Node, ...]
+
+    def __init__(self, name: str, device: Device, nodes: tuple[Node, ...]):
+        self._set(name=name, device=device, nodes=nodes)
 
     def __repr__(self) -> str:
         return f"{self.name} on {self.device}: {', '.join(node.op.name for node in self.nodes)}"
@@ -137,7 +185,7 @@ class Decoder:
     def decode(self, term: list[Any]) -> Any:
         kind, payload = term
         if kind == "plain":
-            return payload
+            return _fixed(payload)
         if kind == "value":
             return self.value(payload)
         if kind == "expression":
@@ -145,7 +193,7 @@ class Decoder:
                 self._expressions[payload] = Expression(self, payload)
             return self._expressions[payload]
         items = self.decode_all(payload)
-        return list(items) if kind == "list" else slice(*items)
+        return _FixedList(items) if kind == "list" else slice(*items)
 
     def decode_all(self, terms: list[Any]) -> tuple[Any, ...]:
         return tuple(map(self.decode, terms))

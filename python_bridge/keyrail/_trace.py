@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import gc
+from _thread import get_ident
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import CodeType, FrameType, FunctionType, ModuleType
+from functools import partial
+from operator import is_not
+from types import NoneType
 from typing import Any, Literal, TypeAlias
 
 from keyrail import _core, _subclasses, _tree
+from keyrail._attributes import Reads
 from keyrail._calling import Arguments, Results, is_output, merge, signature_of
 from keyrail._core import Operator, Tensor
+from keyrail._dict_order import Order, only_looks_up_keywords
 from keyrail._graph import Graph
 from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Scope, any_active, restoring_modes
 from keyrail._ops import ops
+from keyrail._questions import Listener, listeners
+from keyrail._reachable import reachable
 from keyrail._replay import Observer
-from keyrail._unwrapping import Recipe, layout_of, open_argument, open_result
+from keyrail._unwrapping import Recipe, dispatching_instances, layout_of, open_result
 
 _Axes: TypeAlias = "bool | int | Iterable[int]"
+# The place of the keyword arguments in the spec of a call.
+_KEYWORDS = (1,)
 
 
 def make_graph(
@@ -33,9 +41,9 @@ def make_graph(
         graph = kr.make_graph(f)(x, y)
         graph(x2, y2)
 
-    Arguments and results may be nested tuples, lists and dicts. With mode "fake", `f` gets fake
-    tensors, and nothing is computed or written. With "real" it gets the tensors themselves, and
-    can read their values, which become guards.
+    Arguments and results may be nested tuples, lists, dicts and dataclasses. With mode "fake", `f`
+    gets fake tensors, and nothing is computed or written. With "real" it gets the tensors
+    themselves, and can read their values, which become guards.
 
     "symbolic" is like "fake", but sizes and `int` arguments are `SymInt`s, so that the graph serves
     others too. `dynamic` narrows that to some arguments, as in `["x", "start"]`, or to some of
@@ -64,14 +72,21 @@ def make_graph(
 
     @restoring_modes
     def trace(*args: Any, **kwargs: Any) -> Graph:
-        arguments = Arguments(signature, args, kwargs, lambda label: chosen.axes(label) != [])
-        inputs = arguments.inputs(args, kwargs)
+        inputs: list[Any] = []
+        arguments = Arguments(
+            signature, args, kwargs, lambda label: chosen.axes(label) != [], inputs
+        )
         labels = [s for i, s in enumerate(arguments.labels) if i not in arguments.others]
         chosen.check(labels)
-        originals = _subclass_instances(arguments.bind(args, kwargs))
+        originals = (
+            dispatching_instances(arguments.bind(args, kwargs)) if arguments.has_subclasses else []
+        )
         # Fakes that have left their mode would each turn on one that the trace cannot follow.
         real = mode == "real" and (any_active(FAKE_KEYS) or not any(x.is_fake for x in inputs))
         observer = Observer(inputs, originals)
+        wrapper_labels = [f"(a {type(x).__name__} among the arguments)" for x in originals]
+        listener = Listener([*inputs, *originals], labels + wrapper_labels, real)
+        orders, reads = _Orders(arguments), Reads()
         with Scope() as scope:
             if real:
                 instance, stand_ins = ops.proxy.new_trace(scope.suspend(RECORDING_KEYS)), inputs
@@ -84,15 +99,34 @@ def make_graph(
                 else:
                     ops.proxy.add_integer(instance, stand_in, label)
             if real:
-                for tensor in _reachable(inputs, [f, *arguments.others.values()]):
+                for tensor in reachable(inputs, [f, *arguments.others.values()]):
                     ops.proxy.tie(instance, tensor)
             ops.proxy.watch_writes(instance, True)
             scope.push(["proxy"], instance)
-            call = _build_call(arguments, stand_ins, originals, real)
+            leaves = merge(stand_ins, arguments.others)
+            call, subclassed = _build_call(orders.spec, leaves, originals, real)
             if decompose:
                 scope.push(["decompose"], ops.proxy.new_decomposer(kept))
-            results = _run(observer.watching(f, stand_ins, real), instance, arguments, *call)
+            watched = observer.watching(f, stand_ins, real)
+            listener.begin(instance, [*stand_ins, *subclassed])
+            outer = listeners.get(get_ident())
+            _core.count_traces(True)  # Too high a count, after Ctrl-C, does no harm.
+            try:
+                listeners[get_ident()] = listener
+                _watch_attributes(reads, arguments, stand_ins, labels)
+                leaves, spec = _run(watched, instance, call, stand_ins, subclassed)
+            finally:
+                _core.count_traces(False)
+                listeners.pop(get_ident(), None)
+                if outer is not None:
+                    listeners[get_ident()] = outer
+                reads.close()
+            listener.end()
+            reads.refuse_replaced_tensors(stand_ins)
+            results = Results(leaves, orders.settle(f, spec), arguments)
+            del leaves  # The trace refuses tensors that only it holds.
         handle, results.histories = observer.finish(instance)
+        arguments.assume([*reads.guards, *listener.guards(handle)])
         return Graph(handle, arguments, results)
 
     return trace
@@ -131,20 +165,26 @@ class _Dynamic:
         """Returns None for all of them. The longest name that covers the label decides."""
         if self._everything:
             return None
-        names = [name for name in self._axes if _covers(name, label)]
-        return self._axes[max(names, key=len)] if names else []
+        for name in _names_covering(label) if self._axes else ():
+            if name in self._axes:
+                return self._axes[name]
+        return []
 
     def check(self, labels: list[str]) -> None:
+        known = {name for label in labels for name in _names_covering(label)} if self._axes else ()
         for name, axes in self._axes.items():
-            if axes != [] and not any(_covers(name, label) for label in labels):
+            if axes != [] and name not in known:
                 raise ValueError(
                     f"make_graph: dynamic= names {name!r}, but no tensor or int argument has that "
                     f"name; the graph's inputs would be {labels}"
                 )
 
 
-def _covers(name: str, label: str) -> bool:
-    return label == name or label.startswith((name + "[", name + "."))
+def _names_covering(label: str) -> Iterator[str]:
+    """Yields `x[0].w`, `x[0]` and `x`."""
+    while label:
+        yield label
+        label = label[: max(label.rfind("["), label.rfind("."), 0)]
 
 
 def _enter_fake_mode(
@@ -179,18 +219,9 @@ def _enter_fake_mode(
     return list(map(stand_in, inputs, labels))
 
 
-def _subclass_instances(obj: object) -> list[Tensor]:
-    """Returns the tensors that flattening opens, in the order in which they are built again."""
-    found = []
-    for leaf in _tree.flatten(obj)[0]:
-        if type(leaf) is not Tensor and (opened := open_argument(leaf)) is not None:
-            found += [*_subclass_instances(opened[1]), leaf]
-    return found
-
-
 def _build_call(
-    arguments: Arguments, inputs: Sequence[Any], originals: list[Tensor], real: bool
-) -> tuple[Any, Any, list[Tensor]]:
+    spec: _tree.Spec, leaves: list[Any], originals: list[Tensor], real: bool
+) -> tuple[Any, list[Tensor]]:
     """Returns what the function is called with, and the instances of subclasses in that."""
     instances: list[Tensor] = []
 
@@ -205,31 +236,35 @@ def _build_call(
             _subclasses.copy_flags(instances[-1], original)
         return instances[-1]
 
-    args, kwargs = _tree.unflatten(arguments.spec, merge(inputs, arguments.others), build)
-    return args, kwargs, instances
+    return _tree.unflatten(spec, leaves, build), instances
 
 
 def _run(
     f: Callable[..., Any],
     instance: _core.Object,
-    arguments: Arguments,
-    args: Any,
-    kwargs: Any,
+    call: tuple[Any, Any],
+    stand_ins: Sequence[Any],
     subclassed: list[Tensor],
-) -> Results:
+) -> tuple[list[Any], _tree.Spec]:
+    """Returns the result, flattened."""
+
     def inner_tensors(x: Tensor) -> set[tuple[str, Tensor]]:
         # A tensor hashes by identity, so sets compare it that way.
         return {item for item in _subclasses.state_of(x).items() if isinstance(item[1], Tensor)}
 
-    given, given_spec = _tree.flatten((args, kwargs))
-    states = [(layout_of(x), inner_tensors(x)) for x in subclassed]
-    leaves, spec = _tree.flatten(f(*args, **kwargs), open_result)
+    def is_new(x: Tensor) -> bool:
+        return ops.proxy.is_result(instance, x) and all(x is not given for given in stand_ins)
 
-    left, left_spec = _tree.flatten((args, kwargs))
-    if left_spec != given_spec or any(a is not b for a, b in zip(given, left, strict=True)):
+    given, given_spec = _tree.flatten(call)
+    states = [(layout_of(x), inner_tensors(x)) for x in subclassed]
+    leaves, spec = _tree.flatten(f(*call[0], **call[1]), partial(open_result, is_new))
+
+    left, left_spec = _tree.flatten(call)
+    if left_spec != given_spec or any(map(is_not, given, left)):
         raise RuntimeError(
-            "make_graph: the function changed a list or a dict among its arguments, which a graph "
-            "cannot repeat; return the new items, or write into the tensors"
+            "make_graph: the function changed a list or a dict among its arguments, or a "
+            "dataclass, which a graph cannot repeat; return the new items, or write into the "
+            "tensors"
         )
     for x, (layout, inner) in zip(subclassed, states, strict=True):
         if layout_of(x) != layout or inner_tensors(x) != inner:
@@ -238,35 +273,56 @@ def _run(
                 "layout or other inner tensors, which a graph cannot repeat; return a new one"
             )
     ops.proxy.set_outputs(instance, [leaf for leaf in leaves if is_output(leaf)])
-    return Results(leaves, spec, arguments)
+    return leaves, spec
 
 
-def _reachable(tensors: Sequence[Tensor], roots: list[object]) -> Iterator[Tensor]:
-    """Yields the tensors that `roots` lead to, by closures, named globals, attributes and items.
-
-    A real trace passes the very tensors, so no call can show whether one came as an argument.
-    """
-    wanted = {id(tensor): tensor for tensor in tensors}
-    seen = set()
-    while roots and wanted:
-        obj = roots.pop()
-        if id(obj) in seen or isinstance(obj, (ModuleType, FrameType)):
-            continue
-        seen.add(id(obj))
-        if id(obj) in wanted:
-            yield wanted.pop(id(obj))
-        elif type(obj) is FunctionType:
-            scope = obj.__globals__
-            roots += [scope[name] for name in _names_in(obj.__code__) if name in scope]
-            roots += [obj.__closure__, obj.__defaults__, obj.__kwdefaults__]
-        elif isinstance(obj, Tensor):
-            roots += _subclasses.state_of(obj).values()
-        else:
-            roots += gc.get_referents(obj)
+def _watch_attributes(
+    reads: Reads, arguments: Arguments, stand_ins: Sequence[Any], labels: list[str]
+) -> None:
+    for i, other in arguments.others.items():
+        if type(other) not in (int, float, bool, str, NoneType):
+            reads.add_argument(other, arguments.labels[i])
+    for i, x in enumerate(stand_ins):
+        if isinstance(x, Tensor) and (type(x) is not Tensor or object.__getstate__(x)):
+            reads.add_input(x, labels[i], i)
+    for kind in arguments.kinds:
+        if type(kind) is Recipe:
+            reads.add_argument(kind.context, f"(the context of a {kind.cls.__name__})")
+        elif kind not in (tuple, list, dict) and _tree.is_dataclass(kind):
+            reads.add_class(kind)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+class _Orders:
+    """Has the function get dicts that tell whether it looked at their order."""
+
+    def __init__(self, arguments: Arguments):
+        self._orders: dict[_tree.Place, Order] = {}
+        self._arguments = arguments
+        self.spec = arguments.spec
+        if dict in arguments.kinds:
+            self.spec = _tree.replace_dicts(arguments.spec, self._watch)
+
+    def _watch(self, place: _tree.Place, kind: Any, keys: Any) -> Any:
+        return self._orders.setdefault(place, Order(place, keys))
+
+    def settle(self, f: object, result: _tree.Spec) -> _tree.Spec:
+        """Tells the arguments what was found, and returns the result's spec with plain dicts."""
+        if not self._orders and not listeners:
+            return result
+        followed = {}
+
+        def unwatch(place: _tree.Place, kind: Any, keys: Any) -> Any:
+            if type(kind) is Order:
+                if self._orders.get(kind.place) is kind:
+                    followed[place] = kind.place
+                else:
+                    kind.matters = True  # An outer trace's.
+            return dict
+
+        result = _tree.replace_dicts(result, unwatch)
+        if _KEYWORDS in self._orders:  # Python has copied them to a dict of its own.
+            self._orders[_KEYWORDS].matters = not only_looks_up_keywords(f)
+        unordered = {place for place, order in self._orders.items() if not order.matters}
+        self._arguments.unordered = unordered
+        self._arguments.followed = {k: v for k, v in followed.items() if v in unordered}
+        return result

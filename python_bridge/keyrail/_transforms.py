@@ -18,8 +18,9 @@ def grad(
     """Returns a function that gives the gradient of `f`, whose result is a scalar.
 
     `argnums` says for which positional argument, or for which ones. Each may be nested tuples,
-    lists and dicts, which its gradient then is too. With `has_aux`, `f` returns `(scalar, aux)` and
-    the function `(gradient, aux)`. Calls nest: `grad(grad(f))` is the second derivative.
+    lists, dicts, dataclasses and None, which its gradient then is too. With `has_aux`, `f` returns
+    `(scalar, aux)` and the function `(gradient, aux)`. Calls nest: `grad(grad(f))` is the second
+    derivative.
     """
     both = _differentiated("grad", f, argnums, has_aux)
 
@@ -49,7 +50,7 @@ def _differentiated(
     @functools.wraps(f, updated=())
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         places = _places(caller, numbers, len(args))
-        given, spec = _tree.flatten(tuple([args[i] for i in places]))
+        given, spec = _tree.flatten(tuple([args[i] for i in places]), _tree.open_none)
         # The services, unlike `enable_grad` and `detach`, leave a trace of this differentiable.
         switch, recording = ops.autograd.set_enabled, ops.autograd.is_enabled()
         try:

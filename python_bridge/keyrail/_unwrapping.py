@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from keyrail import _core, _subclasses, _tree
@@ -36,8 +37,8 @@ class Recipe(_tree.Container):
             strides = parts[_STRIDES] if _STRIDES in parts else _row_major(shape)
         return _subclasses.rebuild(self.cls, inner, context, shape, strides)
 
-    def outline(self, parts: dict[str, Any]) -> str:
-        words = [f"{path[1:]}={part!r}" if path else repr(part) for path, part in parts.items()]
+    def outline(self, parts: dict[str, str]) -> str:
+        words = [f"{path[1:]}={part}" if path else part for path, part in parts.items()]
         words.append(f"dtype={self.dtype}")
         if self.context is not None:
             words.append(f"context={self.context!r:.200}")
@@ -55,9 +56,7 @@ def open_argument(x: object) -> tuple[Recipe, dict[str, Any]] | None:
     if not isinstance(x, Tensor) or not _core.traits(x) & _subclasses.DISPATCHES:
         return None
     if not _subclasses.is_wrapper(x):
-        state = _subclasses.state_of(x)
-        tensors = {f".{k}": state.pop(k) for k, v in list(state.items()) if isinstance(v, Tensor)}
-        return Recipe(x, state), {_ITSELF: x.as_subclass(Tensor), **tensors}
+        return _open_attributes(x)
     inner, context = _subclasses.inner_tensors(x)
     parts: dict[str, Any] = {f".{name}": tensor for name, tensor in inner.items()}
     for name, tensor in inner.items():
@@ -69,14 +68,39 @@ def open_argument(x: object) -> tuple[Recipe, dict[str, Any]] | None:
     return Recipe(x, context), parts
 
 
-def open_result(x: object) -> tuple[Recipe, dict[str, Any]] | None:
-    """The same, but a replay also computes the symbols in the context."""
+def _open_attributes(x: Tensor) -> tuple[Recipe, dict[str, Any]]:
+    state = _subclasses.state_of(x)
+    tensors = {f".{k}": state.pop(k) for k, v in list(state.items()) if isinstance(v, Tensor)}
+    return Recipe(x, state), {_ITSELF: x.as_subclass(Tensor), **tensors}
+
+
+def open_result(
+    is_new: Callable[[Tensor], bool], x: object
+) -> tuple[Recipe, dict[str, Any]] | None:
+    """The same, but a replay also computes the symbols and tensors in the context.
+
+    It also opens any tensor that the function has made and given a class or attributes.
+    """
+    if not isinstance(x, Tensor):
+        return None
     opened = open_argument(x)
+    if opened is None and (type(x) is not Tensor or object.__getstate__(x)) and is_new(x):
+        opened = _open_attributes(x)
     if opened is not None:
         recipe, parts = opened
-        if {*map(type, _tree.flatten(recipe.context)[0])} & {SymInt, SymBool, SymFloat}:
+        computed = (SymInt, SymBool, SymFloat, Tensor)
+        if any(isinstance(leaf, computed) for leaf in _tree.flatten(recipe.context)[0]):
             parts[_CONTEXT], recipe.context = recipe.context, None
     return opened
+
+
+def dispatching_instances(obj: object) -> list[Tensor]:
+    """Returns the tensors that flattening opens, in the order in which they are built again."""
+    found = []
+    for leaf in _tree.flatten(obj)[0]:
+        if type(leaf) is not Tensor and (opened := open_argument(leaf)) is not None:
+            found += [*dispatching_instances(opened[1]), leaf]
+    return found
 
 
 def layout_of(x: Tensor) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from keyrail._core import Tensor, asarray
 from keyrail._grad_mode import note_steering
 from keyrail._history import Node, RemovableHandle
 from keyrail._ops import ops
+from keyrail._questions import listeners, note_use
 
 __all__ = ["Node", "RemovableHandle", "backward", "grad"]
 
@@ -42,6 +43,8 @@ def grad(
     with `materialize_grads` zeros. With `create_graph` the gradients can be differentiated.
     """
     targets = _listed(inputs)
+    if listeners and targets is not None and len(targets) == 1:
+        note_use(targets[0])
     if not create_graph:
         note_steering()
     found = ops.autograd.grad(

@@ -43,6 +43,37 @@ def test_the_documented_format_is_the_real_one(load):
     assert graph(X).tolist() == kr.exp(X).tolist()
 
 
+def with_premises(interface="", **premises):
+    program = hand.program(EXP, [number(0) + value(0) + SAME], interface=interface)
+    return hand.file(program + hand.premises(**premises), version=2)
+
+
+def test_the_documented_premises_are_the_real_ones(load):
+    graph = load(with_premises(strides=[0], read_only=[(0, 1)], autocast_matters=hand.YES))
+    assert {"x.readonly", "autocast is off"} <= set(graph.guards)
+    assert "x.stride() == (3, 1), even along axes of size 1" in graph.guards
+    with pytest.raises(ValueError, match="corrupted"):
+        load(with_premises(sharings=[(0, 1, 0)]))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"attributes": [["x.n", 1, "n"]]},
+        {"autograd": [["x", 0, "detach", True]]},
+        {"classes": [[5, "Scaled"]]},
+        {"unordered": [3]},
+        {"result": ["dataclass", "Box", ["y=print()"], ["y", ["slot"]]]},
+        {"result": ["dataclass", "Box", ["y"], ["__dict__", ["slot"]]]},
+    ],
+)
+def test_bad_guards_and_dataclasses_in_the_interface(load, fields):
+    good = {"parameters": None, "args": ["tuple", ["slot"]], "kwargs": ["dict"], "result": ["slot"]}
+    assert load(with_premises(json.dumps(good)))(X).shape == (2, 3)
+    with pytest.raises(ValueError, match="its interface is not valid"):
+        load(with_premises(json.dumps(good | fields)))
+
+
 def test_every_truncation_says_so(load, good):
     for size in range(len(good)):
         with pytest.raises(ValueError, match=f"g.krg: the graph file is truncated: it has {size} "):
@@ -59,9 +90,9 @@ def test_every_changed_byte_says_so(load, good):
 
 def test_newer_and_foreign_files(load):
     with pytest.raises(
-        ValueError, match=r"format version 2, which needs a newer Keyrail.*version 1$"
+        ValueError, match=r"format version 3, which needs a newer Keyrail.*version 2$"
     ):
-        load(hand.file(b"anything", version=2))
+        load(hand.file(b"anything", version=3))
     with pytest.raises(ValueError, match="not a Keyrail graph file"):
         load(b"PK\3\4" + bytes(100))
 

@@ -73,6 +73,13 @@ def source(name, described, kind=0, tensor=0):
     )
 
 
+def premises(strides=(), read_only=(), sharings=(), autocast=NONE, autocast_matters=NO):
+    """What follows a program in version 2."""
+    rows = ([b"".join(map(number, row)) for row in table] for table in (read_only, sharings))
+    tables = [map(number, strides), *rows]
+    return b"".join(sequence(*table) for table in tables) + autocast + autocast_matters
+
+
 def program(
     operators, nodes, *, x=None, outputs=None, device="cpu", interface="", blocks=(), tensors=()
 ):

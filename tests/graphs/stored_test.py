@@ -1,5 +1,6 @@
 """Files that every release has to open. Never write them again: add others for a new version."""
 
+import dataclasses
 import pickle
 from pathlib import Path
 
@@ -36,6 +37,18 @@ def reads(x):
     return kr.linalg.qr(y)[1] * x[0].item() + len(x[:2].tolist()), kr.nonzero(x)[0].to("cpu")
 
 
+@dataclasses.dataclass
+class Batch:
+    x: object
+    mask: object = None
+
+
+def questions(batch, weights):
+    x, w = batch.x, weights["w"]
+    scale = x.stride()[0] + w.readonly + kr.shares_storage(x, w) + x.requires_grad
+    return Batch(x @ w * scale + weights["b"])
+
+
 def ones(*shape):
     return kr.ones(shape, dtype=kr.float32)
 
@@ -64,3 +77,15 @@ def test_guards_on_data():
 def test_a_pickle():
     graph = pickle.loads((STORED / "v1_symbolic.pickle").read_bytes())
     assert repr(graph(kr.ones(2), kr.ones(7), 2)) == repr(symbolic(kr.ones(2), kr.ones(7), 2))
+
+
+def test_a_dataclass_and_guards_on_questions():
+    graph = kr.load_graph(STORED / "v2_questions.krg")  # Traced under autocast.
+    x, w, b = ones(1, 2), ones(2, 2), ones(2)
+    with kr.autocast():
+        assert graph(Batch(x), {"b": b, "w": w}).x.tolist() == [[5, 5]]
+    for bad in (ones(1, 3)[:, :2], w[:1], ones(1, 2).requires_grad_()):
+        with pytest.raises(kr.GuardError):
+            graph(Batch(bad), {"w": w, "b": b})
+    with kr.autocast(kr.float16), pytest.raises(kr.GuardError, match="autocast"):
+        graph(Batch(x), {"w": w, "b": b})

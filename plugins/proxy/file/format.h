@@ -14,7 +14,7 @@ namespace keyrail::proxy {
 static_assert(std::endian::native == std::endian::little);
 
 inline constexpr std::string_view kMagic("\x89KRG\r\n\x1a\n", 8);
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 
 // The same in every version, so that any release can tell a newer file from a damaged one.
 struct [[gnu::packed]] FileHeader {

@@ -50,7 +50,7 @@ class Parser {
   Parser(std::string_view bytes, const ReadOptions& options)
       : in_(bytes), options_(options), graph_(Unwrap<Graph>(result_.loaded.graph.get())) {}
 
-  Program Parse(uint64_t data_start, uint64_t data_end) {
+  Program Parse(uint32_t version, uint64_t data_start, uint64_t data_end) {
     result_.loaded.interface = in_.String();
     Repeat([&] { ParseDevice(); });
     Repeat([&] { ParseOperator(); });
@@ -65,6 +65,7 @@ class Parser {
     Repeat([&] { graph_.outputs.push_back(Term(kReals | SetOf(Code::kValue, Code::kSymbolic))); });
     const KrValue device = Term(SetOf(Code::kNone, Code::kDevice));
     if (device.tag == KR_DEVICE) graph_.default_device = device.as.device;
+    if (version >= 2) ParsePremises();
     if (!in_.done()) Corrupted("bytes follow the end of its program");
     return std::move(result_);
   }
@@ -376,6 +377,30 @@ class Parser {
     if (next != num_inputs_) Corrupted("an input is missing");
   }
 
+  int32_t GuardedSourceIndex() {
+    const int32_t index = in_.Index(graph_.sources.size(), "source");
+    const Source& source = graph_.sources[index];
+    if (!source.IsGuarded() || source.same_as != kNobody) {
+      Corrupted(Concat(source.name, " cannot have guards"));
+    }
+    return index;
+  }
+
+  void ParsePremises() {
+    Repeat([&] { graph_.sources[GuardedSourceIndex()].exact_strides = true; });
+    Repeat([&] {
+      Source& source = graph_.sources[GuardedSourceIndex()];
+      source.read_only = in_.Flag();
+    });
+    Premises& premises = graph_.premises;
+    Repeat([&] {
+      premises.sharings.push_back({GuardedSourceIndex(), GuardedSourceIndex(), in_.Flag()});
+    });
+    const KrValue half = Term(SetOf(Code::kNone, Code::kDType));
+    if (half.tag == KR_DTYPE) premises.autocast = static_cast<KrDType>(half.as.i);
+    premises.autocast_matters = in_.Flag();
+  }
+
   Decoder in_;
   const ReadOptions& options_;
   Program result_ = {{MakeObject<Graph>()}};
@@ -389,9 +414,9 @@ class Parser {
 
 }  // namespace
 
-Program ParseProgram(std::string_view bytes, uint64_t data_start, uint64_t data_end,
-                     const ReadOptions& options) {
-  return Parser(bytes, options).Parse(data_start, data_end);
+Program ParseProgram(std::string_view bytes, uint32_t version, uint64_t data_start,
+                     uint64_t data_end, const ReadOptions& options) {
+  return Parser(bytes, options).Parse(version, data_start, data_end);
 }
 
 }  // namespace keyrail::proxy

@@ -14,7 +14,7 @@ struct Program {
 };
 
 // The blocks have to take up the file from `data_start` to `data_end`.
-Program ParseProgram(std::string_view bytes, uint64_t data_start, uint64_t data_end,
-                     const ReadOptions& options);
+Program ParseProgram(std::string_view bytes, uint32_t version, uint64_t data_start,
+                     uint64_t data_end, const ReadOptions& options);
 
 }  // namespace keyrail::proxy

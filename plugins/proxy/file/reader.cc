@@ -79,7 +79,8 @@ LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& op
   if (Checksum(bytes) != header.program_checksum) Corrupted("its program fails its checksum");
 
   const uint64_t data_start = sizeof(header) + bytes.size();
-  Program program = ParseProgram(bytes, data_start, file_bytes - sizeof(uint32_t), options);
+  Program program =
+      ParseProgram(bytes, header.version, data_start, file_bytes - sizeof(uint32_t), options);
   Graph& graph = Unwrap<Graph>(program.loaded.graph.get());
   try {
     graph.Seal();

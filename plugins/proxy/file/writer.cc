@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "keyrail/sdk/format.h"
+#include "plugins/proxy/autocast.h"
 #include "plugins/proxy/file/verify.h"
 
 namespace keyrail::proxy {
@@ -26,6 +27,7 @@ GraphWriter::GraphWriter(const Graph& graph, std::string_view interface)
   PutTerms(body, graph.inputs);
   PutTerms(body, graph.outputs);
   PutTerm(body, graph.default_device != nullptr ? kr_device(graph.default_device) : kr_none());
+  PutPremises(body);
   Encoder tables;
   PutOperators(tables);
   PutConstants(tables);
@@ -165,6 +167,33 @@ void GraphWriter::PutNodes(Encoder& out) {
     for (const KrValue& arg : node.args) PutTerm(out, arg);
     for (const KrValue& result : node.results) PutTerm(out, result, Place::kResult);
   }
+}
+
+void GraphWriter::PutPremises(Encoder& out) {
+  std::vector<size_t> with_strides;
+  std::vector<std::pair<size_t, bool>> with_flags;
+  for (size_t i = 0; i < graph_.sources.size(); ++i) {
+    const Source& source = graph_.sources[i];
+    if (!source.IsGuarded()) continue;
+    if (source.exact_strides) with_strides.push_back(i);
+    if (source.read_only) with_flags.emplace_back(i, *source.read_only);
+  }
+  out.Number(with_strides.size());
+  for (const size_t index : with_strides) out.Number(index);
+  out.Number(with_flags.size());
+  for (const auto& [index, read_only] : with_flags) {
+    out.Number(index);
+    out.Number(read_only ? 1 : 0);
+  }
+  const Premises& premises = graph_.premises;
+  out.Number(premises.sharings.size());
+  for (const Sharing& sharing : premises.sharings) {
+    out.Number(sharing.first);
+    out.Number(sharing.second);
+    out.Number(sharing.shared ? 1 : 0);
+  }
+  PutTerm(out, premises.autocast != KR_DTYPE_NONE ? kr_dtype(premises.autocast) : kr_none());
+  out.Number(AutocastMatters(graph_) ? 1 : 0);
 }
 
 void GraphWriter::PutOperators(Encoder& out) {

@@ -43,6 +43,7 @@ class GraphWriter {
   void PutSymbols(Encoder& out);
   void PutSources(Encoder& out);
   void PutNodes(Encoder& out);
+  void PutPremises(Encoder& out);
   void PutOperators(Encoder& out);
   void PutConstants(Encoder& out);
 

@@ -32,7 +32,7 @@ void MoveSources(const Graph& old, Graph& graph, const KrDevice* device) {
   std::vector<Source*> moving;
   Blocks memory;
   for (Source& source : graph.sources) {
-    if (source.kind == Source::Kind::kLiteral) continue;
+    if (!source.IsGuarded()) continue;
     graph.values[source.value].device = device;
     if (!source.tensor || source.tensor->device == device) continue;
     moving.push_back(&source);

@@ -1,5 +1,7 @@
 #include "plugins/proxy/passes/rewriter.h"
 
+#include "plugins/proxy/autocast.h"
+
 namespace keyrail::proxy {
 
 Rewriter::Rewriter(const Graph& old)
@@ -11,6 +13,8 @@ Rewriter::Rewriter(const Graph& old)
   graph_.expressions = old.expressions;
   graph_.conditions = old.conditions;
   graph_.default_device = old.default_device;
+  graph_.premises = old.premises;
+  graph_.premises.autocast_matters = AutocastMatters(old);
   graph_.sources = old.sources;
   for (Source& source : graph_.sources) {
     const ValueInfo& info = old.values[source.value];

@@ -1,0 +1,198 @@
+#include "plugins/proxy/questions.h"
+
+#include <algorithm>
+
+#include "keyrail/sdk/format.h"
+#include "plugins/proxy/placement.h"
+
+namespace keyrail::proxy {
+namespace {
+
+constinit const Op kOriginal("fake::original");
+
+template <typename Target>
+bool IsKnown(Target* target, const KrObject* trace) {
+  return GetAttachment(target, trace)->tag != KR_NONE;
+}
+
+// The usual guards leave a stride free only where nothing steps along it.
+bool MayHaveFreeStrides(const KrTensor* tensor) {
+  return !std::ranges::all_of(ShapeOf(tensor), [](Size size) { return Known(size > 1); });
+}
+
+}  // namespace
+
+void Questions::NoteLayout(KrObject* trace, KrObject* fake_mode, KrTensor* tensor) {
+  if (IsKnown(tensor, trace)) return;
+  Tensor original = Tensor::Share(tensor);
+  if (fake_mode != nullptr && !HasData(tensor)) {
+    Value found = kOriginal.Invoke(kr_object(fake_mode), tensor);
+    if (found->tag == KR_TENSOR) original = found.TakeTensor();
+  }
+  if (!HasData(original.get())) return;
+
+  const std::lock_guard lock(mutex_);
+  auto found = stranger_index_.find(original.get());
+  if (found == stranger_index_.end()) {
+    strangers_.push_back({WeakRef(original.get()),
+                          {},
+                          NewTensor(original->device, original->layout, KR_STORAGE_NO_DATA),
+                          (original->flags & KR_TENSOR_READ_ONLY) != 0});
+    found = stranger_index_.try_emplace(original.get(), strangers_.size() - 1).first;
+  }
+  if (tensor != original.get()) strangers_[found->second].twin_storage = WeakRef(tensor->storage);
+}
+
+Questions::Subject Questions::SubjectOf(KrObject* trace, KrTensor* tensor) {
+  const Value id = GetAttachment(tensor, trace);
+  return {id->tag == KR_INT ? static_cast<ValueId>(id->as.i) : kNobody, WeakRef(tensor->storage)};
+}
+
+void Questions::NoteStrides(KrObject* trace, KrTensor* tensor) {
+  if (!MayHaveFreeStrides(tensor)) return;
+  const std::lock_guard lock(mutex_);
+  strides_.push_back(SubjectOf(trace, tensor));
+}
+
+void Questions::NoteReadOnly(KrObject* trace, KrTensor* tensor) {
+  const std::lock_guard lock(mutex_);
+  read_only_.push_back(SubjectOf(trace, tensor));
+}
+
+void Questions::NoteSharing(KrObject* trace, KrTensor* a, KrTensor* b) {
+  static const KrKey* const functional_key = GetKey("functional");
+  const std::lock_guard lock(mutex_);
+  sharing_.emplace_back(SubjectOf(trace, a), SubjectOf(trace, b));
+  // Memory outlives an import that was made just for the question. Functional mode would take a
+  // view that is kept for a result.
+  for (KrTensor* tensor : {a, b}) {
+    if ((tensor->storage->flags & KR_STORAGE_IMPORTED) != 0 && !api->mode_top(functional_key)) {
+      kept_.push_back(Tensor::Share(tensor));
+    }
+  }
+}
+
+class Questions::Answerer {
+ public:
+  Answerer(Graph& graph, std::span<const Origin> origins)
+      : graph_(graph), facts_(graph.sources.size()) {
+    for (int32_t i = 0; i < std::ssize(origins); ++i) {
+      const Source& source = graph.sources[i];
+      if (!source.IsGuarded() || source.same_as != kNobody) continue;
+      const KrTensor* found = origins[i].as_found.get();
+      const KrTensor* original = origins[i].original.get();
+      if (source.tensor) captured_.insert(original);
+      // Only a real trace changes the program's tensor.
+      Add(i, found, (found->flags & KR_TENSOR_READ_ONLY) != 0,
+          HasData(found) ? found->storage : original->storage, found->storage);
+    }
+  }
+
+  void AddStranger(const Stranger& stranger, Tensor tensor) {
+    if (captured_.contains(tensor.get())) return;
+    const auto index = static_cast<int32_t>(graph_.sources.size());
+    const KrTensor* found = stranger.as_found.get();
+    Source source = {Source::Kind::kCaptured, graph_.AddValue(found->layout, found->device)};
+    source.name = Concat("c", index - graph_.num_inputs);
+    source.label = "the captured tensor " + source.name;
+    source.storage_bytes = tensor->storage->nbytes;
+    facts_.emplace_back();
+    Add(index, found, stranger.read_only, tensor->storage, stranger.twin_storage.address());
+    source.tensor = std::move(tensor);
+    graph_.sources.push_back(std::move(source));
+  }
+
+  // A result's free strides follow from those of whatever it was computed from.
+  void GuardStrides(std::span<const Subject> subjects) {
+    if (subjects.empty()) return;
+    std::vector<bool> matters(graph_.values.size());
+    bool all_matter = false;
+    for (const Subject& subject : subjects) {
+      const std::vector<int32_t> sources = SourcesOf(subject);
+      for (const int32_t i : sources) matters[graph_.sources[i].value] = true;
+      if (subject.value != kNobody) matters[subject.value] = true;
+      all_matter |= subject.value == kNobody && sources.empty();
+    }
+    for (auto node = graph_.nodes.rbegin(); node != graph_.nodes.rend(); ++node) {
+      bool is_ancestor = false;
+      ForEachReference(node->results, [&](ValueId id) { is_ancestor |= matters[id]; });
+      if (is_ancestor) ForEachReference(node->args, [&](ValueId id) { matters[id] = true; });
+    }
+    for (size_t i = 0; i < facts_.size(); ++i) {
+      Source& source = graph_.sources[i];
+      source.exact_strides = (all_matter || matters[source.value]) && facts_[i].has_free_strides;
+    }
+  }
+
+  void GuardReadOnly(const Subject& subject) {
+    for (const int32_t i : SourcesOf(subject)) graph_.sources[i].read_only = facts_[i].read_only;
+  }
+
+  void GuardSharing(const Subject& a, const Subject& b) {
+    const std::vector<int32_t> others = SourcesOf(b);
+    for (const int32_t i : SourcesOf(a)) {
+      for (const int32_t j : others) {
+        const auto [first, second] = std::minmax(i, j);
+        if (i == j || !pairs_.insert((int64_t{first} << 32) | second).second) continue;
+        graph_.premises.sharings.push_back(
+            {first, second, StoragesMeet(facts_[i].storage, facts_[j].storage)});
+      }
+    }
+  }
+
+ private:
+  struct Facts {
+    const KrStorage* storage = nullptr;
+    bool read_only = false;
+    bool has_free_strides = false;
+  };
+
+  void Add(int32_t index, const KrTensor* found, bool read_only, const KrStorage* storage,
+           const KrStorage* twin_storage) {
+    facts_[index] = {storage, read_only, MayHaveFreeStrides(found)};
+    on_storage_[storage].push_back(index);
+    if (twin_storage != nullptr && twin_storage != storage) {
+      on_storage_[twin_storage].push_back(index);
+    }
+  }
+
+  // Those that it may be a view of.
+  std::vector<int32_t> SourcesOf(const Subject& subject) const {
+    if (subject.value == kNobody) {
+      const auto found = on_storage_.find(subject.storage.address());
+      return found != on_storage_.end() ? found->second : std::vector<int32_t>();
+    }
+    const int32_t source = graph_.values[subject.value].source;
+    if (source == kNobody || facts_[source].storage == nullptr) return {};
+    return {source};
+  }
+
+  Graph& graph_;
+  std::vector<Facts> facts_;  // For each source.
+  HashSet<const KrTensor*> captured_;
+  HashMap<const KrStorage*, std::vector<int32_t>> on_storage_;
+  HashSet<int64_t> pairs_;
+};
+
+void Questions::Answer(KrObject* trace, Graph& graph, std::span<const Origin> origins) {
+  const std::lock_guard lock(mutex_);
+  if (strangers_.empty() && strides_.empty() && read_only_.empty() && sharing_.empty()) return;
+  Answerer answerer(graph, origins);
+  for (const Stranger& stranger : strangers_) {
+    Tensor tensor = stranger.tensor.Lock();
+    // What functional mode made has become known since, if it is still alive.
+    if (!tensor || IsKnown(tensor.get(), trace) || IsKnown(tensor->storage, trace)) continue;
+    answerer.AddStranger(stranger, std::move(tensor));
+  }
+  answerer.GuardStrides(strides_);
+  for (const Subject& subject : read_only_) answerer.GuardReadOnly(subject);
+  for (const auto& [a, b] : sharing_) answerer.GuardSharing(a, b);
+  stranger_index_ = {};
+  strangers_.clear();
+  strides_.clear();
+  read_only_.clear();
+  sharing_.clear();
+  kept_.clear();
+}
+
+}  // namespace keyrail::proxy
