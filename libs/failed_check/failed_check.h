@@ -16,13 +16,13 @@ inline KrErrorCode CodeOf(const KrValue& name) {
   constexpr std::pair<std::string_view, KrErrorCode> kCodes[] = {
       {"value", KR_ERROR_VALUE},       {"index", KR_ERROR_INDEX},
       {"overflow", KR_ERROR_OVERFLOW}, {"zero_division", KR_ERROR_ZERO_DIVISION},
-      {"linalg", KR_ERROR_LINALG},
+      {"linalg", KR_ERROR_LINALG},     {"guard", KR_ERROR_GUARD},
   };
   for (const auto& [known, code] : kCodes) {
     if (known == StringOf(name)) return code;
   }
-  Fail(KR_ERROR_VALUE, "error must be 'value', 'index', 'overflow', 'zero_division' or 'linalg', ",
-       "not ", FormatValue(name));
+  Fail(KR_ERROR_VALUE, "error must be 'value', 'index', 'overflow', 'zero_division', 'linalg' or ",
+       "'guard', not ", FormatValue(name));
 }
 
 // The message, with an element in place of its first "{}". `dtype` is none if there is no element.

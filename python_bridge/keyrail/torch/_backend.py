@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import keyrail as kr
 from keyrail.torch._decompositions import decompositions
+from keyrail.torch._integer_results import replace_interpolations
 from keyrail.torch._overlap import guard_overlap
 from keyrail.torch._program import Program
 
@@ -49,6 +50,7 @@ def backend(
     def compile_backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Program:
         return Program(graph, device, (), on_graph)
 
+    replace_interpolations(module)
     return aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=compile_backward,

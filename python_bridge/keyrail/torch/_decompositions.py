@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
+from keyrail.torch._integer_results import linspace, upsample
+from keyrail.torch._layouts import aten
+from keyrail.torch._rehearsal import is_rehearsed, rehearsed
 from keyrail.torch._table import LOWERINGS
+
+_Table = dict[Any, Callable[..., Any]]
 
 # Optimizers and `clip_grad_norm_` apply these to lists of tensors.
 _SAME_NAME = "abs add clamp_max clamp_min div lerp mul neg pow reciprocal rsqrt sign sqrt sub"
@@ -33,7 +38,34 @@ def _for_each(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) 
 
 
 @cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> _Table:
+    """For `torch.compile`."""
+    return _like_eager(_of_pytorch(), sets_layout=True)
+
+
+def export_decompositions() -> _Table:
+    """Export has left out each `contiguous` that it thought needless, so layouts have to stay."""
+    # Export's own take precedence, since some of the others, such as that of `item`, need data.
+    table = _of_pytorch() | torch.export.default_decompositions().materialize()
+    return _like_eager({op: f for op, f in table.items() if op not in LOWERINGS}, sets_layout=False)
+
+
+def _like_eager(table: _Table, *, sets_layout: bool) -> _Table:
+    table = dict(table)
+    for op in table:
+        if op.overloadpacket is aten.linspace:
+            table[op] = partial(linspace, table[op])
+    for op, taps in (aten.upsample_bilinear2d.vec, 2), (aten.upsample_bicubic2d.vec, 4):
+        table[op] = partial(upsample, table[op], taps)
+    return table | {
+        op: rehearsed(op, table.get(op), sets_layout=sets_layout)
+        for op in [*table, *LOWERINGS]
+        if is_rehearsed(op)
+    }
+
+
+@cache
+def _of_pytorch() -> _Table:
     known = decomposition_table | _core_aten_decompositions_post_autograd()
     for name, function in _FOREACH.items():
         packet = getattr(torch.ops.aten, f"_foreach_{name}")

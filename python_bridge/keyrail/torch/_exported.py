@@ -15,11 +15,11 @@ import keyrail as kr
 from keyrail import _tree
 from keyrail.torch._assumptions import assume_conditions, assume_ranges, sizes_from_two
 from keyrail.torch._backend import choose_device
-from keyrail.torch._decompositions import decompositions
+from keyrail.torch._decompositions import export_decompositions
 from keyrail.torch._interpreter import Interpreter, check_graph, constants_of, is_random, varying
 from keyrail.torch._shared_state import State, decompose_with_state, written_state
 from keyrail.torch._size_one import assume_in_run, sizes_taken_as_larger
-from keyrail.torch._table import LOWERINGS, UnsupportedError
+from keyrail.torch._table import UnsupportedError
 from keyrail.torch._tensors import dtype_of, new_token, place_of, snapshot
 from keyrail.typing import DeviceLike
 
@@ -38,9 +38,7 @@ def from_exported(
             f"from_exported: expected what torch.export.export gives, not {type(program).__name__}"
         )
     place = choose_device(device)
-    # Export's own take precedence, since some of the others, such as that of `item`, need data.
-    table = decompositions() | torch.export.default_decompositions().materialize()
-    table = {op: function for op, function in table.items() if op not in LOWERINGS}
+    table = export_decompositions()
     # The next step loses these sizes, and the conditions of a program that was loaded.
     conditions, larger = program._guards_code, sizes_taken_as_larger(program.graph_module)
     larger += sizes_from_two(program)

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 import keyrail as kr
 from keyrail._grad_mode import is_autocasting
+from keyrail.torch._errors import raise_as_eager
 from keyrail.torch._interpreter import (
     Interpreter,
     check_graph,
@@ -78,13 +79,17 @@ class Program:
         inputs = [load(args[i]) for i, load in self._loaders]
         if self._is_random:  # From PyTorch's generator, so that `torch.manual_seed` works.
             inputs.append(from_torch(torch.randint(2**62, (2,), device="cpu"), self._device))
-        results = self._run(inputs)
-        results = [finish(x) for finish, x in zip(self._finishers, results, strict=True)]
-        for i, slot, stays in self._written:
-            if self._device != CPU or not can_share(args[i]):
-                args[i].data.copy_(to_torch(inputs[slot]))
-            if stays:
-                self._weights.put_back(args[i], inputs[slot])
+        try:  # An asynchronous device reports bad values when its results are read.
+            results = self._run(inputs)
+            results = [finish(x) for finish, x in zip(self._finishers, results, strict=True)]
+            for i, slot, stays in self._written:
+                if self._device != CPU or not can_share(args[i]):
+                    args[i].data.copy_(to_torch(inputs[slot]))
+                if stays:
+                    self._weights.put_back(args[i], inputs[slot])
+        except Exception as error:
+            raise_as_eager(error)
+            raise
         outputs = self._take_views(args, results)
         args.clear()
         return outputs

@@ -50,6 +50,7 @@ TENSORS = {
     "places": torch.tensor([[0, 2, 0], [1, 2, 0]]),
     "distinct": torch.tensor([[0, 2, 1], [1, 0, 2]]),
     "offsets": torch.tensor([0, 1, 1]),
+    "wild": torch.tensor([nan, inf, -inf, -1.0, 300.7, -200.0, 7e4, 3e9, -3e9, 1e19, 1e30]),
 }
 
 
@@ -150,6 +151,12 @@ DIFFERENTIABLE = lines("""
         F.binary_cross_entropy(x.sigmoid(), mask.float())
     torch.fft.irfft(torch.fft.rfft(x) * 2, norm="ortho"), torch.fft.fft2(x).abs(), square.inverse()
     torch.view_as_real(torch.view_as_complex(cube.view(2, 3, 2, 2)) * torch.polar(s.abs(), v[:2]))
+    x.index_add(1, rows, y), s.index_add(0, rows[1], s), x.index_fill(0, -rows, 1.0)
+    F.max_unpool2d(*F.max_pool2d(image, 2, return_indices=True), 2, output_size=(7, 6)),
+        F.max_unpool3d(*F.max_pool3d(volume, 2, return_indices=True), 2, output_size=(5, 4, 5))
+    F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), v.detach().abs(), reduction="none")
+    last.roll(1, 0).as_strided((3, 4), (5, 1)) * 1,
+        last.roll(1, 1).contiguous().as_strided((9,), (2,)) * 1
     x.double(), x.half().float(), gappy * 2, last * 2, last.contiguous(), x.clone()
 """)
 
@@ -241,6 +248,103 @@ FORWARD_ONLY = lines("""
     aten._native_batch_norm_legit.no_stats(image, v, v, True, 0.1, 1e-5),
         aten.native_dropout(x, 0.0, True)
     aten._native_batch_norm_legit_no_training(image, v, v, v, v * v, 0.1, 1e-5)[0]
+    [y.as_strided((40,), (3,)) * 1 for y in (F.group_norm(last, 2), F.channel_shuffle(last, 2))]
+    [y.as_strided((5,), (2,)) * 1 for y in (x.t().copysign(y.view(4, 3)),
+        x.t().xlogy(positive.view(4, 3)), F.batch_norm(x.t(), v[:3], v[1:].abs()))]
+    [torch.addmm(v[:3], x / 0 * 0, y.t(), alpha=0, beta=beta) for beta in (0, 1, 2)],
+        torch.addmm(s / 0, x, y.t(), beta=0), torch.addmv(s, x / 0, v, alpha=0)
+    torch.addbmm(s, cube / 0, cube.mT, alpha=0), torch.baddbmm(s, cube / 0, cube.mT, alpha=0),
+        torch.addr(s, v / 0, v, alpha=0), torch.addr(s / 0, v, v, beta=0)
+    [x.var(1, correction=c) for c in (2, 3.5, 4, 9)], half.std(0, correction=3),
+        (x * 0).var(correction=12), torch.var_mean(x, 0, correction=3), none.var(correction=2)
+    [wild.to(t) for t in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)],
+        wild.double().byte(), wild.half().int(), wild.to(torch.uint64),
+        torch.empty(11).byte().copy_(wild)
+    [torch.linspace(-3.7, 9.9, n, dtype=torch.int32) for n in (0, 1, 7, 10)],
+        [torch.linspace(-7, 32, n, dtype=torch.int64) for n in (10, 19, 34, 46)],
+        torch.linspace(long0, 200, 9, dtype=torch.uint8)
+    none.long() // 0, none.long() % (j * 0), i.index_add(0, rows[:3], i, alpha=3)
+    torch.linalg.cholesky_ex(-square @ square.mT).info,
+        torch.linalg.cholesky_ex(square @ square.mT),
+        torch.linalg.cholesky_ex(square / 0 * 0, upper=True).info
+    torch.linalg.inv_ex(square), torch.linalg.inv_ex(square.triu(1)).info,
+        torch.linalg.solve_ex(square, cube), torch.linalg.solve_ex(square[:1] * 0, cube).info
+""")
+
+# Eager raises an error for each of these.
+REFUSED = lines("""
+    i // (j - 1)
+    i % (j - 1)
+    i.fmod(j - 1)
+    7 % (j - 1)
+    i.div(j - 1, rounding_mode="trunc")
+    i.div(0, rounding_mode="floor")
+    byte // (long0 + 253)
+    F.binary_cross_entropy(x, y.sigmoid())
+    F.binary_cross_entropy(x.sigmoid(), positive)
+    positive.bernoulli()
+    x.clone().bernoulli_(-positive)
+    x.clone().bernoulli_(1.5)
+    x.clone().uniform_(3, 1)
+    torch.normal(x, -positive)
+    torch.normal(x, -1.0)
+    odd.multinomial(1)
+    x.multinomial(2, True)
+    (x * 0).multinomial(1)
+    torch.randint(300, (2,), dtype=torch.int8)
+    aten.native_dropout(x, 1.5, True)
+    odd.histc(3)
+    x.index_add(0, -rows[:3], y)
+    x.index_copy(0, -rows[:3], y)
+    x.index_reduce(0, -rows[:3], y, "amax")
+    x.index_select(0, -rows)
+    x.index_fill(0, rows + 1, 1.0)
+    x.gather(0, -places)
+    x.scatter(0, -places, 1.0)
+    x.scatter_add(0, -places, y)
+    F.embedding(-rows, x)
+    F.embedding_bag(-rows, x, offsets)
+    F.cross_entropy(x, -rows[:3])
+    F.max_unpool1d(x, i, 2)
+    torch.searchsorted(v, x, sorter=-rows)
+    half.masked_fill(mask, -1e9)
+    half.masked_fill(mask, s * 1e9)
+    half.index_fill(0, rows, s * 1e9)
+    char.masked_fill(flags, long0 * 100)
+    torch.full((2,), 1e39)
+    F.pad(half, (1, 1), value=1e9)
+    half.clamp(max=1e9)
+    torch.add(char, char, alpha=300)
+    i.byte().scatter(0, places, -1.0)
+    x.mm(double.t())
+    x @ double[0]
+    cube.bmm(cube.mT.double())
+    v.dot(double[0])
+    torch.addmm(double0, x, y.t())
+    F.linear(x, double)
+    F.linear(x, y, double[:, 0])
+    F.bilinear(double[:, :3], y, cube)
+    F.conv1d(line, w1.double(), groups=2)
+    F.conv1d(line, w1, v.double(), groups=2)
+    F.scaled_dot_product_attention(q, q.double(), q)
+    F.layer_norm(x, (4,), double[0])
+    F.group_norm(image, 2, double[0])
+    F.batch_norm(image, double[0], double[0].abs())
+    F.embedding_bag(rows, x, offsets, mode="sum", per_sample_weights=double[0])
+    x.index_put((rows[:3],), double)
+    x.index_put((flags,), s)
+    x.index_put((flags[1:] | True,), double)
+    x.lerp(double, 0.5)
+    torch.linalg.solve(square, cube.double())
+    F.pad(line, (7, 0), "reflect")
+    F.conv_transpose1d(line, w1, output_padding=1)
+    x.select_scatter(s, 0, 1)
+    1 - mask
+    torch.linalg.inv(square * 0)
+    torch.linalg.inv_ex(square * 0, check_errors=True)
+    torch.linalg.solve(square * 0, cube)
+    torch.linalg.cholesky(-square @ square.mT)
+    torch.linalg.cholesky(square / 0 * 0)
 """)
 
 # The shapes or the numbers in them depend on data.

@@ -5,11 +5,12 @@ import ast
 import pytest
 import torch
 from comparing import DEVICES, assert_same, compiled, twin, with_gradients
-from operator_cases import DATA_DEPENDENT, DIFFERENTIABLE, FORWARD_ONLY, RANDOM, TENSORS
+from operator_cases import DATA_DEPENDENT, DIFFERENTIABLE, FORWARD_ONLY, RANDOM, REFUSED, TENSORS
 from torch._functorch.aot_autograd import aot_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keyrail as kr
+import keyrail.torch
 from keyrail.torch._decompositions import decompositions
 from keyrail.torch._program import Program
 from keyrail.torch._table import LOWERINGS
@@ -97,6 +98,106 @@ def test_numbers_that_eager_refuses(expression):
         outcome(aot_function(function, on_mtia, decompositions=decompositions()), names, False)
 
 
+@pytest.mark.parametrize("expression", REFUSED)
+def test_what_eager_refuses_is_refused(expression):
+    function, names = function_of(expression)
+    with pytest.raises((RuntimeError, IndexError)) as eager:
+        outcome(function, names, False)
+    for compiler in on_cpu, on_mtia:
+        lowered = aot_function(function, compiler, decompositions=decompositions())
+        with pytest.raises((RuntimeError, IndexError)) as ours:
+            outcome(lowered, names, False)
+        assert not isinstance(ours.value, keyrail.torch.UnsupportedError)
+        if eager.type is torch.linalg.LinAlgError:
+            assert isinstance(ours.value, eager.type)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_values_are_checked_at_each_call(device):
+    def function(table, rows, divisor):
+        return table.index_select(0, rows) // divisor
+
+    graphs, table = [], torch.arange(4)
+    whole = compiled(function, device, graphs)
+    assert whole(table, torch.tensor([3]), torch.tensor(2)).tolist() == [1]
+    with pytest.raises(IndexError, match="index -1 is out of range"):
+        whole(table, torch.tensor([-1]), torch.tensor(2))
+    with pytest.raises(RuntimeError, match="division by zero"):
+        whole(table, torch.tensor([3]), torch.tensor(0))
+    assert whole(table, torch.tensor([3]), torch.tensor(1)).tolist() == [3]
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda n: torch.arange(3) // n.item(), 2, 0),
+        (lambda n: torch.nn.functional.one_hot(n, 3), 2, -1),
+        (lambda n: torch.full((3,), n.item(), dtype=torch.int8), 2, 300),
+    ],
+)
+def test_numbers_from_data_are_checked(function, good, bad):
+    whole = compiled(function, fullgraph=True)
+    assert_same(whole(torch.tensor(good)), function(torch.tensor(good)))
+    with pytest.raises(RuntimeError, match=r"by zero|out of bounds|must be non-negative"):
+        whole(torch.tensor(bad))
+
+
+def test_dtypes_are_checked_when_sizes_depend_on_data():
+    with pytest.raises(RuntimeError, match="same dtype"):
+        compiled(lambda x, y: x[x[:, 0] > 0] @ y.t(), fullgraph=True)(
+            TENSORS["x"], TENSORS["double"]
+        )
+
+
+def test_an_exported_program_cannot_divide_a_float_by_zero():
+    class Reciprocal(torch.nn.Module):
+        def forward(self, x):
+            return x * (1 / x.item())
+
+    graph = keyrail.torch.from_exported(torch.export.export(Reciprocal(), (torch.tensor(2.0),)))
+    assert graph(kr.full((), 4, kr.float32)).item() == 1
+    with pytest.raises(ZeroDivisionError):
+        graph(kr.zeros((), kr.float32))
+
+
+def test_results_have_eagers_strides_unless_the_program_has_read_others():
+    def rolled(x):
+        return x.roll(1, 0)
+
+    def by_its_own_strides(x):
+        y = x.roll(1, 0)
+        return y.as_strided(y.shape, y.stride()) * 1
+
+    x = TENSORS["last"]
+    assert compiled(rolled)(x).stride() == rolled(x).stride()
+    assert_same(compiled(by_its_own_strides)(x), by_its_own_strides(x))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_images_of_bytes_are_resized_exactly(mode):
+    class Resize(torch.nn.Module):
+        def forward(self, x):
+            sizes = [{"size": (11, 4)}, {"size": (7, 13), "align_corners": True}]
+            resize = torch.nn.functional.interpolate
+            return [resize(x, mode=mode, **size) for size in [*sizes, {"scale_factor": 1.7}]]
+
+    x = torch.randint(256, (2, 3, 7, 9), dtype=torch.uint8)
+    assert_same(compiled(Resize())(x), Resize()(x))
+    graph = keyrail.torch.from_exported(torch.export.export(Resize(), (x,)))
+    assert_same([torch.from_dlpack(y) for y in graph(kr.from_dlpack(x))], Resize()(x))
+
+
+def test_an_exported_program_is_checked_too():
+    class Product(torch.nn.Module):
+        def forward(self, x, y):
+            return x @ y
+
+    program = torch.export.export(Product(), (TENSORS["x"], TENSORS["double"].t()))
+    with pytest.raises(RuntimeError, match="same dtype"):
+        keyrail.torch.from_exported(program)
+
+
 @pytest.mark.parametrize("expression", RANDOM)
 def test_distributions(expression):
     draw = aot_function(function_of(expression)[0], on_mtia, decompositions=decompositions())
@@ -107,6 +208,10 @@ def test_distributions(expression):
     mean, variance = RANDOM[expression]
     assert first.double().mean().item() == pytest.approx(mean, abs=0.1 * variance**0.5)
     assert first.double().var().item() == pytest.approx(variance, rel=0.15)
+
+
+def on_cpu(module, _):
+    return Program(module, kr.Device("cpu"), (), None)
 
 
 def on_mtia(module, _):

@@ -7,6 +7,7 @@ from keyrail.torch._lowerings import (  # noqa: F401
     factories,
     indexing,
     layers,
+    losses,
     matrices,
     numbers,
     pointwise,

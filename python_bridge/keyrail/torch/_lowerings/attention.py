@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._lowerings.common import widen
+from keyrail.torch._lowerings.common import check_same_dtype, widen
 from keyrail.torch._table import Call, lowers
 
 
@@ -81,6 +81,7 @@ def attention_backward(
 @lowers("_transformer_encoder_layer_fwd")
 def encoder_layer(call: Call, x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     """All of `nn.TransformerEncoderLayer`, which is one operator outside training."""
+    check_same_dtype("TransformerEncoderLayer", x, *args[:4], *args[11:15])
     projection, merger, (uses_gelu, norm_first, eps) = args[:2], args[2:4], args[4:7]
     norms, widener, narrower = (args[7:9], args[9:11]), args[11:13], args[13:15]
     hidden, is_padding = args[15], args[16] == 1

@@ -17,7 +17,18 @@ def convert(x: Tensor, dtype: kr.DType) -> Tensor:
     """As PyTorch casts, which drops an imaginary part."""
     if x.dtype.kind == "c" and dtype.kind != "c":
         x = x != 0 if dtype.kind == "b" else x.real
-    return x.to(dtype)
+    return _truncated(x, dtype) if x.dtype.kind == "f" and dtype.kind in "iu" else x.to(dtype)
+
+
+def _truncated(x: Tensor, dtype: kr.DType) -> Tensor:
+    """Keyrail's cast saturates. Eager's, on x86, goes by int32 or int64 and then wraps around."""
+    if dtype == kr.uint64:
+        upper_half = ops.where(x < 2.0**64, x.to(dtype), 0)
+        return ops.where(x >= 2.0**63, upper_half, _truncated(x, kr.int64).to(dtype))
+    is_wide = dtype in (kr.int64, kr.uint32) or (dtype, x.dtype) == (kr.uint8, kr.float64)
+    whole = kr.int64 if is_wide else kr.int32
+    least = kr.iinfo(whole).min  # It also stands for NaN, and for what is too large.
+    return ops.where(x < -float(least), x.to(whole), least).to(dtype)
 
 
 def may_be_one(size: Any) -> bool:
@@ -46,12 +57,34 @@ def operand(x: Any, dtype: kr.DType) -> Any:
     return x if isinstance(x, complex) or type(x) in SYMBOLS else float(x)
 
 
-def check_range(x: Any, dtype: kr.DType) -> None:
-    """Where PyTorch refuses an integer that does not fit, though it lets -255 be a uint8."""
-    if type(x) in (int, float) and dtype.kind in "iu":
+def check_fits(value: Any, dtype: kr.DType, device: kr.Device) -> None:
+    """Refuses a value to fill with, if that is known only at run time and the dtype overflows."""
+    if type(value) is kr.SymInt and dtype != kr.int64:
+        value = filled((), value, kr.int64, device)
+    if not isinstance(value, Tensor) or dtype.kind in "bc" or value.dtype.kind == "c":
+        return
+    if kr.can_cast(value.dtype, dtype) or (
+        value.dtype.kind != "f" and dtype.kind == "f" and dtype != kr.float16
+    ):
+        return
+    if dtype.kind == "f":
+        value = widen(value)
+        fits = ~(abs(value) > kr.finfo(dtype).max) | ops.isinf(value)
+    else:
         info = kr.iinfo(dtype)
-        if not (info.min or -info.max) <= x <= info.max:
-            raise OverflowError(f"{x} is out of bounds for {dtype}")
+        wraps = dtype.kind == "u" and value.dtype.kind == "i"  # PyTorch lets -255 be a uint8.
+        fits = (value >= (-info.max if wraps else info.min)) & (value <= info.max)
+    ops.check_all(fits, f"{{}} is out of bounds for {dtype}", value, error="overflow")
+
+
+def check_probabilities(p: Tensor, name: str) -> None:
+    ops.check_all((p >= 0) & (p <= 1), f"{name} must be between 0 and 1, not {{}}", p)
+
+
+def check_same_dtype(name: str, *tensors: Any) -> None:
+    dtypes = {str(x.dtype) for x in tensors if isinstance(x, Tensor)}
+    if len(dtypes) > 1:
+        raise TypeError(f"{name} needs tensors of one dtype, not {' and '.join(sorted(dtypes))}")
 
 
 def filled(shape: Sequence[int], value: Any, dtype: kr.DType, device: kr.Device) -> Tensor:

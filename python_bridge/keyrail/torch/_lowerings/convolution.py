@@ -107,9 +107,15 @@ def convolution(
     *_: bool,
 ) -> Tensor:
     s = _Settings.of(weight, stride, padding, dilation, groups)
+    if min(s.dilation) < 1:
+        raise ValueError(f"convolution: the dilation must be positive, not {dilation}")
     if not transposed:
         return _forward(x, weight, bias, s)
     extra = per_axis(output_padding, weight.ndim - 2)
+    if any(e >= max(step, gap) for e, step, gap in zip(extra, s.stride, s.dilation, strict=True)):
+        raise ValueError(
+            f"convolution: output_padding {extra} must be below the stride or dilation"
+        )
     axes = zip(x.shape[2:], weight.shape[2:], s.stride, s.padding, s.dilation, extra, strict=True)
     sizes = [(n - 1) * step - 2 * side + (k - 1) * gap + e + 1 for n, k, step, side, gap, e in axes]
     return _transposed(x, weight, bias, s, tuple(sizes))

@@ -6,7 +6,7 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._lowerings.common import filled, pad, positions, widen
+from keyrail.torch._lowerings.common import check_same_dtype, filled, pad, positions, widen
 from keyrail.torch._lowerings.indexing import not_negative
 from keyrail.torch._table import Call, lowers
 
@@ -15,7 +15,7 @@ _MODES = ("sum", "mean", "max")
 
 @lowers("embedding")
 def embedding(call: Call, weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    return ops.gather(weight, not_negative(indices, weight.shape[0]), 0)
+    return ops.gather(weight, not_negative(indices), 0)
 
 
 @lowers("embedding_dense_backward")
@@ -58,10 +58,10 @@ def embedding_bag(
     padding: int,
 ) -> list[Tensor | None]:
     """The other results serve the backward pass: each index's bag, the bags' sizes, the winners."""
-    checked = not_negative(indices, weight.shape[0])
+    check_same_dtype("embedding_bag", weight, sample_weights)
     skipped = padding if padding >= 0 else None
     y = ops.embedding_bag(
-        checked, weight, offsets, _MODES[mode], sample_weights, has_last_offset, skipped
+        indices, weight, offsets, _MODES[mode], sample_weights, has_last_offset, skipped
     )
     shapes = [list(map(call.interpreter.evaluate, example.shape)) for example in call.example]
     bags = sizes = winners = None

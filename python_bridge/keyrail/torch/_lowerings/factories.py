@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail._dtypes import widened
-from keyrail.torch._lowerings.common import check_range, filled, positions, widen
+from keyrail.torch._lowerings.common import (
+    check_fits,
+    check_probabilities,
+    filled,
+    positions,
+    widen,
+)
 from keyrail.torch._table import Call, lowers
 
 
 def _constant(names: str, shape_and_value: Callable[..., tuple[Sequence[int], Any]]) -> None:
     def lower(call: Call, *args: Any, **_: Any) -> Tensor:
         shape, value = shape_and_value(*args)
-        check_range(value, call.dtype)
+        if not isinstance(value, Tensor):  # A tensor is only cast.
+            check_fits(value, call.dtype, call.device)
         return filled(shape, value, call.dtype, call.device)
 
     lowers(*names.split())(lower)
@@ -88,6 +96,8 @@ def randn(call: Call, like: Any, mean: float = 0, std: float = 1, **_: Any) -> T
 
 @lowers("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor", "normal.float_float")
 def normal(call: Call, mean: Any, std: Any, *_: Any, **__: Any) -> Tensor:
+    if isinstance(std, Tensor):
+        ops.check_all(std >= 0, "normal needs a std of at least 0, not {}", std)
     return _normal(call, list(map(call.interpreter.evaluate, call.example.shape))) * std + mean
 
 
@@ -109,7 +119,10 @@ def randperm(call: Call, count: int, **_: Any) -> Tensor:
 
 @lowers("bernoulli", "bernoulli.p", "bernoulli.Tensor")
 def bernoulli(call: Call, x: Tensor, p: Any = None, **_: Any) -> Tensor:
-    return _uniform(call, x.shape) < (x if p is None else p)
+    p = x if p is None else p
+    if isinstance(p, Tensor):
+        check_probabilities(p, "the probability of bernoulli")
+    return _uniform(call, x.shape) < p
 
 
 @lowers("native_dropout")
@@ -123,7 +136,11 @@ def dropout(call: Call, x: Tensor, p: float, train: bool | None) -> tuple[Tensor
 @lowers("multinomial")
 def multinomial(call: Call, weights: Tensor, count: int, replacement: bool, **_: Any) -> Tensor:
     """Each class waits for an exponential time at its own rate, and the first to finish wins."""
-    weights = widen(weights).unsqueeze(-2) if replacement else widen(weights)
+    weights = widen(weights)
+    is_valid = (weights >= 0) & (weights < math.inf)
+    ops.check_all(is_valid, "a probability of multinomial is inf, nan or below 0: {}", weights)
+    ops.check_all(ops.sum(weights, [-1]) > 0, "the probabilities of multinomial add up to 0")
+    weights = weights.unsqueeze(-2) if replacement else weights
     shape = [*weights.shape[:-2], count, weights.shape[-1]] if replacement else weights.shape
     speeds = weights / (1e-30 - ops.log1p(-_uniform(call, shape, weights.dtype)))
     if replacement:

@@ -7,15 +7,28 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._lowerings.common import convert, filled, from_parts, operand, positions, vector
+from keyrail.torch._layouts import aten
+from keyrail.torch._lowerings.common import (
+    check_fits,
+    check_same_dtype,
+    convert,
+    filled,
+    from_parts,
+    operand,
+    positions,
+    vector,
+    widen,
+)
 from keyrail.torch._lowerings.reductions import scan
 from keyrail.torch._table import Call, lowers
 from keyrail.torch._tensors import inverse
 
 
-def not_negative(indices: Tensor, size: int) -> Tensor:
-    """Where PyTorch refuses a negative index, it is moved out of range so that it cannot wrap."""
-    return ops.where(indices < 0, indices - size, indices)
+def not_negative(indices: Tensor) -> Tensor:
+    """Most of PyTorch's operators refuse an index that Keyrail's would count from the end."""
+    message = "index {} is out of range, since this operator takes no negative ones"
+    ops.check_all(indices >= 0, message, indices, error="index")
+    return indices
 
 
 def summed_at(values: Tensor, indices: Tensor, axis: int, size: int) -> Tensor:
@@ -70,6 +83,9 @@ def index(call: Call, x: Tensor, given: list[Tensor | None]) -> Tensor:
 def index_put(
     call: Call, x: Tensor, given: list[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:
+    if call.node.target is aten.index_put.default and (values.size == 1) is not True:
+        check_same_dtype("index_put", x, values)
+    check_fits(values, x.dtype, x.device)  # One number for a mask may have another dtype.
     values = convert(values, x.dtype)
     *skipped, mask = given
     if (
@@ -103,13 +119,41 @@ def _accumulated(
 @lowers("index_select")
 def index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
     x = vector(x)
-    return ops.gather(x, not_negative(vector(indices), x.shape[dim]), dim)
+    return ops.gather(x, not_negative(vector(indices)), dim)
+
+
+def _put_along(
+    call: Call, x: Tensor, dim: int, indices: Tensor, values: Tensor, accumulate: bool = False
+) -> Tensor:
+    x = vector(x)
+    return index_put(call, x, [*[None] * (dim % x.ndim), vector(indices)], values, accumulate)
+
+
+@lowers("index_add")
+def index_add(
+    call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor, *, alpha: Any
+) -> Tensor:
+    if alpha != 1:
+        scaled = widen(source)
+        source = (scaled * operand(alpha, scaled.dtype)).to(x.dtype)
+    return _put_along(call, x, dim, not_negative(indices), source, accumulate=True)
+
+
+@lowers("index_copy")
+def index_copy(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+    return _put_along(call, x, dim, not_negative(indices), source)
+
+
+@lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(call: Call, x: Tensor, dim: int, indices: Tensor, value: Any) -> Tensor:
+    check_fits(value, x.dtype, x.device)
+    return _put_along(call, x, dim, indices, filled((), value, x.dtype, x.device))
 
 
 def _coordinates(x: Tensor, dim: int, indices: Tensor) -> list[Tensor]:
     """For gather and scatter: `indices` along one axis, and its own positions along the others."""
     return [
-        not_negative(indices, x.shape[dim])
+        not_negative(indices)
         if axis == dim % x.ndim
         else positions(size, x.device, x.ndim - 1 - axis)
         for axis, size in enumerate(indices.shape)

@@ -9,8 +9,14 @@ import torch
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._lowerings.common import filled, operand, positions, widen
+from keyrail._dtypes import widened
+from keyrail.torch._layouts import aten
+from keyrail.torch._lowerings.common import check_same_dtype, filled, operand, positions, widen
 from keyrail.torch._table import Call, lowers
+
+# With fewer multiplications in each matrix of a batch, eager does not call BLAS.
+_LEAST_BATCHED_BLAS = 400
+_CHECKS_OF_STATUS = (aten._linalg_check_errors.default, torch.ops.higher_order.with_effects)
 
 
 @lowers("mm", "bmm", "mv", "dot")
@@ -27,12 +33,22 @@ def integer_product(call: Call, x: Tensor, y: Tensor) -> Tensor:
 def add_product(call: Call, base: Tensor, x: Tensor, y: Tensor, *, beta: Any, alpha: Any) -> Tensor:
     if alpha == beta == 1 and y.ndim == 2 and base.shape == y.shape[1:]:
         return ops.linear(x, y.T, base)
-    result = ops.matmul(widen(x), widen(y))
-    if alpha != 1:
-        result = result * operand(alpha, result.dtype)
+    if alpha == 0 and _is_left_to_blas(x, y):
+        shape = list(map(call.interpreter.evaluate, call.example.shape))
+        result = filled(shape, 0, x.dtype, x.device)
+    else:
+        result = ops.matmul(widen(x), widen(y))
+        result = result if alpha == 1 else result * operand(alpha, result.dtype)
     if beta == 0:  # Then even a NaN in the base is ignored.
         return result
     return result + (base if beta == 1 else widen(base) * operand(beta, result.dtype))
+
+
+def _is_left_to_blas(x: Tensor, y: Tensor) -> bool:
+    """BLAS skips a product whose factor is 0. Eager's own loops let a NaN in it through."""
+    if widened(x.dtype) != x.dtype:
+        return False
+    return x.ndim < 3 or bool(x.shape[1] * x.shape[2] * y.shape[2] >= _LEAST_BATCHED_BLAS)
 
 
 @lowers("addbmm")
@@ -46,6 +62,7 @@ def add_products(call: Call, base: Tensor, x: Tensor, y: Tensor, **factors: Any)
 def trilinear(call: Call, *args: Any) -> Tensor:
     """Each of three tensors lacks some axes of their product, which is summed over others."""
     tensors, lacking, summed = args[:3], args[3:6], args[6]
+    check_same_dtype("bilinear", *tensors)
     letters = "abcdefghijklmnopqrstuvwxyz"[: tensors[0].ndim + len(lacking[0])]
 
     def without(axes: list[int]) -> str:
@@ -106,31 +123,44 @@ def pdist_backward(call: Call, gradient: Tensor, x: Tensor, p: float, distances:
     )
 
 
-def _succeeded(call: Call, x: Tensor) -> Tensor:
-    """LAPACK's status. A failure is raised, and so never reported here."""
+def _must_succeed(call: Call, check_errors: bool) -> bool:
+    """Whether a failure is raised anyway. Then the operators that devices know best will do."""
+    results = call.node.users
+    return check_errors or any(
+        user.target in _CHECKS_OF_STATUS for x in results for user in x.users
+    )
+
+
+def _succeeded(x: Tensor) -> Tensor:
     return filled(x.shape[:-2], 0, kr.int32, x.device)
 
 
 @lowers("linalg_inv_ex")
-def inverse(call: Call, x: Tensor, *, check_errors: bool) -> tuple[Tensor, Tensor]:
-    return ops.inv(x), _succeeded(call, x)
+def inverse(call: Call, x: Tensor, *, check_errors: bool) -> Any:
+    return (ops.inv(x), _succeeded(x)) if _must_succeed(call, check_errors) else ops.try_solve(x)
 
 
 @lowers("linalg_cholesky_ex")
-def cholesky(call: Call, x: Tensor, *, upper: bool, check_errors: bool) -> tuple[Tensor, Tensor]:
-    return ops.cholesky(x, upper=upper), _succeeded(call, x)
+def cholesky(call: Call, x: Tensor, *, upper: bool, check_errors: bool) -> Any:
+    if not _must_succeed(call, check_errors):
+        return ops.try_cholesky(x, upper=upper)
+    factor = ops.cholesky(x, upper=upper)  # Like NumPy's, it lets NaN through.
+    is_number = ~ops.isnan(ops.diagonal(factor, 0, -2, -1))
+    ops.check_all(is_number, "a matrix is not positive definite", error="linalg")
+    return factor, _succeeded(x)
 
 
 @lowers("_linalg_check_errors")
-def check_status(call: Call, *_: Any, **__: Any) -> None:
-    """See `_succeeded`."""
+def check_status(call: Call, status: Tensor, name: str, **_: Any) -> None:
+    ops.check_all(status == 0, f"{name} failed with LAPACK's status {{}}", status, error="linalg")
 
 
 @lowers(torch.ops.higher_order.with_effects)
-def in_order(call: Call, token: Tensor, op: Any, *_: Any, **__: Any) -> tuple[Tensor, None]:
+def in_order(call: Call, token: Tensor, op: Any, *args: Any, **_: Any) -> tuple[Tensor, None]:
     """How PyTorch keeps a check of the status from being removed."""
-    if op is not torch.ops.aten._linalg_check_errors.default:
+    if op is not aten._linalg_check_errors.default:
         call.refuse(f"for {op}")
+    check_status(call, *args)
     return token, None
 
 
@@ -171,11 +201,15 @@ def slogdet(call: Call, x: Tensor) -> Any:
 @lowers("_linalg_solve_ex")
 def solve(call: Call, a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
     _refuse_factors(call, 1, 2)
-    if b.ndim == 1 or b.shape == a.shape[:-1]:
-        x = ops.solve(a, b.unsqueeze(-1)).squeeze(-1)
+    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
+    system = (a, b.unsqueeze(-1)) if is_vector else (a, b) if left else (a.mT, b.mT)
+    if _must_succeed(call, check_errors):
+        x, status = ops.solve(*system), _succeeded(a)
     else:
-        x = ops.solve(a, b) if left else ops.solve(a.mT, b.mT).mT
-    return x, None, None, _succeeded(call, a)
+        x, status = ops.try_solve(*system)
+        # PyTorch has one for each matrix, however many right-hand sides share it.
+        status = ops.slice(status, [*[0] * (x.ndim - a.ndim), *map(slice, a.shape[:-2])])
+    return x.squeeze(-1) if is_vector else x if left else x.mT, None, None, status
 
 
 # By PyTorch's codes: no scaling, by 1 / sqrt(n), and by 1 / n.

@@ -11,6 +11,7 @@ import torch
 
 import keyrail as kr
 from keyrail import Tensor, ops
+from keyrail.torch._lowerings.common import convert
 from keyrail.torch._table import Call, lowers
 
 # A float or a bool that depends on data cannot be a symbol, so it stays a 0-d tensor.
@@ -21,17 +22,36 @@ def _either(on_numbers: Any, on_tensors: Any) -> Callable[..., Any]:
         if not any(isinstance(x, Tensor) for x in args):
             return on_numbers(*args)
         result = on_tensors(*args)
-        return ops.item(result.to(kr.int64)) if isinstance(call.example, torch.SymInt) else result
+        if not isinstance(call.example, torch.SymInt):
+            return result
+        ops.check_all(ops.isfinite(result), "cannot convert {} to an integer", result)
+        return ops.item(result.to(kr.int64))
 
     return lower
 
 
-_OPERATORS = (
-    "add sub mul truediv floordiv mod pow neg pos abs lshift rshift and_ or_ xor eq ne lt le gt ge"
-)
+def _dividing(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    """These are Python's numbers, so not even a float can be divided by zero."""
+
+    def divide(x: Any, y: Any) -> Tensor:
+        divisor = y if isinstance(y, Tensor) else ops.full((), y, x.dtype, device=x.device)
+        ops.check_all(divisor != 0, "division by zero", error="zero_division")
+        return function(x, y)
+
+    return divide
+
+
+def _square_root(x: Tensor) -> Tensor:
+    ops.check_all(~(x < 0), "math.sqrt needs a number of at least 0, not {}", x)
+    return ops.sqrt(x)
+
+
+_OPERATORS = "add sub mul pow neg pos abs lshift rshift and_ or_ xor eq ne lt le gt ge"
 for _name in _OPERATORS.split():
     _function = getattr(operator, _name)
     lowers(_function)(_either(_function, _function))
+for _function in operator.truediv, operator.floordiv, operator.mod:
+    lowers(_function)(_either(_function, _dividing(_function)))
 
 for _target, _on_numbers, _on_tensors in [
     (math.ceil, math.ceil, ops.ceil),
@@ -45,7 +65,7 @@ for _target, _on_numbers, _on_tensors in [
     (torch.sym_min, kr.sym_min, ops.minimum),
     (torch.sym_not, lambda truth: truth ^ True, ops.logical_not),
     (torch.sym_ite, lambda truth, yes, no: yes if truth else no, ops.where),
-    (torch._sym_sqrt, lambda n: n**0.5, ops.sqrt),
+    (torch._sym_sqrt, lambda n: n**0.5, _square_root),
 ]:
     lowers(_target)(_either(_on_numbers, _on_tensors))
 
@@ -94,8 +114,9 @@ def item(call: Call, x: Tensor) -> Any:
 @lowers("_assert_scalar", "_assert_async", "_assert_async.msg")
 def assert_true(call: Call, condition: Any, message: str | None = None) -> None:
     if isinstance(condition, Tensor):
-        condition = ops.item(condition.to(kr.bool).to(kr.int64).reshape(())) == 1
-    kr.assume(condition, message)
+        ops.check_all(convert(condition, kr.bool), message or "an assertion failed", error="guard")
+    else:
+        kr.assume(condition, message)
 
 
 @lowers("sym_constrain_range", "sym_constrain_range_for_size")

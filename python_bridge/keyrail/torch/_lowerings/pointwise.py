@@ -13,7 +13,7 @@ import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail._dtypes import widened
 from keyrail.torch._lowerings.common import (
-    check_range,
+    check_fits,
     convert,
     filled,
     from_parts,
@@ -45,7 +45,8 @@ def _arithmetic(names: str, function: Callable[..., Tensor], *, wraps: bool = Tr
     def lower(call: Call, *args: Any, **options: Any) -> Tensor:
         dtype = call.dtype
         for x in () if wraps else args:
-            check_range(x, dtype)
+            if not isinstance(x, Tensor):
+                check_fits(x, dtype, call.device)
         if not (is_one_step and all(isinstance(x, Tensor) and x.dtype == dtype for x in args)):
             dtype = widened(dtype)
         return function(*_operands(call, dtype, args), **options)
@@ -90,9 +91,7 @@ def _power(x: Any, y: Any) -> Tensor:
             -1: lambda: 1 / x,
             -2: lambda: 1 / (x * x),
         }
-        if y < 0 and x.dtype.kind == "i":
-            raise ValueError(f"pow: integers cannot be raised to the negative power {y}")
-        if y in short_cuts:
+        if y in short_cuts and (y > 0 or x.dtype.kind != "i"):
             return short_cuts[y]()
     if isinstance(y, Tensor) and y.dtype.kind == "i":
         return ops.where((y < 0) & (abs(x) != 1), 0, ops.pow(x, ops.where(y < 0, y & 1, y)))
@@ -101,6 +100,22 @@ def _power(x: Any, y: Any) -> Tensor:
 
 def _is_float(x: Any, y: Any) -> bool:
     return (x if isinstance(x, Tensor) else y).dtype.kind == "f"
+
+
+def _dividing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch refuses to divide an integer by zero, where NumPy and Keyrail give 0."""
+
+    def divide(x: Any, y: Any, **options: Any) -> Tensor:
+        tensor = x if isinstance(x, Tensor) else y
+        if tensor.dtype.kind in "iu" and not (type(y) is int and y != 0):
+            divisor = y if isinstance(y, Tensor) else filled((), y, tensor.dtype, tensor.device)
+            can_divide = divisor != 0
+            if (tensor.size == 0) is not False:  # With no elements, nothing is divided.
+                can_divide = can_divide | (filled((), tensor.size, kr.int64, tensor.device) == 0)
+            ops.check_all(can_divide, "integer division by zero", error="zero_division")
+        return function(x, y, **options)
+
+    return divide
 
 
 def _floor_divide(x: Any, y: Any) -> Tensor:
@@ -186,10 +201,10 @@ for _short, _name in {
 
 _arithmetic("mul.Tensor mul.Scalar", ops.multiply)
 _arithmetic("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar", ops.divide)
-_arithmetic("div.Tensor_mode div.Scalar_mode", _divide)
-_arithmetic("floor_divide floor_divide.Scalar", _floor_divide)
-_arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", ops.remainder)
-_arithmetic("fmod.Tensor fmod.Scalar", _fmod)
+_arithmetic("div.Tensor_mode div.Scalar_mode", _dividing(_divide))
+_arithmetic("floor_divide floor_divide.Scalar", _dividing(_floor_divide))
+_arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _dividing(ops.remainder))
+_arithmetic("fmod.Tensor fmod.Scalar", _dividing(_fmod))
 _arithmetic("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", _power, wraps=False)
 _arithmetic("neg", ops.negative)
 _arithmetic("bitwise_not", ops.bitwise_invert)
@@ -248,7 +263,7 @@ def where(call: Call, condition: Tensor, x: Any, y: Any) -> Tensor:
 
 @lowers("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    check_range(value, x.dtype)
+    check_fits(value, x.dtype, x.device)
     return where(call, mask, value, x)
 
 

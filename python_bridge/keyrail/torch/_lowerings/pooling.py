@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._lowerings.common import per_axis, positions, widen
+from keyrail.torch._lowerings.common import filled, per_axis, positions, widen
+from keyrail.torch._lowerings.indexing import not_negative
 from keyrail.torch._table import Call, lowers
 
 
@@ -160,3 +161,12 @@ def largest_backward(call: Call, gradient: Tensor, x: Tensor, *rest: Any) -> Ten
     planes, area = x.shape[:-rank], math.prod(x.shape[-rank:])
     starts = (positions(math.prod(planes), x.device) * area).reshape(*planes, *[1] * rank)
     return ops.scatter_add(gradient, rest[-1] + starts, 0, x.size).reshape(x.shape)
+
+
+@lowers("max_unpool2d", "max_unpool3d")
+def unpool(call: Call, x: Tensor, indices: Tensor, sizes: list[int], *_: Any) -> Tensor:
+    planes, area = x.shape[: -len(sizes)], math.prod(x.shape[-len(sizes) :])
+    count = math.prod(planes)
+    places = [positions(count, x.device, 1), not_negative(indices).reshape(count, area)]
+    zeros = filled([count, math.prod(sizes)], 0, x.dtype, x.device)
+    return ops.index_put_.pure(zeros, places, x.reshape(count, area)).reshape(*planes, *sizes)

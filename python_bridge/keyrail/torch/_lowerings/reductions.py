@@ -74,10 +74,18 @@ lowers("cumprod")(_running(ops.cumulative_prod))
 def var(call: Call, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool) -> Tensor:
     correction = 1 if correction is None else correction
     parts = [x.real, x.imag] if x.dtype.kind == "c" else [x]
-    first, *rest = (
-        ops.var(p, _axes(x, dims), correction=correction, keepdims=keepdim) for p in parts
-    )
+    first, *rest = (_variance(part, _axes(x, dims), correction, keepdim) for part in parts)
     return first + rest[0] if rest else first
+
+
+def _variance(x: Tensor, axes: list[int] | None, correction: float, keepdim: bool) -> Tensor:
+    """With no degrees of freedom PyTorch divides by 0. That is NaN only if nothing deviates."""
+    if correction <= 1:
+        return ops.var(x, axes, correction=correction, keepdims=keepdim)
+    x = widen(x)
+    count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
+    freedom = ops.maximum(filled((), count, x.dtype, x.device) - correction, 0)
+    return ops.var(x, axes, keepdims=keepdim) * (count / freedom)
 
 
 @lowers("var.dim")
@@ -174,6 +182,9 @@ def searchsorted(
     call: Call, bounds: Tensor, x: Any, *, right: bool, side: str | None, sorter: Any, **_: Any
 ) -> Tensor:
     side, (bounds, x) = side or ("right" if right else "left"), promoted(call, bounds, x)
+    if sorter is not None:
+        inside = (sorter >= 0) & (sorter < bounds.shape[-1])
+        ops.check_all(inside, "sorter index {} is out of range", sorter, error="index")
     if bounds.ndim == 1:
         return ops.searchsorted(bounds, x, side, sorter)
     # Each row has bounds of its own, so those that lie below are counted.
@@ -205,6 +216,7 @@ def histogram(call: Call, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     x = widen(x).reshape(-1)
     if low == high and not (type(x.size) is int and x.size == 0):
         low, high = x.min(), x.max()
+        ops.check_all(ops.isfinite(low) & ops.isfinite(high), "the range of histc is not finite")
         low, high = low - (low == high), high + (low == high)
     inside = (x >= low) & (x <= high)
     places = ops.where(inside, ops.minimum((x - low) * bins / (high - low), bins - 1), 0)

@@ -1,0 +1,52 @@
+"""Errors that are both what Keyrail raises and what eager PyTorch does, so any `except` works.
+
+Eager raises a RuntimeError for nearly everything, and for a bad index sometimes an IndexError.
+"""
+
+from __future__ import annotations
+
+import torch
+
+import keyrail as kr
+
+
+class EagerIndexError(IndexError, RuntimeError):
+    pass
+
+
+class EagerValueError(ValueError, RuntimeError):
+    pass
+
+
+class EagerTypeError(TypeError, RuntimeError):
+    pass
+
+
+class EagerOverflowError(OverflowError, RuntimeError):
+    pass
+
+
+class EagerZeroDivisionError(ZeroDivisionError, RuntimeError):
+    pass
+
+
+class EagerLinAlgError(kr.linalg.LinAlgError, torch.linalg.LinAlgError):  # type: ignore[misc]
+    pass
+
+
+_EAGER_CLASSES: dict[type[Exception], type[Exception]] = {
+    IndexError: EagerIndexError,
+    ValueError: EagerValueError,
+    TypeError: EagerTypeError,
+    OverflowError: EagerOverflowError,
+    ZeroDivisionError: EagerZeroDivisionError,
+    kr.linalg.LinAlgError: EagerLinAlgError,
+}
+
+
+def raise_as_eager(error: Exception) -> None:
+    """Raises it again in a class that eager's handlers catch too. Returns if there is none."""
+    if (eager_class := _EAGER_CLASSES.get(type(error))) is not None:
+        twin = eager_class(*error.args)
+        twin.__dict__.update(error.__dict__)  # Its notes.
+        raise twin.with_traceback(error.__traceback__) from error.__cause__
