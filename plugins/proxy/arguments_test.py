@@ -173,6 +173,9 @@ class Settings:
     def __init__(self, **attributes):
         vars(self).update(attributes)
 
+    def two(self):
+        return 2
+
     @property
     def double(self):
         return self.scale * 2
@@ -192,6 +195,7 @@ class Slotted:
         (lambda: Settings(scale=2), lambda s: s.scale, lambda s: setattr(s, "scale", 2.0)),
         (lambda: Settings(scale=1), lambda s: s.double, lambda s: setattr(s, "scale", 3)),
         (lambda: Settings(scale=2), lambda s: vars(s)["scale"], lambda s: delattr(s, "scale")),
+        (Settings, lambda s: s.two(), lambda s: setattr(s, "two", lambda: 3)),
         (Settings, lambda s: s.offset + 2, lambda s: setattr(s, "offset", 1)),
         (Settings, lambda s: getattr(s, "scale", 2), lambda s: setattr(s, "scale", 3)),
         (lambda: Slotted(2), lambda s: s.scale, lambda s: setattr(s, "scale", 3)),

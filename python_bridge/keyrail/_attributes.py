@@ -10,7 +10,7 @@ import sys
 from _thread import RLock, get_ident
 from collections import deque
 from collections.abc import Sequence
-from types import MemberDescriptorType, ModuleType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from keyrail import _subclasses
@@ -97,7 +97,12 @@ class Reads:
         value = initial[name] if name in initial else _class_value(type(obj), name)
         is_private = name.startswith("_") and type(obj).__module__.startswith("keyrail")
         if is_private or (name not in initial and hasattr(type(value), "__get__")):
-            return  # A method or a property shows by what it reads in turn.
+            # What a method or a property reads shows in turn. Only a method can be shadowed.
+            if type(value) is FunctionType and owner is obj and not is_private:
+                method = MethodType(value, obj)
+                if _matches(method, _stored(obj, name)):
+                    self.guards.append(AttributeGuard(f"{label}.{name}", obj, name, method))
+            return
         if _stored(obj, name) is value:  # Or else the function has assigned it.
             label = f"{label}.{name}"
             self.guards.append(AttributeGuard(label, owner, name, self._copy(value, label, set())))
@@ -249,6 +254,8 @@ def _matches(copy: Any, found: Any) -> bool:
             and len(copy) == len(found)
             and all(map(_matches, copy, found))
         )
+    if kind is MethodType:
+        return type(found) is kind and copy == found
     if kind is dict:
         return isinstance(found, dict) and _matches(list(copy.items()), list(found.items()))
     return copy == found if isinstance(found, (set, bytearray)) else same_argument(copy, found)
@@ -261,6 +268,8 @@ def _is_copy(value: object) -> bool:
 def _show(value: Any, depth: int = 0) -> str:
     if value is ABSENT:
         return "missing"
+    if type(value) is MethodType:
+        return f"the method {getattr(value, '__qualname__', '')}"
     if isinstance(value, Tensor):
         return f"the tensor at {id(value):#x}"
     if not isinstance(value, (dict, set, *_SEQUENCES)):
