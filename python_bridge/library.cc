@@ -170,6 +170,18 @@ uint64_t ToUnsigned(PyObject* object) {
   return number;
 }
 
+// A Python composite may capture a weight. Like the operator's definition, this lasts for the
+// process.
+void WatchForCaptures(const KrOp* op) {
+  if (SchemaOf(op).plugin != nullptr || HasTag(op, KR_OP_SERVICE)) return;
+  Value present;
+  Check(api->attribute_get(op, "brings_key", present.Out()));
+  if (present->tag != KR_NONE) return;
+  const KrValue key = StringValue("autograd_captures");
+  KrRegistration unused = 0;
+  Check(api->attribute_set(nullptr, op->name, "brings_key", &key, &unused));
+}
+
 PyRef Remember(State& state, KrRegistration registration) {
   state.registrations.push_back(registration);
   return NewInt(static_cast<int64_t>(registration));
@@ -224,6 +236,7 @@ PyRef RegisterKernel(State& state, PyObject* op, PyObject* role, PyObject* targe
                      .kernel = RunKernel,
                      .destroy = [](void* data) { delete static_cast<PythonKernel*>(data); }};
   const KrKey* key = def.role == KR_ROLE_MODE ? GetKey(ToName(target)) : nullptr;
+  if (def.role == KR_ROLE_DECOMPOSITION) WatchForCaptures(ToOp(op));
   def.data = new PythonKernel{Hold(state, function, HeldBy::kRegistry), def.role, key};
   return Remember(state, Registrar().Register(def));
 }

@@ -19,6 +19,7 @@ from keyrail import _core, _tree
 from keyrail._attributes import ABSENT, AttributeGuard, Input
 from keyrail._calling import Arguments, Results
 from keyrail._core import Device, DType, Object, PluginError, Tensor
+from keyrail._grad_uses import from_rows, to_rows
 from keyrail._ops import ops
 from keyrail._plain_values import is_numpy
 from keyrail._questions import GRAD_MODE, QUESTIONS, GradGuard
@@ -109,6 +110,8 @@ def _describe(arguments: Arguments, results: Results) -> str:
     }
     if (histories := results.histories) is not None and histories.is_opaque:
         fields["opaque"] = [list(histories.inputs), list(histories.results), histories.writes]
+    if histories is not None and histories.uses:
+        fields["passes"] = [histories.has_backward, histories.has_grads, to_rows(histories.uses)]
     fields |= {key: rows for key, rows in _describe_guards(arguments).items() if rows}
     return json.dumps(fields, separators=(",", ":"))
 
@@ -280,9 +283,8 @@ def _rebuild(handle: Object, interface: str, context: str) -> _Loaded:
             signature = Signature([_parameter(*each) for each in fields["parameters"]])
         args, kwargs, result = (_decode(fields[key]) for key in ("args", "kwargs", "result"))
         arguments, results = _calling(signature, args, kwargs, result, slots, len(outputs))
-        if "opaque" in fields:
-            counts = slots.count(_COMPUTED), len(_tree.flatten(result)[0])
-            results.histories = _histories(counts, *fields["opaque"])
+        if "opaque" in fields or "passes" in fields:
+            results.histories = _histories(fields, slots.count(_COMPUTED), result)
         _restore_guards(arguments, slots, fields)
         return handle, arguments, results
     except ImportError as error:
@@ -326,10 +328,17 @@ def _restore_guards(arguments: Arguments, slots: list[_Slot], fields: dict[str, 
     arguments.followed = {tuple(made): tuple(given) for made, given in fields.get("followed", ())}
 
 
-def _histories(counts: tuple[int, int], inputs: Any, results: Any, writes: Any) -> Histories:
+def _histories(fields: dict[str, Any], num_inputs: int, result: Any) -> Histories:
+    counts = num_inputs, len(_tree.flatten(result)[0])
+    inputs, results, writes = fields.get("opaque", [*([False] * n for n in counts), False])
     if (len(inputs), len(results)) != counts or {*map(type, [*inputs, *results, writes])} != {bool}:
         raise ValueError("it does not say of each input and result whether it had a history")
-    return Histories(True, inputs, results, writes)
+    has_backward, has_grads, rows = fields.get("passes", (False, False, ()))
+    _, grads = result if has_grads else (None, ())
+    uses = from_rows(rows, *counts, len(grads))
+    return Histories(
+        "opaque" in fields, inputs, results, writes, uses, bool(has_backward), bool(has_grads)
+    )
 
 
 def _parameter(name: str, kind: str, has_default: bool) -> Parameter:

@@ -8,13 +8,16 @@ unrecorded, and a gradient that has to pass through it is an error.
 from __future__ import annotations
 
 from _thread import get_ident
+from _weakref import ref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from keyrail import _core, _subclasses, _tree
-from keyrail._core import GuardError, Tensor
+from keyrail._core import Tensor
 from keyrail._grad_mode import note_steering, recording_as, steered
+from keyrail._grad_uses import REQUIRES_GRAD, Journal, Use, Uses, with_guards_of_passes
 from keyrail._ops import ops
+from keyrail._unwrapping import dispatching_instances
 
 _REASON = (
     "cannot differentiate through this graph: its function used no_grad, detach, a hook, a "
@@ -29,9 +32,12 @@ class Histories(NamedTuple):
     inputs: Sequence[bool]  # For each tensor among the inputs, whether it required a gradient.
     results: Sequence[bool]  # The same for each leaf of the result.
     writes: bool  # Whether a write may have given a source a history.
+    uses: Sequence[Use] = ()
+    has_backward: bool = False  # A pass went to every leaf.
+    has_grads: bool = False  # The graph gives the pair (result, grads that the uses hand out).
     captured: Sequence[Tensor] = ()  # Those that required a gradient, wrappers too.
-    # Each captured `grad`, after its tensor or that one's place among the inputs.
-    grads: Sequence[tuple[int | Tensor, Tensor]] = ()
+    num_instances: int = 0  # Of subclasses that dispatch, among the arguments.
+    bind: Callable[[Any, Any], Any] = lambda *call: call  # Puts those in the order of the trace.
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
@@ -55,19 +61,26 @@ def _sources(handle: _core.Object) -> tuple[list[Tensor], list[int]]:
 class Observer:
     """Works out the histories of one trace."""
 
-    def __init__(self, inputs: Sequence[Any], wrappers: Sequence[Tensor]) -> None:
+    def __init__(
+        self, inputs: Sequence[Any], instances: Sequence[Tensor], bind: Callable[[Any, Any], Any]
+    ) -> None:
         self._present = "autograd::grad" in ops
         self._inputs = _tensors(inputs) if self._present else []
+        self._instances, self._bind = instances, bind
+        # Each with its owner if that is captured. The trace refuses tensors that only it holds, so
+        # the references to those are weak.
+        self._uses: list[tuple[Use, ref[Tensor] | None]] = []
         self._recorded = self._present and ops.autograd.is_enabled()
-        self._required = [self._recorded and x.requires_grad for x in self._inputs]
-        self._grads = [(i, x.grad) for i, x in enumerate(self._inputs) if x.grad is not None]
-        self._has_wrappers = bool(_wrappers(wrappers))
+        self._states = ops.autograd.states([*self._inputs, *instances], []) if self._present else []
 
     def watching(
-        self, f: Callable[..., Any], stand_ins: Sequence[Any], real: bool
+        self, f: Callable[..., Any], trace: _core.Object, stand_ins: Sequence[Any], real: bool
     ) -> Callable[..., Any]:
+        """`stand_ins` are for the inputs, and then for the instances."""
+
         def run(*args: Any, **kwargs: Any) -> Any:
             outer = steered.get(get_ident())
+            journal = Journal(trace)
             try:
                 steered[get_ident()] = False
                 result = f(*args, **kwargs)
@@ -75,49 +88,108 @@ class Observer:
                 self._is_opaque = steered.pop(get_ident(), False)
                 if outer is not None:
                     steered[get_ident()] = outer
-            self._see(result, stand_ins, real)
-            return result
+                journal.close()
+            return self._see(result, journal, _tensors(stand_ins), real)
 
         return run if self._present else f
 
-    def _see(self, result: Any, stand_ins: Sequence[Any], real: bool) -> None:
-        """Here a tensor answers for its twin."""
+    def _see(self, result: Any, journal: Journal, stand_ins: list[Tensor], real: bool) -> Any:
+        """Here a tensor answers for its twin. Returns what the graph is to give."""
+        mode = None if real else _core.mode_top("fake")
         leaves = _tree.flatten(result)[0]
-        self._results = [_requires_grad(x) for x in leaves]
+        grads = self._find_uses(journal, leaves, stand_ins, mode) if journal.logs else []
+        self._has_grads, self._has_backward = bool(grads), journal.reached_every_leaf
+        self._results = [_requires_grad(x) for x in leaves + grads]
         self._is_opaque |= bool(_wrappers(leaves))
-        seen = _tensors(stand_ins)
-        originals = [] if real else ops.fake.originals(_core.mode_top("fake"))
-        self._writes = not all(x.is_leaf for x in seen + originals)
+        originals = [] if real else ops.fake.originals(mode)
+        self._writes = not all(x.is_leaf for x in stand_ins[: len(self._inputs)] + originals)
         self._captured_wrappers = [x for x in _wrappers(originals) if x.requires_grad]
-        self._replaced = [grad for i, grad in self._grads if seen[i].grad is not grad]
-        self._left = [(x, x.grad) for x in originals if x.requires_grad]
+        return (result, grads) if grads else result
+
+    def _find_uses(
+        self, journal: Journal, leaves: list[Any], stand_ins: list[Tensor], mode: Any
+    ) -> list[Tensor]:
+        arguments = {x: i for i, x in reversed(list(enumerate(stand_ins)))}
+        results = {x: ~i for i, x in enumerate(leaves) if isinstance(x, Tensor)}
+        trace = _core.mode_top("proxy")
+        grads: list[Tensor] = []
+        uses = self._uses
+        for x, log in journal.logs.items():
+            if x in arguments:
+                uses.append((log.use(x, arguments[x], grads), None))
+            elif (original := _captured(x, trace, mode)) is not None:
+                uses.append((log.use(x, 0, grads), ref(original)))
+            elif x in results:
+                use = log.use(x, results[x], grads)._replace(old_grad=None)
+                # No gradient could reach a leaf that the graph makes.
+                use = use._replace(requires_grad=use.requires_grad and x.is_leaf)
+                self._is_opaque |= bool(use.requires_grad)
+                if (
+                    use.action in ("assign", "add")
+                    or use.requires_grad
+                    or use.retains_grad
+                    or use.new_hooks
+                ):
+                    uses.append((use, None))
+        return grads
 
     def finish(self, trace: _core.Object) -> tuple[_core.Object, Histories | None]:
         """Gives the graph, and no histories if a replay need only make its calls."""
         if not self._present:
             return ops.proxy.finish(trace), None
-        # The trace refuses tensors that only it holds, so this keeps no others.
-        self._left = [(x, left) for x, left in self._left if x.grad is not None]
         handle = ops.proxy.finish(trace)
-        captured, changed = _sources(handle)
-        held = set(captured)
-        replaced = self._replaced + [x.grad for x, left in self._left if x.grad is not left]
-        if held.intersection(replaced):
-            raise RuntimeError(
-                "make_graph: the function used a tensor's grad and then replaced it, which a graph "
-                "cannot repeat; set grad to None before the backward pass, or zero it in place"
-            )
-        owners = dict.fromkeys([*captured, *(x for x, _ in self._left)])
-        grads = [pair for pair in (*self._grads, *((x, x.grad) for x in owners)) if pair[1] in held]
         wrappers = self._captured_wrappers
-        if not (self._is_opaque or self._has_wrappers or wrappers or grads):
+        if not (self._is_opaque or _wrappers(self._instances) or wrappers or self._uses):
             return handle, None
+        captured, changed = _sources(handle)
         sources = self._inputs + captured
-        writes = self._writes or not all(sources[i].is_leaf for i in changed)
-        required = [x for x in captured if x.requires_grad] + wrappers if self._recorded else []
+        inputs = [
+            self._recorded and bool(s & REQUIRES_GRAD) for s in self._states[: len(self._inputs)]
+        ]
         return handle, Histories(
-            self._is_opaque, self._required, self._results, writes, required, grads
+            self._is_opaque,
+            inputs,
+            self._results,
+            self._writes or not all(sources[i].is_leaf for i in changed),
+            self._settled_uses(captured),
+            self._has_backward,
+            self._has_grads,
+            [x for x in captured if x.requires_grad] + wrappers if self._recorded else [],
+            len(self._instances),
+            self._bind,
         )
+
+    def _settled_uses(self, captured: list[Tensor]) -> list[Use]:
+        held = set(captured)
+        uses = []
+        for use, weak in self._uses:
+            owner = use.owner if weak is None else weak()
+            if use.old_grad in held and use.action != "keep":
+                raise RuntimeError(
+                    "make_graph: the function used a tensor's grad and then replaced it, which a "
+                    "graph cannot repeat; set grad to None before the backward pass, or zero it in "
+                    "place"
+                )
+            if owner is not None:
+                uses.append(
+                    use._replace(
+                        owner=owner, old_grad=use.old_grad if use.old_grad in held else None
+                    )
+                )
+        sources: dict[int | Tensor, tuple[Tensor, int]] = dict(
+            enumerate(zip([*self._inputs, *self._instances], self._states, strict=True))
+        )
+        for x, state in zip(captured, ops.autograd.states(captured, []), strict=True):
+            sources[x] = x, state
+        return with_guards_of_passes(uses, sources, self._has_backward)
+
+
+def _captured(x: Tensor, trace: _core.Object | None, mode: _core.Object | None) -> Tensor | None:
+    """The program's tensor that x is or stands for, unless the function has made it."""
+    if mode is not None:
+        original: Tensor | None = ops.fake.original(mode, x)
+        return original
+    return None if ops.proxy.is_result(trace, x) else x
 
 
 class Replayer:
@@ -125,40 +197,60 @@ class Replayer:
 
     def __init__(self, handle: _core.Object, histories: Histories) -> None:
         self._histories = histories
-        self._captured, self._changed = _sources(handle)
-        held, required = set(self._captured), set(histories.captured)
-        self._grads = [(owner, grad) for owner, grad in histories.grads if grad in held]
+        self._captured, changed = _sources(handle)
         self._wrappers = _wrappers(histories.captured)
-        self._required = [*histories.inputs, *(x in required for x in self._captured)]
+        num_inputs, gap = len(histories.inputs), histories.num_instances
+        self._uses = Uses(histories.uses, num_inputs + gap, self._captured, histories.has_backward)
+        # Each source's place among the subjects, and whether it required a gradient.
+        required = set(histories.captured)
+        self._sources = [
+            *enumerate(histories.inputs),
+            *((i, x in required) for i, x in enumerate(self._captured, num_inputs + gap)),
+        ]
+        self._changed = [self._sources[i][0] for i in changed]
 
     def __call__(self, run: Callable[[], Any], inputs: Sequence[Any], call: Any) -> Any:
-        """`call` is the arguments as they were passed, if wrappers may be among them."""
-        histories, services = self._histories, ops.autograd
-        sources = _tensors(inputs) + self._captured
-        for owner, grad in self._grads:
-            if services.get_grad(sources[owner] if isinstance(owner, int) else owner) is not grad:
-                raise GuardError(
-                    "the graph assumes that a tensor still has the grad that the function read or "
-                    "added to in the trace, but it has another, or none"
-                )
-        wrappers = [
-            x for x in _wrappers(_tree.flatten(call)[0]) + self._wrappers if x.requires_grad
-        ]
-        if not histories.is_opaque and not wrappers:
-            return run()
+        """`call` is the arguments as they were passed, if instances may be among them."""
+        histories, uses = self._histories, self._uses
+        instances = dispatching_instances(histories.bind(*call)) if call else []
+        subjects = _tensors(inputs) + instances + uses.captured
+        states = uses.begin(subjects)
+        wrappers = self._wrappers + _wrappers(instances) if instances else self._wrappers
+        if wrappers:
+            wrappers = [x for x in wrappers if x.requires_grad]
+        if histories.is_opaque or wrappers:
+            result = self._run_opaque(run, subjects, states, wrappers)
+        else:
+            result = run()
+        leaves = _tree.flatten(result)[0] if uses.needs_result else ()
+        result, grads = result if histories.has_grads else (result, ())
+        uses.end(subjects, states, leaves, grads)
+        return result
+
+    def _run_opaque(
+        self,
+        run: Callable[[], Any],
+        subjects: list[Tensor],
+        states: list[int],
+        wrappers: list[Tensor],
+    ) -> Any:
+        histories, services, new_leaves = self._histories, ops.autograd, self._uses.new_leaves
         note_steering()
-        requires = list(map(services.requires_grad, sources))
-        if not (any(requires) or wrappers) or not services.is_enabled():
+        requiring = [did for i, did in self._sources if states[i] & REQUIRES_GRAD]
+        if not (requiring or wrappers or new_leaves):
             return run()
         with recording_as(False):
             result = run()
 
         # The trace tells what has a history, unless it is more than that which requires a gradient.
-        is_news = bool(wrappers) or any(map(bool.__gt__, requires, self._required))
+        is_news = bool(wrappers) or not all(requiring)
         leaves = _tree.flatten(result)[0]
         made = (
             leaves if is_news else [x for x, y in zip(leaves, histories.results, strict=True) if y]
         )
-        written = [sources[i] for i in self._changed if is_news or histories.writes or requires[i]]
-        services.record_opaque(_tensors(made), written, sources + wrappers, _REASON)
+        is_all = is_news or histories.writes
+        written = [subjects[i] for i in self._changed if is_all or states[i] & REQUIRES_GRAD]
+        sources = [subjects[i] for i, _ in self._sources] + wrappers
+        sources += [leaves[i].requires_grad_() for i in new_leaves]
+        services.record_opaque(_tensors(made), written, sources, _REASON)
         return result

@@ -83,7 +83,7 @@ def make_graph(
         )
         # Fakes that have left their mode would each turn on one that the trace cannot follow.
         real = mode == "real" and (any_active(FAKE_KEYS) or not any(x.is_fake for x in inputs))
-        observer = Observer(inputs, originals)
+        observer = Observer(inputs, originals, arguments.bind)
         wrapper_labels = [f"(a {type(x).__name__} among the arguments)" for x in originals]
         listener = Listener([*inputs, *originals], labels + wrapper_labels, real)
         orders, reads = _Orders(arguments), Reads()
@@ -107,7 +107,7 @@ def make_graph(
             call, subclassed = _build_call(orders.spec, leaves, originals, real)
             if decompose:
                 scope.push(["decompose"], ops.proxy.new_decomposer(kept))
-            watched = observer.watching(f, stand_ins, real)
+            watched = observer.watching(f, instance, [*stand_ins, *subclassed], real)
             listener.begin(instance, [*stand_ins, *subclassed])
             outer = listeners.get(get_ident())
             _core.count_traces(True)  # Too high a count, after Ctrl-C, does no harm.
@@ -126,6 +126,11 @@ def make_graph(
             results = Results(leaves, orders.settle(f, spec), arguments)
             del leaves  # The trace refuses tensors that only it holds.
         handle, results.histories = observer.finish(instance)
+        if (histories := results.histories) is not None:
+            if histories.has_grads:  # The caller gets only the first of the pair.
+                arguments.followed = {k[1:]: v for k, v in arguments.followed.items()}
+            if histories.uses and len(originals) > 1:  # A replay knows those by their order.
+                arguments.unordered, arguments.followed = (), {}
         arguments.assume([*reads.guards, *listener.guards(handle)])
         return Graph(handle, arguments, results)
 

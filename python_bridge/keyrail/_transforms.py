@@ -63,17 +63,23 @@ def _differentiated(
             _scope = None
             switch(recording)
         output = _scalar_in(caller, value, has_aux)
-        # The gradient needs a history only if something outside could ask for it.
-        nested = recording and ops.autograd.have_other_leaves([output], inputs)[0]
+        # A result or the gradient needs a history only if something outside could ask for it.
+        leaves, structure = _tree.flatten(value) if has_aux else ([value], None)
+        recorded = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
+        of_use = [False] * len(recorded)
+        if recording:
+            of_use = ops.autograd.have_other_leaves([leaves[i] for i in recorded], inputs)
         found: list[Tensor | None] = [None] * len(inputs)
-        if inputs and output.requires_grad:
-            found = ops.autograd.grad([output], None, inputs, None, nested)
+        if inputs and recorded[:1] == [0]:
+            found = ops.autograd.grad([output], None, inputs, None, of_use[0])
         gradients = _tree.unflatten(
             spec,
             [ops.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)],
         )
-        value = _released(value, inputs if recording else None)
-        return value, gradients[0] if single else gradients
+        for i, is_of_use in zip(recorded, of_use, strict=True):
+            if not is_of_use:
+                leaves[i] = ops.autograd.detach(leaves[i])
+        return _tree.unflatten(structure, leaves), gradients[0] if single else gradients
 
     return both
 
@@ -115,15 +121,3 @@ def _scalar_in(caller: str, value: Any, has_aux: bool) -> Tensor:
             f"{output.shape}"
         )
     return output
-
-
-def _released(value: Any, inputs: list[Tensor] | None) -> Any:
-    """Detaches each tensor whose history is of use to nobody outside."""
-    leaves, spec = _tree.flatten(value)
-    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
-    if inputs is not None:
-        of_use = ops.autograd.have_other_leaves([leaves[i] for i in places], inputs)
-        places = [i for i, is_of_use in zip(places, of_use, strict=True) if not is_of_use]
-    for i in places:
-        leaves[i] = ops.autograd.detach(leaves[i])
-    return _tree.unflatten(spec, leaves)

@@ -232,4 +232,4 @@ def test_auxiliary_results_are_examined_together(monkeypatch):
         kr.ops.autograd, "have_other_leaves", lambda *args: asked.append(1) or service(*args)
     )
     aux = kr.grad(f, has_aux=True)(1.0)[1]
-    assert [x.requires_grad for x in aux] == [False] * 51 + [True] and len(asked) == 2
+    assert [x.requires_grad for x in aux] == [False] * 51 + [True] and len(asked) == 1
