@@ -65,6 +65,9 @@ class _Log:
     def use(self, x: Tensor, owner: int | Tensor, grads: list[Tensor]) -> Use:
         """Call it once the function has returned. A grad to hand out is appended to `grads`."""
         events, services = self.events, ops.autograd
+        flags = self.state % (2 * FOLLOWS_TARGET)
+        if events == {"reach"}:
+            return Use(owner, RETAINS_GRAD, flags, True, hooks=self.hooks)
         grad = services.get_grad(x)
         action: Action = "keep"
         if grad is not self.grad or ("assign" in events and not self.on_old_grad):
@@ -85,7 +88,7 @@ class _Log:
         return Use(
             owner,
             mask,
-            self.state % (2 * FOLLOWS_TARGET),
+            flags,
             is_target,
             needs_zeros=self.grad is None and self.on_old_grad == ["add", "read"],
             action=action,
@@ -139,14 +142,15 @@ def with_guards_of_passes(
     if not targets and not reached_every_leaf:
         return uses
     states = ops.autograd.states(list(tensors.values()), targets)
-    for (owner, x), now in zip(tensors.items(), states, strict=True):
-        if x.dtype.kind not in "fc":
-            continue
-        use = by_owner.get(owner) or Use(owner, state=sources[owner][1] % (2 * FOLLOWS_TARGET))
-        mask = 0 if now & FOLLOWS_TARGET else FOLLOWS_TARGET
-        if reached_every_leaf and not use.state & REQUIRES_GRAD and use.requires_grad is None:
-            mask |= REQUIRES_GRAD if owner in sources else 0
-        by_owner[owner] = use._replace(mask=use.mask | mask)
+    for owner, now in zip(tensors, states, strict=True):
+        use = by_owner.get(owner)
+        state = sources[owner][1] % (2 * FOLLOWS_TARGET) if use is None else use.state
+        mask = ~now & FOLLOWS_TARGET
+        if reached_every_leaf and owner in sources and (use or _UNUSED).requires_grad is None:
+            mask |= ~state & REQUIRES_GRAD
+        by_owner[owner] = (
+            Use(owner, mask, state) if use is None else Use(owner, use.mask | mask, *use[2:])
+        )
     return list(by_owner.values())
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from keyrail import _core, _subclasses, _tree
 from keyrail._core import Tensor
-from keyrail._grad_mode import note_steering, recording_as, steered
+from keyrail._grad_mode import note_steering, steered
 from keyrail._grad_uses import REQUIRES_GRAD, Journal, Use, Uses, with_guards_of_passes
 from keyrail._ops import ops
 from keyrail._unwrapping import dispatching_instances
@@ -170,12 +170,11 @@ class Observer:
                     "graph cannot repeat; set grad to None before the backward pass, or zero it in "
                     "place"
                 )
-            if owner is not None:
-                uses.append(
-                    use._replace(
-                        owner=owner, old_grad=use.old_grad if use.old_grad in held else None
-                    )
-                )
+            if weak is None and use.old_grad is None:
+                uses.append(use)
+            elif owner is not None:
+                old_grad = use.old_grad if use.old_grad in held else None
+                uses.append(use._replace(owner=owner, old_grad=old_grad))
         sources: dict[int | Tensor, tuple[Tensor, int]] = dict(
             enumerate(zip([*self._inputs, *self._instances], self._states, strict=True))
         )
@@ -196,11 +195,15 @@ class Replayer:
     """Runs one graph as its histories demand."""
 
     def __init__(self, handle: _core.Object, histories: Histories) -> None:
-        self._histories = histories
-        self._captured, changed = _sources(handle)
+        self._handle, self._histories = handle, histories
+        self._uses: Uses | None = None
+
+    def _prepare(self) -> Uses:
+        """At the first call, since many graphs are only looked at, optimized or saved."""
+        histories = self._histories
+        self._captured, changed = _sources(self._handle)
         self._wrappers = _wrappers(histories.captured)
         num_inputs, gap = len(histories.inputs), histories.num_instances
-        self._uses = Uses(histories.uses, num_inputs + gap, self._captured, histories.has_backward)
         # Each source's place among the subjects, and whether it required a gradient.
         required = set(histories.captured)
         self._sources = [
@@ -208,10 +211,12 @@ class Replayer:
             *((i, x in required) for i, x in enumerate(self._captured, num_inputs + gap)),
         ]
         self._changed = [self._sources[i][0] for i in changed]
+        self._uses = Uses(histories.uses, num_inputs + gap, self._captured, histories.has_backward)
+        return self._uses
 
     def __call__(self, run: Callable[[], Any], inputs: Sequence[Any], call: Any) -> Any:
         """`call` is the arguments as they were passed, if instances may be among them."""
-        histories, uses = self._histories, self._uses
+        histories, uses = self._histories, self._uses or self._prepare()
         instances = dispatching_instances(histories.bind(*call)) if call else []
         subjects = _tensors(inputs) + instances + uses.captured
         states = uses.begin(subjects)
@@ -219,7 +224,7 @@ class Replayer:
         if wrappers:
             wrappers = [x for x in wrappers if x.requires_grad]
         if histories.is_opaque or wrappers:
-            result = self._run_opaque(run, subjects, states, wrappers)
+            result = self._run_opaque(run, subjects, states, wrappers, uses.new_leaves)
         else:
             result = run()
         leaves = _tree.flatten(result)[0] if uses.needs_result else ()
@@ -233,14 +238,19 @@ class Replayer:
         subjects: list[Tensor],
         states: list[int],
         wrappers: list[Tensor],
+        new_leaves: list[int],
     ) -> Any:
-        histories, services, new_leaves = self._histories, ops.autograd, self._uses.new_leaves
+        histories, services = self._histories, ops.autograd
         note_steering()
         requiring = [did for i, did in self._sources if states[i] & REQUIRES_GRAD]
         if not (requiring or wrappers or new_leaves):
             return run()
-        with recording_as(False):
+        switch, records = services.set_enabled, services.is_enabled()
+        try:
+            switch(False)  # In here, since Ctrl-C can land right after it.
             result = run()
+        finally:
+            switch(records)
 
         # The trace tells what has a history, unless it is more than that which requires a gradient.
         is_news = bool(wrappers) or not all(requiring)
