@@ -306,8 +306,12 @@ std::span<const KrValue> Trace::MakeArguments(const KrOp* op, std::span<const Kr
   const std::span<KrValue> terms = graph().Allocate<KrValue>(args.size());
   for (size_t i = 0; i < args.size(); ++i) {
     KrTensor* data = i == 0 && HasTag(op, KR_OP_LITERAL) ? args[0].as.tensor : nullptr;
-    terms[i] = data != nullptr ? Reference(AddSource(Source::Kind::kLiteral, data, data).value)
-                               : OperandTerm(op, args[i]);
+    // One that the trace follows is not spelled out, so the call is an ordinary copy.
+    const bool is_literal = data != nullptr && HasData(data) &&
+                            AttachedValue(data, self()) == kNobody &&
+                            AttachedValue(data->storage, self()) == kNobody;
+    terms[i] = is_literal ? Reference(AddSource(Source::Kind::kLiteral, data, data).value)
+                          : OperandTerm(op, args[i]);
   }
   return terms;
 }
