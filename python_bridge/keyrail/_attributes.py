@@ -6,6 +6,7 @@ So an attribute that the function does not read stays free.
 
 from __future__ import annotations
 
+import os
 import sys
 from _thread import RLock, get_ident
 from collections import deque
@@ -30,6 +31,9 @@ _watchers: dict[int, tuple[Reads, ...]] = {}
 # For a class with a hook: the traces that need it, and the class's own `__getattribute__`.
 _hooks: dict[type, tuple[set[Reads], Any]] = {}
 _lock = RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 class Input(NamedTuple):

@@ -79,15 +79,18 @@ class Observer:
         """`stand_ins` are for the inputs, and then for the instances."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            outer = steered.get(get_ident())
+            thread = get_ident()
+            outer = steered.get(thread)
             journal = Journal(trace)
             try:
-                steered[get_ident()] = False
+                steered[thread] = False
                 result = f(*args, **kwargs)
             finally:
-                self._is_opaque = steered.pop(get_ident(), False)
-                if outer is not None:
-                    steered[get_ident()] = outer
+                self._is_opaque = steered[thread]
+                if outer is None:
+                    del steered[thread]
+                else:
+                    steered[thread] = outer
                 journal.close()
             return self._see(result, journal, _tensors(stand_ins), real)
 

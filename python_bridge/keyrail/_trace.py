@@ -109,18 +109,24 @@ def make_graph(
                 scope.push(["decompose"], ops.proxy.new_decomposer(kept))
             watched = observer.watching(f, instance, [*stand_ins, *subclassed], real)
             listener.begin(instance, [*stand_ins, *subclassed])
-            outer = listeners.get(get_ident())
+            thread = get_ident()
+            outer = listeners.get(thread)
             _core.count_traces(True)  # Too high a count, after Ctrl-C, does no harm.
             try:
-                listeners[get_ident()] = listener
+                listeners[thread] = listener
                 _watch_attributes(reads, arguments, stand_ins, labels)
                 leaves, spec = _run(watched, instance, call, stand_ins, subclassed)
             finally:
-                _core.count_traces(False)
-                listeners.pop(get_ident(), None)
-                if outer is not None:
-                    listeners[get_ident()] = outer
-                reads.close()
+                # Ctrl-C lands only in or after a call, so the calls come last.
+                if outer is None:
+                    del listeners[thread]
+                else:
+                    listeners[thread] = outer
+                try:
+                    _core.count_traces(False)
+                    reads.close()
+                finally:
+                    reads.close()  # Finishes what Ctrl-C has cut short.
             listener.end()
             reads.refuse_replaced_tensors(stand_ins)
             results = Results(leaves, orders.settle(f, spec), arguments)

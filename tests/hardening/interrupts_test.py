@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import keyrail as kr
-from keyrail import _core
+from keyrail import _core, _grad_mode, _questions
 
 pytestmark = pytest.mark.usefixtures("usual_handlers")
 
@@ -159,10 +159,15 @@ def generate(x):
     yield x + 2
 
 
+class Options:
+    scale = 2
+
+
 WEIGHT = kr.ones(2).requires_grad_()
 RUNS = {
     "make_graph": kr.make_graph(kr.functionalize(double_in_place)),
     "real trace": kr.make_graph(kr.functionalize(double_in_place), "real", decompose=True),
+    "attributes": lambda x: kr.make_graph(lambda x, options: x * options.scale)(x, Options()),
     "functionalize": kr.functionalize(lambda x: x.add_(1)),
     "estimate": kr.estimate(double_in_place, device="mtia"),
     "no_grad": within(kr.no_grad),
@@ -184,7 +189,8 @@ def settings():
     switches = _core.allow_fallback, kr.ops.proxy.allow_compile
     found = [switch(True) for switch in switches]
     modes = [_core.mode_top(key) for key in _core.list_keys()]
-    return found, modes, kr.is_grad_enabled(), kr.current_stream("mtia")
+    of_traces = {**_questions.listeners}, {**_grad_mode.steered}, list(vars(Options))
+    return found, modes, of_traces, kr.is_grad_enabled(), kr.current_stream("mtia")
 
 
 @pytest.mark.parametrize("around", [contextlib.nullcontext, kr.no_grad])
