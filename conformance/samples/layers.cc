@@ -172,6 +172,15 @@ void AttentionOf(Draw& d, const AttentionSizes& s, DType dtype) {
             d.Input(d.Broadcastable(s.batch + scores), mask_dtype)}) {
     d.Call(operands + Args{last});
   }
+  const Arg seen = d.LayOut(Tabulate(scores, kBool, sees));
+  for (const Args& options :
+       {Args{seen, Named("fill", -2.0)}, Args{seen, Named("safe_softmax", false)},
+        Args{Named("is_causal", true), Named("add_fill", true)},
+        Args{seen, Named("fill", -2.0), Named("add_fill", true)},
+        Args{Named("is_causal", true), Named("fill", 0.0),
+             Named("bias", d.Input(scores, dtype))}}) {
+    if (dtype == kFloat32) d.Call(operands + options);
+  }
 }
 
 void Attention(Draw& d) {

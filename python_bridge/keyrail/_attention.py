@@ -39,7 +39,7 @@ def scaled_dot_product_attention(
     q, k, v = asarray(query), asarray(key), asarray(value)
     mask = None if attn_mask is None else asarray(attn_mask)
     if enable_gqa:
-        q, k, v, mask = _in_groups(q, k, v, mask)
+        q, k, v, mask = in_groups(q, k, v, mask)
     if dropout_p == 0:
         y = ops.scaled_dot_product_attention(q, k, v, mask, is_causal, scale)
     else:
@@ -53,7 +53,7 @@ def scaled_dot_product_attention(
     return y.reshape(*y.shape[:-4], y.shape[-4] * y.shape[-3], *y.shape[-2:]) if enable_gqa else y
 
 
-def _in_groups(
+def in_groups(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Splits the axis of heads in two, so that keys and values broadcast and are not copied."""

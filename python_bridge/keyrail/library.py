@@ -122,7 +122,7 @@ def impl(op: Operator | str, key: str, function: Any = ...) -> Any:
     def register(kernel: _Kernel) -> Registration:
         if not callable(kernel):
             raise TypeError(f"impl: a kernel must be callable, not {type(kernel).__name__}")
-        return Registration(op, key, role, kernel)
+        return Registration(op, key, role, _with_known_keywords(op, kernel))
 
     return register if function is ... else register(function)
 
@@ -150,6 +150,37 @@ def _find(op: Operator | str) -> Operator:
     if (found := _core.find_op(op)) is None:
         raise ValueError(f"impl: there is no operator {op!r}")
     return found
+
+
+def _with_known_keywords(op: Operator, kernel: _Kernel) -> _Kernel:
+    """Schemas grow, so a kernel may lack their last keywords. A call that sets one passes it by."""
+    keywords = op.parameters[_core.describe_op(op)[1] :]
+    if not keywords:
+        return kernel
+    import ast
+    import inspect
+    import re
+
+    try:
+        known = inspect.signature(kernel).parameters
+        unknown = {}
+        for name in reversed(keywords):
+            if name in known or not (default := re.search(rf" {name}=([^,)]+)", op.schema)):
+                break
+            unknown[name] = ast.literal_eval(default[1])
+    except (ValueError, SyntaxError):  # It has no signature, or a default is not a plain literal.
+        return kernel
+    if not unknown or any(each.kind is each.VAR_KEYWORD for each in known.values()):
+        return kernel
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for name, default in unknown.items():
+            given = kwargs.pop(name)
+            if type(given) is not type(default) or given != default:
+                return NotImplemented
+        return kernel(*args, **kwargs)
+
+    return call
 
 
 def _role_of(key: str) -> str:

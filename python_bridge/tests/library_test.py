@@ -253,6 +253,13 @@ def test_a_rule_cannot_read_or_change_its_arguments():
         op(x)
 
 
+def test_a_call_that_sets_a_keyword_passes_over_a_kernel_that_lacks_it():
+    op, x = kr.ops.scaled_dot_product_attention, kr.ones((1, 1))
+    with impl(op, "cpu", lambda q, k, v, mask, is_causal, *, scale: v * scale):
+        assert op(x, x, x, scale=5.0).item() == 5
+        assert op(x, x, x, scale=5.0, bias=x).item() == op(x, x, x, safe_softmax=False).item() == 1
+
+
 def test_a_device_kernel_overrides_a_composite_that_has_no_rule():
     op = define()
     impl(op, "composite", lambda x: x + 1)

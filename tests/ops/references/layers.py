@@ -58,13 +58,17 @@ def batch_norm(x, mean, variance, weight=None, bias=None, eps=1e-5):
     return np.moveaxis(y, -1, 1).astype(x.dtype)
 
 
-def attention(query, key, value, mask=None, is_causal=False, *, scale=None):
+def attention(query, key, value, mask=None, is_causal=False, *, scale=None, **options):
     scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    fill = -np.inf if options.get("fill") is None else options["fill"]
     if is_causal:
         mask = np.tri(*scores.shape[-2:], dtype=bool)
     if mask is not None:
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    sees_nothing = (scores == -np.inf).all(-1, keepdims=True)
+        hidden = scores + fill if options.get("add_fill") else fill
+        scores = np.where(mask, scores, hidden) if mask.dtype == bool else scores + mask
+    if options.get("bias") is not None:
+        scores = scores + options["bias"]
+    sees_nothing = (scores == -np.inf).all(-1, keepdims=True) & options.get("safe_softmax", True)
     return np.where(sees_nothing, 0, softmax(scores)) @ value
 
 

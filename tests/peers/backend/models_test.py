@@ -83,3 +83,16 @@ def test_an_exported_model_takes_any_batch_and_length(make):
         inputs = {name: torch.ones(shape, dtype=torch.int64) for name in inputs}
         result = graph(**{name: kr.from_dlpack(x) for name, x in inputs.items()})
         assert_same({k: torch.from_dlpack(v) for k, v in result.items()}, dict(model(**inputs)))
+
+
+@pytest.mark.parametrize("junk", [float("nan"), float("inf")])
+def test_a_causal_mask_that_is_spelled_out_is_still_added(junk):
+    def f(q, k, v):
+        seen = torch.ones(70, 70, dtype=torch.bool).tril()
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+
+    q, (k, v), graphs = torch.randn(1, 4, 70, 8), torch.randn(2, 1, 2, 70, 8), []
+    k[0, 0, -1, 0] = junk
+    torch.testing.assert_close(compiled(f, "cpu", graphs)(q, k, v), f(q, k, v), equal_nan=True)
+    [call] = [node for node in graphs[0].nodes if node.op == kr.ops.scaled_dot_product_attention]
+    assert call.args[3:5] == (None, True)

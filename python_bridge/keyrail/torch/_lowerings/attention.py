@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 import keyrail as kr
 from keyrail import Tensor, ops
+from keyrail._attention import in_groups
 from keyrail.torch._lowerings.common import check_same_dtype, widen
 from keyrail.torch._table import Call, lowers
 
@@ -30,17 +31,21 @@ def attention(
     """The second result, each row's log of its sum of exponentials, is for the backward pass."""
     if dropout != 0:
         call.refuse("with dropout")
-    if attn_mask is not None and (known := _known_mask(call.node)) is not None:
-        if not known.any():
-            attn_mask = None
-        elif _is_causal(known, query.shape[-2], key.shape[-2]):
-            attn_mask, is_causal = None, True
+    known = None if attn_mask is None else _known_mask(call.node)
+    if known is not None and not known.any():
+        attn_mask = None
     if not call.uses(1):
-        grouped = bool(query.shape[1] != key.shape[1])
-        y = kr.nn.scaled_dot_product_attention(
-            query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=grouped
+        add_fill = False
+        if known is not None and _is_causal(known, query.shape[-2], key.shape[-2]):
+            # A mask is added, so it does not hide a NaN score as is_causal alone would.
+            attn_mask, is_causal, add_fill = None, True, not is_causal
+        shape = (*query.shape[:-1], value.shape[-1])
+        if query.shape[1] != key.shape[1]:
+            query, key, value, attn_mask = in_groups(query, key, value, attn_mask)
+        y = ops.scaled_dot_product_attention(
+            query, key, value, attn_mask, is_causal, scale=scale, add_fill=add_fill
         )
-        return y, None
+        return (y if y.ndim == len(shape) else y.reshape(shape)), None
     key, value = _for_each_head(key, query), _for_each_head(value, query)
     scores = _scores(query, key, attn_mask, is_causal, scale)
     largest = ops.max(scores, [-1], keepdims=True)
