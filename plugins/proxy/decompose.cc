@@ -1,13 +1,17 @@
 // The key `decompose`, which replaces each operator by primitives before a trace sees it.
 //
-// It lies above `functional`, since decompositions write and take views like any program.
+// It lies above `functional`, since decompositions write and take views like any program. It
+// notes each call that it replaces, so that the graph can keep its original: see rewrite.h.
 #include <algorithm>
 #include <mutex>
 #include <vector>
 
 #include "keyrail/sdk/format.h"
 #include "libs/hash_table/hash_table.h"
+#include "plugins/proxy/passes/notes.h"
+#include "plugins/proxy/passes/overrides.h"
 #include "plugins/proxy/services.h"
+#include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {
 namespace {
@@ -18,11 +22,6 @@ constinit const Op kEmpty("empty");
 constinit const Op kRestride("restride");
 
 const KrKey* decompose_key = nullptr;
-
-// The derived forms go the way of their origin.
-const KrOp* PlainForm(const KrOp* op) {
-  return op->schema->origin != nullptr ? op->schema->origin : op;
-}
 
 bool HasKernel(const KrOp* op, KrRole role) {
   Value kernels;
@@ -39,7 +38,8 @@ class Decomposer {
  public:
   static constexpr char kTypeName[] = "decomposer";
 
-  explicit Decomposer(std::span<const KrValue> keep) {
+  explicit Decomposer(std::span<const KrValue> keep, bool is_inner = false) {
+    if (!is_inner) inner_ = MakeObject<Decomposer>(keep, true);
     for (const KrValue& kept : keep) {
       const KrOp* op = kept.as.op;
       if (op->schema == nullptr) Fail(KR_ERROR_VALUE, "cannot keep the undefined ", op->name);
@@ -58,7 +58,11 @@ class Decomposer {
     return entry->second;
   }
 
+  // The instance for the calls within a noted one, which need no notes. Null for that instance.
+  KrObject* inner() const { return inner_.get(); }
+
  private:
+  Object inner_;
   std::mutex mutex_;
   HashMap<const KrOp*, bool> spared_;
 };
@@ -158,12 +162,19 @@ void ExpandPlain(const KrCall& call, const KrValue* args, const Results& planned
   }
 }
 
-// The in-place and out= forms: the origin computes, and its result is written.
-void ExpandWriting(const KrCall& call, const KrValue* args, KrValue* results) {
+bool IsFunctional() { return (api->keys_active() & GetKey("functional")->mask) != 0; }
+
+// The in-place and out= forms: the origin computes, and its result is written. The call that is
+// noted is this one if `inner` is given, and otherwise the origin's.
+void ExpandWriting(const KrCall& call, const KrValue* args, KrObject* inner, KrValue* results) {
   const KrSchema& schema = *call.op->schema;
   const int skipped = schema.form == KR_FORM_OUT ? 1 : 0;
   Value result;
-  Check(api->call(schema.origin, args + skipped, call.num_args - skipped, result.Out()));
+  {
+    const ModeScope again(decompose_key, inner != nullptr ? inner : call.instance);
+    Check(api->call(schema.origin, args + skipped, call.num_args - skipped, result.Out()));
+  }
+  if (inner != nullptr) NoteDecomposed(call.op, ArgsOf(call, args), {&*result, 1}, false);
   results[0] = kCopyInto.Invoke(args[0], result).Release();
 }
 
@@ -186,8 +197,31 @@ void ExpandPure(const KrCall& call, const KrValue* args, KrValue* results) {
   }
 }
 
+void Note(const KrCall& call, const KrValue* args, KrValue* results) {
+  // Later nodes have to depend on the results alone. But functional mode may derive a view from
+  // its base, and a program's composite may return a tensor that was there before.
+  const bool copies = IsFunctional() || call.op->schema->plugin == nullptr;
+  for (int i = 0; copies && i < call.num_results; ++i) {
+    const Tensor made = Tensor::Adopt(std::exchange(results[i], kr_none()).as.tensor);
+    results[i] = kr_tensor(kRestride(made, SizeList(StridesOf(made.get()))).Release());
+  }
+  NoteDecomposed(call.op, ArgsOf(call, args), {results, results + call.num_results}, copies);
+}
+
+// A tensor on the host may be a scalar that joins another device's call.
+const KrDevice* DeviceOfCall(const KrCall& call, const KrValue* args, const Results& planned) {
+  const KrDevice* device = nullptr;
+  const auto see = [&](const KrTensor* tensor) {
+    if (device == nullptr || IsHost(device)) device = tensor->device;
+  };
+  ForEachTensor(planned.span(), see);
+  if (device == nullptr) ForEachTensor(ArgsOf(call, args), see);
+  return device;
+}
+
 void Handle(KrCall& call, const KrValue* args, KrValue* results) {
-  if (HasTag(call.op, KR_OP_IN_PLACE_VIEW) || Unwrap<Decomposer>(call.instance).Spares(call.op)) {
+  Decomposer& decomposer = Unwrap<Decomposer>(call.instance);
+  if (HasTag(call.op, KR_OP_IN_PLACE_VIEW) || decomposer.Spares(call.op)) {
     return Continue(call, args, results);
   }
   // Eager's errors come first.
@@ -198,10 +232,29 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
     }
     api->error_free(error);
   }
-  const ModeScope again(decompose_key, call.instance);
+  const KrDevice* device = DeviceOfCall(call, args, planned);
+  const Overrides overrides = FindOverrides(call.op, device);
+  if (HasOtherKernel(call.op, overrides) || (overrides.mode_keys & api->keys_active()) != 0) {
+    return Continue(call, args, results);
+  }
+  Trace* trace = TryUnwrap<Trace>(api->mode_top(GetKey("proxy")));
+  KrObject* inner = trace != nullptr && CanNote(call.op) ? decomposer.inner() : nullptr;
   const KrForm form = call.op->schema->form;
-  if (form == KR_FORM_PLAIN) return ExpandPlain(call, args, planned, results);
-  (form == KR_FORM_PURE ? ExpandPure : ExpandWriting)(call, args, results);
+  if (form == KR_FORM_IN_PLACE || form == KR_FORM_OUT) {
+    return ExpandWriting(call, args, IsFunctional() ? nullptr : inner, results);
+  }
+  {
+    const ModeScope again(decompose_key, inner != nullptr ? inner : call.instance);
+    form == KR_FORM_PURE ? ExpandPure(call, args, results)
+                         : ExpandPlain(call, args, planned, results);
+  }
+  if (inner != nullptr) Note(call, args, results);
+  if (trace == nullptr) return;
+  const bool is_noted = inner != nullptr || decomposer.inner() == nullptr;
+  trace->Amend([&](Graph& graph) {
+    AddOnce(is_noted ? graph.rewrite.noted : graph.rewrite.changed,
+            {call.op, device, /*is_decomposed=*/true, overrides.count()});
+  });
 }
 
 void NewDecomposer(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -223,6 +276,7 @@ void RegisterDecomposition(const Registrar& registrar) {
   decompose_key = registrar.Mode("decompose", "functional proxy fake",
                                  "fake_twins autocast autograd python_modes python_subclasses",
                                  kKernel<Handle>);
+  RegisterNotes(registrar);
   registrar.Service("proxy::new_decomposer(Op[] keep) -> Object", kKernel<NewDecomposer>,
                     "An instance to push on the key decompose. It spares the operators in keep.");
   registrar.Service("proxy::primitives() -> Op[]", kKernel<Primitives>,

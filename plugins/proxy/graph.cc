@@ -194,6 +194,7 @@ void Graph::Seal() {
 }
 
 void Graph::Visit(KrVisitor visitor, void* context) const {
+  if (rewrite.original) visitor(rewrite.original.get(), context);
   for (const Source& source : sources) {
     if (source.tensor) visitor(AsObject(source.tensor.get()), context);
   }

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "keyrail/sdk/call.h"
+#include "plugins/proxy/rewrite.h"
 
 namespace keyrail::proxy {
 
@@ -237,6 +238,7 @@ struct Graph {
   std::vector<KrValue> outputs;              // References, expressions and numbers.
   const KrDevice* default_device = nullptr;  // If the function relied on it.
   Premises premises;
+  Rewrite rewrite;
 
   int32_t num_inputs = 0;               // Derived: how many of the sources are inputs.
   std::vector<Checkpoint> checkpoints;  // Derived, in order.

@@ -7,6 +7,7 @@
 #include "plugins/proxy/file/reader.h"
 #include "plugins/proxy/file/writer.h"
 #include "plugins/proxy/guards.h"
+#include "plugins/proxy/passes/notes.h"
 #include "plugins/proxy/passes/passes.h"
 #include "plugins/proxy/services.h"
 
@@ -15,8 +16,14 @@ namespace {
 
 const Graph& GraphIn(const KrValue& value) { return Unwrap<Graph>(value.as.object); }
 
+Value AsInFile(const KrValue& graph) {
+  if (GraphIn(graph).rewrite.changed.empty()) return Value::Copy(graph);
+  return JoinOriginal(GraphIn(graph), /*is_for_file=*/true);
+}
+
 void Save(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
-  const GraphWriter writer(GraphIn(args[0]), StringOf(args[2]));
+  const Value graph = AsInFile(args[0]);
+  const GraphWriter writer(GraphIn(*graph), StringOf(args[2]));
   api->yield();
   AtomicFile file(StringOf(args[1]));
   writer.Write([&](std::string_view bytes) { file.Write(bytes); });
@@ -24,7 +31,8 @@ void Save(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
 }
 
 void Serialize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  const GraphWriter writer(GraphIn(args[0]), StringOf(args[1]));
+  const Value graph = AsInFile(args[0]);
+  const GraphWriter writer(GraphIn(*graph), StringOf(args[1]));
   const SizeVector shape = {static_cast<KrSize>(writer.file_bytes())};
   Tensor file = NewTensor(api->device_host(), MakeLayout(KR_DTYPE_UINT8, shape));
   char* next = DataOf<char>(file.get());
@@ -79,7 +87,12 @@ void Optimize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   for (size_t i = 0; freeze && i < GraphIn(*graph).sources.size(); ++i) {
     if (GraphIn(*graph).sources[i].tensor) Unwrap<Graph>(folded.get()).sources[i].watched = {};
   }
-  results[0] = kr_object(RemoveDeadNodes(Unwrap<Graph>(folded.get())).Release());
+  Object optimized = RemoveDeadNodes(Unwrap<Graph>(folded.get()));
+  if (Rewrite& rewrite = Unwrap<Graph>(optimized.get()).rewrite; !rewrite.changed.empty()) {
+    const Object& earlier = GraphIn(args[0]).rewrite.original;
+    rewrite.original = earlier ? earlier : Object::Share(args[0].as.object);
+  }
+  results[0] = kr_object(optimized.Release());
 }
 
 void To(KrCall& /*call*/, const KrValue* args, KrValue* results) {

@@ -4,6 +4,7 @@
 
 #include "plugins/proxy/guard_text.h"
 #include "plugins/proxy/guards.h"
+#include "plugins/proxy/original.h"
 #include "plugins/proxy/services.h"
 #include "plugins/proxy/text.h"
 
@@ -45,6 +46,13 @@ Value Sources(const Graph& graph, const KrValue* /*args*/) {
   std::vector<const Source*> sources;
   for (const Source& source : graph.sources) {
     if (source.IsGuarded()) sources.push_back(&source);
+  }
+  // A run that autograd records takes the original, which also has the tensors that were frozen.
+  if (const Graph* original = TryUnwrap<Graph>(graph.rewrite.original.get())) {
+    for (size_t i = 0; i < original->sources.size(); ++i) {
+      const Source& source = original->sources[i];
+      if (source.IsGuarded() && !graph.sources[i].IsGuarded()) sources.push_back(&source);
+    }
   }
   return ListOf(sources, [](const Source* source) {
     return Fields({source->tensor, Value::Adopt(kr_bool(source->written || source->relaid))});
@@ -103,7 +111,17 @@ void Begin(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const std::span<const KrValue> inputs = ListArgument(args[1], "inputs");
   MeetModes(run.graph, inputs);
   CheckGuards(run.graph, run.bindings, inputs);
+  BeginOwnNodes(run.graph, inputs);
   results[0] = kr_object(object.Release());
+}
+
+Value End(Interpretation& run, const KrValue* args) {
+  const std::span<const KrValue> inputs = ListArgument(args[0], "inputs");
+  if (std::ranges::count(inputs, KR_TENSOR, &KrValue::tag) != run.graph.num_inputs) {
+    Fail(KR_ERROR_VALUE, "the inputs are not those that the run began with");
+  }
+  EndOwnNodes(run.graph, inputs, ItemsOf(args[1]));
+  return {};
 }
 
 Value Evaluate(Interpretation& run, const KrValue* args) {
@@ -148,6 +166,10 @@ void RegisterInspection(const Registrar& registrar) {
 
   registrar.Service("proxy::begin(Object graph, Any inputs) -> Object", kKernel<Begin>,
                     "Checks the guards, and starts a run whose calls the caller makes.");
+  registrar.Service("proxy::end(Object run, Any inputs, Tensor[] outputs) -> ()",
+                    kKernel<Method<Interpretation, End>>,
+                    "Ends the run. If the nodes are a decomposition whose gradient may not be the "
+                    "function's, a gradient that reaches these outputs is then an error.");
   registrar.Service("proxy::evaluate(Object run, int expression) -> Any",
                     kKernel<Method<Interpretation, Evaluate>>,
                     "The number that an expression stands for in the run.");

@@ -2,6 +2,8 @@
 #include "plugins/proxy/autocast.h"
 #include "plugins/proxy/executor.h"
 #include "plugins/proxy/guards.h"
+#include "plugins/proxy/original.h"
+#include "plugins/proxy/passes/notes.h"
 #include "plugins/proxy/services.h"
 #include "plugins/proxy/trace.h"
 
@@ -43,7 +45,11 @@ Value SetOutputs(Trace& trace, const KrValue* args) {
   return {};
 }
 
-Value Finish(Trace& trace, const KrValue* /*args*/) { return trace.Finish(); }
+Value Finish(Trace& trace, const KrValue* /*args*/) {
+  Object object = trace.Finish();
+  const Graph& graph = Unwrap<Graph>(object.get());
+  return graph.rewrite.notes.empty() ? std::move(object) : SeparateDecomposed(graph);
+}
 
 template <void (Trace::*Note)(KrTensor*)>
 Value NoteQuestion(Trace& trace, const KrValue* args) {
@@ -77,10 +83,11 @@ void NoteMapped(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
 
 Value Run(const Graph& graph, const KrValue* args) {
   const std::span<const KrValue> inputs = ListArgument(args[0], "inputs");
-  if (api->keys_active() == 0) return Execute(graph, inputs);
+  const auto execute = graph.rewrite.changed.empty() ? Execute : ExecuteRewritten;
+  if (api->keys_active() == 0) return execute(graph, inputs);
   MeetModes(graph, inputs);
   const ExcludeScope cast_already(AutocastKey());
-  return Execute(graph, inputs);
+  return execute(graph, inputs);
 }
 
 void Register(const Registrar& registrar) {

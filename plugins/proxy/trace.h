@@ -48,6 +48,12 @@ class Trace {
   void NoteDefaultDevice();
   // The function is about to run this graph, and so asks all that its function did.
   void Inherit(const Graph& inner, std::span<const KrValue> inputs);
+  // Calls `edit(Graph&)` on the graph so far.
+  template <typename Edit>
+  void Amend(const Edit& edit) {
+    const std::lock_guard lock(mutex_);
+    edit(graph());
+  }
 
  private:
   Graph& graph();

@@ -111,14 +111,17 @@ class Graph:
 
         def run() -> Any:
             contents = self._contents()
-            frame = _Frame(ops.proxy.begin(self._handle, inputs), contents.constants)
+            begun = ops.proxy.begin(self._handle, inputs)
+            frame = _Frame(begun, contents.constants)
             frame.bind(list(contents.inputs), inputs)
             with (
                 autocast(enabled=False) if is_autocasting() else nullcontext()
             ):  # It has its casts.
                 for index, node in enumerate(contents.nodes):
                     frame.store(index, node, fn(node, tuple(map(frame.load, node.args))))
-            return frame.load(list(contents.outputs))
+            outputs = frame.load(list(contents.outputs))
+            ops.proxy.end(begun, inputs, [x for x in outputs if isinstance(x, Tensor)])
+            return outputs
 
         return self._replay(run, inputs, args, kw)
 

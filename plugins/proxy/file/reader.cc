@@ -5,6 +5,7 @@
 #include "plugins/proxy/file/coding.h"
 #include "plugins/proxy/file/program.h"
 #include "plugins/proxy/file/verify.h"
+#include "plugins/proxy/passes/notes.h"
 #include "plugins/proxy/passes/passes.h"
 
 namespace keyrail::proxy {
@@ -82,15 +83,19 @@ LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& op
   Program program =
       ParseProgram(bytes, header.version, data_start, file_bytes - sizeof(uint32_t), options);
   Graph& graph = Unwrap<Graph>(program.loaded.graph.get());
+  Object separate;
   try {
     graph.Seal();
     Verify(graph);
+    separate = SeparateOriginal(graph);
   } catch (const Error& error) {
     if (error.code() != KR_ERROR_VALUE) throw;
     Corrupted(error.what());
   }
   ReadBlocks(read, data_start, program.blocks);
-  if (options.device != nullptr) program.loaded.graph = Relocate(graph, options.device);
+  Object& loaded = program.loaded.graph;
+  if (separate) loaded = std::move(separate);
+  if (options.device != nullptr) loaded = Relocate(Unwrap<Graph>(loaded.get()), options.device);
   return std::move(program.loaded);
 }
 

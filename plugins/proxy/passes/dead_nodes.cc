@@ -33,7 +33,7 @@ Object RemoveDeadNodes(const Graph& graph, std::span<const int32_t> pinned) {
 
   Rewriter rewriter(graph);
   for (size_t i = 0; i < kept.size(); ++i) {
-    if (kept[i]) rewriter.Add(graph.nodes[i]);
+    kept[i] ? rewriter.Add(graph.nodes[i]) : rewriter.NoteChanged(graph.nodes[i]);
   }
   return rewriter.Finish();
 }

@@ -55,8 +55,9 @@ class Folder {
     for (const Node& node : graph_.nodes) {
       if (!IsCandidate(node) || custom_.Has(graph_, node) || !TryCompute(index, node)) {
         Keep(node);
-      } else if (!StaysInside(node)) {
-        MakeAfresh(node);
+      } else {
+        rewriter_.NoteChanged(node);
+        if (!StaysInside(node)) MakeAfresh(node);
       }
       ForEachReference(node.results, [&](ValueId id) {
         if (!effects_.On(id).IsFixed()) known_[id] = nullptr;

@@ -62,8 +62,11 @@ const KrDevice* DeviceOf(const Graph& graph, const Node& node) {
 bool CustomCalls::Has(const KrOp* op, const KrDevice* device) {
   if (const auto found = known_.find({op, device}); found != known_.end()) return found->second;
   const Overrides overrides = FindOverrides(op, device);
-  const bool is_custom = op->schema->plugin == nullptr || overrides.count() > 0 ||
-                         overrides.mode_keys != 0 || DerivativeOf(op) == Derivative::kForeign;
+  const bool has_foreign_code = op->schema->plugin == nullptr
+                                    ? includes_own_ || HasOtherKernel(op, overrides)
+                                    : overrides.count() > 0;
+  const bool is_custom =
+      has_foreign_code || overrides.mode_keys != 0 || DerivativeOf(op) == Derivative::kForeign;
   known_[{op, device}] = is_custom;
   return is_custom;
 }

@@ -1,5 +1,6 @@
 // Passes. Each gives a new graph that takes the same inputs and has the same outputs, and shares
-// the captured tensors that it does not replace. Each leaves CustomCalls alone.
+// the captured tensors that it does not replace. Each leaves CustomCalls alone, and lists the calls
+// that it has changed in the graph's `rewrite`.
 #pragma once
 
 #include "plugins/proxy/graph.h"
@@ -21,7 +22,8 @@ Object FoldConstants(const Graph& graph, bool freeze);
 // spelled out. Rounding may change. Null if there is none. The graph has no dead nodes.
 Object RecognizeLayers(const Graph& graph);
 
-// Puts every tensor on one device. Captured tensors that are elsewhere are copied there.
+// Puts every tensor on one device. Captured tensors that are elsewhere are copied there, and a
+// gradient that reaches a copy goes on to the tensor that was copied.
 Object Relocate(const Graph& graph, const KrDevice* device);
 
 }  // namespace keyrail::proxy

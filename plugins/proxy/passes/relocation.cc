@@ -1,13 +1,16 @@
 #include <algorithm>
 
+#include "plugins/proxy/original.h"
 #include "plugins/proxy/passes/blocks.h"
 #include "plugins/proxy/passes/calls.h"
+#include "plugins/proxy/passes/notes.h"
 #include "plugins/proxy/passes/passes.h"
 #include "plugins/proxy/passes/rewriter.h"
 
 namespace keyrail::proxy {
 namespace {
 
+constinit const Op kCopyInto("copy_");
 constinit const Op kTransfer("transfer");
 
 Storage CopyBlock(const Block& block, const KrDevice* device) {
@@ -25,6 +28,19 @@ Tensor ViewLike(const KrTensor* like, const Storage& storage, const KrLayout& la
   Tensor view;
   Check(api->tensor_view(storage.get(), &layout, like->flags & KR_TENSOR_READ_ONLY, view.Out()));
   return view;
+}
+
+// Copies it again, where autograd sees that.
+void PassOnGradients(const KrTensor* copy, const KrTensor* tensor) {
+  const ExcludeScope only_autograd(~(GetKey("autograd")->mask | GetKey("autograd_views")->mask));
+  if (!IsRecorded(tensor)) return;
+  if ((copy->flags & KR_TENSOR_READ_ONLY) == 0) {
+    kCopyInto.Invoke(copy, tensor);
+    return;
+  }
+  RefuseGradients({{Borrow(copy)}}, {}, {{Borrow(tensor)}},
+                  "cannot differentiate through the copy of a read-only tensor that a moved graph "
+                  "has captured; make the tensor an argument");
 }
 
 // `old` keeps the tensors alive meanwhile.
@@ -47,6 +63,8 @@ void MoveSources(const Graph& old, Graph& graph, const KrDevice* device) {
     if (HasData(tensor)) {
       source->tensor =
           ViewLike(tensor, copies[memory.BlockOf(tensor)], memory.LayoutInBlock(tensor));
+      // One that the graph changes is its own state from now on.
+      if (!source->written && !source->relaid) PassOnGradients(source->tensor.get(), tensor);
       continue;
     }
     Storage& storage = fakes[tensor->storage];
@@ -61,6 +79,11 @@ void MoveSources(const Graph& old, Graph& graph, const KrDevice* device) {
 }  // namespace
 
 Object Relocate(const Graph& graph, const KrDevice* device) {
+  if (!graph.rewrite.changed.empty()) {
+    const Object joined = JoinOriginal(graph, /*is_for_file=*/false);
+    const Object moved = Relocate(Unwrap<Graph>(joined.get()), device);
+    return SeparateOriginal(Unwrap<Graph>(moved.get()), device);
+  }
   Rewriter rewriter(graph);
   rewriter.graph().default_device = nullptr;
   MoveSources(graph, rewriter.graph(), device);

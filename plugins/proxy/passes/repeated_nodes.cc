@@ -116,11 +116,13 @@ class Merger {
       effects_.On(earlier[i]).escapes |= effects_.On(ids[i]).escapes;
       Merge(ids[i], earlier[i]);
     }
+    rewriter_.NoteChanged(node);
     return true;
   }
 
   const Graph& graph_;
-  CustomCalls custom_;
+  // An operator has no effect beyond its schema, and the first call raises what the second would.
+  CustomCalls custom_{/*includes_own=*/false};
   Effects effects_;
   Rewriter rewriter_;
   std::vector<ValueId> first_;   // The value that stands for each.

@@ -1,11 +1,12 @@
 #include "plugins/proxy/passes/rewriter.h"
 
 #include "plugins/proxy/autocast.h"
+#include "plugins/proxy/passes/overrides.h"
 
 namespace keyrail::proxy {
 
 Rewriter::Rewriter(const Graph& old)
-    : old_(old),
+    : old_(&old),
       object_(MakeObject<Graph>()),
       graph_(Unwrap<Graph>(object_.get())),
       new_ids_(old.values.size(), kNobody) {
@@ -15,6 +16,7 @@ Rewriter::Rewriter(const Graph& old)
   graph_.default_device = old.default_device;
   graph_.premises = old.premises;
   graph_.premises.autocast_matters = AutocastMatters(old);
+  graph_.rewrite.changed = old.rewrite.changed;
   graph_.sources = old.sources;
   for (Source& source : graph_.sources) {
     const ValueInfo& info = old.values[source.value];
@@ -26,7 +28,10 @@ Rewriter::Rewriter(const Graph& old)
 KrValue Rewriter::Translate(const KrValue& term) {
   return graph_.CopyTerm(term, [&](const KrValue& leaf) {
     if (leaf.tag == KR_TENSOR) return graph_.Hold(Value::Copy(leaf));
-    return leaf.tag == kReference ? Reference(new_ids_[leaf.as.i]) : leaf;
+    if (leaf.tag != kReference) return leaf;
+    // Only the two halves of a damaged file can get here.
+    if (new_ids_[leaf.as.i] == kNobody) Fail(KR_ERROR_VALUE, "a value is used but never made");
+    return Reference(new_ids_[leaf.as.i]);
   });
 }
 
@@ -39,7 +44,7 @@ std::span<const KrValue> Rewriter::Translate(std::span<const KrValue> terms) {
 void Rewriter::Add(const Node& node, const KrDevice* device) {
   const std::span<const KrValue> args = Translate(node.args);
   ForEachReference(node.results, [&](ValueId id) {
-    const ValueInfo& info = old_.values[id];
+    const ValueInfo& info = old_->values[id];
     new_ids_[id] = graph_.AddValue(info.layout, device != nullptr ? device : info.device);
   });
   graph_.nodes.push_back({node.op, args, Translate(node.results), {}});
@@ -52,12 +57,30 @@ void Rewriter::AddCall(const KrOp* op, std::span<const KrValue> args, ValueId re
   new_ids_[result] = graph_.AddValue(info.layout, info.device);
   const KrValue results[] = {Reference(result)};
   graph_.nodes.push_back({op, new_args, Translate(results), {}});
+  AddOnce(graph_.rewrite.changed, {op, info.device});
+}
+
+void Rewriter::NoteChanged(const Node& node) {
+  ChangedCall call = {node.op, DeviceOf(*old_, node)};
+  if (node.op->schema->plugin == nullptr)
+    call.overrides = FindOverrides(call.op, call.device).count();
+  AddOnce(graph_.rewrite.changed, call);
+}
+
+void Rewriter::SwitchTo(const Graph& other) {
+  old_ = &other;
+  new_ids_.assign(other.values.size(), kNobody);
+  for (size_t i = 0; i < other.sources.size(); ++i) {
+    Source& source = graph_.sources[i];
+    new_ids_[other.sources[i].value] = source.value;
+    if (!source.tensor) source.tensor = other.sources[i].tensor;
+  }
 }
 
 void Rewriter::ReplaceByConstant(ValueId id, Tensor tensor) {
-  const ValueInfo& info = old_.values[id];
+  const ValueInfo& info = old_->values[id];
   Source source = {Source::Kind::kCaptured, graph_.AddValue(info.layout, info.device)};
-  source.name = Concat("c", std::ssize(graph_.sources) - old_.num_inputs);
+  source.name = Concat("c", std::ssize(graph_.sources) - old_->num_inputs);
   source.label = "the folded constant " + source.name;
   source.storage_bytes = tensor->storage->nbytes;
   source.tensor = std::move(tensor);
@@ -65,8 +88,8 @@ void Rewriter::ReplaceByConstant(ValueId id, Tensor tensor) {
   graph_.sources.push_back(std::move(source));
 }
 
-Object Rewriter::Finish() {
-  for (const KrValue& output : old_.outputs) graph_.outputs.push_back(Translate(output));
+Object Rewriter::Finish(std::span<const KrValue> outputs) {
+  for (const KrValue& output : outputs) graph_.outputs.push_back(Translate(output));
   graph_.Seal();
   return std::move(object_);
 }

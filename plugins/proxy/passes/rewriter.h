@@ -25,14 +25,19 @@ class Rewriter {
   void Replace(ValueId id, ValueId earlier) { new_ids_[id] = new_ids_[earlier]; }
   // From now on `id` means this tensor, which the graph captures.
   void ReplaceByConstant(ValueId id, Tensor tensor);
+  // Records that the new graph leaves out the node's call, or relies on what it does.
+  void NoteChanged(const Node& node);
+  // From now on terms are those of `other`, whose sources are the first of the new graph's.
+  void SwitchTo(const Graph& other);
 
-  Object Finish();
+  Object Finish() { return Finish(old_->outputs); }
+  Object Finish(std::span<const KrValue> outputs);
 
  private:
   KrValue Translate(const KrValue& term);
   std::span<const KrValue> Translate(std::span<const KrValue> terms);
 
-  const Graph& old_;
+  const Graph* old_;
   Object object_;
   Graph& graph_;
   std::vector<ValueId> new_ids_;

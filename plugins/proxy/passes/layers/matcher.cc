@@ -91,6 +91,7 @@ Object Matcher::Run(Rule rule) {
       continue;
     }
     for (const int32_t index : opened_) replaced[index] = true;
+    for (const int32_t index : trusted_) rewriter_.NoteChanged(graph_.nodes[index]);
   }
   if (calls_.empty()) return nullptr;
 
