@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 from keyrail import _core, _nodes, _subclasses
 from keyrail._calling import Arguments, Results
 from keyrail._core import Tensor
 from keyrail._grad_mode import autocast, is_autocasting
+from keyrail._mode_stack import Block
 from keyrail._nodes import Contents, Expression, Node, Part, Value
 from keyrail._ops import ops
 from keyrail._replay import Replayer
@@ -196,14 +197,9 @@ class Graph:
     __repr__ = __str__
 
 
-@contextmanager
-def no_compile() -> Iterator[None]:
+def no_compile() -> Block:
     """Makes graphs dispatch each of their nodes, with nothing fused or compiled, on this thread."""
-    allowed = ops.proxy.allow_compile(False)
-    try:
-        yield
-    finally:
-        ops.proxy.allow_compile(allowed)
+    return Block((ops.proxy.allow_compile, False))
 
 
 def load_graph(path: str | os.PathLike[str], device: DeviceLike | None = None) -> Graph:

@@ -180,6 +180,7 @@ RUNS = {
     "plugin_mode": within(lambda: kr.plugin_mode("autocast", kr.ops.autocast.new_mode(None))),
     "stream": within(lambda: kr.Stream("mtia")),
     "no_fallback": within(kr.no_fallback),
+    "no_compile": within(kr.no_compile),
     "grad": kr.grad(kr.sum),
     "opaque replay": kr.make_graph(lambda x: (x * WEIGHT).detach())(kr.ones(2)),
 }
@@ -231,7 +232,7 @@ def test_no_mode_stays_behind_wherever_it_lands(name, around):
 
 def test_no_mode_stays_behind_after_real_signals():
     # An operator is not a function to a profiler, and a handler can run after it too.
-    runs = [RUNS[name] for name in ("no_grad", "grad", "opaque replay")]
+    runs = [RUNS[name] for name in ("no_grad", "no_compile", "grad", "opaque replay")]
     x, before = kr.ones(2), settings()
     for step in range(2000):
         with contextlib.suppress(KeyboardInterrupt):
