@@ -194,7 +194,7 @@ void GrowStorage(KrStorage* storage, KrSize nbytes) {
   const Claim claim(kr_storage(storage));
   if (Known(Size(nbytes) <= storage->nbytes)) return;
   StorageImpl& impl = Impl(storage);
-  if ((storage->flags & KR_STORAGE_IMPORTED) != 0 || impl.pins > 0) {
+  if ((storage->flags & KR_STORAGE_IMPORTED) != 0 || std::atomic_ref(storage->pins) > 0) {
     Fail(KR_ERROR_BUFFER, "cannot grow a storage from ", Size(storage->nbytes), " to ",
          Size(nbytes), " bytes while another library shares its memory");
   }
@@ -210,16 +210,6 @@ void GrowStorage(KrStorage* storage, KrSize nbytes) {
   impl.first_queue = other.first_queue.exchange(impl.first_queue);
   std::swap(impl.other_queues, other.other_queues);
   storage->flags |= kStorageMoved;
-}
-
-void PinStorage(KrStorage* storage, int32_t change) {
-  std::atomic<int32_t>& pins = Impl(storage).pins;
-  const std::atomic_ref flags(storage->flags);
-  // Another thread may change the count before the flag is written.
-  for (bool pinned = (pins += change) > 0;; pinned = !pinned) {
-    pinned ? flags |= kStoragePinned : flags &= ~kStoragePinned;
-    if ((pins > 0) == pinned) return;
-  }
 }
 
 void RecordAnotherUse(StorageImpl& storage, Queue* queue) {

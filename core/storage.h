@@ -18,9 +18,6 @@ extern const KrObjectType kStorageType;
 // A private flag: `data` changed after tensors copied it into their DLTensor.
 inline constexpr uint32_t kStorageMoved = 1U << 31;
 
-// Set while an export pins the memory.
-inline constexpr uint32_t kStoragePinned = 1 << 2;
-
 // Who gets the memory back.
 struct MemoryOwner {
   Block* block = nullptr;
@@ -30,10 +27,10 @@ struct MemoryOwner {
 
 struct StorageImpl : KrStorage {
   StorageImpl(const KrDevice* where, KrSize size)
-      : KrStorage{ObjectHead(&kStorageType), nullptr, where, size, 0, 0, 0, KR_STORAGE_NO_DATA} {}
+      : KrStorage{ObjectHead(&kStorageType), nullptr, where, size, 0, 0, 0, KR_STORAGE_NO_DATA, 0} {
+  }
 
   MemoryOwner owner;
-  std::atomic<int32_t> pins = 0;
   // Every queue that has used the memory, each owned. Most memory only ever meets one.
   SpinLock queues_lock;
   std::atomic<Queue*> first_queue = nullptr;
@@ -63,7 +60,9 @@ Storage NewTwinStorage(const KrStorage& original);
 void AllocateStorage(KrStorage* storage);
 void AllocateSharedStorage(KrStorage* storage);
 void GrowStorage(KrStorage* storage, KrSize nbytes);
-void PinStorage(KrStorage* storage, int32_t change);
+inline void PinStorage(KrStorage* storage, int32_t change) {
+  std::atomic_ref(storage->pins) += change;
+}
 
 void RecordAnotherUse(StorageImpl& storage, Queue* queue);
 // Keeps the memory from being reused or released until the queue has passed what it is given next.

@@ -8,9 +8,6 @@
 namespace keyrail::autograd {
 namespace {
 
-// The host sets it in a storage's flags while an export pins the memory.
-constexpr uint32_t kStoragePinned = 1 << 2;
-
 RecentSaver* newest_saver = nullptr;
 size_t num_savers = 0;  // With those that an export has indexed.
 
@@ -145,7 +142,7 @@ Object RecentSaver::Take() {
 }
 
 uint64_t ChecksumIfExported(const KrTensor* x) {
-  if ((__atomic_load_n(&x->storage->flags, __ATOMIC_RELAXED) & kStoragePinned) == 0) return 0;
+  if (__atomic_load_n(&x->storage->pins, __ATOMIC_RELAXED) == 0) return 0;
   // Under functional mode the memory lags behind the values.
   static const KrKey* const functional_key = GetKey("functional");
   if (api->mode_top(functional_key) != nullptr || !OthersCanWrite(x->storage)) return 0;

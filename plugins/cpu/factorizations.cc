@@ -343,8 +343,6 @@ struct Svd {
 
 template <typename Routine>
 void ForEachMatrix(KrCall& call, const KrValue* args, KrValue* results) {
-  const auto is_empty = [](const KrValue& result) { return result.as.tensor->numel == 0; };
-  if (std::all_of(results, results + call.num_results, is_empty)) return;
   using Run = void (*)(const Item&);
   constexpr Run kRuns[] = {Routine::template Run<float>, Routine::template Run<double>,
                            Routine::template Run<std::complex<float>>,

@@ -131,36 +131,31 @@ Cost SolveCost(const KrValue* args, const KrValue* results) {
 }  // namespace
 
 void DefineFactorizations(const Registrar& registrar) {
-  const auto define = [&](const char* schema, const char* doc, KrKernel rule, uint64_t tags = 0) {
-    Define(registrar, {.schema = schema, .doc = doc, .tags = tags, .rule = rule});
+  const auto define = [&](const char* schema, const char* doc, KrKernel rule) {
+    Define(registrar, {.schema = schema, .doc = doc, .rule = rule});
   };
-  // These refuse a matrix that is singular, not positive definite, or not finite.
-  const auto checking = [&](const char* schema, const char* doc, KrKernel rule) {
-    define(schema, doc, rule, KR_OP_CHECKS_DATA);
-  };
-  checking("cholesky(Tensor x, *, bool upper=False) -> Tensor",
-           "The triangular factor of a positive definite matrix, from that triangle of it.",
-           kKernel<SquareRule>);
-  checking("inv(Tensor x) -> Tensor", "The inverse.", kKernel<SquareRule>);
-  checking("solve(Tensor x1, Tensor x2) -> Tensor",
-           "The solution of x1 @ result = x2. A 1-D x2 is a vector.", kKernel<SolveRule>);
+  define("cholesky(Tensor x, *, bool upper=False) -> Tensor",
+         "The triangular factor of a positive definite matrix, from that triangle of it.",
+         kKernel<SquareRule>);
+  define("inv(Tensor x) -> Tensor", "The inverse.", kKernel<SquareRule>);
+  define("solve(Tensor x1, Tensor x2) -> Tensor",
+         "The solution of x1 @ result = x2. A 1-D x2 is a vector.", kKernel<SolveRule>);
   define("det(Tensor x) -> Tensor", "The determinant.", kKernel<DeterminantRule>);
   define("slogdet(Tensor x) -> (Tensor sign, Tensor logabsdet)",
          "The sign of the determinant, and the logarithm of its magnitude.",
          kKernel<DeterminantRule>);
-  checking("eigh(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
-           "Of a Hermitian matrix, from its lower triangle, in ascending order.",
-           kKernel<EighRule>);
-  checking("eigvalsh(Tensor x) -> Tensor", "The eigenvalues of eigh alone.", kKernel<EighRule>);
-  checking("eig(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
-           "Of any square matrix. Both are complex.", kKernel<EigRule>);
-  checking("eigvals(Tensor x) -> Tensor", "The eigenvalues of eig alone.", kKernel<EigRule>);
+  define("eigh(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
+         "Of a Hermitian matrix, from its lower triangle, in ascending order.", kKernel<EighRule>);
+  define("eigvalsh(Tensor x) -> Tensor", "The eigenvalues of eigh alone.", kKernel<EighRule>);
+  define("eig(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
+         "Of any square matrix. Both are complex.", kKernel<EigRule>);
+  define("eigvals(Tensor x) -> Tensor", "The eigenvalues of eig alone.", kKernel<EigRule>);
   define(R"(qr(Tensor x, *, str mode="reduced") -> (Tensor Q, Tensor R))",
          "Orthonormal columns Q and an upper triangle R with Q @ R = x.", kKernel<QrRule>);
-  checking("svd(Tensor x, *, bool full_matrices=True) -> (Tensor U, Tensor S, Tensor Vh)",
-           "The singular value decomposition, in descending order.", kKernel<SvdRule>);
-  checking("svdvals(Tensor x) -> Tensor", "The singular values, in descending order.",
-           kKernel<SingularValuesRule>);
+  define("svd(Tensor x, *, bool full_matrices=True) -> (Tensor U, Tensor S, Tensor Vh)",
+         "The singular value decomposition, in descending order.", kKernel<SvdRule>);
+  define("svdvals(Tensor x) -> Tensor", "The singular values, in descending order.",
+         kKernel<SingularValuesRule>);
   define("try_cholesky(Tensor x, *, bool upper=False) -> (Tensor factor, Tensor status)",
          "cholesky with no error. A status is 0, or the order of the first leading minor that is "
          "not positive, at which the work stopped.",

@@ -14,9 +14,6 @@ constexpr int64_t kChunkBytes = 64 << 10;
 // In a larger one a chunk is summed at this many uses, around each write, and at the end.
 constexpr uint8_t kUsesSummed = 2;
 
-// The host sets this flag while an export of the memory is alive.
-constexpr uint32_t kStoragePinned = 1 << 2;
-
 struct MappedMark {
   static constexpr char kTypeName[] = "mark of mapped memory";
 };
@@ -77,9 +74,10 @@ void Watch::Add(KrStorage* storage) { EntryOf(storage); }
 void Watch::AddSource(const KrTensor* tensor) {
   KrStorage* storage = tensor->storage;
   Entry& entry = EntryOf(storage);
-  const uint32_t flags = __atomic_load_n(&storage->flags, __ATOMIC_RELAXED);
-  if (entry.contents || (flags & (KR_STORAGE_IMPORTED | kStoragePinned)) == 0 || !HasData(tensor) ||
-      !IsHost(tensor->device) || storage->nbytes == 0) {
+  const bool shared = (storage->flags & KR_STORAGE_IMPORTED) != 0 ||
+                      __atomic_load_n(&storage->pins, __ATOMIC_RELAXED) != 0;
+  if (entry.contents || !shared || !HasData(tensor) || !IsHost(tensor->device) ||
+      storage->nbytes == 0) {
     return;
   }
   auto contents = std::make_unique<Contents>(

@@ -23,7 +23,7 @@
 #define KR_EXPORT KR_EXTERN_C __attribute__((visibility("default")))
 
 // Goes up whenever the ABI grows. A host runs everything built for its version or an older one.
-#define KR_ABI_VERSION 1
+#define KR_ABI_VERSION 2
 #define KR_MAX_RANK 64
 #define KR_MAX_ARGS 32
 #define KR_MAX_RESULTS 16

@@ -98,7 +98,8 @@ typedef struct KrApi {
   // this host's exports, gives a tensor on the same storage; otherwise NULL. Calls no deleter.
   KrError* (*dlpack_recognize)(const void* managed, int32_t versioned, KrTensor** out);
   // An export pins the storage until its deleter runs, which any thread may do at any time. Call
-  // the operator `share_data` first, so that modes can object. `flags` are DLPack's, added to the
+  // the operator `share_data` first, so that modes can object, and before a writable export the
+  // service `autograd::note_export`, if it is defined. `flags` are DLPack's, added to the
   // tensor's own. The legacy form cannot say "read-only", so it refuses such a tensor.
   KrError* (*dlpack_export)(const KrTensor* tensor, uint64_t flags, DLManagedTensorVersioned** out);
   KrError* (*dlpack_export_legacy)(const KrTensor* tensor, DLManagedTensor** out);
@@ -134,7 +135,10 @@ typedef struct KrApi {
 
   KrError* (*call)(const KrOp* op, const KrValue* args, int32_t num_args, KrValue* results);
   // The same, but calls `yield(context)` on this thread, at most once, before the first long kernel
-  // or wait. An interpreter lets go of its lock there.
+  // or wait. An interpreter lets go of its lock there. While any call has yielded, the host calls
+  // the service `host::claim(Any target) -> Object?`, if it is defined, before it changes the
+  // layout of a tensor or moves a storage. The embedder keeps its other threads off the target
+  // while the result lives.
   KrError* (*call_yielding)(const KrOp* op, const KrValue* args, int32_t num_args, KrValue* results,
                             void (*yield)(void* context), void* context);
   // Says that long work follows. The host does so itself for large kernels and for waits.

@@ -25,6 +25,9 @@ struct KrStorage {
   // it.
   uint64_t keys;
   uint32_t flags;
+  // From ABI version 2. How many exports and waits keep the memory in place: while any does,
+  // foreign code may write to it. Any thread may change it, so read it atomically.
+  int32_t pins;
 };
 
 // How elements lie in a storage. Its layout is final.

@@ -19,6 +19,10 @@ bool HoldsObject(const KrValue& term) {
 constexpr std::pair<std::string_view, std::string_view> kCheckedIntegers[] = {
     {"cross_entropy", "target"}, {"pow", "x2"}, {"searchsorted", "sorter"}};
 
+// These can refuse a matrix. That tag would also have devices' kernels called with empty ones.
+constexpr std::string_view kCheckedMatrices[] = {"cholesky", "eig",   "eigh", "eigvals", "eigvalsh",
+                                                 "inv",      "solve", "svd",  "svdvals"};
+
 bool HasIntegers(const Graph& graph, std::span<const KrValue> terms) {
   bool found = false;
   ForEachReference(terms, [&](ValueId id) { found |= IsInteger(graph.values[id].layout.dtype); });
@@ -48,6 +52,7 @@ bool MayRaise(const Graph& graph, const Node& node) {
   // Nothing makes the author of another operator say that it checks its data.
   const bool is_built_in = schema.plugin != nullptr && std::string_view(schema.plugin) == "ops";
   if (!is_built_in || HasTag(node.op, KR_OP_CHECKS_DATA)) return true;
+  if (std::ranges::count(kCheckedMatrices, node.op->name) != 0) return true;
   for (const auto& [op, argument] : kCheckedIntegers) {
     if (PlainForm(node.op)->name != op) continue;
     const std::span params(schema.args, schema.num_args);
