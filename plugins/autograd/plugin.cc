@@ -93,6 +93,7 @@ Pass PassOf(const KrValue* args) {
     pass.targets.push_back(RequiredHistory(Borrow(Announced("reach", input)), "an input"));
   }
   if (pass.targets.empty()) Announce("backward");
+  if (!pass.records) NoteSteering();
   CheckTraceable(pass);
   return pass;
 }
@@ -184,6 +185,7 @@ void AddGrad(const KrValue* args) {
 }
 
 Value Detach(const KrValue* args) {
+  NoteSteering();
   Tensor alias = Alias(args[0].as.tensor);
   if (IsInexact(DTypeOf(alias.get()))) Track(alias.get(), {});
   return alias;
@@ -212,12 +214,14 @@ void NoteOpaque(const KrValue* args) {
 
 Value HookTensor(const KrValue* args) {
   Announced("hook", args[0]);
+  NoteSteering();
   return AddHook(RequiredHistory(args[0]), Hook::kOnTensor, args[1].as.op,
                  Object::Share(args[2].as.object));
 }
 
 template <Hook::Kind kKind>
 Value HookNode(const KrValue* args) {
+  NoteSteering();
   return AddHook({Object::Share(args[0].as.object)}, kKind, args[1].as.op,
                  Object::Share(args[2].as.object));
 }
@@ -262,6 +266,7 @@ void DescribeNode(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 }
 
 Value SetEnabled(const KrValue* args) {
+  if (args[0].as.i == 0) NoteSteering();
   return Value::Adopt(kr_bool(RecordingScope::Switch(args[0].as.i != 0)));
 }
 

@@ -49,6 +49,11 @@ void Announce(const char* event, KrTensor* x) {
   }
 }
 
+void NoteSteering() {
+  static constinit const Op set_opaque("proxy::set_opaque");
+  if (KrObject* trace = api->mode_top(proxy_key)) set_opaque.Invoke(kr_object(trace), true);
+}
+
 std::vector<int64_t> StatesOf(std::span<const Tensor> tensors, std::span<const KrValue> targets) {
   constexpr int kFlagBits = 5;
   std::vector<int64_t> states(tensors.size());

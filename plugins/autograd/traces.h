@@ -7,9 +7,11 @@
 namespace keyrail::autograd {
 
 // While the result lives, `function(state, [event, tensor or none])` is called before each event
-// under this trace. docs/autograd.md lists the events.
+// under this trace. The service `autograd::listen` lists the events.
 Object Listen(const KrObject* trace, const KrOp* function, Object state);
 void Announce(const char* event, KrTensor* x = nullptr);
+// Tells the present trace, if any, that gradients will not simply follow its calls.
+void NoteSteering();
 
 // For each tensor, the flags below and above them a number that changes with its hooks.
 // `targets` are the places of those that a traced pass took the gradient of.

@@ -179,6 +179,7 @@ struct Premises {
   KrDType autocast = KR_DTYPE_NONE;  // The half type around the trace.
   // Empty while the nodes are as they were traced, and so can tell. See AutocastMatters.
   std::optional<bool> autocast_matters;
+  bool is_opaque = false;  // Gradients do not simply follow its nodes.
 };
 
 struct Plan;

@@ -2,6 +2,7 @@
 #include "plugins/proxy/autocast.h"
 #include "plugins/proxy/executor.h"
 #include "plugins/proxy/guards.h"
+#include "plugins/proxy/opaque.h"
 #include "plugins/proxy/original.h"
 #include "plugins/proxy/passes/notes.h"
 #include "plugins/proxy/services.h"
@@ -38,6 +39,11 @@ Value Tie(Trace& trace, const KrValue* args) {
 
 Value WatchWrites(Trace& trace, const KrValue* args) {
   return Value::Adopt(kr_bool(trace.WatchWrites(args[0].as.i != 0)));
+}
+
+Value SetOpaque(Trace& trace, const KrValue* args) {
+  trace.SetOpaque(args[0].as.i != 0);
+  return {};
 }
 
 Value SetOutputs(Trace& trace, const KrValue* args) {
@@ -83,7 +89,9 @@ void NoteMapped(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
 
 Value Run(const Graph& graph, const KrValue* args) {
   const std::span<const KrValue> inputs = ListArgument(args[0], "inputs");
-  const auto execute = graph.rewrite.changed.empty() ? Execute : ExecuteRewritten;
+  const auto execute = graph.premises.is_opaque        ? ExecuteOpaque
+                       : graph.rewrite.changed.empty() ? Execute
+                                                       : ExecuteRewritten;
   if (api->keys_active() == 0) return execute(graph, inputs);
   MeetModes(graph, inputs);
   const ExcludeScope cast_already(AutocastKey());
@@ -128,6 +136,8 @@ void Register(const Registrar& registrar) {
                     "Whether the trace has a value for x, and did not get x from outside.");
   registrar.Service("proxy::note_mapped(Tensor x) -> ()", kKernel<NoteMapped>,
                     "Says that x's memory is a read-only mapping, which no trace should page in.");
+  registrar.Service("proxy::set_opaque(Object trace, bool opaque) -> ()", kOnTrace<SetOpaque>,
+                    "Whether a run of the graph refuses gradients. Autograd's services set it.");
   registrar.Service("proxy::set_outputs(Object trace, Any outputs) -> ()", kOnTrace<SetOutputs>,
                     "Declares the list of tensors and symbols that the function returned.");
   registrar.Service("proxy::finish(Object trace) -> Object", kOnTrace<Finish>,

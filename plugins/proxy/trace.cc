@@ -471,6 +471,7 @@ void Trace::Inherit(const Graph& inner, std::span<const KrValue> inputs) {
     NoteSharing(tensors[sharing.first].get(), tensors[sharing.second].get());
   }
   if (inner.default_device != nullptr) NoteDefaultDevice();
+  if (inner.premises.is_opaque) is_opaque_ = true;
   if (inner.premises.autocast_matters.value_or(false)) autocast_matters_ = true;
 }
 
@@ -577,6 +578,7 @@ Object Trace::Finish() {
   AssumeGuards();
   questions_.Answer(self(), g, origins_);
   if (uses_default_device_) g.default_device = default_device_;
+  g.premises.is_opaque = is_opaque_;
   if (autocast_matters_) g.premises.autocast_matters = true;
   g.Seal();
   RecordPlacements();

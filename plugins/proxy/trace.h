@@ -46,6 +46,7 @@ class Trace {
   void NoteReadOnly(KrTensor* tensor);
   void NoteSharing(KrTensor* a, KrTensor* b);
   void NoteDefaultDevice();
+  void SetOpaque(bool is_opaque) { is_opaque_ = is_opaque; }
   // The function is about to run this graph, and so asks all that its function did.
   void Inherit(const Graph& inner, std::span<const KrValue> inputs);
   // Calls `edit(Graph&)` on the graph so far.
@@ -97,6 +98,7 @@ class Trace {
   Questions questions_;
   const KrDevice* const default_device_ = api->device_default();
   std::atomic<bool> uses_default_device_ = false;
+  std::atomic<bool> is_opaque_ = false;
   std::atomic<bool> autocast_matters_ = false;  // Even if the nodes do not show it.
   HashSet<std::string> names_;
   int32_t num_sizes_ = 0;

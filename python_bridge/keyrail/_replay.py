@@ -140,6 +140,8 @@ class Observer:
         """Gives the graph, and no histories if a replay need only make its calls."""
         if not self._present:
             return ops.proxy.finish(trace), None
+        # `kr.grad` calls the services that mark a trace, and yet stays differentiable.
+        ops.proxy.set_opaque(trace, self._is_opaque)
         handle = ops.proxy.finish(trace)
         wrappers = self._captured_wrappers
         if not (self._is_opaque or _wrappers(self._instances) or wrappers or self._uses):

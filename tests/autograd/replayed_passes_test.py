@@ -247,13 +247,24 @@ def test_the_function_may_make_leaves(mode):
 
 @pytest.mark.parametrize(
     "form",
-    [lambda graph: graph, lambda graph: graph.optimize(freeze=True)],
+    [lambda graph: graph, lambda graph: graph.optimize(freeze=True), lambda g: g.to("mtia")],
 )
 def test_a_captured_weight_gets_its_gradient(form):
     w = leaf()
     graph = form(kr.make_graph(lambda x: (x * (w * w)).sum())(kr.ones(2)))
     graph(kr.ones(2, device=graph.inputs[0].device)).backward()
     assert grad_of(w) == [2, 4]
+
+
+def test_the_service_that_runs_an_opaque_graph_refuses_gradients():
+    def f(x):
+        return x * x.detach()
+
+    data = kr.asarray(memoryview(kr.make_graph(f)(kr.ones(2)).optimize().__reduce__()[1][0]))
+    (y,) = kr.ops.proxy.run(kr.ops.proxy.deserialize(data)[0], [leaf()])
+    assert y.tolist() == [1, 4]
+    with pytest.raises(NotImplementedError, match="through this graph"):
+        y.sum().backward()
 
 
 def test_a_dict_of_parameters_may_come_in_another_order():
@@ -264,3 +275,17 @@ def test_a_dict_of_parameters_may_come_in_another_order():
     a, b = leaf(1, 2), leaf(3, 4)
     found = kr.make_graph(step)({"a": leaf(), "b": leaf()})({"b": b, "a": a})
     assert (grad_of(a), grad_of(b), list(found)) == ([6, 8], [2, 4], ["b", "a"])
+
+
+def test_a_trace_that_services_alone_make_is_opaque_too():
+    proxy, x = kr.ops.proxy, leaf()
+    trace = proxy.new_trace([])
+    proxy.add_input(trace, x, x, "x")
+    kr._core.mode_push("proxy", trace)
+    try:
+        proxy.set_outputs(trace, [x * kr.ops.autograd.detach(x)])
+    finally:
+        kr._core.mode_pop("proxy", trace)
+    (y,) = proxy.run(proxy.finish(trace), [leaf()])
+    with pytest.raises(NotImplementedError, match="through this graph"):
+        y.sum().backward()

@@ -398,7 +398,9 @@ class Parser {
     });
     const KrValue half = Term(SetOf(Code::kNone, Code::kDType));
     if (half.tag == KR_DTYPE) premises.autocast = static_cast<KrDType>(half.as.i);
-    premises.autocast_matters = in_.Flag();
+    const int32_t flags = in_.Index(4, "set of flags");
+    premises.autocast_matters = (flags & 1) != 0;
+    premises.is_opaque = (flags & 2) != 0;
   }
 
   Decoder in_;

@@ -84,6 +84,10 @@ LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& op
       ParseProgram(bytes, header.version, data_start, file_bytes - sizeof(uint32_t), options);
   Graph& graph = Unwrap<Graph>(program.loaded.graph.get());
   Object separate;
+  // Version 1 has that in the interface alone, where a string could not hold these bare quotes.
+  if (header.version == 1) {
+    graph.premises.is_opaque = program.loaded.interface.find("\"opaque\":[") != std::string::npos;
+  }
   try {
     graph.Seal();
     Verify(graph);

@@ -193,7 +193,7 @@ void GraphWriter::PutPremises(Encoder& out) {
     out.Number(sharing.shared ? 1 : 0);
   }
   PutTerm(out, premises.autocast != KR_DTYPE_NONE ? kr_dtype(premises.autocast) : kr_none());
-  out.Number(AutocastMatters(graph_) ? 1 : 0);
+  out.Number((AutocastMatters(graph_) ? 1 : 0) | (premises.is_opaque ? 2 : 0));
 }
 
 void GraphWriter::PutOperators(Encoder& out) {
