@@ -36,7 +36,7 @@ void ForEachSource(const Graph& graph, std::span<const KrValue> inputs, const Vi
   }
 }
 
-uint64_t KeysOfSources(const Graph& graph, std::span<const KrValue> inputs) {
+[[gnu::noinline]] uint64_t KeysOfSources(const Graph& graph, std::span<const KrValue> inputs) {
   uint64_t keys = 0;
   ForEachSource(graph, inputs, [&](const KrTensor* x) { keys |= x->keys | x->storage->keys; });
   return keys;
@@ -68,6 +68,17 @@ bool HidesDerivative(const ChangedCall& call) {
   const Derivative derivative = DerivativeOf(call.op);
   if (derivative != Derivative::kBuiltIn) return derivative == Derivative::kForeign;
   return call.is_decomposed && std::ranges::count(kFaithfulDecompositions, call.op->name) == 0;
+}
+
+[[gnu::noinline]] Value ChooseAndExecute(const Graph& graph, std::span<const KrValue> inputs) {
+  if (const Graph* original = OriginalOf(graph);
+      original != nullptr && (HasRecordedSource(graph, inputs) || FindOverridden(graph, inputs))) {
+    return ExecuteRewritten(*original, inputs);
+  }
+  BeginOwnNodes(graph, inputs);
+  Value outputs = Execute(graph, inputs);
+  EndOwnNodes(graph, inputs, ItemsOf(*outputs));
+  return outputs;
 }
 
 }  // namespace
@@ -125,18 +136,14 @@ void EndOwnNodes(const Graph& graph, std::span<const KrValue> inputs,
 }
 
 Value ExecuteRewritten(const Graph& graph, std::span<const KrValue> inputs) {
-  const bool has_keys = KeysOfSources(graph, inputs) != 0;
-  if (!has_keys && api->keys_active() == 0 && FindOverridden(graph, inputs) == nullptr) {
-    return Execute(graph, inputs);
+  uint64_t keys = api->keys_active();
+  if (std::ssize(graph.sources) > graph.num_inputs) keys |= KeysOfSources(graph, {});
+  for (const KrValue& input : inputs) {
+    if (input.tag == KR_TENSOR) keys |= input.as.tensor->keys | input.as.tensor->storage->keys;
   }
-  if (const Graph* original = OriginalOf(graph);
-      original != nullptr && (HasRecordedSource(graph, inputs) || FindOverridden(graph, inputs))) {
-    return ExecuteRewritten(*original, inputs);
-  }
-  BeginOwnNodes(graph, inputs);
-  Value outputs = Execute(graph, inputs);
-  EndOwnNodes(graph, inputs, ItemsOf(*outputs));
-  return outputs;
+  const bool is_plain = keys == 0 && graph.rewrite.clear_at.load(std::memory_order_relaxed) ==
+                                         api->registry_version();
+  return is_plain ? Execute(graph, inputs) : ChooseAndExecute(graph, inputs);
 }
 
 }  // namespace keyrail::proxy
