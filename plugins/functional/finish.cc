@@ -1,6 +1,7 @@
 // The part of the mode that runs when the function has returned or raised.
 #include <algorithm>
 
+#include "keyrail/sdk/format.h"
 #include "libs/hash_table/hash_table.h"
 #include "plugins/functional/mode.h"
 
@@ -122,23 +123,31 @@ std::vector<Mode::Relayout> Mode::RestoreSources() {
   return relayouts;
 }
 
-void Mode::WriteBack() {
+Tensor Mode::WriteBack() {
   struct Update {
     Source* source;
     std::optional<Region> stray;
     Tensor value;
+    bool is_alone;  // No other thread has written to its storage.
   };
   // All the values come first, so that the writes end the graph.
   std::vector<Update> updates;
+  Tensor contested;
   for (Source& source : sources_) {
+    if (HaveOthersWritten(source)) {
+      contested = source.tensor;
+      continue;
+    }
+    const bool is_alone = !HasStorageChanged(source);
     if (source.written) {
       const Block* block = SymbolicBlock(source);
       updates.push_back({&source, std::nullopt,
-                         block ? block->piece.value : ReadWritten(source, source.region()).first});
+                         block ? block->piece.value : ReadWritten(source, source.region()).first,
+                         is_alone});
     }
     if (source.strays) {
       const Region stray = source.Covering(*source.strays);
-      updates.push_back({&source, stray, ReadWritten(source, stray).first});
+      updates.push_back({&source, stray, ReadWritten(source, stray).first, is_alone});
     }
   }
   for (const Source& source : sources_) {
@@ -147,11 +156,13 @@ void Mode::WriteBack() {
   for (const Update& update : updates) {
     Tensor target = update.source->tensor;
     if (update.stray) target = AsStrided(target, *update.stray, kAliasingViews);
-    // The program's writes have been counted.
-    const uint64_t version = target->storage->version;
+    // The program's writes have been counted. But if another thread is at work on the storage, its
+    // own call may be watching for this one.
+    const uint64_t version = Versions::Of(target->storage);
     kCopyInto(target, update.value);
-    target->storage->version = version;
+    if (update.is_alone || outer_) versions_->Set(target->storage, version);
   }
+  return contested;
 }
 
 // The block's contents laid out as the program sees them: if possible, as the first of `tensors`.
@@ -233,7 +244,7 @@ void Mode::Finish() {
     SettleStorage(storage.get(), survivors[storage.get()], keys);
   });
 
-  WriteBack();
+  const Tensor contested = WriteBack();
   for (const Tensor& view : outside_views) {
     TensorState& state = StateOf(view.get());
     Source& source = *state.source;
@@ -254,6 +265,10 @@ void Mode::Finish() {
   blocks_.clear();
   sources_.clear();
   streams_.Rejoin();
+  if (!contested) return;
+  Fail(KR_ERROR_RUNTIME, "another thread wrote to ", FormatValue(Borrow(contested)),
+       " while a functionalized function held back its own writes to it, so those were not made; "
+       "let one thread write at a time, or give each its own part");
 }
 
 }  // namespace keyrail::functional

@@ -44,6 +44,8 @@ Mode::Mode(bool remove_views)
       outer_(Object::Share(api->mode_top(functional_key))) {
   static const KrKey* const fake_key = GetKey("fake");
   all_fake_ = api->mode_top(fake_key) != nullptr;
+  const Mode* outer = TryUnwrap<Mode>(outer_.get());
+  versions_ = outer != nullptr ? outer->versions_ : std::make_shared<Versions>();
 }
 
 std::unique_lock<std::mutex> Mode::Lock() {
@@ -204,7 +206,10 @@ Tensor Mode::ReadInPlace(KrTensor* tensor) {
 }
 
 void Mode::Write(KrTensor* tensor, const KrValue& operand, bool spare) {
-  if (tensor->numel != 0) Write(StateOf(tensor), operand, spare);
+  if (tensor->numel == 0) return;
+  TensorState& state = StateOf(tensor);
+  if (state.source != nullptr) WatchOthers(*state.source);
+  Write(state, operand, spare);
 }
 
 void Mode::Write(TensorState& state, const KrValue& operand, bool spare) {

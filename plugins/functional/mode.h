@@ -11,6 +11,7 @@
 
 #include "plugins/functional/state.h"
 #include "plugins/functional/stream_order.h"
+#include "plugins/functional/versions.h"
 
 namespace keyrail::functional {
 
@@ -33,6 +34,8 @@ class Mode {
 
   // Every other method needs this held.
   std::unique_lock<std::mutex> Lock();
+
+  Versions& versions() { return *versions_; }
 
   // Comes before any work on the tensor.
   void FollowStreams(KrTensor* tensor);
@@ -86,7 +89,8 @@ class Mode {
   Piece ReadStorage(KrTensor* tensor);
 
   // regions.cc
-  static void Remember(Block* block, TensorState& state, Tensor value);
+  void Remember(Block* block, TensorState& state, Tensor value);
+  void ForgetIfOutdated(TensorState& state);
   Tensor Derive(const Piece& whole, Block* block, TensorState& view);
   Tensor ReadRegion(TensorState& state);
   void WriteRegion(TensorState& state, const KrValue& operand, bool spare);
@@ -123,6 +127,9 @@ class Mode {
   std::pair<Tensor, Block*> ReadWritten(Source& source, const Region& region);
   Block& WriteOutside(Source& source, const Region& region, const KrValue& operand, bool spare);
   void GrowOutside(KrTensor* tensor, int64_t nbytes);
+  void WatchOthers(Source& source);
+  bool HasStorageChanged(const Source& source);
+  bool HaveOthersWritten(Source& source);
 
   // finish.cc
   struct Survivors;
@@ -130,12 +137,14 @@ class Mode {
   void Impersonate(KrTensor* tensor, KrTensor* original, const Neighbours& keys);
   void Become(KrTensor* tensor, const Tensor& value, const Neighbours& keys);
   std::vector<Relayout> RestoreSources();
-  void WriteBack();
+  // Gives a source that it has left alone since another thread wrote to it, or null.
+  Tensor WriteBack();
   Piece Materialize(Block& block, const KrStorage* storage, std::span<const Tensor> tensors);
   void SettleStorage(KrStorage* storage, const Survivors& survivors, const Neighbours& keys);
 
   const ViewOps& ops_;
   Object outer_;  // The instance that this one was made inside.
+  std::shared_ptr<Versions> versions_;
   bool all_fake_;
   bool finished_ = false;
   std::mutex mutex_;

@@ -1,4 +1,5 @@
 // The part of the mode that handles the memory of inputs and captured tensors.
+#include <cstring>
 #include <iterator>
 
 #include "plugins/functional/mode.h"
@@ -7,6 +8,14 @@ namespace keyrail::functional {
 namespace {
 
 constinit const Op kNoteOffset("note_offset");
+constinit const Op kReadData("read_data");
+
+bool HaveSameBits(const Tensor& a, const Tensor& b) {
+  const Tensor first = kReadData(a);
+  const Tensor second = kReadData(b);
+  return first->numel == 0 || std::memcmp(kr_tensor_data(first.get()), kr_tensor_data(second.get()),
+                                          first->numel * first->itemsize) == 0;
+}
 
 // Whether a write to the region can be made on the source's value, and copied back from there.
 bool Carries(Source& source, const Region& region) {
@@ -219,6 +228,26 @@ void Mode::GrowOutside(KrTensor* tensor, int64_t nbytes) {
   AddBlock(source, span, std::move(grown)).merged = true;
   source.grew_storage = true;
   source.AddStrays({before.frame.span().end, nbytes});
+}
+
+// From its first write on, the mode has its own value for the source, and writes all of that back.
+void Mode::WatchOthers(Source& source) {
+  const KrTensor* found = source.as_found.get();
+  if (source.others_version || !HasData(found)) return;
+  // Other threads may work on the rest of the storage, so only the elements can tell.
+  const bool is_part = found->numel * found->itemsize < found->storage->nbytes;
+  if (is_part && (api->keys_active() & ~functional_key->mask) != 0) return;
+  source.others_version = versions_->OfOthers(found->storage);
+  if (is_part) source.before = kCopy(ValueOf(source));
+}
+
+bool Mode::HasStorageChanged(const Source& source) {
+  return source.others_version && source.others_version != versions_->OfOthers(source.storage());
+}
+
+bool Mode::HaveOthersWritten(Source& source) {
+  if (!HasStorageChanged(source)) return false;
+  return !source.before || source.strays || !HaveSameBits(source.before, source.tensor);
 }
 
 }  // namespace keyrail::functional

@@ -207,11 +207,11 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   Vector<std::pair<KrStorage*, uint64_t>> versions;
   if (!HasTag(call.op, KR_OP_IN_PLACE_VIEW)) {
     ForEachWrittenTensor(*call.op->schema, args, [&](KrTensor* tensor) {
-      versions.emplace_back(tensor->storage, tensor->storage->version);
+      versions.emplace_back(tensor->storage, Versions::Of(tensor->storage));
     });
   }
   Handler(mode, call, args, results);
-  for (const auto& [storage, version] : versions) storage->version = version + 1;
+  for (const auto& [storage, version] : versions) mode.versions().Set(storage, version + 1);
   AdoptIfFake(call, results);
 }
 

@@ -12,11 +12,23 @@ void Mode::Remember(Block* block, TensorState& state, Tensor value) {
   }
   state.value = std::move(value);
   state.value_predates_blocks = block == nullptr;
+  if (block == nullptr && !ops_.alias) {
+    state.others_version = versions_->OfOthers(state.source->storage());
+  }
+}
+
+// A copy of outside memory, unlike a view, misses what another thread has written since.
+void Mode::ForgetIfOutdated(TensorState& state) {
+  if (!ops_.alias && state.value && state.value_predates_blocks &&
+      state.others_version != versions_->OfOthers(state.source->storage())) {
+    state.value = nullptr;
+  }
 }
 
 // The value of a view of a piece that has not been written, or null if it is not inside. Each view
 // operator of the program's costs at most one below, however many views share it.
 Tensor Mode::Derive(const Piece& whole, Block* block, TensorState& view) {
+  ForgetIfOutdated(view);
   if (view.value) return view.value;
   const Region& region = view.region();
   Tensor value;
@@ -34,6 +46,7 @@ Tensor Mode::Derive(const Piece& whole, Block* block, TensorState& view) {
 }
 
 Tensor Mode::ReadRegion(TensorState& state) {
+  ForgetIfOutdated(state);
   if (state.value && (!state.value_predates_blocks || blocks_.empty())) return state.value;
   const Region& region = state.region();
   if (Block* block = state.own) {

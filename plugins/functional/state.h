@@ -25,6 +25,10 @@ struct Source {
   bool grew_storage = false;
   std::optional<Span> strays{};  // Covers the writes that `copy_` into the tensor cannot carry.
   std::optional<Region> known_region{};
+  // From the function's first write on: `Versions::OfOthers` then, and, if the storage has other
+  // elements too, a copy of the tensor's.
+  std::optional<uint64_t> others_version{};
+  Tensor before{};
 
   KrStorage* storage() const { return as_found->storage; }
   // Where the storage lies among all outside memory.
@@ -88,6 +92,7 @@ struct TensorState {
   Object parent{};  // The state of the view that this is a view of, in a short chain.
   Tensor value{};   // Of the region, until the next write to its block.
   bool value_predates_blocks = false;
+  uint64_t others_version = 0;  // If so, and the value is a copy: `Versions::OfOthers` then.
 
   // Specialises the trail's symbols.
   const Region& region();

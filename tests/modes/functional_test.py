@@ -1,6 +1,7 @@
 """What `functionalize` promises beyond equal values."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -391,3 +392,66 @@ def test_bad_arguments():
         kr.functionalize(abs, remove="views")
     with pytest.raises(TypeError, match="expected a function, got int"):
         kr.functionalize(3)
+
+
+# ---- Other threads
+
+
+def on_another_thread(f, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(f, *args).result()
+
+
+def nested(f, remove="mutations"):
+    return kr.functionalize(kr.functionalize(f, remove), remove)
+
+
+def clear(x):
+    x[-1] = 0
+
+
+@pytest.mark.parametrize("other", [clear, kr.functionalize(clear)])
+@pytest.mark.parametrize("is_part", [False, True])
+@pytest.mark.parametrize("device", ["cpu", "mtia"])
+@pytest.mark.parametrize("functionalize", [kr.functionalize, nested])
+def test_a_write_by_another_thread_is_not_overwritten(functionalize, device, is_part, other):
+    def f(x, y):
+        x[0], y[0] = 7, 7
+        on_another_thread(other, alias)
+
+    x, y = kr.ones((2, 3) if is_part else (1, 3), device=device)[0], kr.ones(2)
+    alias = x[:]
+    with pytest.raises(RuntimeError, match="another thread wrote"):
+        functionalize(f)(x, y)
+    assert (x.tolist(), y.tolist()) == ([1, 1, 0], [7, 1])
+
+
+@pytest.mark.parametrize("other", [clear, kr.functionalize(clear)])
+@pytest.mark.parametrize("functionalize", [kr.functionalize, nested])
+def test_threads_may_write_to_separate_parts_of_a_storage(functionalize, other):
+    def f(mine):
+        mine[0] = 7
+        on_another_thread(other, theirs)
+        mine[1] = 8
+
+    x = kr.full((3, 2), float("nan"))
+    theirs = x[:, 1]
+    functionalize(f)(x[:, 0])
+    np.testing.assert_array_equal(x.numpy(), [[7, np.nan], [8, np.nan], [np.nan, 0]])
+
+
+@pytest.mark.parametrize("remove", ["mutations", "mutations_and_views"])
+@pytest.mark.parametrize("functionalize", [kr.functionalize, nested])
+def test_a_write_by_another_thread_shows_until_the_function_writes(functionalize, remove):
+    def f(x):
+        tail = x[1:]
+        before = tail.sum()
+        on_another_thread(clear, alias)
+        after = tail.sum()
+        x[0] = 7
+        return before, after
+
+    x = kr.ones(3)
+    alias = x[:]
+    assert [y.item() for y in functionalize(f, remove)(x)] == [2, 1]
+    assert x.tolist() == [7, 1, 0]
