@@ -1,6 +1,8 @@
 #include "plugins/proxy/draws.h"
 
+#include <algorithm>
 #include <optional>
+#include <string_view>
 
 #include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/passes/effects.h"
@@ -8,8 +10,25 @@
 namespace keyrail::proxy {
 namespace {
 
+constinit const Op kAdd("add");
 constinit const Op kCopyInto("copy_");
+constinit const Op kSlice("slice");
+constinit const Op kSliceScatter("slice_scatter");
 constinit const Op kTakeDraws("take_draws_");
+
+bool IsDraw(const Node& node) {
+  const std::string_view name = node.op->name;
+  return name.starts_with("random_") || name.starts_with("dropout");
+}
+
+// Whether it is `[1:]` or `[1:2]`, which picks the number of draws from a state.
+bool PicksCount(const KrValue& index) {
+  if (index.tag != KR_LIST || index.count != 1 || index.as.items[0].tag != KR_SLICE) return false;
+  const KrValue* bounds = index.as.items[0].as.items;
+  const auto is = [](const KrValue& x, int64_t n) { return x.tag == KR_INT && x.as.i == n; };
+  return is(bounds[0], 1) && (bounds[1].tag == KR_NONE || is(bounds[1], 2)) &&
+         (bounds[2].tag == KR_NONE || is(bounds[2], 1));
+}
 
 // Follows one source through the nodes.
 class Counter {
@@ -21,8 +40,10 @@ class Counter {
 
   // None if it needs no copy, or if the graph does more to it than draw.
   std::optional<int64_t> Count() {
+    const bool draws = std::ranges::any_of(graph_.nodes, IsDraw);
     for (const Node& node : graph_.nodes) {
-      if (!FollowDraw(node) && !FollowWriteBack(node) && Disturbs(node)) return std::nullopt;
+      if (FollowDraw(node) || FollowWriteBack(node) || (draws && FollowCount(node))) continue;
+      if (Disturbs(node)) return std::nullopt;
     }
     bool is_returned = false;
     ForEachReference(graph_.outputs, [&](ValueId id) { is_returned |= IsOnSource(id); });
@@ -63,9 +84,46 @@ class Counter {
     return true;
   }
 
+  // Files of format 1 count a draw by `state[1:] += 1`, or by its functional form.
+  bool FollowCount(const Node& node) {
+    if (node.args.size() < 2 || node.results.size() != 1) return false;
+    const KrSchema& schema = *node.op->schema;
+    const KrOp* origin = schema.form == KR_FORM_PLAIN ? node.op : schema.origin;
+    const ValueId first = IdOf(node.args[0]);
+    const ValueId result = IdOf(node.results[0]);
+    const bool is_state = itself_.contains(first) || copies_.contains(first);
+    if (origin == kSlice.get() && is_state && PicksCount(node.args[1])) {
+      if (node.op == kSlice.get() && itself_.contains(first)) {
+        own_counts_.insert(result);
+      } else {
+        counts_[result] = itself_.contains(first) ? now_ : copies_.at(first);
+      }
+      return true;
+    }
+    if (node.op == kSliceScatter.get() && is_state && counts_.contains(IdOf(node.args[1])) &&
+        PicksCount(node.args[2])) {
+      copies_[result] = counts_.at(IdOf(node.args[1]));
+      return true;
+    }
+    const bool is_own = own_counts_.contains(first);
+    if (origin != kAdd.get() || node.args[1].tag != KR_INT || node.args[1].as.i != 1) return false;
+    if (node.op == kAdd.get() && (is_own || counts_.contains(first))) {
+      const int64_t after = (is_own ? now_ : counts_.at(first)) + 1;
+      counts_[result] = after;
+      return true;
+    }
+    if (schema.form != KR_FORM_IN_PLACE || !is_own) return false;
+    ++now_;
+    own_counts_.insert(result);
+    is_written_back_ = true;
+    return true;
+  }
+
   // Whether it may change the source or a copy in some other way. It notes views of the copies.
   bool Disturbs(const Node& node) {
-    const auto is_on_copy = [&](ValueId id) { return copies_.contains(id) || views_.contains(id); };
+    const auto is_on_copy = [&](ValueId id) {
+      return copies_.contains(id) || counts_.contains(id) || views_.contains(id);
+    };
     bool found = false;
     const auto note = [&](ValueId id) { found |= IsOnSource(id) || is_on_copy(id); };
     ForEachWrittenValue(node, note);
@@ -84,6 +142,8 @@ class Counter {
   HashMap<ValueId, int64_t> copies_;  // With the draws that each is ahead of the run's start.
   int64_t now_ = 0;                   // The same for the source.
   HashSet<ValueId> views_;            // Of the copies.
+  HashSet<ValueId> own_counts_;       // Views of the source's count.
+  HashMap<ValueId, int64_t> counts_;  // Copies of that count, with how far each is ahead.
   bool is_written_back_ = false;
 };
 

@@ -1,6 +1,7 @@
 // A functionalized graph reads a generator's state at its start and writes it back at its end, so
-// two runs at once would draw the same numbers. Instead, a run first takes all the draws that it
-// needs in one step, and then works on the copy of the state that this gives it.
+// two runs at once would draw the same numbers. So would two of a graph from a file of format 1,
+// which counts each draw after making it. Instead, a run first takes all the draws that it needs in
+// one step, and then works on the copy of the state that this gives it.
 #pragma once
 
 #include <span>

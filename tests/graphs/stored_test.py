@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -89,3 +90,29 @@ def test_a_dataclass_and_guards_on_questions():
             graph(Batch(bad), {"w": w, "b": b})
     with kr.autocast(kr.float16), pytest.raises(kr.GuardError, match="autocast"):
         graph(Batch(x), {"w": w, "b": b})
+
+
+def draws(rng):
+    return kr.concat([rng.random(2), rng.normal(size=2)])
+
+
+@pytest.mark.parametrize("optimized", [False, True])
+@pytest.mark.parametrize("form", ["plain", "functional", "no_views"])
+def test_calls_that_overlap_never_repeat_a_draw(form, optimized):
+    graph, results = kr.load_graph(STORED / f"v1_draws_{form}.krg"), []
+    graph = graph.optimize() if optimized else graph
+
+    class Overlapping(kr.DispatchMode):
+        def dispatch(self, op, args, kwargs):
+            result = op(*args, **kwargs)
+            if op == kr.ops.random_uniform:
+                with ThreadPoolExecutor(1) as pool:
+                    results.append(pool.submit(graph).result())
+            return result
+
+    with Overlapping():
+        first = graph()
+    rng = kr.random.default_rng(7)
+    assert [x.tolist() for x in (first, *results, graph())] == [
+        draws(rng).tolist() for _ in range(3)
+    ]
