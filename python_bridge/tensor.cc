@@ -42,6 +42,8 @@ PyRef ElementStrides(TensorObject& self) {
   return SizesToPython(*self.state, StridesOf(self.tensor));
 }
 PyRef Offset(TensorObject& self) {
+  // That of an empty tensor is as free as its strides.
+  if (!Known(Size(self.tensor->numel) > 0)) NoteQuestion(self.tensor, Topic::kStrides);
   if (api->keys_active() != 0) Call(*self.state, kNoteOffset, self.tensor);  // A trace must guard.
   return SizeToPython(*self.state, self.tensor->layout.offset);
 }

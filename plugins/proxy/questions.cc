@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "keyrail/sdk/format.h"
+#include "plugins/proxy/free_strides.h"
 #include "plugins/proxy/placement.h"
 
 namespace keyrail::proxy {
@@ -13,11 +14,6 @@ constinit const Op kOriginal("fake::original");
 template <typename Target>
 bool IsKnown(Target* target, const KrObject* trace) {
   return GetAttachment(target, trace)->tag != KR_NONE;
-}
-
-// The usual guards leave a stride free only where nothing steps along it.
-bool MayHaveFreeStrides(const KrTensor* tensor) {
-  return !std::ranges::all_of(ShapeOf(tensor), [](Size size) { return Known(size > 1); });
 }
 
 }  // namespace

@@ -271,3 +271,98 @@ def test_autocast_matters_to_a_product_that_was_folded_away():
     graph = kr.make_graph(lambda x: x + w @ w)(w + 1).optimize(freeze=True)
     with kr.autocast(), pytest.raises(kr.GuardError, match="autocast"):
         graph(w)
+
+
+def hook_and_scale(x):
+    if x.requires_grad:
+        x.register_hook(print)
+        x = x * 2
+    return x + 1
+
+
+def hook_or_scale(x):
+    if x.requires_grad:
+        x.register_hook(print)
+    else:
+        x = x * 2
+    return x + 1
+
+
+def use_then_hook(x):
+    y = x * x.requires_grad
+    x.register_hook(print)
+    return y
+
+
+def gradient_or_itself(x):
+    return kr.autograd.grad((x * x).sum(), [x])[0] if x.requires_grad else x
+
+
+def scale_and_require(x):
+    if not x.requires_grad:
+        x = x[...].requires_grad_() * 2
+    return x + 1
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "f", [hook_and_scale, hook_or_scale, use_then_hook, gradient_or_itself, scale_and_require]
+)
+def test_a_check_before_a_hook_is_guarded_if_it_decides_more(f, mode):
+    requires = f is not scale_and_require
+    graph = kr.make_graph(f, mode)(seq(2).requires_grad_(requires))
+    with pytest.raises(kr.GuardError, match="requires_grad"):
+        graph(seq(2).requires_grad_(not requires))
+
+
+def hook_last(x, scale=2):
+    y = x * 2
+    if y.requires_grad:
+        y.register_hook(lambda grad: grad * scale)
+    return y
+
+
+def require_first(x):
+    if not x.requires_grad:
+        x = x.detach().requires_grad_()
+    return kr.autograd.grad((x * x).sum(), [x])[0]
+
+
+@pytest.mark.parametrize(
+    ("f", "requires"), [(hook_last, True), (require_first, True), (require_first, False)]
+)
+def test_a_branch_that_only_prepares_for_a_gradient_is_free(f, requires):
+    graph = kr.make_graph(f)(seq(2).requires_grad_(requires))
+    assert graph(seq(2).requires_grad_(not requires)).tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("functional", [False, True])
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda x: (x[2:].T * 2).stride(),
+        lambda x: (x[:, 2:].T * 2)[None].stride(),
+        lambda x: (x[:, 3:] * 2).stride(),
+        lambda x: x[2:][::-1].stride(),
+        lambda x: x[3:][::-1].storage_offset(),
+    ],
+)
+def test_the_layout_of_a_result_whose_size_turns_out_small(ask, functional):
+    for example in (3, 6):
+        try:
+            f = kr.functionalize(ask) if functional else ask
+            graph = kr.make_graph(f, "symbolic")(kr.ones((example, example)))
+        except RuntimeError as error:
+            assert example == 3 and "eager's strides" in str(error)
+            continue
+        for size in (2, 3, 4, 6, 7):
+            x = kr.ones((size, size))
+            try:
+                assert graph(x) == ask(x)
+            except kr.GuardError:
+                assert size != example and (example == 3 or size < 6)
+
+
+def test_strides_can_be_read_where_a_size_is_one_for_the_example():
+    graph = kr.make_graph(lambda x: (x[1:] * 2).stride(), "symbolic")(kr.ones((2, 3)))
+    assert graph(kr.ones((2, 3))) == (3, 1)

@@ -87,8 +87,7 @@ KrSize SymbolTable::Translate(KrSize size) {
 }
 
 bool SymbolTable::SameSymbolic(KrSize recorded, KrSize size) {
-  const KrValue term = TermOfSize(recorded);
-  return Known(Size::Of(term.tag == kExpression ? symbols_[term.as.i] : term) == size);
+  return Known(Recall(recorded) == size);
 }
 
 void SymbolTable::Assume(const KrValue& condition) {

@@ -23,6 +23,11 @@ class SymbolTable {
 
   KrValue TermOf(const KrValue& symbol);
   KrSize SizeOf(KrSize size) { return kr_size_is_symbolic(size) ? Translate(size) : size; }
+  // The way back from a size in the graph.
+  Size Recall(KrSize recorded) const {
+    const KrValue term = TermOfSize(recorded);
+    return Size::Of(term.tag == kExpression ? symbols_[term.as.i] : term);
+  }
   // Whether a size in the graph is provably that of a tensor.
   bool Same(KrSize recorded, KrSize size) {
     return recorded == size || SameSymbolic(recorded, size);

@@ -433,6 +433,10 @@ void Trace::NoteLayout(KrTensor* tensor) {
 void Trace::NoteStrides(KrTensor* tensor) {
   NoteLayout(tensor);
   questions_.NoteStrides(self(), tensor);
+  // With the lock taken, it is a subclass that answers the trace, and not the function, that asks.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || !graph_ || HasData(tensor)) return;
+  free_strides_.Settle(graph(), symbols_, tensor, AttachedValue(tensor, self()));
 }
 
 void Trace::NoteReadOnly(KrTensor* tensor) {

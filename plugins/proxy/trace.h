@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "libs/hash_table/hash_table.h"
+#include "plugins/proxy/free_strides.h"
 #include "plugins/proxy/graph.h"
 #include "plugins/proxy/questions.h"
 #include "plugins/proxy/symbols.h"
@@ -96,6 +97,7 @@ class Trace {
   std::vector<Origin> origins_;
   Watch watch_;
   Questions questions_;
+  FreeStrides free_strides_;
   const KrDevice* const default_device_ = api->device_default();
   std::atomic<bool> uses_default_device_ = false;
   std::atomic<bool> is_opaque_ = false;

@@ -9,11 +9,13 @@ import sys
 import weakref
 from _thread import get_ident
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from keyrail import _core, _subclasses
 from keyrail._core import GuardError, Operator, Tensor
 from keyrail._ops import ops
+from keyrail._preparations import only_prepares
 
 GRAD_MODE, NO_GRAD = "is_grad_enabled()", "grad is None"
 QUESTIONS = (NO_GRAD, "requires_grad", "is_leaf", "retains_grad", GRAD_MODE)
@@ -57,10 +59,10 @@ def _ask(x: Any, question: str) -> bool:
     return bool(getattr(ops.autograd, question)(x))
 
 
-def tell(x: Tensor | None, question: str, answer: Any) -> None:
+def tell(x: Tensor | None, question: str, answer: Any, asker: FrameType | None = None) -> None:
     """Passes the program's question on to this thread's trace, if it has one."""
     if (listener := listeners.get(get_ident())) is not None:
-        listener.hear(x, question, answer)
+        listener.hear(x, question, answer, asker)
 
 
 def note_use(x: object) -> None:
@@ -90,7 +92,7 @@ def overheard(service: Operator, question: str) -> Callable[[Tensor], Any]:
 
     def listen(x: Tensor, answer: Any) -> None:
         if not is_own_code(1):
-            tell(x, question, answer)
+            tell(x, question, answer, sys._getframe(1))
 
     return _core.overheard(service, listen)
 
@@ -113,7 +115,7 @@ class Listener:
     def begin(self, trace: _core.Object, stand_ins: Sequence[Any]) -> None:
         self._trace, self._stand_ins = trace, stand_ins
 
-    def hear(self, x: Tensor | None, question: str, answer: Any) -> None:
+    def hear(self, x: Tensor | None, question: str, answer: Any, asker: FrameType | None) -> None:
         self._decide()
         if isinstance(answer, Tensor) and self._is_computed(answer):
             return  # A grad that the function itself has made.
@@ -123,6 +125,8 @@ class Listener:
         is_computed = isinstance(subject, Tensor) and self._is_computed(subject)
         if x is not None and question == "requires_grad" and (is_computed or subject is not x):
             self._undecided = weakref.ref(x), self._places.get(id(x)), answer
+            if asker is None or not only_prepares(asker.f_code, asker.f_lasti, answer):
+                self._decide()
         elif is_computed:
             self._asked_of_result |= question != NO_GRAD
         else:
