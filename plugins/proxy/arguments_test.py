@@ -1,6 +1,7 @@
 """The containers and objects among a graph's arguments and results."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import logging
@@ -343,3 +344,95 @@ def test_what_describes_a_graph_cannot_be_changed():
         with pytest.raises(TypeError, match="cannot change"):
             items.append(0)
     assert node.args[0] == [value, value]
+
+
+class Scaler:
+    def __init__(self):
+        self.scale = 2
+
+    def apply(self, x):
+        return x * self.scale
+
+    def total(self, tree):
+        return sum(map(self.total, tree.values())) if type(tree) is dict else tree
+
+
+def count_leaves(tree):
+    return sum(count_leaves(tree[k]) for k in sorted(tree)) if type(tree) is dict else 1
+
+
+@all_modes
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda d: d["a"] * count_leaves(d),
+        kr.functionalize(lambda d: d["a"] * count_leaves(d)),
+        lambda d: Scaler().total(d),
+        Scaler().total,
+    ],
+)
+def test_a_function_that_tests_for_a_plain_dict_gets_one(f, mode):
+    tree = {"a": seq(2), "b": seq(2)}
+    assert kr.make_graph(f, mode)(tree)(tree).tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "f"),
+    [
+        (lambda s: s.apply, lambda x, apply: apply(x)),
+        (lambda s: functools.partial(Scaler.apply, s), lambda x, apply: apply(x)),
+        (lambda s: {s}, lambda x, items: next(iter(items)).apply(x)),
+        (lambda s: types.MappingProxyType(vars(s)), lambda x, view: x * view["scale"]),
+    ],
+)
+def test_an_object_behind_an_argument_is_guarded(wrap, f):
+    scaler = Scaler()
+    argument = wrap(scaler)
+    graph = kr.make_graph(f)(seq(2), argument)
+    assert graph(seq(2), argument).tolist() == [2, 4]
+    scaler.scale = 3
+    with pytest.raises(kr.GuardError, match="scale"):
+        graph(seq(2), argument)
+
+
+@pytest.mark.parametrize(
+    ("kind", "f"),
+    [
+        (types.SimpleNamespace, lambda x, options: x * getattr(options, "gain", 2)),
+        (Scaler, lambda x, options: x * vars(options).get("gain", 2)),
+    ],
+)
+def test_an_attribute_that_was_missing_is_guarded(kind, f):
+    options = kind()
+    graph = kr.make_graph(f)(seq(2), options)
+    assert graph(seq(2), options).tolist() == [2, 4]
+    options.gain = 3
+    with pytest.raises(kr.GuardError, match="gain"):
+        graph(seq(2), options)
+
+
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [
+        (lambda s: type(s).gain, lambda s: setattr(type(s), "gain", 3)),
+        (lambda s: s.of_class(), lambda s: setattr(type(s), "gain", 3)),
+        (lambda s: copy.deepcopy(s).own_gain, lambda s: setattr(s, "own_gain", 3)),
+        (lambda s: s.cached_gain, lambda s: setattr(s, "cached_gain", 3)),
+        (lambda s: s.function.gain, lambda s: setattr(s.function, "gain", 3)),
+    ],
+)
+def test_an_attribute_that_is_read_indirectly_is_guarded(read, change):
+    class Settings:
+        gain, instances = 2, 0
+        of_class = classmethod(lambda cls: cls.gain)
+        cached_gain = functools.cached_property(lambda self: 2)
+
+    settings = Settings()
+    settings.own_gain, settings.function = 2, lambda: None
+    settings.function.gain = 2
+    graph = kr.make_graph(lambda x, s: x * read(s))(seq(2), settings)
+    Settings.instances += 1
+    assert graph(seq(2), settings).tolist() == [2, 4]
+    change(settings)
+    with pytest.raises(kr.GuardError, match="gain"):
+        graph(seq(2), settings)

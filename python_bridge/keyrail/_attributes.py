@@ -11,18 +11,28 @@ import sys
 from _thread import RLock, get_ident
 from collections import deque
 from collections.abc import Sequence
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from functools import cached_property, partial
+from types import (
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 from keyrail import _subclasses
 from keyrail._core import GuardError, Tensor
 from keyrail._plain_values import is_value, same_argument, show
-from keyrail._reachable import is_the_programs
+from keyrail._reachable import code_behind, is_the_programs, names_in
 
 ABSENT = object()
 
 _SEQUENCES = (list, tuple, deque)
-_CONTAINERS = (*_SEQUENCES, dict, set, bytearray)
+_KEYS: Any = type({}.keys())
+_MAPPINGS = (dict, MappingProxyType)
+_CONTAINERS = (*_SEQUENCES, *_MAPPINGS, set, bytearray)
 # The rest of the standard library, such as a logger, holds no settings of the program's.
 _STANDARD_HOLDERS = ("argparse", "collections", "types")
 
@@ -75,6 +85,10 @@ class Reads:
         # By id: the object, its label, what a guard calls it, and its attributes at first.
         self._objects: dict[int, tuple[Any, str, Any, dict[str, Any]]] = {}
         self._noted: set[tuple[int, str]] = set()
+        # Those of which the function may have found any attribute missing, with their labels.
+        self._listed: list[tuple[Any, str]] = []
+        self._examples: dict[type, Any] = {}  # One watched instance of each class.
+        self._cached: list[tuple[Any, str, str]] = []  # Each `cached_property` that it filled.
 
     def add_argument(self, obj: object, label: str) -> None:
         """For an object that each call has to pass again."""
@@ -94,9 +108,11 @@ class Reads:
             return
         self._noted.add((id(obj), name))
         _, label, owner, initial = self._objects[id(obj)]
-        if name == "__dict__":
+        if name in ("__dict__", "__getstate__"):  # A copy or a pickle asks for the second.
             for each in initial:
                 self.note(obj, each)
+            if owner is obj and not isinstance(obj, (type, ModuleType, Tensor)):
+                self._listed.append((obj, label))
             return
         value = initial[name] if name in initial else _class_value(type(obj), name)
         is_private = name.startswith("_") and type(obj).__module__.startswith("keyrail")
@@ -106,10 +122,39 @@ class Reads:
                 method = MethodType(value, obj)
                 if _matches(method, _stored(obj, name)):
                     self.guards.append(AttributeGuard(f"{label}.{name}", obj, name, method))
+            elif type(value) is cached_property and owner is obj:
+                self._cached.append((obj, label, name))
             return
         if _stored(obj, name) is value:  # Or else the function has assigned it.
             label = f"{label}.{name}"
             self.guards.append(AttributeGuard(label, owner, name, self._copy(value, label, set())))
+
+    def finish(self, f: object) -> None:
+        """Call it once the function has returned, since that may have added attributes itself."""
+        if self._examples:
+            self._guard_classes(f)
+        for obj, label, name in self._cached:
+            if is_value(value := vars(obj).get(name, ABSENT)):
+                self.guards.append(AttributeGuard(f"{label}.{name}", obj, name, value))
+        for obj, label in self._listed:
+            names = getattr(obj, "__dict__", {}).keys()
+            self.guards.append(AttributeGuard(f"vars({label}).keys()", names, None, set(names)))
+
+    def _guard_classes(self, f: object) -> None:
+        """No hook hears of `type(obj).name` or `cls.name`, so a name in the code has to do."""
+        unheard = [
+            (cls, name, value)
+            for cls, obj in self._examples.items()
+            for name, value in _settings_of(cls).items()
+            if (id(obj), name) not in self._noted and is_value(value)
+        ]
+        if unheard:
+            names = set().union(*map(names_in, code_behind([f, *self._examples])))
+            self.guards += [
+                AttributeGuard(f"{cls.__name__}.{name}", cls, name, value)
+                for cls, name, value in unheard
+                if name in names
+            ]
 
     def refuse_replaced_tensors(self, stand_ins: Sequence[Any]) -> None:
         for label, owner, name, value in self.guards:
@@ -148,7 +193,16 @@ class Reads:
             return value
         self._watch(value, label, value)
         inside = around | {id(value)}
-        if isinstance(value, dict):
+        if type(value) is MethodType:
+            self._copy(value.__self__, f"{label}.__self__", inside)
+        elif type(value) is partial:
+            for part in ("func", "args", "keywords"):
+                self._copy(getattr(value, part), f"{label}.{part}", inside)
+        elif isinstance(value, (dict, set)):
+            for key in value:
+                if type(key) is not str:
+                    self._copy(key, f"(a key of {label})", inside)
+        if isinstance(value, _MAPPINGS):
             return {k: self._copy(x, f"{label}[{k!r}]", inside) for k, x in value.items()}
         if isinstance(value, _SEQUENCES):
             items = [self._copy(x, f"{label}[{i}]", inside) for i, x in enumerate(value)]
@@ -168,10 +222,14 @@ class Reads:
             initial = _subclasses.state_of(obj)
             if cls is Tensor and not initial:
                 return
+        elif cls is FunctionType:
+            if not (initial := _settings_of(obj)):
+                return
         elif _is_standard(cls.__module__) or cls in _CONTAINERS:
             return
         else:
             initial = _state_of(obj)
+            self._examples.setdefault(cls, obj)
         with _lock:
             self._objects[id(obj)] = obj, label, owner, initial
             _watchers[id(obj)] = (*_watchers.get(id(obj), ()), self)
@@ -261,8 +319,10 @@ def _matches(copy: Any, found: Any) -> bool:
     if kind is MethodType:
         return type(found) is kind and copy == found
     if kind is dict:
-        return isinstance(found, dict) and _matches(list(copy.items()), list(found.items()))
-    return copy == found if isinstance(found, (set, bytearray)) else same_argument(copy, found)
+        return isinstance(found, _MAPPINGS) and _matches(list(copy.items()), list(found.items()))
+    return (
+        copy == found if isinstance(found, (set, bytearray, _KEYS)) else same_argument(copy, found)
+    )
 
 
 def _is_copy(value: object) -> bool:
@@ -276,6 +336,8 @@ def _show(value: Any, depth: int = 0) -> str:
         return f"the method {getattr(value, '__qualname__', '')}"
     if isinstance(value, Tensor):
         return f"the tensor at {id(value):#x}"
+    if isinstance(value, (_KEYS, MappingProxyType)):
+        value = set(value) if isinstance(value, _KEYS) else dict(value)
     if not isinstance(value, (dict, set, *_SEQUENCES)):
         return show(value)
     most = 8 if depth < 3 else 0

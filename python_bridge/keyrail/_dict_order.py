@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, FunctionType
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 
@@ -80,13 +82,28 @@ class WatchedDict(dict[Any, Any], metaclass=_LikeDict):
 
     __iter__, __reversed__ = _reveals_order("__iter__"), _reveals_order("__reversed__")
     keys, values, items = map(_reveals_order, ("keys", "values", "items"))
-    popitem = _reveals_order("popitem")
+    popitem, __repr__ = _reveals_order("popitem"), _reveals_order("__repr__")
 
     def copy(self) -> WatchedDict:
         return self.order(dict.items(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (list(self.items()),)
+
+
+@lru_cache(maxsize=1024)
+def tests_for_exact_dict(code: CodeType) -> bool:
+    """Whether it has `... is dict`, which a `WatchedDict` would answer wrongly."""
+    if any(tests_for_exact_dict(x) for x in code.co_consts if type(x) is CodeType):
+        return True
+    if "dict" not in code.co_names:
+        return False
+    import dis
+
+    return any(
+        first.argval == "dict" and second.opname == "IS_OP"
+        for first, second in pairwise(dis.get_instructions(code))
+    )
 
 
 def only_looks_up_keywords(f: object) -> bool:

@@ -1,4 +1,4 @@
-"""Which of its arguments a function can also get at in another way.
+"""What a function can get at without its arguments: tensors, and other code.
 
 A real trace passes the very tensors, so no call can show whether one came as an argument.
 """
@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterator, Sequence
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 from keyrail import _subclasses
 from keyrail._core import Tensor
@@ -35,7 +37,7 @@ def reachable(tensors: Sequence[Tensor], roots: list[object]) -> Iterator[Tensor
                 modules.append(obj)
                 roots += [vars(obj)[name] for name in names & vars(obj).keys()]
         elif type(obj) is FunctionType:
-            scope, own = obj.__globals__, _names_in(obj.__code__)
+            scope, own = obj.__globals__, names_in(obj.__code__)
             roots += [scope[name] for name in own if name in scope]
             roots += [obj.__closure__, obj.__defaults__, obj.__kwdefaults__]
             if is_the_programs(scope.get("__name__")):
@@ -49,6 +51,35 @@ def reachable(tensors: Sequence[Tensor], roots: list[object]) -> Iterator[Tensor
             roots += _subclasses.state_of(obj).values()
         else:
             roots += gc.get_referents(obj)
+
+
+def code_behind(roots: list[object]) -> Iterator[CodeType]:
+    """Yields the program's own code that calling `roots` may run, as far as names lead to it."""
+    seen: set[int] = set()
+    holders: list[Mapping[str, Any]] = []
+    names = {"__call__"}
+    while roots:
+        obj = roots.pop()
+        if id(obj) in seen:
+            continue
+        seen.add(id(obj))
+        if type(obj) is FunctionType:
+            roots += gc.get_referents(*obj.__closure__ or ())
+            if is_the_programs(obj.__globals__.get("__name__")):
+                yield obj.__code__
+                own = names_in(obj.__code__)
+                roots += [obj.__globals__[name] for name in own & obj.__globals__.keys()]
+                own -= names
+                names |= own
+                roots += [holder[name] for holder in holders for name in own if name in holder]
+        elif type(obj) in (MethodType, staticmethod, classmethod, partial):
+            roots += gc.get_referents(obj)
+        elif not issubclass(type(obj), (type, ModuleType)):
+            roots.append(type(obj))
+        elif is_the_programs(vars(obj).get("__module__") or vars(obj).get("__name__", "sys")):
+            holders.append(vars(obj))
+            roots += [vars(obj)[name] for name in names & vars(obj).keys()]
+            roots += obj.__bases__ if isinstance(obj, type) else ()
 
 
 def is_the_programs(module: object) -> bool:
@@ -65,12 +96,12 @@ def _imported(names: set[str], package: object) -> list[ModuleType]:
     return [sys.modules[name] for name in names if name in sys.modules]
 
 
-def _names_in(code: CodeType) -> set[str]:
+def names_in(code: CodeType) -> set[str]:
     """With its strings, which `getattr` and `globals()` take for names."""
     names = set(code.co_names)
     for constant in code.co_consts:
         if type(constant) is CodeType:
-            names |= _names_in(constant)
+            names |= names_in(constant)
         elif type(constant) is str:
             names.add(constant)
     return names

@@ -13,12 +13,12 @@ from keyrail import _core, _subclasses, _tree
 from keyrail._attributes import Reads
 from keyrail._calling import Arguments, Results, is_output, merge, signature_of
 from keyrail._core import Operator, Tensor
-from keyrail._dict_order import Order, only_looks_up_keywords
+from keyrail._dict_order import Order, only_looks_up_keywords, tests_for_exact_dict
 from keyrail._graph import Graph
 from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, Scope, any_active, restoring_modes
 from keyrail._ops import ops
 from keyrail._questions import Listener, listeners
-from keyrail._reachable import reachable
+from keyrail._reachable import code_behind, reachable
 from keyrail._replay import Observer
 from keyrail._unwrapping import Recipe, dispatching_instances, layout_of, open_result
 
@@ -86,7 +86,7 @@ def make_graph(
         observer = Observer(inputs, originals, arguments.bind)
         wrapper_labels = [f"(a {type(x).__name__} among the arguments)" for x in originals]
         listener = Listener([*inputs, *originals], labels + wrapper_labels, real)
-        orders, reads = _Orders(arguments), Reads()
+        orders, reads = _Orders(arguments, f), Reads()
         with Scope() as scope:
             if real:
                 instance, stand_ins = ops.proxy.new_trace(scope.suspend(RECORDING_KEYS)), inputs
@@ -129,6 +129,7 @@ def make_graph(
                     reads.close()  # Finishes what Ctrl-C has cut short.
             listener.end()
             reads.refuse_replaced_tensors(stand_ins)
+            reads.finish(f)
             results = Results(leaves, orders.settle(f, spec), arguments)
             del leaves  # The trace refuses tensors that only it holds.
         handle, results.histories = observer.finish(instance)
@@ -306,12 +307,16 @@ def _watch_attributes(
 class _Orders:
     """Has the function get dicts that tell whether it looked at their order."""
 
-    def __init__(self, arguments: Arguments):
+    def __init__(self, arguments: Arguments, f: object):
         self._orders: dict[_tree.Place, Order] = {}
         self._arguments = arguments
         self.spec = arguments.spec
         if dict in arguments.kinds:
             self.spec = _tree.replace_dicts(arguments.spec, self._watch)
+        if self._orders.keys() - {_KEYWORDS}:
+            roots = [f, *arguments.others.values()]
+            if any(map(tests_for_exact_dict, code_behind(roots))):
+                self._orders, self.spec = {}, arguments.spec
 
     def _watch(self, place: _tree.Place, kind: Any, keys: Any) -> Any:
         return self._orders.setdefault(place, Order(place, keys))
