@@ -114,6 +114,26 @@ def test_so_is_one_through_an_earlier_export(export):
         loss.backward()
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, a: w * a,
+        lambda w, a: a @ w,
+        lambda w, a: np.multiply(a, w),
+        lambda w, a: w[a],
+        lambda w, a: kr.take(w, a),
+    ],
+)
+def test_so_is_one_to_an_array_that_was_only_an_operand(use):
+    w, array = kr.ones(2).requires_grad_(), np.array([1, 1])
+    loss = use(w, array).sum()
+    loss.backward(retain_graph=True)
+    assert w.grad.sum().item() == 2
+    array[0] = 0
+    with pytest.raises(RuntimeError, match="through an array"):
+        loss.backward()
+
+
 def test_so_is_one_to_saved_indices():
     w, places = kr.ones(3).requires_grad_(), kr.asarray([0, 1])
     loss = w.take(places).sum()
