@@ -44,6 +44,12 @@ class DType:
     @property
     def kind(self) -> str:
         """ "b", "u", "i", "f" or "c", as in NumPy."""
+    @property
+    def char(self) -> str:
+        """The `char` of NumPy's dtype of the same name."""
+    @property
+    def type(self) -> Any:
+        """The `type` of NumPy's dtype of the same name."""
 
 bool: DType
 int8: DType
@@ -317,6 +323,16 @@ class Tensor:
         """Overwrites it with `source`, which is broadcast and converted."""
     def fill_(self, value: ArrayLike) -> Tensor:
         """Sets every element."""
+    def fill(self, value: ArrayLike) -> None:
+        """Sets every element, as `fill_` does."""
+    def conjugate(self) -> Tensor:
+        """The complex conjugate of each element."""
+    def trace(
+        self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """The sum along a diagonal."""
+    def tobytes(self) -> bytes:
+        """The elements' bytes, in row-major order."""
     def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Generator) -> Tensor:
         """Overwrites it with `generator.normal(mean, std, self.shape)`."""
     def uniform_(self, low: float = 0.0, high: float = 1.0, *, generator: Generator) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from keyrail import _core, _elementwise, _printing, _shorthands, _sorting, _subclasses
@@ -60,6 +61,28 @@ def view(self: Tensor, dtype: Any, *sizes: Any) -> Tensor:
 def zero_(self: Tensor) -> Tensor:
     """Sets every element to zero."""
     return self.fill_(False)
+
+
+def fill(self: Tensor, value: Any) -> None:
+    """Sets every element, as `fill_` does."""
+    self.fill_(value)
+
+
+def conjugate(self: Tensor) -> Tensor:
+    """The complex conjugate of each element."""
+    return self.conj()
+
+
+def trace(
+    self: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
+) -> Tensor:
+    """The sum along a diagonal."""
+    return _shorthands.trace(self, offset, axis1, axis2, dtype)
+
+
+def tobytes(self: Tensor) -> bytes:
+    """The elements' bytes, in row-major order."""
+    return bytes(_core.read_bytes(self))
 
 
 def dot(self: Tensor, other: Any) -> Tensor:
@@ -142,6 +165,11 @@ def __contains__(self: Tensor, value: Any) -> bool:
     return isinstance(matches, Tensor) and bool(matches.any())
 
 
+def _of_numpy_dtype(name: str) -> property:
+    doc = f"The `{name}` of NumPy's dtype of the same name."
+    return property(attrgetter(f"__numpy_dtype__.{name}"), doc=doc)
+
+
 def add_methods() -> None:
     in_place = [
         op.name
@@ -158,6 +186,7 @@ def add_methods() -> None:
     methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
     methods += [__array_function__, __array_ufunc__, __array_namespace__, to_device, __round__]
     methods += [argsort, cumprod, cumsum, dot, nonzero, sort, std, var, view, zero_]
+    methods += [conjugate, fill, tobytes, trace]
     methods += [normal_, uniform_]
     methods += [__copy__, __deepcopy__, __reduce_ex__]
     attributes = {method.__name__: method for method in methods} | {
@@ -171,6 +200,9 @@ def add_methods() -> None:
     for name, value in attributes.items():
         setattr(Tensor, name, value)
     setattr(_core.Operator, "__reduce__", reduce_operator)  # noqa: B010
+    # Libraries such as SciPy take the result of a NumPy function for an array, and ask for these.
+    for name in ("char", "type"):
+        setattr(_core.DType, name, _of_numpy_dtype(name))
 
 
 def add_device_tests() -> None:

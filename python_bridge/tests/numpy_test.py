@@ -41,7 +41,7 @@ np.dot(s, a), np.dot(a, v, out=s[0] * 0), np.outer(v, a), np.tensordot(a, b), np
 np.einsum("ij,kj", a, b, optimize=True), np.einsum(a, [0, 1], v, [1], [0]), np.einsum(a, [1, 0])
 np.reshape(a, -1), np.reshape(a, (2, 6), order="F"), np.ravel(a, "F"), np.transpose(a), np.copy(a)
 np.swapaxes(a, 0, 1), np.moveaxis(a, 0, -1), np.squeeze(np.expand_dims(a, 1)), np.flip(a, 0)
-np.broadcast_to(v, (2, 4)), np.broadcast_arrays(a, v), np.atleast_2d(v, a), np.atleast_1d(v[0])
+np.broadcast_to(v, (2, 4)), np.broadcast_arrays(a, v)
 np.concatenate([a, b], 1), np.concatenate((a, v), None), np.stack([a, b], -1), np.split(a, 2, 1)
 np.vstack([a, [1, 2, 3, 4]]), np.hstack([a, s]), np.stack(a), np.concatenate([v], out=v * 0)
 np.tile(v, reps=2), np.repeat(a, 2, 0), np.roll(a, 1), np.pad(a, 1), np.pad(v, (1, 2), "reflect")
@@ -264,6 +264,36 @@ def test_errors_are_those_that_numpys_callers_catch(device):
         np.add(x, kr.ones(3, device=device))
     with pytest.raises(TypeError, match="float64"):
         np.add(x, 1, out=x.astype(int))
+
+
+@pytest.mark.parametrize(("function", "shape"), [(np.atleast_1d, (1,)), (np.atleast_2d, (1, 1))])
+def test_atleast_gives_an_array_if_that_loses_nothing(function, shape):
+    x = kr.zeros(())
+    function(x)[0] = 2
+    assert float(x) == 2
+    assert [(type(a), a.shape) for a in function(x, 1)] == [(np.ndarray, shape)] * 2
+
+    with kr.fake_mode():
+        fake = function(x)
+    others = (x.to("mtia"), x.astype(kr.bfloat16), x.copy().requires_grad_(), fake)
+    for made in (*map(function, others), *function(x, [others[2]])):
+        assert (type(made), made.shape) == (kr.Tensor, shape)
+    assert kr.grad(lambda y: function(y * y).sum())(x).tolist() == 4
+    for wrap in (lambda f: f, kr.functionalize):
+        graph = kr.make_graph(wrap(lambda y: function(y) * function(x)), "real")(x + 1)
+        assert kr.grad(lambda y, graph=graph: graph(y).sum())(x + 2).tolist() == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", "mtia"])
+def test_a_result_has_what_callers_ask_of_an_array(device):
+    array = np.arange(6).reshape(2, 3) * np.complex64(1 + 2j)
+    expected, made = np.negative(array).T, np.negative(kr.asarray(array, device=device)).T
+    assert (made.dtype.type, made.dtype.char) == (expected.dtype.type, expected.dtype.char)
+    assert made.tobytes() == expected.tobytes()
+    assert made.conjugate().tolist() == expected.conjugate().tolist()
+    assert made.trace(-1).tolist() == expected.trace(-1)
+    assert made.fill(3) is expected.fill(3)
+    assert made.tolist() == expected.tolist()
 
 
 def test_numpy_is_not_imported_unasked():

@@ -11,6 +11,7 @@ import numpy as np
 
 import keyrail as kr
 from keyrail import Tensor
+from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, any_active
 from keyrail._numpy.common import (
     Unsupported,
     bounded,
@@ -157,13 +158,27 @@ def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tensor, ...]:
     return kr.broadcast_arrays(*tensors(*args))
 
 
-def _each(function: Callable[[Tensor], Tensor], *arrays: Any) -> Any:
+def _can_be_an_array(x: Any) -> bool:
+    """Whether NumPy can share it, and nothing is lost if it does."""
+    if isinstance(x, (list, tuple)):
+        return all(map(_can_be_an_array, x))
+    if not isinstance(x, Tensor):
+        return True
+    is_plain = type(x) is Tensor and x.is_cpu and not x.is_fake
+    return is_plain and x.dtype is not kr.bfloat16 and not x.requires_grad
+
+
+def _at_least(function: Callable[[Tensor], Tensor], *arrays: Any) -> Any:
+    # Libraries call these in place of `np.asarray`, and hand the result to C code that takes only
+    # arrays, as SciPy's optimizers do with a gradient.
+    if not any_active((*FAKE_KEYS, *RECORDING_KEYS)) and _can_be_an_array(arrays):
+        raise Unsupported
     results = tuple(map(function, tensors(*arrays)))
     return results[0] if len(results) == 1 else results
 
 
-implements("atleast_1d")(partial(_each, kr.atleast_1d))
-implements("atleast_2d")(partial(_each, kr.atleast_2d))
+implements("atleast_1d")(partial(_at_least, kr.atleast_1d))
+implements("atleast_2d")(partial(_at_least, kr.atleast_2d))
 
 
 def _joined(
