@@ -33,6 +33,9 @@ struct Differentiation {
 
   std::vector<Edge> inputs;
   Differentiation* older;
+  // The sequence numbers of nodes that lead neither to these inputs nor to older ones. Without
+  // them, a loop that reads each step of another history would walk all of it each time.
+  HashSet<uint64_t> unrelated;
 };
 
 }  // namespace
@@ -47,23 +50,27 @@ bool IsDifferentiated(KrTensor* x) {
   HashSet<const Node*> inputs;
   uint64_t oldest = UINT64_MAX;
   const Lock lock = LockGraph();
-  for (const Differentiation* each = newest; each != nullptr; each = each->older) {
+  Differentiation* const innermost = newest;
+  if (innermost == nullptr) return false;
+  for (const Differentiation* each = innermost; each != nullptr; each = each->older) {
     for (const Edge& input : each->inputs) {
       inputs.insert(&input.node());
       oldest = std::min(oldest, input.node().sequence);
     }
   }
-  HashSet<const Node*> seen;
+  HashSet<uint64_t> seen;
   std::vector<const Node*> waiting = {&history.node()};
   while (!waiting.empty()) {
     const Node* node = waiting.back();
     waiting.pop_back();
     if (inputs.contains(node)) return true;
-    if (node->sequence < oldest || !seen.insert(node).second) continue;
+    if (node->sequence < oldest || innermost->unrelated.contains(node->sequence)) continue;
+    if (!seen.insert(node->sequence).second) continue;
     for (const Input& input : node->inputs) {
       if (input.edge) waiting.push_back(&input.edge.node());
     }
   }
+  for (const uint64_t sequence : seen) innermost->unrelated.insert(sequence);
   return false;
 }
 

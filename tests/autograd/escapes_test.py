@@ -50,6 +50,23 @@ def test_an_inner_grad_does_not_free_the_outer_one():
         kr.grad(lambda x: x + float(kr.grad(lambda y: y * x)(1.0)))(2.0)
 
 
+def test_a_read_that_was_allowed_excuses_no_later_one():
+    w = kr.ones(()).requires_grad_()
+
+    def f(x):
+        y = w * 2
+        assert float(y) == float(y * 1) == 2
+        with pytest.raises(RuntimeError, match="differentiating"):
+            kr.grad(lambda z: z * float(z))(y)
+        y *= x
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="differentiating"):
+                float(y)
+        return y
+
+    assert kr.grad(f)(1.0).item() == 2
+
+
 def test_another_thread_cannot_read_it_either():
     def read(x):
         with pytest.raises(RuntimeError, match="differentiating"):
