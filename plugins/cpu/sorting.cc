@@ -56,7 +56,7 @@ Tensor CheckedSorter(KrTensor* given) {
   const int64_t size = given->numel;
   const bool is_signed = KindOf(DTypeOf(given)) == Kind::kSigned;
   for (const int64_t index : std::span(DataOf<int64_t>(sorter.get()), size)) {
-    if (index >= size || index < (is_signed ? -size : 0)) {
+    if (index >= size || index < 0) {
       Fail(KR_ERROR_INDEX, "the sorter's index ",
            is_signed ? Concat(index) : Concat(static_cast<uint64_t>(index)),
            " is out of range for size ", size);
@@ -75,7 +75,7 @@ void SearchSorted(KrCall& call, const KrValue* args, KrValue* results) {
   VisitDType(call.promoted_dtype, [&]<typename T>() {
     if constexpr (!kIsComplex<T>) {
       const auto precedes = [=](int64_t position, auto x) {
-        if (order != nullptr) position = order[position] + (order[position] < 0 ? size : 0);
+        if (order != nullptr) position = order[position];
         const auto element = ElementAt<T>(sorted, position);
         return right ? !Before(x, element) : Before(element, x);
       };

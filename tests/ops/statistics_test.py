@@ -43,8 +43,9 @@ def test_a_running_sum_of_negative_zeros(dtype):
     assert repr(kr.full(40, -0.0, dtype=dtype).cumsum().tolist()) == repr([-0.0] * 40)
 
 
-def test_a_sorter_may_count_from_the_end():
-    assert kr.searchsorted([3, 1, 2], [2, 9], sorter=[-2, -1, 0]).tolist() == [1, 3]
+def test_a_sorter_may_not_count_from_the_end():
+    with pytest.raises(IndexError, match="index -2 is out of range"):
+        kr.searchsorted([3, 1, 2], [2, 9], sorter=[-2, -1, 0])
 
 
 def test_the_parts_of_a_set_have_names():
