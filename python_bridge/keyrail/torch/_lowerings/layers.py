@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from keyrail import Tensor, ops
+from keyrail._layers import error_of_mean
 from keyrail.torch._lowerings.common import filled, vector, widen
 from keyrail.torch._table import Call, lowers
 
@@ -27,12 +28,21 @@ def safe_softmax(call: Call, x: Tensor, dim: int, dtype: Any) -> Tensor:
     return ops.where(ops.all(x == -math.inf, [dim], keepdims=True), 0.0, ops.softmax(x, dim))
 
 
+def _moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, which are exact for equal elements."""
+    x, axes = widen(x), [axis % x.ndim for axis in axes]
+    mean, variance = ops.mean(x, axes), ops.var(x, axes)
+    if all(x.shape[axis] > 0 for axis in axes):
+        mean = mean + error_of_mean(x, axes, mean, variance)
+    return mean, variance
+
+
 def _statistics(call: Call, x: Tensor, axes: list[int], eps: float) -> list[Tensor | None]:
     """The mean and 1 / deviation, which only a backward pass uses."""
     if not (call.uses(1) or call.uses(2)):
         return [None, None]
-    x = widen(x)
-    statistics = ops.mean(x, axes), 1 / ops.sqrt(ops.var(x, axes) + eps)
+    mean, variance = _moments(x, axes)
+    statistics = mean, 1 / ops.sqrt(variance + eps)
     return [
         y.reshape(list(map(call.interpreter.evaluate, call.example[1].shape))) for y in statistics
     ]
@@ -87,7 +97,7 @@ def batch_norm(
         nothing = filled([0], 0, x.dtype, x.device)
         return [y, nothing, nothing, running_mean, running_var]
     axes = [0, *range(2, x.ndim)]
-    mean, variance = ops.mean(widen(x), axes), ops.var(widen(x), axes)
+    mean, variance = _moments(x, axes)
     if running_mean is not None and running_var is not None:
         count = math.prod(x.shape[axis] for axis in axes)
         running_mean = widen(running_mean) * (1 - momentum) + mean * momentum
