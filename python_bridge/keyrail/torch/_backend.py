@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import keyrail as kr
 from keyrail.torch._decompositions import decompositions
 from keyrail.torch._integer_results import replace_interpolations
-from keyrail.torch._overlap import guard_overlap
+from keyrail.torch._overlap import guard_overlap, needs_fixed_sizes
 from keyrail.torch._program import Program
 
 _OPTIONS = ("device", "on_graph")
@@ -51,13 +52,23 @@ def backend(
         return Program(graph, device, (), on_graph)
 
     replace_interpolations(module)
-    return aot_autograd(
+    compile_module = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=compile_backward,
         decompositions=decompositions(),
         partition_fn=_partition,
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    try:
+        return compile_module(module, example_inputs)
+    except TorchDynamoException:  # Such as a request to trace again.
+        raise
+    except RuntimeError:
+        if not needs_fixed_sizes(module, example_inputs):
+            raise
+    options = {"device": device, "on_graph": on_graph}
+    for_each_size = torch.compile(module.forward, backend=backend, options=options, dynamic=False)
+    return lambda *args: for_each_size(*args)  # Dynamo would unwrap a compiled function.
 
 
 def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ first call, and takes all others to be separate. It checks neither afterwards.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,20 @@ def guard_overlap(module: torch.fx.GraphModule, args: Sequence[Any], graph: torc
         builder.add_python_lambda_leaf_guard_to_root([code], [reason], names)
 
     guards.install_guard(GlobalStateSource().make_guard(overlap_of_inputs))
+
+
+def needs_fixed_sizes(module: torch.fx.GraphModule, args: Sequence[Any]) -> bool:
+    """Whether some inputs with symbolic sizes share a storage but no base, as in inference mode.
+
+    If one of them is written, AOTAutograd makes a base of their storage, and fails on its size.
+    """
+    inputs = [
+        (x, any(map(is_symbolic, _layout(node.meta["example_value"]))))
+        for node, x in zip(module.graph.find_nodes(op="placeholder"), args, strict=False)
+        if _can_be_guarded(node, x) and x.layout == torch.strided and x._base is None
+    ]
+    storages = Counter(x.untyped_storage() for x, _ in inputs)
+    return any(varies and storages[x.untyped_storage()] > 1 for x, varies in inputs)
 
 
 def _can_be_guarded(node: Node, x: Any) -> bool:

@@ -120,6 +120,22 @@ def test_inputs_that_overlap_in_another_way_at_each_call(device, dynamic):
     assert fast(torch.ones(3), torch.ones(3)).tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+@torch.inference_mode()
+def test_overlapping_inputs_of_several_sizes_in_inference_mode(dynamic):
+    def f(p, q):
+        p.add_(10)
+        return q * len(p)
+
+    graphs = []
+    fast = compiled(f, "mtia", graphs, dynamic=dynamic)
+    for size, p, q in (3, 0, 2), (4, 1, 2), (4, 2, 1), (2, 0, 5):
+        ours, theirs = torch.arange(8.0), torch.arange(8.0)
+        y = fast(ours[p : p + size], ours[q : q + size])
+        assert_same([y, ours], [f(theirs[p : p + size], theirs[q : q + size]), theirs])
+    assert len(graphs) == 4
+
+
 def test_an_input_that_later_overlaps_a_buffer_or_has_a_gradient():
     class Model(nn.Module):
         def __init__(self):
@@ -310,6 +326,22 @@ def test_dropout_uses_one_mask_forward_and_backward(recompute):
     y = compiled(f, "mtia", fullgraph=True)(x)
     y.sum().backward()
     assert set(y.tolist()) == {0, 4} and torch.equal(x.grad, y * 2)
+
+
+@on_devices
+@pytest.mark.parametrize(
+    "normalize",
+    [
+        lambda x, w: nn.functional.batch_norm(x, None, None, w, training=True),
+        lambda x, w: nn.functional.layer_norm(x, [25], w.repeat(9)[:25]),
+    ],
+    ids=["batch", "layer"],
+)
+def test_equal_elements_are_normalized_to_zero_in_training(device, normalize):
+    x, w = torch.full((4, 3, 25), 123456.7), torch.ones(3, requires_grad=True)
+    y = compiled(normalize, device)(x, w)
+    y.sum().backward()
+    assert_same([y, w.grad], [torch.zeros_like(x), torch.zeros(3)])
 
 
 def test_a_compiled_optimizer():
