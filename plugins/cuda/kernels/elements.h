@@ -137,10 +137,13 @@ KEYRAIL_INLINE Bits Encode(T value, uint8_t dtype) {
   // clang-format off
   switch (dtype) {
     case kBool: return {Convert<bool>(value), 0};
-    case kInt8: case kUInt8: return {Convert<uint8_t>(value), 0};
-    case kInt16: case kUInt16: return {Convert<uint16_t>(value), 0};
-    case kInt32: case kUInt32: return {Convert<uint32_t>(value), 0};
+    case kInt8: return {uint8_t(Convert<int8_t>(value)), 0};
+    case kInt16: return {uint16_t(Convert<int16_t>(value)), 0};
+    case kInt32: return {uint32_t(Convert<int32_t>(value)), 0};
     case kInt64: return {uint64_t(Convert<int64_t>(value)), 0};
+    case kUInt8: return {Convert<uint8_t>(value), 0};
+    case kUInt16: return {Convert<uint16_t>(value), 0};
+    case kUInt32: return {Convert<uint32_t>(value), 0};
     case kUInt64: return {Convert<uint64_t>(value), 0};
     case kFloat16: return {ToHalf(BeforeHalf(value)), 0};
     case kBFloat16: return {BFloat16(BeforeHalf(value)).bits, 0};
