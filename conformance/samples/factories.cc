@@ -117,6 +117,7 @@ Sources Factories() {
       {"linspace", Linspace, {.ulps = 2, .floor = 1}},
       {"item", Item},
       {"literal read_data share_data note_offset", AnyTensor},
+      {"proxy::note", [](Draw& d) { d.Call({d.Input({2})}); }},
   };
 }
 

@@ -80,6 +80,23 @@ def test_a_pickle():
     assert repr(graph(kr.ones(2), kr.ones(7), 2)) == repr(symbolic(kr.ones(2), kr.ones(7), 2))
 
 
+def step(w):
+    kr.nn.relu(w).sum().backward()
+
+
+def test_a_rewritten_graph_with_its_original():
+    graph = kr.load_graph(STORED / "v2_original.krg")  # Of relu, decomposed.
+    assert graph.nodes[0].op == kr.ops.maximum
+    assert kr.grad(lambda x: graph(x).sum())(kr.arange(2.0)).tolist() == [0, 1]
+
+
+def test_a_backward_pass_that_assigns_grad():
+    graph, w = kr.load_graph(STORED / "v2_backward.krg"), kr.arange(2.0).requires_grad_()
+    for calls in (1, 2):
+        graph(w)
+        assert w.grad.tolist() == [0, calls]
+
+
 def test_a_dataclass_and_guards_on_questions():
     graph = kr.load_graph(STORED / "v2_questions.krg")  # Traced under autocast.
     x, w, b = ones(1, 2), ones(2, 2), ones(2)

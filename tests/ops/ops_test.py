@@ -104,7 +104,12 @@ def test_out_form(name):
     )
 
     def reference(out, *args, **kwargs):
-        return store(spec.reference(*args, **kwargs), out)
+        result = spec.reference(*args, **kwargs)
+        widens = OPS[name].attribute("dtype_for_out") and kwargs.get("dtype") is None
+        if widens and result.dtype.kind in "iu" and out.dtype.kind in "fc":
+            wide = np.result_type(result.dtype, out.dtype)
+            result = getattr(np, name)(args[0], axis=(*args, None)[1], **{**kwargs, "dtype": wide})
+        return store(result, out)
 
     check_form(replace(spec, reference=reference), OPS[f"{name}.out"], samples)
 

@@ -192,7 +192,8 @@ def test_drawn_samples(op):
     assert check_other_sizes(op, samples) > 0
     for mode in [] if op in kr.primitives() else ["fake", "symbolic"]:
         graphs = check_replays(op, samples, mode, assert_close, decompose=True)
-        assert {node.op for graph in graphs for node in graph.nodes} <= kr.primitives()
+        called = {node.op for graph in graphs for node in graph.nodes}
+    assert called <= kr.primitives() | {kr.ops.proxy.note}  # A note is for the trace, and stays.
 
 
 @each(OPERATORS)

@@ -148,7 +148,11 @@ TEST_P(Pointwise, WhereAndCopyWriteAnyLayout) {
     const Tensor source =
         Random(trial % 2 == 0 ? dtype : Pick(1, KR_DTYPE_FLOAT64), Narrowed(shape));
     Op("copy_")(out, source);
-    EXPECT_TRUE(Matches(out, Read(source, shape))) << "from " << FormatValue(Borrow(source));
+    Array expected = Read(source, shape);
+    if (KindOf(dtype) == Kind::kUnsigned && IsInexact(DTypeOf(source.get()))) {
+      for (Number& value : expected.values) value = std::max(value.real(), 0.0L);
+    }
+    EXPECT_TRUE(Matches(out, expected)) << "from " << FormatValue(Borrow(source));
   }
 }
 
@@ -230,11 +234,11 @@ TEST_P(Pointwise, RefusesANegativeIntegerExponentBeforeWriting) {
   EXPECT_TRUE(Matches(x, twos));
 }
 
-TEST_P(Pointwise, ACastWrapsOneLargeFloatAmongSmallOnes) {
+TEST_P(Pointwise, ACastSaturatesOneLargeFloatAmongSmallOnes) {
   for (const long double large : {0x1p31L, -0x1.8p31L, 0x1p33L + 1024}) {
     const Array x = Tabulate({2500}, [&](int64_t i) { return i == 1500 ? large : i - 1200.5L; });
     const Array expected = Tabulate({2500}, [&](int64_t i) {
-      return static_cast<int32_t>(static_cast<int64_t>(x.values[i].real()));
+      return std::clamp<int64_t>(static_cast<int64_t>(x.values[i].real()), INT32_MIN, INT32_MAX);
     });
     EXPECT_TRUE(
         Matches(Op("astype")(Dense(KR_DTYPE_FLOAT32, x), kr_dtype(KR_DTYPE_INT32)), expected));

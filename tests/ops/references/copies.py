@@ -38,7 +38,7 @@ REFERENCES = {
     **numpy_functions("empty zeros ones full empty_like zeros_like ones_like full_like"),
     **numpy_functions("arange eye concat stack tril triu repeat roll"),
     **dict.fromkeys(["copy", "literal", "read_data"], np.ndarray.copy),
-    **dict.fromkeys(["share_data", "note_offset"], lambda x: None),
+    **dict.fromkeys(["share_data", "note_offset", "proxy::note"], lambda x: None),
     **dict.fromkeys(["copy_", "fill_"], assign),
     "astype": np.ndarray.astype,
     "cast": cast,
