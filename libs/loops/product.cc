@@ -142,6 +142,24 @@ HWY_NOINLINE Prefetcher MultiplyStrip(const Matrix c, const Matrix& a, const Mat
 // this many bands, and take one line from each at a time.
 constexpr int kStreams = 8;
 
+template <typename T>
+HWY_NOINLINE Vec<T> LoadMisalignedPart(const void* from, int64_t count) {
+  alignas(64) T elements[kLanes<T>] = {};
+  std::memcpy(elements, from, count * sizeof(T));
+  return hn::Load(Tag<T>(), elements);
+}
+
+// From a line of b, which may be misaligned. Only a whole vector can be loaded from any address.
+template <typename T, typename Place>
+HWY_INLINE Vec<T> LoadOfLine(Place place, const T* line) {
+  if constexpr (std::is_same_v<Place, Part>) {
+    if (HWY_UNLIKELY(reinterpret_cast<uintptr_t>(line) % alignof(T) != 0)) {
+      return LoadMisalignedPart<T>(line + place.index, place.count);
+    }
+  }
+  return place.Load(Tag<T>(), line);
+}
+
 // c += (columns of a) (rows of b), for the kCount indices first, first + gap, ...
 template <typename T, int kCount>
 HWY_INLINE void AddRows(const Matrix& c, const Matrix& a, const Matrix& b, int64_t first,
@@ -157,9 +175,10 @@ HWY_INLINE void AddRows(const Matrix& c, const Matrix& a, const Matrix& b, int64
     }
     T* out = c.At<T>(row);
     ForEachVector<T>(c.cols, [&](auto place) KEYRAIL_INLINE_LAMBDA {
-      Vec<T> sum = hn::Mul(factors[0], place.Load(d, lines[0]));
+      Vec<T> sum = hn::Mul(factors[0], LoadOfLine(place, lines[0]));
       KEYRAIL_UNROLL
-      for (int i = 1; i < kCount; ++i) sum = hn::MulAdd(factors[i], place.Load(d, lines[i]), sum);
+      for (int i = 1; i < kCount; ++i)
+        sum = hn::MulAdd(factors[i], LoadOfLine(place, lines[i]), sum);
       place.Store(hn::Add(sum, place.Load(d, out)), d, out);
     });
   }
@@ -189,7 +208,8 @@ HWY_INLINE void DotColumns(const Matrix& c, const Matrix& a, const Matrix& b, in
     ForEachVector<T>(a.cols, [&](auto place) KEYRAIL_INLINE_LAMBDA {
       const Vec<T> x = place.Load(d, a.At<T>(row));
       KEYRAIL_UNROLL
-      for (int i = 0; i < kCount; ++i) sums[i] = hn::MulAdd(x, place.Load(d, lines[i]), sums[i]);
+      for (int i = 0; i < kCount; ++i)
+        sums[i] = hn::MulAdd(x, LoadOfLine(place, lines[i]), sums[i]);
     });
     KEYRAIL_UNROLL
     for (int i = 0; i < kCount; ++i) {

@@ -151,7 +151,7 @@ CALLS = {
     ],
 }
 for name in ("concat", "concatenate", "hstack", "stack", "vstack"):
-    CALLS[name] = [lambda x, y, join=getattr(kr, name): join([x, y])]
+    CALLS[name] = [lambda x, y, name=name: getattr(kr, name)([x, y])]
 for name in kr.__all__:
     if name.startswith("bitwise_") or name in ("invert", "left_shift", "right_shift"):
         CALLS[name] = [on_ints(getattr(kr, name))]
