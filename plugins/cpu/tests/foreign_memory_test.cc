@@ -72,7 +72,7 @@ TEST_P(ForeignMemory, AFingerprintCoversEveryByteAndItsPlace) {
     }
     OnAnyThreads([&] {
       EXPECT_EQ(FingerprintOf(x), of_zeros);
-      return x;
+      return Tensor::Share(x.get());
     });
   }
 }

@@ -64,7 +64,8 @@ bool IsNeedless(const Graph& graph, std::span<const int32_t> uses, const Node& c
   while (uses[id] == 1 && graph.values[id].producer != kNobody) {
     const Node& node = graph.nodes[graph.values[id].producer];
     if (!HasTag(node.op, KR_OP_VIEW | KR_OP_MUTATES)) return true;
-    if (node.results.size() != 1 || (id = node.Aliased(0)) == kNobody) break;
+    id = node.results.size() == 1 ? node.Aliased(0) : kNobody;
+    if (id == kNobody) break;
   }
   return false;
 }
