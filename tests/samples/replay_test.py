@@ -193,7 +193,7 @@ def test_drawn_samples(op):
     for mode in [] if op in kr.primitives() else ["fake", "symbolic"]:
         graphs = check_replays(op, samples, mode, assert_close, decompose=True)
         called = {node.op for graph in graphs for node in graph.nodes}
-    assert called <= kr.primitives() | {kr.ops.proxy.note}  # A note is for the trace, and stays.
+        assert called <= kr.primitives() | {kr.ops.proxy.note}  # Notes are for the trace.
 
 
 @each(OPERATORS)
