@@ -7,20 +7,20 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/device.h"
-#include "core/dispatch.h"
-#include "core/dlpack.h"
-#include "core/error.h"
-#include "core/fallback.h"
-#include "core/loader.h"
-#include "core/modes.h"
-#include "core/object.h"
-#include "core/overlap.h"
-#include "core/reclaim.h"
-#include "core/registry.h"
-#include "core/rules.h"
-#include "core/tensor.h"
-#include "core/value.h"
+#include "core/base/error.h"
+#include "core/base/object.h"
+#include "core/base/value.h"
+#include "core/device/device.h"
+#include "core/dispatch/dispatch.h"
+#include "core/dispatch/loader.h"
+#include "core/dispatch/modes.h"
+#include "core/dispatch/reclaim.h"
+#include "core/dispatch/registry.h"
+#include "core/execute/fallback.h"
+#include "core/execute/rules.h"
+#include "core/tensor/dlpack.h"
+#include "core/tensor/overlap.h"
+#include "core/tensor/tensor.h"
 
 namespace keyrail::core {
 namespace {

@@ -1,17 +1,17 @@
 // The module `keyrail._core`, and its functions. The package documents them in _core.pyi.
 #include <cstring>
 
-#include "python_bridge/asarray.h"
-#include "python_bridge/bytes.h"
-#include "python_bridge/call.h"
-#include "python_bridge/callbacks.h"
-#include "python_bridge/collector.h"
-#include "python_bridge/library.h"
-#include "python_bridge/operators.h"
-#include "python_bridge/setting.h"
-#include "python_bridge/shape_rules.h"
-#include "python_bridge/subclasses.h"
-#include "python_bridge/symbols.h"
+#include "python_bridge/call/call.h"
+#include "python_bridge/call/operators.h"
+#include "python_bridge/call/setting.h"
+#include "python_bridge/callback/callbacks.h"
+#include "python_bridge/callback/collector.h"
+#include "python_bridge/callback/library.h"
+#include "python_bridge/callback/shape_rules.h"
+#include "python_bridge/interop/asarray.h"
+#include "python_bridge/interop/bytes.h"
+#include "python_bridge/tensor/subclasses.h"
+#include "python_bridge/values/symbols.h"
 
 namespace keyrail::python {
 namespace {

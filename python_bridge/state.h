@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "keyrail/sdk/call.h"
+#include "python_bridge/callback/release_queue.h"
 #include "python_bridge/python.h"
-#include "python_bridge/release_queue.h"
 
 namespace keyrail::python {
 

@@ -1,7 +1,7 @@
 #include "plugins/autograd/captures.h"
 
 #include "libs/op_cache/op_cache.h"
-#include "plugins/autograd/stand_ins.h"
+#include "plugins/autograd/twin_histories.h"
 #include "plugins/autograd/variable.h"
 
 namespace keyrail::autograd {

@@ -11,8 +11,8 @@
 #include "plugins/autograd/hooks.h"
 #include "plugins/autograd/reads.h"
 #include "plugins/autograd/record.h"
-#include "plugins/autograd/stand_ins.h"
 #include "plugins/autograd/traces.h"
+#include "plugins/autograd/twin_histories.h"
 #include "plugins/autograd/variable.h"
 
 namespace keyrail::autograd {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "keyrail/sdk/plugin.h"
-#include "plugins/cpu/libraries.h"
+#include "plugins/cpu/common/libraries.h"
 
 namespace keyrail::cpu {
 

@@ -5,11 +5,11 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "plugins/cpu/blas.h"
+#include "plugins/cpu/common/libraries.h"
+#include "plugins/cpu/common/scratch.h"
 #include "plugins/cpu/fusion/compile.h"
 #include "plugins/cpu/kernels.h"
-#include "plugins/cpu/libraries.h"
-#include "plugins/cpu/scratch.h"
+#include "plugins/cpu/matmul/blas.h"
 
 namespace keyrail::cpu {
 namespace {

@@ -1,7 +1,7 @@
 #include "plugins/fake/fake_mode.h"
 
 #include "absl/base/no_destructor.h"
-#include "plugins/fake/stand_ins.h"
+#include "plugins/fake/symbolic_layouts.h"
 
 namespace keyrail::fake {
 namespace {

@@ -9,7 +9,7 @@
 
 namespace keyrail::functional {
 
-// The view operators, or their twins that copy.
+// The view operators, or their pure forms, which copy.
 struct ViewOps {
   bool alias;
   Op slice, transpose, view, view_dtype, broadcast_to, as_strided, view_bytes;

@@ -24,18 +24,19 @@ bool IsWatched(const KrTensor* tensor, const Neighbours& keys) {
 }
 
 // A true view for the state, or null if only `as_strided` gives one. The value lies in its storage
-// as the frame does in the program's; with no frame, it is the root of the state's trail.
+// as the frame does in the program's; with no frame, it is the root of the state's view chain.
 Tensor FindView(const Tensor& value, const Region* frame, TensorState& state) {
   if (state.is_anchor()) {
     if (frame == nullptr) return value;
     const Region& region = state.region();
     return region.numel() == 0 ? nullptr : Extract({*frame, value}, region, kAliasingViews);
   }
-  const Trail& trail = *state.trail;
-  if (trail.step.kind == Step::kStrided) return ViewAs(value, trail.layout.raw());
-  const Tensor base = FindView(value, frame, trail.base_state());
+  const ViewChain& view_chain = *state.view_chain;
+  if (view_chain.step.kind == Step::kStrided) return ViewAs(value, view_chain.layout.raw());
+  const Tensor base = FindView(value, frame, view_chain.base_state());
   if (!base || base->storage != value->storage) return nullptr;
-  return trail.step.Take(base, trail.base_state().layout(), trail.layout, kAliasingViews);
+  return view_chain.step.Take(base, view_chain.base_state().layout(), view_chain.layout,
+                              kAliasingViews);
 }
 
 // The same in any case, as a new tensor that is read-only if the program's is.

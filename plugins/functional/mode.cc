@@ -1,4 +1,5 @@
-// The part of the mode that gives each tensor a state, and sends it by its region or its trail.
+// The part of the mode that gives each tensor a state, and sends it by its region or its view
+// chain.
 #include "plugins/functional/mode.h"
 
 #include <algorithm>
@@ -83,7 +84,7 @@ TensorState& Mode::StateOf(KrTensor* tensor) {
     state.own->Specialize();  // For an alias that no operator made.
   }
   if (HasSymbols(tensor)) {
-    state.trail = std::make_unique<Trail>(Layout(tensor));
+    state.view_chain = std::make_unique<ViewChain>(Layout(tensor));
   } else {
     state.known_region = Region::Of(tensor);
   }
@@ -113,8 +114,9 @@ void Mode::AddView(KrTensor* view, KrTensor* base, const KrOp* op, const KrValue
   Block* own = OwnBlock(base);
   const bool symbolic = HasSymbols(view) || HasSymbols(base);
   TensorState* from = own != nullptr && !symbolic ? FindState(base) : &StateOf(base);
-  const bool needs_trail = symbolic || (from != nullptr && from->trail);
-  AddAlias(view, StateIn(needs_trail ? Extend(*from, view, op, args) : ViewState(view, from, own)));
+  const bool needs_view_chain = symbolic || (from != nullptr && from->view_chain);
+  AddAlias(view,
+           StateIn(needs_view_chain ? Extend(*from, view, op, args) : ViewState(view, from, own)));
 }
 
 void Mode::Relay(KrTensor* tensor, KrTensor* view) {
@@ -174,13 +176,15 @@ Tensor Mode::Read(KrTensor* tensor) {
   return Read(StateOf(tensor));
 }
 
-Tensor Mode::Read(TensorState& state) { return state.trail ? ReadTrail(state) : ReadRegion(state); }
+Tensor Mode::Read(TensorState& state) {
+  return state.view_chain ? ReadViewChain(state) : ReadRegion(state);
+}
 
 Tensor Mode::ReadCopy(KrTensor* tensor) {
   TensorState& state = StateOf(tensor);
   Tensor value = Read(state);
   state.value = nullptr;
-  if (state.trail) state.trail->value = state.trail->base_value = nullptr;
+  if (state.view_chain) state.view_chain->value = state.view_chain->base_value = nullptr;
   // What a copying view has just made is new already, if nothing else has kept it.
   const bool is_new = !ops_.alias && kr_use_count(AsObject(value.get())) == 1;
   return is_new ? value : kCopy(value);
@@ -213,7 +217,7 @@ void Mode::Write(KrTensor* tensor, const KrValue& operand, bool spare) {
 }
 
 void Mode::Write(TensorState& state, const KrValue& operand, bool spare) {
-  state.trail ? WriteTrail(state, operand, spare) : WriteRegion(state, operand, spare);
+  state.view_chain ? WriteViewChain(state, operand, spare) : WriteRegion(state, operand, spare);
 }
 
 }  // namespace keyrail::functional

@@ -88,7 +88,7 @@ class Mode {
   void Write(TensorState& state, const KrValue& operand, bool spare);
   Piece ReadStorage(KrTensor* tensor);
 
-  // regions.cc
+  // by_region.cc
   void Remember(Block* block, TensorState& state, Tensor value);
   void ForgetIfOutdated(TensorState& state);
   Tensor Derive(const Piece& whole, Block* block, TensorState& view);
@@ -98,12 +98,12 @@ class Mode {
   void WriteOwn(Block& block, const Region& region, const KrValue& operand, bool spare);
   void Flatten(Block& block, const Region& region);
 
-  // trails.cc
+  // by_view_chain.cc
   static Object Extend(TensorState& base, const KrTensor* view, const KrOp* op,
                        const KrValue* args);
   Block* SymbolicBlock(const Source& source);
-  Tensor ReadTrail(TensorState& state);
-  void WriteTrail(TensorState& state, const KrValue& operand, bool spare);
+  Tensor ReadViewChain(TensorState& state);
+  void WriteViewChain(TensorState& state, const KrValue& operand, bool spare);
   bool WriteBeforeTranspose(TensorState& state, const KrValue& operand);
   Tensor ReadRoot(TensorState& root);
   void WriteRoot(TensorState& root, const KrValue& operand, bool spare);

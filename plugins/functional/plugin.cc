@@ -90,7 +90,7 @@ void Compute(Mode& mode, const KrCall& call, const KrValue* args, KrValue* resul
   }
 }
 
-// The copying twin of a view may reach beyond its operand, so the operand's value will not do.
+// The pure form of a view may reach beyond its operand, so the operand's value will not do.
 void CopyViews(Mode& mode, const KrCall& call, const KrValue* args, KrValue* results) {
   Results views(call.num_results);
   InferViews(mode, call.op->schema->origin, args, views.data());
@@ -126,8 +126,8 @@ void WriteResult(Mode& mode, const KrCall& call, const KrValue* args, KrValue* r
   results[0] = Value::Copy(args[0]).Release();
 }
 
-// Any other operator that writes: its pure twin returns the new contents after its other results.
-void WriteThroughTwin(Mode& mode, const KrCall& call, const KrValue* args, KrValue* results) {
+// Any other operator that writes: its pure form returns the new contents after its other results.
+void WriteThroughPureForm(Mode& mode, const KrCall& call, const KrValue* args, KrValue* results) {
   const KrSchema& schema = *call.op->schema;
   Results inferred(call.num_results);
   TryInfer(call.op, args, inferred);
@@ -166,10 +166,10 @@ void AnyOperator(Mode& mode, const KrCall& call, const KrValue* args, KrValue* r
     return mode.NoteOffset(args[0].as.tensor);
   }
   if (!HasTag(call.op, KR_OP_MUTATES)) return Compute(mode, call, args, results);
-  (schema.form == KR_FORM_PLAIN ? WriteThroughTwin : WriteResult)(mode, call, args, results);
+  (schema.form == KR_FORM_PLAIN ? WriteThroughPureForm : WriteResult)(mode, call, args, results);
 }
 
-// `copy_` has a pure twin too, but that would read the destination only to overwrite it.
+// `copy_` has a pure form too, but that would read the destination only to overwrite it.
 void CopyInto(Mode& mode, const KrCall& call, const KrValue* args, KrValue* results) {
   Check(api->infer(call.op, args, nullptr, results));
   KrTensor* destination = args[0].as.tensor;

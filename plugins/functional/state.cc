@@ -37,10 +37,10 @@ void Block::ForgetReaders() {
   readers.Drain([](const Object& state) { StateIn(state).value = nullptr; });
 }
 
-TensorState& Trail::base_state() const { return StateIn(base); }
+TensorState& ViewChain::base_state() const { return StateIn(base); }
 
 const Region& TensorState::region() {
-  if (!known_region) known_region = Region::Of(trail->layout.raw());
+  if (!known_region) known_region = Region::Of(view_chain->layout.raw());
   return *known_region;
 }
 

@@ -67,7 +67,7 @@ struct TensorState;
 
 // How a symbolic tensor, or any view of one, was made. Its steps lead back to an *anchor*: a source
 // or a result, or a view that has a region.
-struct Trail {
+struct ViewChain {
   Layout layout;
   Step step{};
   Object base{};  // A TensorState. For a strided step it is the anchor.
@@ -87,19 +87,19 @@ struct TensorState {
   Source* source;  // The tensor is this one or a view of it,
   Block* own;      // or else it is on the storage that this stands for.
   std::optional<Region> known_region{};
-  std::unique_ptr<Trail> trail{};
+  std::unique_ptr<ViewChain> view_chain{};
   int depth = 0;    // How many view operators it took to make.
   Object parent{};  // The state of the view that this is a view of, in a short chain.
   Tensor value{};   // Of the region, until the next write to its block.
   bool value_predates_blocks = false;
   uint64_t others_version = 0;  // If so, and the value is a copy: `Versions::OfOthers` then.
 
-  // Specialises the trail's symbols.
+  // Specialises the view chain's symbols.
   const Region& region();
-  Layout layout() const { return trail ? trail->layout : Layout(*known_region); }
+  Layout layout() const { return view_chain ? view_chain->layout : Layout(*known_region); }
   const KrDevice* device() const { return (own ? own->piece.value : source->as_found)->device; }
-  bool is_anchor() const { return !trail || trail->step.kind == Step::kNone; }
-  TensorState& anchor() { return is_anchor() ? *this : trail->base_state().anchor(); }
+  bool is_anchor() const { return !view_chain || view_chain->step.kind == Step::kNone; }
+  TensorState& anchor() { return is_anchor() ? *this : view_chain->base_state().anchor(); }
 };
 
 inline Object Share(TensorState& state) { return Object::Share(ObjectOf(&state)); }

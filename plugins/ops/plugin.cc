@@ -1,7 +1,7 @@
 // The ops plugin: every built-in operator's schema, shape rule and decomposition.
 
-#include "plugins/ops/cost.h"
-#include "plugins/ops/definition.h"
+#include "plugins/ops/common/cost.h"
+#include "plugins/ops/common/definition.h"
 
 namespace keyrail::ops {
 

@@ -8,9 +8,9 @@
 
 #include "keyrail/sdk/format.h"
 #include "libs/hash_table/hash_table.h"
-#include "plugins/proxy/passes/notes.h"
-#include "plugins/proxy/passes/overrides.h"
-#include "plugins/proxy/services.h"
+#include "plugins/graph/passes/notes.h"
+#include "plugins/graph/passes/overrides.h"
+#include "plugins/graph/services/services.h"
 #include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "keyrail/sdk/format.h"
-#include "plugins/proxy/expression.h"
-#include "plugins/proxy/passes/calls.h"
+#include "plugins/graph/ir/expression.h"
+#include "plugins/graph/passes/calls.h"
 
 namespace keyrail::proxy {
 namespace {

@@ -1,11 +1,11 @@
 // The proxy key, and the services through which programs trace and run graphs.
-#include "plugins/proxy/autocast.h"
-#include "plugins/proxy/executor.h"
-#include "plugins/proxy/guards.h"
-#include "plugins/proxy/opaque.h"
-#include "plugins/proxy/original.h"
-#include "plugins/proxy/passes/notes.h"
-#include "plugins/proxy/services.h"
+#include "plugins/graph/passes/notes.h"
+#include "plugins/graph/run/autocast.h"
+#include "plugins/graph/run/executor.h"
+#include "plugins/graph/run/guards.h"
+#include "plugins/graph/run/opaque.h"
+#include "plugins/graph/run/original.h"
+#include "plugins/graph/services/services.h"
 #include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "keyrail/sdk/format.h"
+#include "plugins/graph/ir/placement.h"
 #include "plugins/proxy/free_strides.h"
-#include "plugins/proxy/placement.h"
 
 namespace keyrail::proxy {
 namespace {

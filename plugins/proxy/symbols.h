@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "libs/hash_table/hash_table.h"
-#include "plugins/proxy/graph.h"
+#include "plugins/graph/ir/graph.h"
 
 namespace keyrail::proxy {
 

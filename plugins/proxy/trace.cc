@@ -5,9 +5,9 @@
 
 #include "absl/strings/ascii.h"
 #include "keyrail/sdk/format.h"
-#include "plugins/proxy/autocast.h"
-#include "plugins/proxy/passes/calls.h"
-#include "plugins/proxy/placement.h"
+#include "plugins/graph/ir/placement.h"
+#include "plugins/graph/passes/calls.h"
+#include "plugins/graph/run/autocast.h"
 
 namespace keyrail::proxy {
 namespace {

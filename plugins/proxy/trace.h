@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "libs/hash_table/hash_table.h"
+#include "plugins/graph/ir/graph.h"
 #include "plugins/proxy/free_strides.h"
-#include "plugins/proxy/graph.h"
 #include "plugins/proxy/questions.h"
 #include "plugins/proxy/symbols.h"
 #include "plugins/proxy/watch.h"

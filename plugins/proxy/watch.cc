@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/crc/crc32c.h"
-#include "plugins/proxy/placement.h"
+#include "plugins/graph/ir/placement.h"
 
 namespace keyrail::proxy {
 namespace {

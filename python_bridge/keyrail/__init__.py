@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from keyrail import _startup, autograd, fft, library, linalg, nn, random, typing
+from keyrail import autograd, fft, library, linalg, nn, random, typing
 from keyrail._core import (
     AxisError,
     DataDependentError,
@@ -37,7 +37,7 @@ from keyrail._core import (
     uint32,
     uint64,
 )
-from keyrail._creation import (
+from keyrail._functions.creation import (
     arange,
     array,
     empty,
@@ -52,23 +52,8 @@ from keyrail._creation import (
     zeros,
     zeros_like,
 )
-from keyrail._devices import (
-    device_stats,
-    devices,
-    empty_cache,
-    fallback_counts,
-    get_default_device,
-    get_num_threads,
-    memory_stats,
-    no_fallback,
-    reset_peak_memory,
-    set_default_device,
-    set_num_threads,
-    synchronize,
-)
-from keyrail._dispatch_mode import DispatchMode
-from keyrail._dtypes import can_cast, finfo, iinfo, isdtype, result_type
-from keyrail._elementwise import (
+from keyrail._functions.dtypes import can_cast, finfo, iinfo, isdtype, result_type
+from keyrail._functions.elementwise import (
     abs,
     absolute,
     acos,
@@ -154,13 +139,8 @@ from keyrail._elementwise import (
     trunc,
     where,
 )
-from keyrail._estimate import estimate
-from keyrail._fake import FakeMode, fake_mode
-from keyrail._functional import functionalize
-from keyrail._grad_mode import autocast, enable_grad, is_grad_enabled, no_grad
-from keyrail._graph import Graph, load_graph, no_compile
-from keyrail._inspection import __array_api_version__, __array_namespace_info__
-from keyrail._manipulation import (
+from keyrail._functions.inspection import __array_api_version__, __array_namespace_info__
+from keyrail._functions.manipulation import (
     astype,
     broadcast_arrays,
     broadcast_shapes,
@@ -187,13 +167,10 @@ from keyrail._manipulation import (
     triu,
     unstack,
 )
-from keyrail._ops import ops
-from keyrail._padding import pad
-from keyrail._plugins import Plugin, load_plugin, plugin_mode, plugins
-from keyrail._products import einsum, matmul, tensordot, vecdot
-from keyrail._report import Estimate
-from keyrail._selection import nonzero, take, take_along_axis
-from keyrail._shorthands import (
+from keyrail._functions.padding import pad
+from keyrail._functions.products import einsum, matmul, tensordot, vecdot
+from keyrail._functions.selection import nonzero, take, take_along_axis
+from keyrail._functions.shorthands import (
     argwhere,
     array_equal,
     atleast_1d,
@@ -210,7 +187,7 @@ from keyrail._shorthands import (
     unique,
     vstack,
 )
-from keyrail._sorting import (
+from keyrail._functions.sorting import (
     argsort,
     isin,
     searchsorted,
@@ -220,7 +197,7 @@ from keyrail._sorting import (
     unique_inverse,
     unique_values,
 )
-from keyrail._statistics import (
+from keyrail._functions.statistics import (
     all,
     any,
     argmax,
@@ -239,10 +216,34 @@ from keyrail._statistics import (
     sum,
     var,
 )
-from keyrail._streams import Event, Stream, current_stream
-from keyrail._symbols import assume
-from keyrail._trace import make_graph, primitives
-from keyrail._transforms import grad, value_and_grad
+from keyrail._gradients.grad_mode import autocast, enable_grad, is_grad_enabled, no_grad
+from keyrail._gradients.transforms import grad, value_and_grad
+from keyrail._graphs.graph import Graph, load_graph, no_compile
+from keyrail._modes.dispatch_mode import DispatchMode
+from keyrail._modes.estimate import estimate
+from keyrail._modes.fake import FakeMode, fake_mode
+from keyrail._modes.functional import functionalize
+from keyrail._modes.report import Estimate
+from keyrail._runtime import startup as _startup
+from keyrail._runtime.devices import (
+    device_stats,
+    devices,
+    empty_cache,
+    fallback_counts,
+    get_default_device,
+    get_num_threads,
+    memory_stats,
+    no_fallback,
+    reset_peak_memory,
+    set_default_device,
+    set_num_threads,
+    synchronize,
+)
+from keyrail._runtime.ops import ops
+from keyrail._runtime.plugins import Plugin, load_plugin, plugin_mode, plugins
+from keyrail._runtime.streams import Event, Stream, current_stream
+from keyrail._tensors.symbolic_numbers import assume
+from keyrail._tracing.trace import make_graph, primitives
 
 __all__ = [
     "AxisError",

@@ -1,4 +1,4 @@
-"""The extension module, with the methods that keyrail._tensor adds to its Tensor."""
+"""The extension module, with the methods that keyrail._tensors.methods adds to its Tensor."""
 
 from builtins import bool as _bool
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,7 @@ from os import PathLike
 from types import EllipsisType, ModuleType
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
-from keyrail._history import Node, RemovableHandle
+from keyrail._gradients.history import Node, RemovableHandle
 from keyrail.random import Generator
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape, SupportsDLPack
 

@@ -10,9 +10,10 @@ import math
 import warnings
 from typing import Any, SupportsIndex
 
-from keyrail import _core, _subclasses
+from keyrail import _core
 from keyrail._core import Device, DType, Operator, Tensor, asarray
-from keyrail._ops import ops
+from keyrail._runtime.ops import ops
+from keyrail._tensors import subclasses
 
 _VERSION = 1
 _LARGE_BYTES = 1 << 16  # Below this a copy costs less than avoiding it.
@@ -24,14 +25,14 @@ def _is_differentiated(x: Tensor) -> bool:
 
 def __copy__(self: Tensor) -> Tensor:
     made = _copy_of_elements(self)
-    _subclasses.set_state(made, {**_subclasses.state_of(self), **_subclasses.state_of(made)})
+    subclasses.set_state(made, {**subclasses.state_of(self), **subclasses.state_of(made)})
     if (grad := self.grad) is not None:
         made.grad = grad.copy()
     return made
 
 
 def _copy_of_elements(x: Tensor) -> Tensor:
-    if type(x) is Tensor or _subclasses.is_wrapper(x):
+    if type(x) is Tensor or subclasses.is_wrapper(x):
         return x.copy()
     return x.as_subclass(Tensor).copy().as_subclass(type(x))
 
@@ -44,10 +45,10 @@ def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
     elif type(self) is Tensor:
         made = self.detach().copy().requires_grad_(self.requires_grad)
     else:
-        load, fields, _ = _subclasses.reduce(self)
+        load, fields, _ = subclasses.reduce(self)
         made = load(*deepcopy(fields, memo))
     memo[id(self)] = made
-    _subclasses.set_state(made, deepcopy(_subclasses.state_of(self), memo))
+    subclasses.set_state(made, deepcopy(subclasses.state_of(self), memo))
     if (grad := self.grad) is not None:
         made.grad = deepcopy(grad, memo)
     return made
@@ -61,12 +62,12 @@ def __reduce_ex__(self: Tensor, protocol: SupportsIndex) -> tuple[Any, ...]:
         )
     state: Any
     if type(self) is not Tensor:
-        load, fields, state = _subclasses.reduce(self)
+        load, fields, state = subclasses.reduce(self)
     elif self.requires_grad:
-        load, fields, state = load_leaf, (self.detach(),), _subclasses.state_of(self)
+        load, fields, state = load_leaf, (self.detach(),), subclasses.state_of(self)
     else:
         load, fields = _reduce_elements(self, may_share=protocol.__index__() >= 5)
-        state = _subclasses.state_of(self)
+        state = subclasses.state_of(self)
     if (grad := self.grad) is not None and not hasattr(self, "__setstate__"):
         # The second half of a state is assigned attribute by attribute.
         attributes, assigned = state if isinstance(state, tuple) else (state, {})

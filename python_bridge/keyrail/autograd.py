@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from keyrail._core import Tensor, asarray
-from keyrail._grad_mode import note_steering
-from keyrail._history import Node, RemovableHandle
-from keyrail._ops import ops
-from keyrail._questions import listeners, note_use
+from keyrail._gradients.grad_mode import note_steering
+from keyrail._gradients.history import Node, RemovableHandle
+from keyrail._runtime.ops import ops
+from keyrail._tracing.questions import listeners, note_use
 
 __all__ = ["Node", "RemovableHandle", "backward", "grad"]
 

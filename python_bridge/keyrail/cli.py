@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import keyrail as kr
-from keyrail import _check, _core
-from keyrail._new_device import write_device
+from keyrail import _core
+from keyrail._commands import check
+from keyrail._commands.new_device import write_device
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -104,20 +105,20 @@ def _new_device(arguments: argparse.Namespace) -> int:
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    from keyrail import _graph_file, _picture
+    from keyrail._graphs import graph_file, picture
 
     try:
         # With no data for its captured tensors, it needs no device and little memory.
-        graph = kr.Graph(*_graph_file.load(arguments.file, None, captured=False))
+        graph = kr.Graph(*graph_file.load(arguments.file, None, captured=False))
         if arguments.dot or arguments.svg:
             print(graph.to_dot() if arguments.dot else graph.to_svg())
             return 0
     except (OSError, ValueError, kr.PluginError) as error:
         message = str(error).removeprefix("load_graph: ")
-        print(f"keyrail show: {_picture.printable(message)}", file=sys.stderr)
+        print(f"keyrail show: {picture.printable(message)}", file=sys.stderr)
         return 1
     lines = [*str(graph).split("\n"), "", "Guards:", *(f"    {line}" for line in graph.guards)]
-    print("\n".join(map(_picture.printable, lines)))
+    print("\n".join(map(picture.printable, lines)))
     return 0
 
 
@@ -125,7 +126,7 @@ def run(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     words = sys.argv[1:] if argv is None else list(argv)
     if words[:1] == ["check"]:
-        return _check.check(words[1:])  # The kit has its own options and help.
+        return check.check(words[1:])  # The kit has its own options and help.
     parser = argparse.ArgumentParser(prog="keyrail", description=kr.__doc__)
     parser.add_argument("--version", action="version", version=kr.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

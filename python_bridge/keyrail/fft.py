@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from keyrail._core import Tensor, asarray, float64
-from keyrail._creation import arange
-from keyrail._dtypes import isdtype
-from keyrail._manipulation import concat, split
-from keyrail._ops import operator
-from keyrail._products import axes_from_start, conjugate
-from keyrail._symbols import as_size
+from keyrail._functions.creation import arange
+from keyrail._functions.dtypes import isdtype
+from keyrail._functions.manipulation import concat, split
+from keyrail._functions.products import axes_from_start, conjugate
+from keyrail._runtime.ops import operator
+from keyrail._tensors.symbolic_numbers import as_size
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike
 
 __all__ = [

@@ -9,13 +9,20 @@ from operator import index
 from typing import Literal, NamedTuple
 
 from keyrail._core import LinAlgError, Tensor, asarray, assume, float64, sym_max
-from keyrail._creation import arange
-from keyrail._dtypes import finfo, isdtype, widened
-from keyrail._elementwise import where
-from keyrail._grad_mode import autocast, is_autocasting
-from keyrail._manipulation import broadcast_to, matrix_transpose, stack
-from keyrail._ops import operator, ops
-from keyrail._products import axes_from_start, conjugate, matmul, move_last, tensordot, vecdot
+from keyrail._functions.creation import arange
+from keyrail._functions.dtypes import finfo, isdtype, widened
+from keyrail._functions.elementwise import where
+from keyrail._functions.manipulation import broadcast_to, matrix_transpose, stack
+from keyrail._functions.products import (
+    axes_from_start,
+    conjugate,
+    matmul,
+    move_last,
+    tensordot,
+    vecdot,
+)
+from keyrail._gradients.grad_mode import autocast, is_autocasting
+from keyrail._runtime.ops import operator, ops
 from keyrail.typing import ArrayLike, Axes, DTypeLike
 
 __all__ = [

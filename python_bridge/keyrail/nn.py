@@ -3,10 +3,10 @@
 
 from __future__ import annotations
 
-from keyrail._attention import scaled_dot_product_attention
 from keyrail._core import Tensor
-from keyrail._embeddings import embedding, embedding_bag
-from keyrail._layers import (
+from keyrail._nn.attention import scaled_dot_product_attention
+from keyrail._nn.embeddings import embedding, embedding_bag
+from keyrail._nn.layers import (
     avg_pool2d,
     batch_norm,
     conv2d,
@@ -15,7 +15,7 @@ from keyrail._layers import (
     max_pool2d,
     rms_norm,
 )
-from keyrail._ops import operator
+from keyrail._runtime.ops import operator
 from keyrail.typing import ArrayLike
 
 __all__ = [

@@ -9,10 +9,10 @@ from operator import index
 from typing import Any, SupportsIndex, cast
 
 from keyrail._core import DType, Tensor, asarray, float64, int64, mode_top, uint64
-from keyrail._devices import get_default_device
-from keyrail._dtypes import result_type, widened
-from keyrail._ops import ops
-from keyrail._symbols import as_size
+from keyrail._functions.dtypes import result_type, widened
+from keyrail._runtime.devices import get_default_device
+from keyrail._runtime.ops import ops
+from keyrail._tensors.symbolic_numbers import as_size
 from keyrail.typing import ArrayLike, DeviceLike, DTypeLike, Shape
 
 __all__ = ["Generator", "default_rng"]

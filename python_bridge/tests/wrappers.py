@@ -1,12 +1,12 @@
 """Subclasses that several tests use."""
 
 import keyrail as kr
-from keyrail import _tree
+from keyrail._tensors import trees
 
 
 def map_tensors(convert, value):
-    leaves, spec = _tree.flatten(value)
-    return _tree.unflatten(spec, [convert(x) if isinstance(x, kr.Tensor) else x for x in leaves])
+    leaves, spec = trees.flatten(value)
+    return trees.unflatten(spec, [convert(x) if isinstance(x, kr.Tensor) else x for x in leaves])
 
 
 class Tagged(kr.Tensor):

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 import keyrail as kr
-from keyrail import _core, _grad_mode, _questions
+from keyrail import _core
+from keyrail._gradients import grad_mode
+from keyrail._tracing import questions
 
 pytestmark = pytest.mark.usefixtures("usual_handlers")
 
@@ -190,7 +192,7 @@ def settings():
     switches = _core.allow_fallback, kr.ops.proxy.allow_compile
     found = [switch(True) for switch in switches]
     modes = [_core.mode_top(key) for key in _core.list_keys()]
-    of_traces = {**_questions.listeners}, {**_grad_mode.steered}, list(vars(Options))
+    of_traces = {**questions.listeners}, {**grad_mode.steered}, list(vars(Options))
     return found, modes, of_traces, kr.is_grad_enabled(), kr.current_stream("mtia")
 
 

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "plugins/cpu/common/tiling.h"
 #include "plugins/cpu/fusion/stage.h"
-#include "plugins/cpu/tiling.h"
 
 namespace keyrail::cpu {
 

@@ -1,8 +1,8 @@
 // Runs a Program.
 #include <algorithm>
 
-#include "plugins/cpu/channel_factors.h"
 #include "plugins/cpu/fusion/program.h"
+#include "plugins/cpu/nn/channel_factors.h"
 
 namespace keyrail::cpu {
 namespace {

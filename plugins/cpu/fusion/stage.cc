@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "plugins/cpu/fusion/overrides.h"
 #include "plugins/cpu/kernels.h"
-#include "plugins/cpu/overrides.h"
 
 namespace keyrail::cpu {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "keyrail/compile.h"
-#include "plugins/cpu/pointwise.h"
+#include "plugins/cpu/pointwise/pointwise.h"
 
 namespace keyrail::cpu {
 

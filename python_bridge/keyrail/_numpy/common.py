@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import keyrail as kr
 from keyrail import Tensor
-from keyrail._products import axes_from_start
+from keyrail._functions.products import axes_from_start
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

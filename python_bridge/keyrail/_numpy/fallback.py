@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keyrail import Tensor, _subclasses, is_grad_enabled, ops
+from keyrail import Tensor, is_grad_enabled, ops
+from keyrail._tensors import subclasses
 
 
 class NumPyCall:
@@ -25,7 +26,7 @@ class NumPyCall:
         self._is_recorded = False
         self._args = self._converted(tuple(args))
         self._kwargs = {key: self._converted(value) for key, value in kwargs.items()}
-        if any(map(_subclasses.is_wrapper, self._written)):
+        if any(map(subclasses.is_wrapper, self._written)):
             raise TypeError(f"{name}: NumPy cannot write to a wrapper, which has no memory")
         if self._is_recorded and any(map(_can_vary, written)):
             self._refuse()

@@ -11,7 +11,7 @@ import numpy as np
 
 import keyrail as kr
 from keyrail import Tensor
-from keyrail._mode_stack import FAKE_KEYS, RECORDING_KEYS, any_active
+from keyrail._modes.mode_stack import FAKE_KEYS, RECORDING_KEYS, any_active
 from keyrail._numpy.common import (
     Unsupported,
     bounded,

@@ -10,8 +10,8 @@ import numpy as np
 
 import keyrail as kr
 from keyrail import Tensor, fft, linalg
+from keyrail._functions.products import conjugate
 from keyrail._numpy.common import Unsupported, implements, tensors
-from keyrail._products import conjugate
 
 _IS_NUMPY_1 = np.__version__.startswith("1.")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor
-from keyrail._dtypes import widened
+from keyrail._functions.dtypes import widened
 from keyrail._numpy.common import Unsupported, count_along, implements, mask_for, store
 
 # How each reduction takes in `initial`, and the value that leaves it as it is.

@@ -11,9 +11,9 @@ import numpy as np
 
 import keyrail as kr
 from keyrail import Tensor
+from keyrail._functions.products import axes_from_start
 from keyrail._numpy import reductions
 from keyrail._numpy.common import Unsupported, cast, laid_out, store, tensors
-from keyrail._products import axes_from_start
 
 _Function: TypeAlias = Callable[..., Any]
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.utils import _pytree
 
 import keyrail as kr
-from keyrail import _tree
+from keyrail._tensors import trees
 from keyrail.torch._assumptions import assume_conditions, assume_ranges, sizes_from_two
 from keyrail.torch._backend import choose_device
 from keyrail.torch._decompositions import export_decompositions
@@ -52,7 +52,7 @@ def from_exported(
         seed = snapshot(torch.randint(2**62, (2,), device="cpu"), place)
 
     def interpret(*args: Any, **kwargs: Any) -> Any:
-        given = _tree.flatten((args, kwargs))[0]
+        given = trees.flatten((args, kwargs))[0]
         interpreter = Interpreter(place, dict(zip(inputs, given, strict=True)) | captured, seed)
         assume_ranges(program, interpreter, inputs)
         assume_conditions(conditions, program.call_spec.in_spec, names, given)
@@ -75,7 +75,7 @@ def from_exported(
         + [Parameter(name, Parameter.KEYWORD_ONLY) for name in kwargs]
     )
     named = dict(zip(names, args, strict=True)) | kwargs
-    labels = [s for name, x in named.items() for s in _tree.paths(_tree.flatten(x)[1], name)]
+    labels = [s for name, x in named.items() for s in trees.paths(trees.flatten(x)[1], name)]
     dynamic = {s: varying(node.meta["val"]) for s, node in zip(labels, inputs, strict=True)}
     with kr.autocast(enabled=False):  # The program has settled every dtype.
         graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic, min_size=1)(*args, **kwargs)

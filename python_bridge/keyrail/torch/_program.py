@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 import keyrail as kr
-from keyrail._grad_mode import is_autocasting
+from keyrail._gradients.grad_mode import is_autocasting
 from keyrail.torch._errors import raise_as_eager
 from keyrail.torch._interpreter import (
     Interpreter,

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail._attention import in_groups
+from keyrail._nn.attention import in_groups
 from keyrail.torch._lowerings.common import check_same_dtype, widen
 from keyrail.torch._table import Call, lowers
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail._dtypes import widened
+from keyrail._functions.dtypes import widened
 
 SYMBOLS = (kr.SymInt, kr.SymFloat, kr.SymBool)
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from keyrail import Tensor, ops
-from keyrail._layers import error_of_mean
+from keyrail._nn.layers import error_of_mean
 from keyrail.torch._lowerings.common import filled, vector, widen
 from keyrail.torch._table import Call, lowers
 

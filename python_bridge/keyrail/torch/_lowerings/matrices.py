@@ -9,7 +9,7 @@ import torch
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail._dtypes import widened
+from keyrail._functions.dtypes import widened
 from keyrail.torch._layouts import aten
 from keyrail.torch._lowerings.common import check_same_dtype, filled, operand, positions, widen
 from keyrail.torch._table import Call, lowers

@@ -11,7 +11,7 @@ import torch._inductor.inductor_prims  # It defines fma, which Dynamo writes for
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail._dtypes import widened
+from keyrail._functions.dtypes import widened
 from keyrail.torch._lowerings.common import (
     check_fits,
     convert,

@@ -1,0 +1,92 @@
+#include "core/execute/rules.h"
+
+#include <bit>
+#include <vector>
+
+#include "core/dispatch/dispatch.h"
+#include "core/tensor/overlap.h"
+#include "keyrail/sdk/call.h"
+
+namespace keyrail::core {
+
+void ThrowFrom(const Kernel& kernel, KrError* error) {
+  BlamePlugin(error, kernel.plugin);
+  Throw(error);
+}
+
+void PassOnOrThrow(const Kernel& kernel, KrError* error, KrCall& call, const KrValue* args,
+                   KrValue* results) {
+  if (error->code != KR_ERROR_DECLINED || kernel.role == KR_ROLE_DEVICE) ThrowFrom(kernel, error);
+  const Kernel* covered = CoveredKernel(call.op, kernel);
+  if (covered == nullptr && kernel.role != KR_ROLE_MODE) {
+    error->code = KR_ERROR_NOT_IMPLEMENTED;
+    ThrowFrom(kernel, error);
+  }
+  FreeError(error);
+  if (covered != nullptr) return RunKernel(*covered, call, args, results);
+  Check(Call(call.op, args, call.num_args, results));
+}
+
+namespace {
+
+// The order of the writes would decide the result. Tensors that merely interleave pass.
+[[gnu::noinline]] void CheckWrittenOnce(const Schema& schema, const KrValue* args) {
+  std::vector<const KrTensor*> written;
+  for (uint32_t rest = schema.mutated_args; rest != 0; rest &= rest - 1) {
+    const int index = std::countr_zero(rest);
+    ForEachTensor(args[index], [&](const KrTensor* tensor) {
+      for (const KrTensor* other : written) {
+        if (ShareBytes(tensor, other)) {
+          Fail(KR_ERROR_VALUE, "'", schema.args[index].name,
+               "' overlaps another tensor that is written");
+        }
+      }
+      written.push_back(tensor);
+    });
+  }
+}
+
+}  // namespace
+
+void CheckWritable(const Schema& schema, const KrValue* args) {
+  if ((schema.tags & KR_OP_IN_PLACE_VIEW) != 0 || schema.mutated_args == 0) return;
+  if (!std::has_single_bit(schema.mutated_args) ||
+      args[std::countr_zero(schema.mutated_args)].tag == KR_LIST) {
+    CheckWrittenOnce(schema, args);
+  }
+  ForEachWrittenTensor(schema, args, [](const KrTensor* tensor) {
+    if ((tensor->flags & KR_TENSOR_READ_ONLY) != 0) {
+      Fail(KR_ERROR_VALUE, "cannot write to a read-only tensor of shape ", ShapeOf(tensor));
+    }
+    if (OverlapsItself(tensor)) {
+      Fail(KR_ERROR_VALUE, "cannot write to a view that overlaps itself: shape ", ShapeOf(tensor),
+           ", strides ", StridesOf(tensor));
+    }
+  });
+}
+
+void FailWithoutRule() { Fail(KR_ERROR_NOT_IMPLEMENTED, "the operator has no shape rule"); }
+
+void CheckRuleResults(const Schema& schema, const KrValue* results) {
+  for (int i = 0; i < schema.num_results; ++i) {
+    const KrParam& param = schema.results[i];
+    if (param.type == KR_TYPE_TENSOR && ((param.tags >> (results[i].tag & 31)) & 1) == 0) {
+      Fail(KR_ERROR_TYPE, "the shape rule gave no ", PrintType(param.type, param.flags),
+           " for result ", i);
+    }
+  }
+}
+
+KrSize UnknownSize(const KrCall& call, KrSize min, KrSize max) {
+  const auto& [inferring, source] = static_cast<const HostCall&>(call).symbols;
+  if ((call.op->schema->tags & KR_OP_DYNAMIC_SHAPE) == 0) {
+    Fail(KR_ERROR_PLUGIN, "its rule left a size unknown, but it lacks the tag KR_OP_DYNAMIC_SHAPE");
+  }
+  if (!inferring || min == max) return min;
+  if (source == nullptr) Fail(KR_ERROR_DATA_DEPENDENT, "the size of the result depends on data");
+  KrSize size = 0;
+  Check(source->table->fresh(source->owner, min, max, &size));
+  return size;
+}
+
+}  // namespace keyrail::core

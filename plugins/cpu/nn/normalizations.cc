@@ -1,0 +1,96 @@
+// Kernels that normalise along one axis: softmax, log_softmax, and the three norms.
+#include <cmath>
+#include <limits>
+
+#include "plugins/cpu/common/lines.h"
+#include "plugins/cpu/index/blocks.h"
+#include "plugins/cpu/nn/channel_factors.h"
+#include "plugins/cpu/nn/layers.h"
+
+namespace keyrail::cpu {
+namespace {
+
+// Calls `normalize(out, in, count)` for each line along `axis`, as dense runs of `dtype`.
+template <typename Normalize>
+void ForEachLine(const KrTensor* out, const KrTensor* in, int axis, KrDType dtype, int cost,
+                 const Normalize& normalize) {
+  Lines(out, in, axis).ForEach(dtype, dtype, cost, normalize);
+}
+
+template <auto kLoop>
+void Softmax(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* in = args[0].as.tensor;
+  const KrTensor* out = results[0].as.tensor;
+  const KrDType dtype = LayerDType(out);
+  ForEachLine(out, in, AxisOf(args[1], in), dtype, /*cost=*/8, ActiveLoops().layer[dtype].*kLoop);
+}
+
+void LayerNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* in = args[0].as.tensor;
+  const KrTensor* out = results[0].as.tensor;
+  const KrDType dtype = LayerDType(out);
+  Scratch scratch[2];
+  const void* weight = StageVector(args[1], dtype, scratch[0]);
+  const void* bias = StageVector(args[2], dtype, scratch[1]);
+  const auto loop = ActiveLoops().layer[dtype].layer_norm;
+  ForEachLine(out, in, RankOf(in) - 1, dtype, /*cost=*/3,
+              [&](void* y, const void* x, int64_t count) {
+                loop(y, x, weight, bias, args[3].as.f, count);
+              });
+}
+
+void RmsNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* in = args[0].as.tensor;
+  const KrTensor* out = results[0].as.tensor;
+  const KrDType dtype = LayerDType(out);
+  Scratch scratch;
+  const void* weight = StageVector(args[1], dtype, scratch);
+  const MapLoop multiply = ActiveLoops().map(Map::kMultiply, dtype);
+  const auto sum = ActiveLoops().fold(Fold::kSum, dtype).rows;
+  VisitLayerDType(dtype, [&]<typename T>() {
+    const T eps =
+        args[2].tag == KR_NONE ? std::numeric_limits<T>::epsilon() : static_cast<T>(args[2].as.f);
+    const auto normalize = [&](void* y, const void* x, int64_t count) {
+      Apply(multiply, y, {x, x}, 0, count);
+      T squares = 0;
+      sum(Matrix::Dense(y, dtype, 1, count), 0, {&squares, nullptr});
+      const T scale = 1 / std::sqrt(squares / static_cast<T>(count) + eps);
+      Apply(multiply, y, {x, &scale}, 0b10, count);
+      if (weight != nullptr) Apply(multiply, y, {y, weight}, 0, count);
+    };
+    Lines(out, in, RankOf(in) - 1).ForEach(dtype, dtype, /*cost=*/3, normalize);
+  });
+}
+
+void BatchNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* out = results[0].as.tensor;
+  const KrDType dtype = LayerDType(out);
+  const auto standardize = ActiveLoops().layer[dtype].standardize;
+  SizeVector channel_steps = SizeVector::Filled(RankOf(out), 0);
+  channel_steps[1] = 1;
+  Scratch scratch;
+  const Matrix factors = NewMatrix(dtype, 3, out->dl.shape[1], scratch);
+  FindChannelFactors(args + 1, factors);
+  ForEachBlock(out, args[0].as.tensor, channel_steps, dtype, /*cost=*/1, [&](const Block& block) {
+    for (int64_t row = 0; row < block.out.rows; ++row) {
+      const int64_t c = block.index + row * block.row_step;
+      const void* const by_channel[] = {factors.At(0, c), factors.At(1, c), factors.At(2, c)};
+      standardize(block.out.At(row), block.in.At(row), by_channel, block.col_step == 0,
+                  block.out.cols);
+    }
+  });
+}
+
+}  // namespace
+
+void RegisterNormalizations(const Registrar& registrar) {
+  constexpr uint32_t kFlags = KR_KERNEL_RAW_OPERANDS;
+  registrar.DeviceKernel("softmax", kDevice, 2, kKernel<Softmax<&LayerLoops::softmax>>, kFlags);
+  registrar.DeviceKernel("log_softmax", kDevice, 2, kKernel<Softmax<&LayerLoops::log_softmax>>,
+                         kFlags);
+  registrar.DeviceKernel("layer_norm", kDevice, 4, kKernel<LayerNorm>, kFlags);
+  registrar.DeviceKernel("rms_norm", kDevice, 3, kKernel<RmsNorm>, kFlags);
+  registrar.DeviceKernel("batch_norm", kDevice, 6, kKernel<BatchNorm>, kFlags);
+}
+
+}  // namespace keyrail::cpu

@@ -1,0 +1,121 @@
+// Kernels that draw random numbers. An element depends only on the state and its row-major
+// position.
+#include "keyrail/sdk/element.h"
+#include "libs/random/distributions.h"
+#include "plugins/cpu/index/blocks.h"
+#include "plugins/cpu/nn/layers.h"
+
+namespace keyrail::cpu {
+namespace {
+
+constexpr int kCost = 16;
+
+random::State StateOf(const KrValue& state) {
+  const Matrix words = RepeatedRow(state.as.tensor, 1);
+  return {*words.At<uint64_t>(0, 0), *words.At<uint64_t>(0, 1)};
+}
+
+SizeVector RowMajorSteps(const KrTensor* x) {
+  SizeVector steps = SizeVector::Filled(RankOf(x), 1);
+  for (int i = RankOf(x) - 1; i > 0; --i) steps[i - 1] = steps[i] * ShapeOf(x)[i];
+  return steps;
+}
+
+// Writes the `count` elements of a draw that start at `first`.
+template <typename T, typename Distribution>
+void Generate(Distribution distribution, random::State state, int64_t first, int64_t count,
+              T* out) {
+  constexpr int64_t kWhole = random::kPerBlock<T>;
+  constexpr int64_t kBlocks = 4 * kPhiloxBatch;
+  random::Block blocks[kBlocks];
+  T values[kBlocks * kWhole];
+  for (int64_t done = -(first % kWhole); done < count; done += kBlocks * kWhole) {
+    const int64_t position = (first + done) / kWhole;
+    const int64_t needed = std::min(kBlocks, CeilDiv(count - done, kWhole));
+    ActiveLoops().philox(blocks, state.seed, state.draw, position,
+                         CeilDiv(needed, kPhiloxBatch) * kPhiloxBatch);
+    for (int64_t i = 0; i < needed; ++i) {
+      distribution.Convert(blocks[i], state, position + i, values + i * kWhole);
+    }
+    const int64_t skipped = std::max<int64_t>(-done, 0);
+    std::copy(values + skipped, values + std::min(count - done, needed * kWhole),
+              out + (done + skipped));
+  }
+}
+
+// `dtype` is that of T.
+template <typename T, typename Distribution>
+void Draw(const KrTensor* out, KrDType dtype, const KrValue& given, Distribution distribution) {
+  const random::State state = StateOf(given);
+  ForEachBlock(out, nullptr, RowMajorSteps(out), dtype, kCost, [&](const Block& block) {
+    for (int64_t row = 0; row < block.out.rows; ++row) {
+      Generate(distribution, state, block.index + row * block.row_step, block.out.cols,
+               block.out.At<T>(row));
+    }
+  });
+}
+
+void Uniform(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* out = results[0].as.tensor;
+  const KrDType dtype = DTypeOf(out);
+  VisitLayerDType(LayerDType(out), [&]<typename T>() {
+    const int half_digits = dtype == KR_DTYPE_FLOAT16 ? 11 : 8;
+    Draw<T>(out, LayerDType(out), args[0],
+            random::Uniform<T>{static_cast<T>(args[2].as.f),
+                               static_cast<T>(args[3].as.f - args[2].as.f),
+                               IsHalf(dtype) ? half_digits : random::kDigits<T>});
+  });
+}
+
+void Normal(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* out = results[0].as.tensor;
+  VisitLayerDType(LayerDType(out), [&]<typename T>() {
+    Draw<T>(out, LayerDType(out), args[0],
+            random::Normal<T>{static_cast<T>(args[2].as.f), static_cast<T>(args[3].as.f)});
+  });
+}
+
+void Integers(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* out = results[0].as.tensor;
+  const uint64_t low = args[2].as.u;
+  Draw<uint64_t>(out, DTypeOf(out) == KR_DTYPE_UINT64 ? KR_DTYPE_UINT64 : KR_DTYPE_INT64, args[0],
+                 random::Integers{low, args[3].as.u - low + (args[5].as.i != 0 ? 1 : 0)});
+}
+
+void Dropout(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* out = results[0].as.tensor;
+  const KrDType dtype = LayerDType(out);
+  const random::State state = StateOf(args[1]);
+  const double p = args[2].as.f;
+  VisitLayerDType(dtype, [&]<typename T>() {
+    const auto scale = static_cast<T>(p < 1 ? 1 / (1 - p) : 0);
+    const T zero = 0;
+    const auto least = static_cast<float>(p);
+    const Loops& loops = ActiveLoops();
+    ForEachBlock(out, args[0].as.tensor, RowMajorSteps(out), dtype, kCost, [&](const Block& block) {
+      const int64_t count = block.out.cols;
+      float chances[kBlockElements];
+      bool dropped[kBlockElements];
+      for (int64_t row = 0; row < block.out.rows; ++row) {
+        Generate(random::Uniform<float>{0, 1, random::kDigits<float>}, state,
+                 block.index + row * block.row_step, count, chances);
+        T* y = block.out.At<T>(row);
+        Apply(loops.map(Map::kLess, KR_DTYPE_FLOAT32), dropped, {chances, &least}, 0b10, count);
+        Apply(loops.map(Map::kMultiply, dtype), y, {block.in.At(row), &scale}, 0b10, count);
+        Apply(loops.map(Map::kWhere, dtype), y, {dropped, &zero, y}, 0b10, count);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+void RegisterRandom(const Registrar& registrar) {
+  constexpr uint32_t kFlags = KR_KERNEL_RAW_OPERANDS | KR_KERNEL_STRIDED_RESULTS;
+  registrar.DeviceKernel("random_uniform", kDevice, 5, kKernel<Uniform>, kFlags);
+  registrar.DeviceKernel("random_normal", kDevice, 5, kKernel<Normal>, kFlags);
+  registrar.DeviceKernel("random_integers", kDevice, 6, kKernel<Integers>, kFlags);
+  registrar.DeviceKernel("dropout", kDevice, 3, kKernel<Dropout>, kFlags | KR_KERNEL_IN_PLACE);
+}
+
+}  // namespace keyrail::cpu

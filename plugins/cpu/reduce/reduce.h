@@ -1,0 +1,35 @@
+// Runs a fold over any axes of a tensor of any layout and dtype.
+#pragma once
+
+#include "plugins/cpu/common/staging.h"
+
+namespace keyrail::cpu {
+
+inline constexpr uint64_t kAllAxes = ~uint64_t{0};
+
+struct Reduction {
+  Fold fold;
+  const KrTensor* in;  // Not empty.
+  uint64_t axes;       // A bit for each axis that is folded.
+  KrDType dtype;       // The elements count as if they had been cast to this.
+  bool average;        // Divides a sum by the number of its terms.
+  std::byte* out;      // Row-major. It gets the positions, if the fold finds any.
+  KrDType out_dtype;
+  const FoldLoops* loops = nullptr;  // Stand in for those of `fold`, on the same dtype.
+  // A deviation is an element less what `out` holds beforehand.
+  enum class Terms : uint8_t { kElements, kDeviations, kSquaredDeviations };
+  Terms terms = Terms::kElements;
+};
+
+// The order in which elements are combined is a balanced tree that depends only on the layout.
+void Reduce(const Reduction& reduction);
+
+// The least element of a tensor of signed integers that is not empty.
+inline int64_t Lowest(const KrTensor* in) {
+  int64_t lowest = 0;
+  Reduce({Fold::kMin, in, kAllAxes, DTypeOf(in), false, reinterpret_cast<std::byte*>(&lowest),
+          KR_DTYPE_INT64});
+  return lowest;
+}
+
+}  // namespace keyrail::cpu

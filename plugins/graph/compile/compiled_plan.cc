@@ -1,0 +1,104 @@
+#include "plugins/graph/compile/compiled_plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "plugins/graph/compile/offer.h"
+#include "plugins/graph/passes/calls.h"
+
+namespace keyrail::proxy {
+namespace {
+
+using Kind = Step::Kind;
+
+// By value: the step after which it is released, or the number of steps. A part needs its inputs
+// until it runs, which may be after the last node that used to.
+std::vector<int32_t> FindDeaths(const ConcreteGraph& concrete, const std::deque<Part>& parts) {
+  const Graph& graph = concrete.graph();
+  std::vector<int32_t> deaths(graph.values.size());
+  for (ValueId id = 0; id < std::ssize(deaths); ++id) deaths[id] = concrete.LastUseOf(id);
+  for (const Part& part : parts) {
+    const auto keep = [&](ValueId id) { deaths[id] = std::max(deaths[id], part.nodes.back()); };
+    for (const int32_t index : part.nodes) {
+      ForEachReference(graph.nodes[index].args, keep);
+      ForEachReference(graph.nodes[index].results, keep);
+    }
+  }
+  return deaths;
+}
+
+void ScheduleDeaths(const std::vector<int32_t>& deaths, Schedule& schedule) {
+  std::vector<int32_t> starts(schedule.steps.size() + 2);
+  for (const int32_t death : deaths) ++starts[death + 1];
+  for (size_t i = 0; i < schedule.steps.size(); ++i) schedule.steps[i].num_dying = starts[i + 1];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  schedule.dying.resize(deaths.size());
+  for (ValueId id = 0; id < std::ssize(deaths); ++id) schedule.dying[starts[deaths[id]]++] = id;
+}
+
+// A run also makes sure that nobody else holds the donor's storage.
+void ChooseDonors(const ConcreteGraph& concrete, const std::vector<int32_t>& deaths, Part& part) {
+  const int32_t last = part.nodes.back();
+  auto unserved = static_cast<int32_t>(part.results.size());
+  for (const Part::Port& input : part.inputs) {
+    if (unserved == 0) return;
+    if (deaths[input.id] != last || concrete.LastUseOfStorage(input.id) > last ||
+        input.device != part.device) {
+      continue;
+    }
+    for (Part::Port& result : part.results) {
+      if (result.donor != kNobody || !SameLayout(input.layout, result.layout)) continue;
+      result.donor = input.id;
+      --unserved;
+      break;
+    }
+  }
+}
+
+// The plain plan writes some pure results over their bases, which no device was told. That must not
+// happen to what a part has yet to read, or to a source that a part may write to.
+void WithdrawWritesInPlace(const ConcreteGraph& concrete, const std::deque<Part>& parts,
+                           std::vector<Step>& steps) {
+  const auto base_of = [&](const Step& step) {
+    return concrete.BaseOf(static_cast<ValueId>(step.args[step.base].as.i));
+  };
+  for (const Part& part : parts) {
+    for (int32_t index = part.nodes.front(); index < part.nodes.back(); ++index) {
+      Step& step = steps[index];
+      if (step.kind != Kind::kInPlace) continue;
+      const auto is_base = [&](const Part::Port& input) {
+        return concrete.BaseOf(input.id) == base_of(step);
+      };
+      if (std::ranges::any_of(part.inputs, is_base)) step.kind = Kind::kGeneral;
+    }
+  }
+  if (std::ranges::none_of(parts, &Part::writes)) return;
+  for (Step& step : steps) {
+    if (step.kind == Kind::kInPlace && concrete.graph().values[base_of(step)].producer == kNobody) {
+      step.kind = Kind::kGeneral;
+    }
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<const CompiledPlan> Compile(const Graph& graph, const Schedule& plain,
+                                            Bindings& bindings) {
+  auto plan = std::make_shared<CompiledPlan>();
+  ConcreteGraph concrete(graph, bindings, plan->arena);
+  plan->parts = OfferToDevices(concrete);
+  if (plan->parts.empty()) return nullptr;
+
+  std::vector<Step>& steps = plan->schedule.steps = plain.steps;
+  const std::vector<int32_t> deaths = FindDeaths(concrete, plan->parts);
+  for (Part& part : plan->parts) {
+    for (const int32_t index : part.nodes) steps[index] = {.kind = Kind::kSkip};
+    steps[part.nodes.back()] = {.kind = Kind::kPart, .part = &part};
+    if (part.in_place) ChooseDonors(concrete, deaths, part);
+  }
+  WithdrawWritesInPlace(concrete, plan->parts, steps);
+  ScheduleDeaths(deaths, plan->schedule);
+  return plan;
+}
+
+}  // namespace keyrail::proxy

@@ -1,0 +1,43 @@
+// Nodes that a device has taken over, and what a run has to do around them.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "keyrail/compile.h"
+#include "plugins/graph/ir/graph.h"
+
+namespace keyrail::proxy {
+
+struct Part {
+  // A tensor that goes in or comes out, as the device was shown it.
+  struct Port {
+    ValueId id;
+    KrLayout layout;
+    const KrDevice* device;
+    ValueId donor = kNobody;  // Of a result: an input that dies here, and whose memory would do.
+  };
+
+  // Makes the results in `slots`. False, with nothing changed, if the inputs are not as they were
+  // shown or the device declines.
+  bool Run(std::span<Tensor> slots) const;
+
+  const KrDevice* device = nullptr;
+  bool is_asynchronous = false;
+  bool in_place = false;
+  std::string name;
+  KrError* (*run)(const KrPartCall* call) = nullptr;
+  void* data = nullptr;
+  std::shared_ptr<void> owner;  // Destroys `data`.
+
+  std::vector<int32_t> nodes;
+  std::vector<Port> inputs;
+  std::vector<Port> results;
+  // Its views that are needed later and its writes, which leave the host some bookkeeping.
+  std::vector<int32_t> aliasing_nodes;
+  bool writes = false;
+  int64_t elements = 0;  // In the results of all its nodes, up to a limit.
+};
+
+}  // namespace keyrail::proxy

@@ -1,0 +1,106 @@
+#include "plugins/graph/file/reader.h"
+
+#include <algorithm>
+
+#include "plugins/graph/file/coding.h"
+#include "plugins/graph/file/program.h"
+#include "plugins/graph/file/verify.h"
+#include "plugins/graph/passes/notes.h"
+#include "plugins/graph/passes/passes.h"
+
+namespace keyrail::proxy {
+namespace {
+
+[[noreturn]] void Truncated(uint64_t file_bytes, const std::string& expected) {
+  Fail(KR_ERROR_VALUE, "the graph file is truncated: it has ", file_bytes, " bytes of ", expected);
+}
+
+FileHeader ReadHeader(ReadBytes read, uint64_t file_bytes) {
+  FileHeader header = {};
+  const std::span bytes(reinterpret_cast<char*>(&header), std::min(sizeof(header), file_bytes));
+  read(bytes);
+  const std::string_view text(bytes.data(), bytes.size());
+  if (!kMagic.starts_with(text.substr(0, kMagic.size()))) {
+    Fail(KR_ERROR_VALUE, "this is not a Keyrail graph file, or its first bytes are corrupted");
+  }
+  if (file_bytes < sizeof(header)) Truncated(file_bytes, Concat("at least ", sizeof(header)));
+
+  const uint32_t version = header.version;
+  const bool intact = header.checksum == Checksum(text.substr(0, offsetof(FileHeader, checksum)));
+  if (version > kFormatVersion) {
+    Fail(KR_ERROR_VALUE, "the graph file has format version ", version, ", which needs a newer ",
+         "Keyrail: this one reads up to version ", kFormatVersion,
+         intact ? "" : "; or else it is corrupted, since its header fails its checksum");
+  }
+  if (!intact || version == 0) Corrupted("its header fails its checksum");
+  const uint64_t expected = header.file_bytes;
+  if (file_bytes < expected) Truncated(file_bytes, Concat(expected));
+  if (file_bytes > expected) Corrupted(Concat(file_bytes - expected, " bytes follow its end"));
+  if (file_bytes < sizeof(header) + sizeof(uint32_t) ||
+      header.program_bytes > file_bytes - sizeof(header) - sizeof(uint32_t)) {
+    Corrupted("its program is larger than itself");
+  }
+  return header;
+}
+
+void ReadBlocks(ReadBytes read, uint64_t position, std::span<const Storage> blocks) {
+  uint32_t checksum = 0;
+  const auto read_data = [&](void* to, uint64_t count) {
+    read({static_cast<char*>(to), count});
+    checksum = Checksum({static_cast<char*>(to), count}, checksum);
+    position += count;
+  };
+  Storage chunk;
+  for (const Storage& block : blocks) {
+    char padding[64];
+    read_data(padding, PaddingAt(position));
+    const bool has_data = (block->flags & KR_STORAGE_NO_DATA) == 0;
+    for (int64_t done = 0; done < block->nbytes; done += kChunkBytes) {
+      const uint64_t count = std::min<uint64_t>(kChunkBytes, block->nbytes - done);
+      if (has_data && IsHost(block->device)) {
+        read_data(static_cast<char*>(block->data) + done, count);
+        continue;
+      }
+      if (!chunk) Check(api->storage_new(api->device_host(), kChunkBytes, 0, chunk.Out()));
+      read_data(chunk->data, count);
+      if (has_data) Check(api->storage_copy(block.get(), done, chunk.get(), 0, count));
+    }
+  }
+  uint32_t expected = 0;
+  read({reinterpret_cast<char*>(&expected), sizeof(expected)});
+  if (checksum != expected) Corrupted("its constants fail their checksum");
+}
+
+}  // namespace
+
+LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& options) {
+  const FileHeader header = ReadHeader(read, file_bytes);
+  std::string bytes(header.program_bytes, '\0');
+  read(bytes);
+  if (Checksum(bytes) != header.program_checksum) Corrupted("its program fails its checksum");
+
+  const uint64_t data_start = sizeof(header) + bytes.size();
+  Program program =
+      ParseProgram(bytes, header.version, data_start, file_bytes - sizeof(uint32_t), options);
+  Graph& graph = Unwrap<Graph>(program.loaded.graph.get());
+  Object separate;
+  // Version 1 has that in the interface alone, where a string could not hold these bare quotes.
+  if (header.version == 1) {
+    graph.premises.is_opaque = program.loaded.interface.find("\"opaque\":[") != std::string::npos;
+  }
+  try {
+    graph.Seal();
+    Verify(graph);
+    separate = SeparateOriginal(graph);
+  } catch (const Error& error) {
+    if (error.code() != KR_ERROR_VALUE) throw;
+    Corrupted(error.what());
+  }
+  ReadBlocks(read, data_start, program.blocks);
+  Object& loaded = program.loaded.graph;
+  if (separate) loaded = std::move(separate);
+  if (options.device != nullptr) loaded = Relocate(Unwrap<Graph>(loaded.get()), options.device);
+  return std::move(program.loaded);
+}
+
+}  // namespace keyrail::proxy

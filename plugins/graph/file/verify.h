@@ -1,0 +1,16 @@
+// Checks a graph's nodes against their operators' shape rules.
+#pragma once
+
+#include "plugins/graph/ir/graph.h"
+
+namespace keyrail::proxy {
+
+// No trace records such an operator, and through a service a file could do anything.
+inline constexpr uint64_t kTagsNotInFiles = KR_OP_SERVICE | KR_OP_SHARES_DATA;
+
+// Fails with KR_ERROR_VALUE unless each node's rule accepts its arguments and gives the results
+// that the graph records. Symbols count with the numbers of a ExampleSizes. It computes and
+// allocates no data.
+void Verify(const Graph& graph);
+
+}  // namespace keyrail::proxy

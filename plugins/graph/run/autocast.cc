@@ -1,0 +1,65 @@
+#include "plugins/graph/run/autocast.h"
+
+#include <algorithm>
+
+#include "keyrail/sdk/format.h"
+#include "libs/hash_table/hash_table.h"
+#include "plugins/graph/run/guard_text.h"
+
+namespace keyrail::proxy {
+namespace {
+
+constinit const Op kCurrentDType("autocast::current_dtype");
+
+bool HasAutocastKernel(const KrOp* op) {
+  Value kernels;
+  Check(api->op_kernels(op, kernels.Out()));
+  return std::ranges::any_of(ItemsOf(*kernels), [](const KrValue& kernel) {
+    const KrValue* fields = kernel.as.items;
+    return fields[0].as.i == KR_ROLE_MODE && Identical(fields[1], StringValue("autocast"));
+  });
+}
+
+bool RunsInHalf(const KrOp* op) {
+  Value policy;
+  Check(api->attribute_get(op, "autocast", policy.Out()));
+  return Identical(*policy, StringValue("half"));
+}
+
+}  // namespace
+
+uint64_t AutocastKey() {
+  static const KrKey* const key = GetKey("autocast");
+  return key->mask;
+}
+
+KrDType CurrentAutocast() {
+  if ((api->keys_active() & AutocastKey()) == 0) return KR_DTYPE_NONE;
+  const Value dtype = kCurrentDType.Invoke();
+  return dtype->tag == KR_DTYPE ? static_cast<KrDType>(dtype->as.i) : KrDType{KR_DTYPE_NONE};
+}
+
+bool AutocastMatters(const Graph& graph) {
+  if (graph.premises.autocast_matters) return *graph.premises.autocast_matters;
+  const auto is_half = [](const ValueInfo& info) { return IsHalf(info.layout.dtype); };
+  if (std::ranges::any_of(graph.values, is_half)) return true;
+  HashSet<const KrOp*> seen;
+  HashSet<const KrOp*> seen_in_float32;
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    bool has_float32 = false;
+    ForEachReference(node.args, [&](ValueId id) {
+      has_float32 |= graph.values[id].layout.dtype == KR_DTYPE_FLOAT32;
+    });
+    return (seen.insert(node.op).second && HasAutocastKernel(node.op)) ||
+           (has_float32 && seen_in_float32.insert(node.op).second && RunsInHalf(node.op));
+  });
+}
+
+void CheckAutocast(const Graph& graph) {
+  const KrDType now = CurrentAutocast();
+  if (now == KR_DTYPE_NONE || now == graph.premises.autocast || !AutocastMatters(graph)) return;
+  Fail(KR_ERROR_GUARD, "the graph assumes that ", AutocastGuard(graph), ", but it is ",
+       DTypeName(now), "; trace the function under the same autocast");
+}
+
+}  // namespace keyrail::proxy

@@ -1,0 +1,141 @@
+// Sorting, searching in what is sorted, and sets.
+
+#include "keyrail/sdk/element.h"
+#include "plugins/ops/common/calls.h"
+#include "plugins/ops/common/cost.h"
+#include "plugins/ops/common/definition.h"
+#include "plugins/ops/common/promotion.h"
+#include "plugins/ops/common/shapes.h"
+
+namespace keyrail::ops {
+namespace {
+
+constinit const Op kUniqueAll("unique_all");
+
+template <bool kGivesIndices>
+void SortRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrTensor* x = args[0].as.tensor;
+  CheckKind(DTypeOf(x), kReals);
+  NormalizeAxis(args[1].as.i, RankOf(x));
+  results[0] = NewResult(call, kGivesIndices ? KR_DTYPE_INT64 : DTypeOf(x), ShapeOf(x));
+}
+
+// The dtype in which the first two arguments are compared. An integer that does not fit the other's
+// dtype is no error: it is just beyond every element.
+KrDType ComparedType(const KrValue* args) {
+  const std::span<const KrValue> operands(args, 2);
+  KrDType dtype = ResultType(operands);
+  for (const KrValue& operand : operands) {
+    const bool integer = operand.tag == KR_INT || operand.tag == KR_UINT;
+    if (integer && IsInteger(dtype) && !IntegerFits(operand, dtype)) {
+      dtype = Promote(dtype, DefaultDType(operand));
+    }
+  }
+  return dtype;
+}
+
+void SearchSortedRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const Sizes shape = ShapeOf(args[0].as.tensor);
+  if (shape.size() != 1) Fail(KR_ERROR_VALUE, "x1 must have one axis, not shape ", shape);
+  if (const std::string_view side = StringOf(args[2]); side != "left" && side != "right") {
+    Fail(KR_ERROR_VALUE, "side must be 'left' or 'right', not '", side, "'");
+  }
+  if (const KrTensor* sorter = TensorOf(args[3])) {
+    if (!IsInteger(DTypeOf(sorter))) {
+      Fail(KR_ERROR_TYPE, "sorter must hold integers, not ", DTypeName(DTypeOf(sorter)));
+    }
+    if (!Require(Equal(ShapeOf(sorter), shape))) {
+      Fail(KR_ERROR_VALUE, "sorter has shape ", ShapeOf(sorter), ", but x1 has shape ", shape);
+    }
+  }
+  const KrDType dtype = ComparedType(args);
+  CheckKind(dtype, kReals);
+  MarkPromoted(call, 0b11, dtype);
+  results[0] = NewResult(call, KR_DTYPE_INT64, ShapeOfOperand(args[1]));
+}
+
+void IsInRule(KrCall& call, const KrValue* args, KrValue* results) {
+  MarkPromoted(call, 0b11, ComparedType(args));
+  results[0] = NewResult(call, KR_DTYPE_BOOL, ShapeOfOperand(args[0]));
+}
+
+// The results of unique_all, in order. Its kin give some of them.
+enum Part { kValues, kIndices, kInverse, kCounts };
+
+template <Part... kParts>
+void UniqueRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrTensor* x = args[0].as.tensor;
+  const Size most = x->numel;
+  KrSize count = 0;
+  Check(api->unknown_size(&call, Known(most > 0) ? 1 : 0, most.raw(), &count));
+  const SizeVector distinct = {count};
+  for (const Part part : {kParts...}) {
+    *results++ = NewResult(call, part == kValues ? DTypeOf(x) : KR_DTYPE_INT64,
+                           part == kInverse ? ShapeOf(x) : distinct);
+  }
+}
+
+template <Part... kParts>
+void PickFromUniqueAll(KrCall&, const KrValue* args, KrValue* results) {
+  Results all(kCounts + 1);
+  Check(api->call(kUniqueAll.get(), args, 1, all.data()));
+  for (const Part part : {kParts...}) *results++ = all.Take(part).Release();
+}
+
+template <Part... kParts>
+void DefineUnique(const Registrar& registrar, const char* schema, const char* doc) {
+  constexpr bool kPrimitive = sizeof...(kParts) == kCounts + 1;
+  Define(registrar, {schema, doc, KR_OP_DYNAMIC_SHAPE, 0, kKernel<UniqueRule<kParts...>>,
+                     kPrimitive ? nullptr : kKernel<PickFromUniqueAll<kParts...>>});
+}
+
+// Comparisons count as FLOPs.
+Cost SortCost(const KrValue* args, const KrValue* /*results*/) {
+  return {.flops = ElementsIn(args[0]) * Log2(SizeAlong(args[0], args[1].as.i))};
+}
+
+template <int kAmong, int kSought>
+Cost SearchCost(const KrValue* args, const KrValue* /*results*/) {
+  return {.flops = ElementsIn(args[kSought]) * Log2(ElementsIn(args[kAmong]))};
+}
+
+}  // namespace
+
+void DefineSorting(const Registrar& registrar) {
+  Define(registrar,
+         {.schema =
+              "sort(Tensor x, int axis=-1, *, bool descending=False, bool stable=True) -> Tensor",
+          .doc = "The elements in order along an axis, with NaNs last in either direction.",
+          .derive = KR_DERIVE_OUT | KR_DERIVE_IN_PLACE,
+          .rule = kKernel<SortRule<false>>});
+  Define(registrar, {.schema = "argsort(Tensor x, int axis=-1, *, bool descending=False, "
+                               "bool stable=True) -> Tensor",
+                     .doc = "The indices along an axis that sort x.",
+                     .derive = KR_DERIVE_OUT,
+                     .rule = kKernel<SortRule<true>>});
+  Define(registrar, {.schema = "searchsorted(Tensor x1, Operand x2, str side=\"left\", "
+                               "Tensor? sorter=None) -> Tensor",
+                     .doc = "Where each element of x2 would go in x1, which is in ascending order.",
+                     .derive = KR_DERIVE_OUT,
+                     .rule = kKernel<SearchSortedRule>});
+  Define(registrar, {.schema = "isin(Operand x1, Operand x2, *, bool invert=False) -> Tensor",
+                     .doc = "Whether each element of x1 equals some element of x2.",
+                     .derive = KR_DERIVE_OUT,
+                     .rule = kKernel<IsInRule>});
+  DefineUnique<kValues, kIndices, kInverse, kCounts>(
+      registrar, "unique_all(Tensor x) -> (Tensor, Tensor, Tensor, Tensor)",
+      "The distinct values in order, their first indices, which one each element is, and counts.");
+  DefineUnique<kValues, kCounts>(registrar, "unique_counts(Tensor x) -> (Tensor, Tensor)",
+                                 "The distinct values in order, and how often each occurs.");
+  DefineUnique<kValues, kInverse>(registrar, "unique_inverse(Tensor x) -> (Tensor, Tensor)",
+                                  "The distinct values in order, and which one each element is.");
+  DefineUnique<kValues>(registrar, "unique_values(Tensor x) -> Tensor",
+                        "The distinct values in order. No two NaNs are the same.");
+  SetCost(registrar, {"sort", "argsort"}, SortCost);
+  SetCost(registrar, {"searchsorted"}, SearchCost<0, 1>);
+  SetCost(registrar, {"isin"}, SearchCost<1, 0>);
+  SetCost(registrar, {"unique_all", "unique_counts", "unique_inverse", "unique_values"},
+          SearchCost<0, 0>);
+}
+
+}  // namespace keyrail::ops

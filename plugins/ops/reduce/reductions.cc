@@ -1,0 +1,195 @@
+// Reductions along axes.
+
+#include <cmath>
+
+#include "plugins/ops/common/calls.h"
+#include "plugins/ops/common/cost.h"
+#include "plugins/ops/common/definition.h"
+#include "plugins/ops/common/promotion.h"
+#include "plugins/ops/common/shapes.h"
+
+namespace keyrail::ops {
+namespace {
+
+constinit const Op kVar("var");
+
+// Every schema here starts with (x, axis).
+AxisSet AxesOf(const KrValue* args) {
+  const int rank = RankOf(args[0].as.tensor);
+  return args[1].tag == KR_INT ? AxisSet::Only(NormalizeAxis(args[1].as.i, rank))
+                               : AxisSet::Of(args[1], rank);
+}
+
+KrValue ReducedResult(const KrCall& call, const KrValue* args, KrDType dtype, const KrValue& keep) {
+  const Sizes from = ShapeOf(args[0].as.tensor);
+  const AxisSet axes = AxesOf(args);
+  const bool keepdims = keep.as.i != 0;
+  SizeVector shape;
+  for (int i = 0; i < from.size(); ++i) {
+    if (!axes.contains(i) || keepdims) shape.push_back(axes.contains(i) ? Size(1) : from[i]);
+  }
+  return NewResult(call, dtype, shape);
+}
+
+void TotalRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrDType own = DTypeOf(args[0].as.tensor);
+  const KrDType dtype = DTypeOr(args[2], TotalType(own));
+  if (dtype != own) CheckAssignable(dtype, ShapeOf(args[0].as.tensor), args[0]);
+  MarkPromoted(call, 0b1, dtype);
+  results[0] = ReducedResult(call, args, dtype, args[3]);
+}
+
+template <bool kGivesIndex>
+void ExtremeRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrTensor* x = args[0].as.tensor;
+  CheckKind(DTypeOf(x), kReals);
+  const AxisSet axes = AxesOf(args);
+  for (int i = 0; i < RankOf(x); ++i) {
+    if (axes.contains(i) && !Require(ShapeOf(x)[i] != 0)) {
+      Fail(KR_ERROR_VALUE, "cannot reduce the empty axis ", i, " of shape ", ShapeOf(x));
+    }
+  }
+  results[0] = ReducedResult(call, args, kGivesIndex ? KR_DTYPE_INT64 : DTypeOf(x), args[2]);
+}
+
+KrDType MeanType(const KrValue& x) {
+  return IsInexact(DTypeOf(x.as.tensor)) ? DTypeOf(x.as.tensor) : KR_DTYPE_FLOAT64;
+}
+
+KrDType CheckedMeanType(const KrValue& x, const KrValue& asked) {
+  const KrDType dtype = DTypeOr(asked, MeanType(x));
+  CheckKind(dtype, kFloats | kComplexes);
+  CheckAssignable(dtype, ShapeOf(x.as.tensor), x);
+  return dtype;
+}
+
+void MeanRule(KrCall& call, const KrValue* args, KrValue* results) {
+  results[0] = ReducedResult(call, args, CheckedMeanType(args[0], args[2]), args[3]);
+}
+
+// Of the elements that fall to each result.
+Size CountOf(const KrValue* args) {
+  const Sizes shape = ShapeOf(args[0].as.tensor);
+  const AxisSet axes = AxesOf(args);
+  Size count = 1;
+  for (int i = 0; i < shape.size(); ++i) {
+    if (axes.contains(i)) count *= shape[i];
+  }
+  return count;
+}
+
+Tensor Mean(const KrValue* args) {
+  const KrDType dtype = DTypeOr(args[2], MeanType(args[0]));
+  const Tensor total = kSum(args[0], args[1], kr_dtype(Widened(dtype)), args[3]);
+  return CastTo(kDivide(total, CountOf(args)).get(), dtype);
+}
+
+void SpreadRule(KrCall& call, const KrValue* args, KrValue* results) {
+  results[0] = ReducedResult(call, args, RealPartOf(CheckedMeanType(args[0], args[4])), args[3]);
+}
+
+// In the dtype in which it accumulates.
+Tensor WideVariance(const KrValue* args) {
+  const KrDType dtype = Widened(RealPartOf(DTypeOr(args[4], MeanType(args[0]))));
+  if (KindOf(DTypeOf(args[0].as.tensor)) == Kind::kComplex) {
+    const auto of = [&](const Op& part) {
+      return kVar(part(args[0]), args[1], args[2], args[3], kr_dtype(dtype));
+    };
+    const Tensor real = of(kReal);
+    return kAdd(real, of(kImag));
+  }
+  const Tensor x = CastTo(args[0].as.tensor, dtype);
+  const Size count = CountOf(args);
+  const auto centred = [&](const Tensor& values) {
+    return kSubtract(values, kDivide(kSum(values, args[1], kr_none(), true), count));
+  };
+  const Tensor deviations = centred(centred(x));  // Again, for the mean's rounding error.
+  const Tensor total = kSum(kMultiply(deviations, deviations), args[1], kr_none(), args[3]);
+  const Tensor freedom =
+      kSubtract(kFull(ListValue({}), count, kr_dtype(dtype), x->device), args[2]);
+  return kWhere(kGreater(freedom, 0), kDivide(total, freedom), double{NAN});
+}
+
+template <bool kRoot>
+Tensor Spread(const KrValue* args) {
+  const Tensor variance = WideVariance(args);
+  return CastTo((kRoot ? kSqrt(variance) : variance).get(),
+                RealPartOf(DTypeOr(args[4], MeanType(args[0]))));
+}
+
+void CountRule(KrCall& call, const KrValue* args, KrValue* results) {
+  results[0] = ReducedResult(call, args, KR_DTYPE_INT64, args[2]);
+}
+
+Tensor CountNonzero(const KrValue* args) {
+  return kSum(kNotEqual(args[0], false), args[1], kr_none(), args[2]);
+}
+
+void TruthRule(KrCall& call, const KrValue* args, KrValue* results) {
+  results[0] = ReducedResult(call, args, KR_DTYPE_BOOL, args[2]);
+}
+
+Tensor All(const KrValue* args) {
+  return kEqual(kSum(kEqual(args[0], false), args[1], kr_none(), args[2]), 0);
+}
+
+Tensor Any(const KrValue* args) { return kNotEqual(CountNonzero(args), 0); }
+
+void DTypeForOut(KrCall&, const KrValue* args, KrValue* results) {
+  const KrDType own = TotalType(static_cast<KrDType>(args[0].as.i));
+  const auto out = static_cast<KrDType>(args[1].as.i);
+  if (IsInexact(out) && Promote(own, out) != own) results[0] = kr_dtype(Promote(own, out));
+}
+
+}  // namespace
+
+void DefineReductions(const Registrar& registrar) {
+  const auto define = [&](const std::string& schema, const char* doc, KrKernel rule,
+                          KrKernel decomposition = nullptr) {
+    Define(registrar, {schema.c_str(), doc, 0, KR_DERIVE_OUT, rule, decomposition});
+  };
+  const auto over_axes = [](const char* name) {
+    return Concat(name, "(Tensor x, int[]? axis=None, *, bool keepdims=False) -> Tensor");
+  };
+  const auto with_dtype = [](const char* name) {
+    return Concat(
+        name, "(Tensor x, int[]? axis=None, *, DType? dtype=None, bool keepdims=False) -> Tensor");
+  };
+  const auto over_axis = [](const char* name) {
+    return Concat(name, "(Tensor x, int? axis=None, *, bool keepdims=False) -> Tensor");
+  };
+  define(with_dtype("sum"),
+         "The sum. Bools and integers add up in 64 bits unless dtype says otherwise.",
+         kKernel<TotalRule>);
+  define(with_dtype("prod"), "The product, in the dtype that sum gives.", kKernel<TotalRule>);
+  define(over_axes("max"), "The largest element, or NaN.", kKernel<ExtremeRule<false>>);
+  define(over_axes("min"), "The smallest element, or NaN.", kKernel<ExtremeRule<false>>);
+  define(over_axis("argmax"), "The index of the first largest element, or of the first NaN.",
+         kKernel<ExtremeRule<true>>);
+  define(over_axis("argmin"), "The index of the first smallest element, or of the first NaN.",
+         kKernel<ExtremeRule<true>>);
+  define(with_dtype("mean"), "The arithmetic mean. Integers give float64.", kKernel<MeanRule>,
+         kReturns<Mean>);
+  const auto corrected = [](const char* name) {
+    return Concat(name,
+                  "(Tensor x, int[]? axis=None, *, float correction=0.0, bool keepdims=False, ",
+                  "DType? dtype=None) -> Tensor");
+  };
+  define(corrected("var"), "The variance, with the count less the correction as its divisor.",
+         kKernel<SpreadRule>, kReturns<Spread<false>>);
+  define(corrected("std"), "The square root of the variance.", kKernel<SpreadRule>,
+         kReturns<Spread<true>>);
+  define(over_axes("count_nonzero"), "How many elements are not zero.", kKernel<CountRule>,
+         kReturns<CountNonzero>);
+  define(over_axes("all"), "Whether every element is non-zero.", kKernel<TruthRule>, kReturns<All>);
+  define(over_axes("any"), "Whether some element is non-zero.", kKernel<TruthRule>, kReturns<Any>);
+  registrar.Service("ops::dtype_for_out(DType x, DType out) -> DType?", kKernel<DTypeForOut>,
+                    "The dtype in which to accumulate, if a wider out= calls for one.");
+  for (const char* op :
+       {"sum", "prod", "mean", "var", "std", "cumulative_sum", "cumulative_prod"}) {
+    registrar.Attribute(op, "dtype_for_out", kr_op(Op("ops::dtype_for_out").get()));
+  }
+  SetCost(registrar, {"sum", "prod", "max", "min", "argmax", "argmin"}, 1);
+}
+
+}  // namespace keyrail::ops

@@ -1,0 +1,101 @@
+"""Sorting, searching in what is sorted, and sets."""
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from keyrail._core import Tensor
+from keyrail._runtime.ops import function_of, operator, ops
+from keyrail.typing import ArrayLike
+
+_sort, _argsort = function_of("sort"), function_of("argsort")
+
+
+def sort(
+    x: ArrayLike,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    stable: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The elements in order along the axis, or all of them, with NaNs last in either direction."""
+    if axis is None:
+        x, axis = ops.reshape(x, -1), 0
+    result: Tensor = _sort(x, axis, descending=descending, stable=stable, out=out)
+    return result
+
+
+def argsort(
+    x: ArrayLike,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    stable: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The indices that sort `x` along the axis, or flattened. If `stable`, equals keep order."""
+    if axis is None:
+        x, axis = ops.reshape(x, -1), 0
+    result: Tensor = _argsort(x, axis, descending=descending, stable=stable, out=out)
+    return result
+
+
+@operator
+def searchsorted(
+    x1: ArrayLike,
+    x2: ArrayLike,
+    side: Literal["left", "right"] = "left",
+    sorter: ArrayLike | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Where each element of `x2` would go in the vector `x1`, on that side of any equal ones.
+
+    `x1` is in ascending order, or else the indices in `sorter` put it so.
+    """
+
+
+@operator
+def isin(
+    x1: ArrayLike, x2: ArrayLike, *, invert: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """Whether each element of `x1` equals some element of `x2`; or none, with `invert`."""
+
+
+class UniqueAllResult(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+@operator
+def unique_values(x: ArrayLike) -> Tensor:
+    """The distinct values, in ascending order. Each NaN is distinct, and -0 is the same as 0."""
+
+
+def unique_counts(x: ArrayLike, /) -> UniqueCountsResult:
+    """The distinct values, and how often each occurs."""
+    return UniqueCountsResult(*ops.unique_counts(x))
+
+
+def unique_inverse(x: ArrayLike, /) -> UniqueInverseResult:
+    """The distinct values, and the indices into them that rebuild `x`."""
+    return UniqueInverseResult(*ops.unique_inverse(x))
+
+
+def unique_all(x: ArrayLike, /) -> UniqueAllResult:
+    """The distinct values, where each first occurs, the indices that rebuild `x`, and counts."""
+    return UniqueAllResult(*ops.unique_all(x))

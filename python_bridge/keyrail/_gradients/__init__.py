@@ -1,0 +1,1 @@
+"""The Python side of autograd and autocast."""

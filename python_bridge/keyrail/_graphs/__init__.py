@@ -1,0 +1,1 @@
+"""Graphs once they are traced: calling, inspecting, drawing and saving them."""

@@ -1,0 +1,1 @@
+"""The Python side of the fake, functional and estimating modes, and modes that Python defines."""

@@ -1,0 +1,1 @@
+"""The layers of `keyrail.nn` that adapt their arguments before they call an operator."""

@@ -1,0 +1,252 @@
+"""The layers of `keyrail.nn` whose arguments, which are PyTorch's, differ from their operators'."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, TypeAlias, overload
+
+from keyrail._core import Tensor, asarray
+from keyrail._functions.dtypes import widened
+from keyrail._runtime.ops import ops
+from keyrail.random import Generator, draw_like
+from keyrail.typing import ArrayLike
+
+_Pair: TypeAlias = int | Sequence[int]
+
+
+def rms_norm(
+    input: ArrayLike,
+    normalized_shape: int | Sequence[int],
+    weight: ArrayLike | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """`input / sqrt(mean(input**2) + eps) * weight`, over last axes of `normalized_shape`.
+
+    `eps` defaults to the epsilon of float32, or of float64 for that dtype.
+    """
+    x = asarray(input)
+    shape = (
+        tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    )
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"rms_norm: the shape {x.shape} does not end with {shape}")
+    y: Tensor
+    if len(shape) == 1:
+        y = ops.rms_norm(x, weight, eps)
+        return y
+    if weight is not None:
+        weight = asarray(weight)
+        if weight.shape != shape:
+            raise ValueError(f"rms_norm: the weight has shape {weight.shape}, not {shape}")
+        weight = weight.ravel()
+    y = ops.rms_norm(x.reshape(*x.shape[: -len(shape)], math.prod(shape)), weight, eps)
+    return y.reshape(x.shape)
+
+
+def batch_norm(
+    input: ArrayLike,
+    running_mean: ArrayLike | None,
+    running_var: ArrayLike | None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises each channel of axis 1, then scales by `weight` and adds `bias`.
+
+    In training it uses the batch's own mean and variance, and moves the running ones, if there are
+    any, towards them in place by `momentum`. Otherwise it uses the running ones.
+    """
+    y: Tensor
+    if not training:
+        if running_mean is None or running_var is None:
+            raise ValueError("batch_norm: outside training it needs running_mean and running_var")
+        y = ops.batch_norm(input, running_mean, running_var, weight, bias, eps)
+        return y
+
+    x = asarray(input)
+    count = math.prod(x.shape[:1] + x.shape[2:])
+    if x.ndim < 2 or count == 1:
+        raise ValueError(f"batch_norm: shape {x.shape} does not have several values per channel")
+    running = [_running_statistic(each, x) for each in (running_mean, running_var)]
+    wide = widened(x.dtype) if x.dtype.kind == "f" else None
+    axes = (0, *range(2, x.ndim))
+    mean, variance = ops.mean(x, axes, dtype=wide), ops.var(x, axes, dtype=wide)
+    if count > 0:
+        mean = mean + error_of_mean(x, axes, mean, variance).detach()
+    y = ops.batch_norm(x, mean, variance, weight, bias, eps)
+    if count > 0:
+        mean, variance = mean.detach(), variance.detach()
+        for old, new in zip(running, (mean, variance * count / (count - 1)), strict=True):
+            if old is not None:
+                old.copy_(old.type_as(new) * (1 - momentum) + new * momentum)
+    return y
+
+
+def error_of_mean(x: Tensor, axes: Sequence[int], mean: Tensor, variance: Tensor) -> Tensor:
+    """What rounding took from the mean of equal elements, which normalising would magnify."""
+    first = x[tuple(0 if axis in axes else slice(None) for axis in range(x.ndim))]
+    error: Tensor = ops.where(variance == 0, first - mean, 0.0)
+    return error
+
+
+def _running_statistic(given: ArrayLike | None, x: Tensor) -> Tensor | None:
+    """Checked before either one is written."""
+    if given is None:
+        return None
+    running = asarray(given, copy=False)
+    if running.dtype.kind != "f":
+        raise TypeError(f"batch_norm: running statistics must be floats, not {running.dtype}")
+    if running.shape != x.shape[1:2] or running.device != x.device:
+        raise ValueError(
+            f"batch_norm: an input of shape {x.shape} on {x.device} cannot have running "
+            f"statistics of shape {running.shape} on {running.device}"
+        )
+    if running.readonly:
+        raise ValueError("batch_norm: training writes the running statistics, which are read-only")
+    return running
+
+
+def conv2d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: _Pair = 1,
+    padding: _Pair | Literal["same", "valid"] = 0,
+    dilation: _Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlates `([batch,] channels, height, width)` images with filters.
+
+    `weight` has shape `(outputs, channels // groups, rows, columns)`. The padding "same" keeps the
+    height and width, and "valid" is none.
+    """
+    if isinstance(padding, str):
+        padding = _named_padding(padding, asarray(weight), stride, dilation)
+    y: Tensor = ops.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    return y
+
+
+def _named_padding(name: str, weight: Tensor, stride: _Pair, dilation: _Pair) -> _Pair:
+    if name not in ("same", "valid"):
+        raise ValueError(f"conv2d: padding must be 'same', 'valid' or integers, not {name!r}")
+    if name == "valid" or weight.ndim != 4:
+        return 0
+    if any(step != 1 for step in _as_list(stride)):
+        raise ValueError(f"conv2d: the padding 'same' needs a stride of 1, not {stride}")
+    pairs = zip(weight.shape[2:], _as_list(dilation) * 2, strict=False)
+    totals = [max(0, (taps - 1) * gap) for taps, gap in pairs]
+    return [side for total in totals for side in (total // 2, total - total // 2)]
+
+
+def _as_list(pair: _Pair) -> list[int]:
+    return list(pair) if isinstance(pair, Sequence) else [pair]
+
+
+@overload
+def max_pool2d(
+    input: ArrayLike,
+    kernel_size: _Pair,
+    stride: _Pair | None = None,
+    padding: _Pair = 0,
+    dilation: _Pair = 1,
+    ceil_mode: bool = False,
+    return_indices: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def max_pool2d(
+    input: ArrayLike,
+    kernel_size: _Pair,
+    stride: _Pair | None = None,
+    padding: _Pair = 0,
+    dilation: _Pair = 1,
+    ceil_mode: bool = False,
+    *,
+    return_indices: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def max_pool2d(
+    input: ArrayLike,
+    kernel_size: _Pair,
+    stride: _Pair | None = None,
+    padding: _Pair = 0,
+    dilation: _Pair = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The largest element of each window over the last two axes. `stride` defaults to the window.
+
+    `ceil_mode` keeps a last window that overhangs. `return_indices` also gives where each largest
+    element lies, as `row * width + column`.
+    """
+    args = input, kernel_size, stride, padding, dilation, ceil_mode
+    y: Tensor = ops.max_pool2d(*args)
+    return (y, ops.max_pool2d_indices(*args)) if return_indices else y
+
+
+def avg_pool2d(
+    input: ArrayLike,
+    kernel_size: _Pair,
+    stride: _Pair | None = None,
+    padding: _Pair = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window over the last two axes. `stride` defaults to the window.
+
+    `ceil_mode` keeps a last window that overhangs.
+    """
+    y: Tensor = ops.avg_pool2d(
+        input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+    return y
+
+
+def dropout(
+    x: ArrayLike,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Zeroes each element with probability `p`, and divides the rest by `1 - p`.
+
+    It needs a generator, except with `training=False` or `p=0`, when it gives `x` itself.
+    """
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p must be from 0 to 1, not {p}")
+    given = asarray(x)
+    if not training or p == 0:
+        return given
+
+    def drop(state: Tensor) -> Tensor:
+        y: Tensor = (
+            ops.dropout.out(given, given, state, p) if inplace else ops.dropout(given, state, p)
+        )
+        return y
+
+    return draw_like("dropout", given, generator, drop)
+
+
+def cross_entropy(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: Literal["none", "mean", "sum"] = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The loss of logits, whose classes lie along axis 1, or along the only axis.
+
+    `target` holds an integer label for each sample, or probabilities in the shape of `input`.
+    `weight` scales each class. `size_average` and `reduce` are older ways to say `reduction`.
+    """
+    if size_average is not None or reduce is not None:
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    y: Tensor = ops.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
+    return y

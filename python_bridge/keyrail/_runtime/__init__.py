@@ -1,0 +1,1 @@
+"""Plugins, devices, streams and operators, as the runtime offers them."""

@@ -1,0 +1,30 @@
+"""What happens once, when the package is imported."""
+
+import atexit
+import os
+import sys
+
+from keyrail import _core
+from keyrail._gradients import history
+from keyrail._graphs import graph
+from keyrail._runtime import plugins
+from keyrail._tensors import methods, subclasses, symbolic_numbers
+
+
+def start() -> None:
+    atexit.register(_core.close_releases)
+    os.register_at_fork(after_in_child=_core.restart_releases)
+    symbolic_numbers.add_methods()
+    methods.add_methods()
+    subclasses.add_methods()
+    history.add_methods()
+    methods.add_device_tests()
+    # Stored pickles name these modules.
+    sys.modules.update({"keyrail._graph": graph, "keyrail._subclasses": subclasses})
+    plugins.load_entry_points()
+    if device := os.environ.get("KEYRAIL_DEFAULT_DEVICE"):
+        try:
+            _core.set_default_device(device)
+        except (ValueError, _core.DeviceError) as error:
+            error.add_note(f"The environment sets KEYRAIL_DEFAULT_DEVICE={device}.")
+            raise

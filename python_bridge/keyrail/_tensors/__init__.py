@@ -1,0 +1,1 @@
+"""What Python adds to tensors and symbolic numbers: methods, text, subclasses and containers."""
