@@ -90,7 +90,7 @@ const KrTensor* ToTensor(const State& state, PyObject* object) {
 
 // A mode that refuses to share a tensor's memory may still let the host read it.
 PyRef ReadBytes(State& state, PyObject* object) {
-  const PyRef copy = Call(state, kReadData, ToTensor(state, object));
+  const PyRef copy = Call(state, "read_data"_op, ToTensor(state, object));
   const KrTensor* data = TensorIn(copy);
   return PyRef::Adopt(
       PyByteArray_FromStringAndSize(DataOf<const char>(data), data->numel * data->itemsize));

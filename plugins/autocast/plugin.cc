@@ -7,7 +7,6 @@
 namespace keyrail::autocast {
 namespace {
 
-constinit const Op kCast("cast");
 const KrKey* autocast_key = nullptr;
 
 struct Mode {
@@ -52,7 +51,7 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   for (const KrValue& arg : ArgsOf(call, args)) {
     cast.Append(MapTensors(arg, [&](KrTensor* x) {
       const bool changes = IsInexact(DTypeOf(x)) && DTypeOf(x) != dtype;
-      return changes ? kCast(x, kr_dtype(dtype)) : Tensor::Share(x);
+      return changes ? "cast"_op(x, kr_dtype(dtype)) : Tensor::Share(x);
     }));
   }
   Continue(call, cast.data(), results);

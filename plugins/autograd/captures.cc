@@ -92,9 +92,8 @@ bool Inlines(const KrCall& call, const KrValue* args, Results& results) {
   api->keys_exclude(0, captures_key->mask);  // The host undoes this when the handler returns.
   if (!Decomposes(call.op, args, results.data())) return false;
   // The schema promises new, row-major tensors.
-  static constinit const Op copy("copy");
   for (int i = 0; i < results.size(); ++i) {
-    results.Set(i, MapTensors(results[i], [](KrTensor* x) { return copy(x); }));
+    results.Set(i, MapTensors(results[i], [](KrTensor* x) { return "copy"_op(x); }));
   }
   return true;
 }

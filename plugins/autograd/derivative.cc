@@ -9,8 +9,6 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kCopy("copy");
-
 // Null if it was not saved.
 Tensor Unpack(const Node& node, const Saved& slot, const Type& type, const char* name) {
   Lock lock = LockGraph();
@@ -151,7 +149,7 @@ std::vector<Tensor> Decomposed(const KrOp* op, Arguments& args) {
   const KrSchema& schema = *op->schema;
   for (int i = 0; i < schema.num_args; ++i) {
     if (!IsWritten(schema.args[i])) continue;
-    args.Set(i, MapTensors(args[i], [](KrTensor* x) { return kCopy(x); }));
+    args.Set(i, MapTensors(args[i], [](KrTensor* x) { return "copy"_op(x); }));
   }
   Results results(schema.num_results);
   Check(api->decompose(op, args.data(), results.data()));

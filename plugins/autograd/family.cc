@@ -5,9 +5,6 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kStridedGather("strided_gather"), kStridedScatter("strided_scatter"),
-    kTranspose("transpose"), kView("view"), kPutInto("index_put_");
-
 Size CapacityOf(const KrTensor* x) { return Size(x->storage->nbytes) / x->itemsize; }
 
 bool IsWholeStorage(const KrTensor* x, const KrLayout& layout) {
@@ -91,7 +88,7 @@ Edge Region::Write(const Edge& whole, const Region& part, const Edge& written) c
     return AcrossDTypes({whole, written}, type_, part.type_.dtype());
   }
   // Such a write already leads back to the old values, and may touch few of them.
-  if (part.IsAll() && written && written.node().op == kPutInto.get()) {
+  if (part.IsAll() && written && written.node().op == "index_put_"_op.get()) {
     return Unflattened(part.Reshaped(part.Flattened(written), *this));
   }
   return Unflattened(Scatter(Flattened(whole), part, written));
@@ -100,7 +97,7 @@ Edge Region::Write(const Edge& whole, const Region& part, const Edge& written) c
 Edge Region::Flattened(const Edge& whole) const {
   if (is_storage_ || !whole) return whole;
   if (order_->tag == KR_NONE) return Scatter({}, *this, whole);
-  return Imagined(kTranspose, {{0, type_, whole, {}}}, flat_type_, {*order_});
+  return Imagined("transpose"_op, {{0, type_, whole, {}}}, flat_type_, {*order_});
 }
 
 Edge Region::Unflattened(Edge flat) const {
@@ -108,22 +105,22 @@ Edge Region::Unflattened(Edge flat) const {
   if (order_->tag == KR_NONE) return Gather(std::move(flat), *this);
   KrValue inverse[KR_MAX_RANK];
   for (uint32_t i = 0; i < order_->count; ++i) inverse[order_->as.items[i].as.i] = kr_int(i);
-  return Imagined(kTranspose, {{0, flat_type_, std::move(flat), {}}}, type_,
+  return Imagined("transpose"_op, {{0, flat_type_, std::move(flat), {}}}, type_,
                   {kr_list(inverse, order_->count)});
 }
 
 Edge Region::Reshaped(Edge flat, const Region& other) const {
-  return Imagined(kView, {{0, flat_type_, std::move(flat), {}}}, other.flat_type_,
+  return Imagined("view"_op, {{0, flat_type_, std::move(flat), {}}}, other.flat_type_,
                   {SizeList(other.flat_type_.shape())});
 }
 
 Edge Region::Gather(Edge flat, const Region& part) const {
-  return Imagined(kStridedGather, {{0, flat_type_, std::move(flat), {}}}, part.type_,
+  return Imagined("strided_gather"_op, {{0, flat_type_, std::move(flat), {}}}, part.type_,
                   {SizeList(part.type_.shape()), *part.strides_, *part.offset_});
 }
 
 Edge Region::Scatter(Edge flat, const Region& part, const Edge& source) const {
-  return Imagined(kStridedScatter,
+  return Imagined("strided_scatter"_op,
                   {{0, flat_type_, std::move(flat), {}}, {1, part.type_, source, {}}}, flat_type_,
                   {SizeList(part.type_.shape()), *part.strides_, *part.offset_});
 }

@@ -76,8 +76,7 @@ Object NewNode(const KrOp* op, Rule rule, const KrValue* args, std::span<Edge> e
 }
 
 Edge NewRelay(const Type& type, Edge next) {
-  static constinit const Op copy("copy");
-  Edge edge = {MakeObject<Node>(copy.get(), Rule{Rule::kFormula, 0, FindFormula("copy")})};
+  Edge edge = {MakeObject<Node>("copy"_op.get(), Rule{Rule::kFormula, 0, FindFormula("copy")})};
   edge.node().args = {Value::Adopt(Hole())};
   edge.node().inputs.push_back({0, type, std::move(next), {}});
   edge.node().outputs.push_back({type, {}});

@@ -6,8 +6,6 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kAddInto("add_"), kAsStrided("as_strided"), kCopy("copy"), kView("view");
-
 // A part that lies in a storage of this many times its size is copied, so that the rest can go.
 constexpr int64_t kMostlyOthers = 4;
 
@@ -58,7 +56,7 @@ Tensor StridedRegion(const Tensor& base, const Value* args, bool may_repeat) {
        RepeatsElements(base->storage, MakeLayout(DTypeOf(base.get()), shape, strides, offset)))) {
     return nullptr;
   }
-  return kAsStrided(base, args[0], args[1], offset);
+  return "as_strided"_op(base, args[0], args[1], offset);
 }
 
 bool RuleAccepts(const KrOp* op, const KrValue* args) {
@@ -80,13 +78,13 @@ Tensor ThroughView(Node& view, Tensor gradient) {
 }
 
 Tensor RegionIn(const Tensor& base, const Node& node) {
-  if (node.op == kStridedGather.get()) return StridedRegion(base, &node.args[1], true);
-  if (node.op == kStridedScatter.get()) return StridedRegion(base, &node.args[2], false);
-  if (node.op == kSliceScatter.get()) return kSlice(base, node.args[2]);
+  if (node.op == "strided_gather"_op.get()) return StridedRegion(base, &node.args[1], true);
+  if (node.op == "strided_scatter"_op.get()) return StridedRegion(base, &node.args[2], false);
+  if (node.op == "slice_scatter"_op.get()) return "slice"_op(base, node.args[2]);
   KrValue args[KR_MAX_ARGS] = {Borrow(base)};
   for (size_t i = 1; i < node.args.size(); ++i) args[i] = *node.args[i];
   // The forward pass had other strides.
-  if (node.op == kView.get() && !RuleAccepts(node.op, args)) return nullptr;
+  if (node.op == "view"_op.get() && !RuleAccepts(node.op, args)) return nullptr;
   Value view;
   Check(api->call(node.op, args, static_cast<int32_t>(node.args.size()), view.Out()));
   return view.TakeTensor();
@@ -102,7 +100,7 @@ Tensor Parts::Keep(Tensor gradient) {
   const int64_t held = Size(gradient->storage->nbytes).Hint().value_or(0) / gradient->itemsize;
   elements_ += numel;
   has_subclass_ |= IsOfSubclass(gradient);
-  return held / kMostlyOthers > numel ? kCopy(gradient) : std::move(gradient);
+  return held / kMostlyOthers > numel ? "copy"_op(gradient) : std::move(gradient);
 }
 
 void Parts::AddView(Node& view, Tensor gradient, Parts of_view) {
@@ -150,7 +148,7 @@ Tensor Parts::JoinedSlices(const Type& type) const {
   std::map<std::pair<int64_t, int64_t>, absl::InlinedVector<const Tensor*, 1>> slices;
   int axis = -1;
   for (auto entry = entries_.begin(); entry != entries_.end(); std::advance(entry, 2)) {
-    if (entry->kind != Entry::kStartOfView || entry->view->op != kSlice.get() ||
+    if (entry->kind != Entry::kStartOfView || entry->view->op != "slice"_op.get() ||
         std::next(entry)->kind != Entry::kEndOfView) {
       return nullptr;
     }
@@ -177,7 +175,8 @@ Tensor Parts::JoinedSlices(const Type& type) const {
     done = bounds.second;
   }
   pad_to(type.shape()[axis].Hint().value_or(0));
-  return kConcat(Value::List(pieces.size(), [&](size_t i) { return std::move(pieces[i]); }), axis);
+  return "concat"_op(Value::List(pieces.size(), [&](size_t i) { return std::move(pieces[i]); }),
+                     axis);
 }
 
 Tensor Parts::ByFormulas(const Type& type) const {
@@ -208,12 +207,12 @@ void Parts::AddTo(const Tensor& whole, PickWriter& writer) const {
       const bool is_view = static_cast<bool>(view);
       places.push_back(
           {is_view ? std::move(view) : Filled(entry.view->outputs[0].type, 0), is_view});
-      if (entry.pick.values) kAddInto(places.back().tensor, entry.pick.values);
+      if (entry.pick.values) "add_"_op(places.back().tensor, entry.pick.values);
     } else if (entry.kind == Entry::kEndOfView) {
       Place place = std::move(places.back());
       places.pop_back();
       if (place.is_view) continue;
-      kAddInto(places.back().tensor, ThroughView(*entry.view, std::move(place.tensor)));
+      "add_"_op(places.back().tensor, ThroughView(*entry.view, std::move(place.tensor)));
     } else {
       writer.Add(places.back().tensor, entry.pick);
     }

@@ -5,8 +5,6 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kPutInto("index_put_"), kRemainder("remainder");
-
 Tensor AsInt64(const Tensor& indices) {
   return Converted(indices, KR_DTYPE_INT64, indices->device);
 }
@@ -14,14 +12,14 @@ Tensor AsInt64(const Tensor& indices) {
 Tensor AsVector(const Tensor& indices) { return Reshaped(indices, SizeVector{indices->numel}); }
 
 Tensor Read(const Tensor& x, const Places& places) {
-  if (places.num_axes == 1) return kGather(x, places.indices, places.axis);
-  return kIndex(x, places.along_each, places.axis);
+  if (places.num_axes == 1) return "gather"_op(x, places.indices, places.axis);
+  return "index"_op(x, places.along_each, places.axis);
 }
 
 void Write(const Tensor& x, const Places& places, Operand values) {
   const KrValue one = Borrow(places.indices);
-  kPutInto(x, places.num_axes == 1 ? kr_list(&one, 1) : *places.along_each, values.value,
-           places.axis);
+  "index_put_"_op(x, places.num_axes == 1 ? kr_list(&one, 1) : *places.along_each, values.value,
+                  places.axis);
 }
 
 bool MayRepeat(const Places& places) { return !Known(Size(places.indices->numel) == 1); }
@@ -34,7 +32,8 @@ Places Places::Of(Sizes shape, const KrValue& indices, int axis) {
   Tensor flat;
   for (int i = 0; i < count; ++i) {
     const KrValue size = shape[axis + i].AsValue();
-    const Tensor wrapped = kRemainder(AsInt64(Tensor::Share(indices.as.items[i].as.tensor)), size);
+    const Tensor wrapped =
+        "remainder"_op(AsInt64(Tensor::Share(indices.as.items[i].as.tensor)), size);
     flat = flat ? flat * size + wrapped : wrapped;
   }
   return {flat, axis, count, Value::Copy(indices)};
@@ -53,7 +52,7 @@ SizeVector Places::Merged(Sizes shape, Size count) const {
 
 Tensor Pick::Spread(Sizes shape) const {
   const Size size = places.Merged(shape)[places.axis];
-  return Reshaped(kScatterAdd(values, places.indices, places.axis, size), shape);
+  return Reshaped("scatter_add"_op(values, places.indices, places.axis, size), shape);
 }
 
 Pick JoinPicks(std::span<const Pick* const> picks, Sizes shape) {
@@ -65,7 +64,7 @@ Pick JoinPicks(std::span<const Pick* const> picks, Sizes shape) {
     return Reshaped(picks[i]->values, places.Merged(shape, places.indices->numel));
   });
   const Places& first = picks[0]->places;
-  return {{kConcat(indices, 0), first.axis, first.num_axes}, kConcat(values, first.axis)};
+  return {{"concat"_op(indices, 0), first.axis, first.num_axes}, "concat"_op(values, first.axis)};
 }
 
 void PickWriter::Add(const Tensor& x, const Pick& pick) {
@@ -73,7 +72,8 @@ void PickWriter::Add(const Tensor& x, const Pick& pick) {
   Tensor sums = values;
   if (MayRepeat(places)) {
     // Of repeated places the last is written, so that one has to carry their sum.
-    sums = kScatterAdd(values, LastOfSame(x, places), places.axis, Size(places.indices->numel));
+    sums =
+        "scatter_add"_op(values, LastOfSame(x, places), places.axis, Size(places.indices->numel));
   }
   Write(x, places, Read(x, places) + Reshaped(sums, ShapeOf(values.get())));
 }
@@ -83,7 +83,7 @@ Tensor PickWriter::ReadLast(const Tensor& x, const Places& places) {
   if (!MayRepeat(places)) return picked;
   const Tensor last = LastOfSame(x, places);
   SizeVector points(ShapeOf(last.get()));
-  const Tensor wins = Apply(kEqual, last, Positions(last, points));
+  const Tensor wins = Apply("equal"_op, last, Positions(last, points));
   points.Append(SizeVector::Filled(RankOf(x.get()) - places.axis - places.num_axes, 1));
   return Where(Reshaped(wins, points), picked, 0.0);
 }
@@ -93,7 +93,7 @@ void PickWriter::Clear(const Tensor& x, const Places& places) { Write(x, places,
 Tensor PickWriter::LastOfSame(const Tensor& x, const Places& places) {
   const Size size = places.Merged(ShapeOf(x.get()))[places.axis];
   if (!table_ || !Known(Size(table_->numel) >= size)) {
-    table_ = kFull(Borrow({size.AsValue()}), 0, kr_dtype(KR_DTYPE_INT64), x->device);
+    table_ = "full"_op(Borrow({size.AsValue()}), 0, kr_dtype(KR_DTYPE_INT64), x->device);
   }
   const Tensor table = Part(table_, 0, kr_none(), size.AsValue());
   const Places flat = {places.indices};

@@ -7,11 +7,9 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kCopy("copy");
-
 using Tensors = absl::InlinedVector<KrTensor*, 4>;
 
-Saved Save(KrTensor* x, bool as_copy) { return Saved::Of(as_copy ? kCopy(x) : Alias(x)); }
+Saved Save(KrTensor* x, bool as_copy) { return Saved::Of(as_copy ? "copy"_op(x) : Alias(x)); }
 
 // Whether the shape rule accepts the call. With sizes that depend on data, it gives no results.
 bool Infers(const KrOp* op, const KrValue* args, Results& results) {

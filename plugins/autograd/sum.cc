@@ -7,8 +7,6 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kCopy("copy"), kCopyInto("copy_"), kPutInto("index_put_");
-
 // Up to this many parts or writes go by their formulas, which keeps a graph free of writes.
 constexpr int kFew = 4;
 
@@ -19,7 +17,7 @@ bool AreSame(const Type& a, const Type& b) {
 }
 
 void Sum::Add(Tensor gradient) {
-  whole_ = whole_ ? kAdd(whole_, gradient) : std::move(gradient);
+  whole_ = whole_ ? "add"_op(whole_, gradient) : std::move(gradient);
   if (state_) state_->owns_whole = false;
 }
 
@@ -80,8 +78,8 @@ Gradients Sum::PassWrite(Node& write, std::span<const bool> wanted) {
 
 // With `reads`, it gives what was there.
 Tensor Sum::ClearWritten(const Node& write, bool reads) {
-  OwnWhole(/*row_major=*/write.op == kStridedScatter.get());
-  if (write.op == kPutInto.get()) {
+  OwnWhole(/*row_major=*/write.op == "strided_scatter"_op.get());
+  if (write.op == "index_put_"_op.get()) {
     const Value indices = SavedArgument(write, 1);
     const Sizes shape = state_->type.shape();
     const Places places = Places::Of(shape, *indices, AxisOf(*write.args[3], shape.size()));
@@ -91,8 +89,8 @@ Tensor Sum::ClearWritten(const Node& write, bool reads) {
   }
   const Tensor region = RegionIn(whole_, write);
   if (!region) return reads ? Filled(write.inputs.back().type, 0) : nullptr;  // It is empty.
-  Tensor written = reads ? kCopy(region) : nullptr;
-  kCopyInto(region, 0.0);
+  Tensor written = reads ? "copy"_op(region) : nullptr;
+  "copy_"_op(region, 0.0);
   return written;
 }
 
@@ -131,7 +129,7 @@ void Sum::AddPartsIfLarge() {
 
 void Sum::OwnWhole(bool row_major) {
   if (state_->owns_whole && (!row_major || Known(Contiguity(whole_.get())))) return;
-  whole_ = whole_ ? kCopy(whole_) : Filled(state_->type, 0);
+  whole_ = whole_ ? "copy"_op(whole_) : Filled(state_->type, 0);
   // So that it is the root of its views, whose writes are then the cheapest to record.
   if (RecordingScope::IsOn()) VariableOf(whole_.get());
   state_->owns_whole = true;

@@ -5,9 +5,6 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kCopy("copy"), kFull("full"), kReshape("reshape"), kSlice("slice"),
-    kStridedCopy("strided_copy"), kSum("sum"), kTo("to");
-
 Tensor SummedTo(Sizes shape, Tensor gradient) {
   const Sizes from = ShapeOf(gradient.get());
   // An assigned value may have more axes than its destination, of size 1.
@@ -20,7 +17,7 @@ Tensor SummedTo(Sizes shape, Tensor gradient) {
     if (stretched) axes[count++] = kr_int(i);
   }
   const bool only_leading = count == added;
-  if (count > 0) gradient = kSum(gradient, kr_list(axes, count), kr_none(), !only_leading);
+  if (count > 0) gradient = "sum"_op(gradient, kr_list(axes, count), kr_none(), !only_leading);
   return RankOf(gradient.get()) == shape.size() ? gradient : Reshaped(gradient, shape);
 }
 
@@ -42,15 +39,15 @@ std::string ToString(const Type& type) {
 }
 
 Tensor Filled(const Type& type, double number) {
-  return kFull(SizeList(type.shape()), number, kr_dtype(type.dtype()), type.device());
+  return "full"_op(SizeList(type.shape()), number, kr_dtype(type.dtype()), type.device());
 }
 
 Tensor Reshaped(const Tensor& x, Sizes shape) {
-  return Known(Equal(ShapeOf(x.get()), shape)) ? x : kReshape(x, SizeList(shape));
+  return Known(Equal(ShapeOf(x.get()), shape)) ? x : "reshape"_op(x, SizeList(shape));
 }
 
 Tensor Converted(const Tensor& x, KrDType dtype, const KrDevice* device) {
-  return DTypeOf(x.get()) == dtype && x->device == device ? x : kTo(x, device, kr_dtype(dtype));
+  return DTypeOf(x.get()) == dtype && x->device == device ? x : "to"_op(x, device, kr_dtype(dtype));
 }
 
 Tensor FitTo(const Type& type, Tensor gradient) {
@@ -65,7 +62,7 @@ Tensor Alias(KrTensor* x) {
   if (((api->keys_active() | x->keys) & ~autograd_key->mask) == 0) return NewView(x, x->layout);
   const RecordingScope off(false);
   const ExcludeScope unwatched(captures_key->mask);
-  Tensor alias = kSlice(x, ListValue({}));
+  Tensor alias = "slice"_op(x, ListValue({}));
   if (alias.get() != x) return alias;
   if (HasData(x)) return NewView(x, x->layout);
   Fail(KR_ERROR_RUNTIME, "autograd needs a new view of ", FormatValue(Borrow(x)),
@@ -78,7 +75,7 @@ Tensor Owned(Tensor x) {
                      (x->keys & subclasses->mask) == 0 &&
                      (x->storage->flags & KR_STORAGE_IMPORTED) == 0;
   const bool usable = (x->flags & KR_TENSOR_READ_ONLY) == 0 && Known(Contiguity(x.get()));
-  return alone && usable ? std::move(x) : kCopy(x);
+  return alone && usable ? std::move(x) : "copy"_op(x);
 }
 
 bool RepeatsElements(KrStorage* storage, const KrLayout& layout) {
@@ -86,7 +83,7 @@ bool RepeatsElements(KrStorage* storage, const KrLayout& layout) {
   Check(api->tensor_view(storage, &layout, 0, writable.Out()));
   const KrValue args[] = {Borrow(writable), kr_bool(false)};
   KrValue no_results[1];
-  KrError* refusal = api->infer(kStridedCopy.get(), args, nullptr, no_results);
+  KrError* refusal = api->infer("strided_copy"_op.get(), args, nullptr, no_results);
   if (refusal != nullptr && refusal->code != KR_ERROR_VALUE) Throw(refusal);
   const bool repeats = refusal != nullptr;
   api->error_free(refusal);

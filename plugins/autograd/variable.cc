@@ -7,8 +7,6 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kAdd("add"), kAddInto("add_");
-
 constexpr char kHiddenWrite[] =
     "cannot record a write to a view that was taken under no_grad(); take the view with recording "
     "on, or write under no_grad() too";
@@ -465,7 +463,7 @@ void Accumulate(const Object& object, Tensor gradient, bool in_place, bool owned
         gradient = Owned(std::move(gradient));
       } else {
         const bool writes = in_place && (sum->flags & KR_TENSOR_READ_ONLY) == 0;
-        gradient = (writes ? kAddInto : kAdd)(sum, gradient);
+        gradient = (writes ? "add_"_op : "add"_op)(sum, gradient);
       }
     } catch (const std::exception&) {
       lock.lock();

@@ -9,9 +9,6 @@ namespace {
 using strided::BroadcastStride;
 using strided::ByteStride;
 
-constinit const Op kCumulativeSum("cumulative_sum"), kGather("gather"), kItem("item"), kMax("max"),
-    kMin("min"), kNotEqualTo("not_equal"), kReshape("reshape"), kSlice("slice");
-
 Settings SettingsOf(Family family) { return {.family = family, .compute = kInt64}; }
 
 IndexedAxis AxisIn(const KrTensor* x, int axis, const KrTensor* indices) {
@@ -133,14 +130,14 @@ void LaunchPut(KrCall& call, const KrValue* args, KrValue* /*results*/) {
   launcher.Launch(settings, p, p.count);
 }
 
-Tensor Flattened(const KrValue& x) { return kReshape(x, Borrow({kr_int(-1)})); }
+Tensor Flattened(const KrValue& x) { return "reshape"_op(x, Borrow({kr_int(-1)})); }
 
 // Each position of a vector of counts, as often as its count says. Making one waits for the device.
 class Repetition {
  public:
   explicit Repetition(const Tensor& counts)
-      : ends_(kCumulativeSum(counts, 0, kr_dtype(KR_DTYPE_INT64))) {
-    if (counts->numel > 0) total_ = kItem.Invoke(kSlice(ends_, Borrow({kr_int(-1)})))->as.i;
+      : ends_("cumulative_sum"_op(counts, 0, kr_dtype(KR_DTYPE_INT64))) {
+    if (counts->numel > 0) total_ = "item"_op.Invoke("slice"_op(ends_, Borrow({kr_int(-1)})))->as.i;
   }
 
   int64_t total() const { return total_; }
@@ -170,7 +167,7 @@ KrTensor* Allocated(const KrValue& result, int64_t count) {
 void Nonzero(KrCall& call, const KrValue* args, KrValue* results) {
   const KrTensor* x = args[0].as.tensor;
   const Repetition places(
-      Flattened(DTypeOf(x) == KR_DTYPE_BOOL ? args[0] : Borrow(kNotEqualTo(x, 0))));
+      Flattened(DTypeOf(x) == KR_DTYPE_BOOL ? args[0] : Borrow("not_equal"_op(x, 0))));
   int64_t divisor = 1;
   for (int i = RankOf(x) - 1; i >= 0; divisor *= x->dl.shape[i--]) {
     places.Write(call, Allocated(results[0].as.items[i], places.total()), divisor, x->dl.shape[i]);
@@ -190,8 +187,8 @@ void MaskedSelect(KrCall& call, const KrValue* args, KrValue* results) {
 void RepeatIndices(KrCall& call, const KrValue* args, KrValue* results) {
   const Tensor counts = Tensor::Share(args[0].as.tensor);
   if (counts->numel > 0) {
-    const Value least = kItem.Invoke(kMin(counts));
-    const Value most = kItem.Invoke(kMax(counts));
+    const Value least = "item"_op.Invoke("min"_op(counts));
+    const Value most = "item"_op.Invoke("max"_op(counts));
     if (least->as.i < 0 || most->as.u > static_cast<uint64_t>(INT64_MAX / counts->numel)) {
       Fail(KR_ERROR_DECLINED, "a count is negative, or their sum may overflow");
     }

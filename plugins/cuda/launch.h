@@ -25,8 +25,6 @@ static_assert(+kBool == KR_DTYPE_BOOL && +kUInt8 == KR_DTYPE_UINT8 &&
               +kFloat16 == KR_DTYPE_FLOAT16 && +kComplex128 == KR_DTYPE_COMPLEX128);
 static_assert(sizeof(Settings) == 16);
 
-inline constinit const Op kStridedCopy("strided_copy"), kContiguous("contiguous");
-
 // The type T in which a kernel computes on a dtype.
 constexpr uint8_t ComputeDType(KrDType dtype) {
   if (IsInexact(dtype) || ItemSize(dtype) == 8) return IsHalf(dtype) ? +kFloat32 : dtype;

@@ -4,8 +4,6 @@
 namespace keyrail::cuda {
 namespace {
 
-constinit const Op kCast("cast");
-
 // What one warp or one thread scans, before a second pass joins the chunks.
 constexpr int64_t kWarpChunk = 1024;
 constexpr int64_t kThreadChunk = 128;
@@ -71,11 +69,12 @@ void Cumulative(KrCall& call, const KrValue* args, KrValue* results) {
   if (initial != 0) {
     SizeVector shape(ShapeOf(out));
     shape[axis] = 1;
-    kStridedCopy.Invoke(NewView(out, MakeLayout(dtype, shape, StridesOf(out), out->layout.offset)),
-                        kOperation == kAdd ? 0 : 1);
+    "strided_copy"_op.Invoke(
+        NewView(out, MakeLayout(dtype, shape, StridesOf(out), out->layout.offset)),
+        kOperation == kAdd ? 0 : 1);
   }
   if (x->numel == 0) return;
-  if (IsInexact(dtype) && DTypeOf(x.get()) != dtype) x = kCast(x, kr_dtype(dtype));
+  if (IsInexact(dtype) && DTypeOf(x.get()) != dtype) x = "cast"_op(x, kr_dtype(dtype));
 
   Settings settings = {
       .family = kScanFamily, .compute = ComputeDType(dtype), .operation = kOperation};

@@ -6,8 +6,6 @@
 namespace keyrail::cuda {
 namespace {
 
-constinit const Op kUnsqueeze("unsqueeze"), kTranspose("transpose");
-
 // The last two axes of `x`, unless cuBLAS cannot read them so.
 std::optional<Gemm::Operand> AsOperand(const KrTensor* x) {
   const int64_t* shape = x->dl.shape + RankOf(x) - 2;
@@ -26,15 +24,15 @@ std::optional<Gemm::Operand> AsOperand(const KrTensor* x) {
 
 // `c` is contiguous, and has the batch axes of the product.
 void Multiply(const KrCall& call, const KrTensor* c, Tensor a, Tensor b, bool accumulate) {
-  if (RankOf(a.get()) == 1) a = kUnsqueeze(a, 0);
-  if (RankOf(b.get()) == 1) b = kUnsqueeze(b, 1);
+  if (RankOf(a.get()) == 1) a = "unsqueeze"_op(a, 0);
+  if (RankOf(b.get()) == 1) b = "unsqueeze"_op(b, 1);
   const int64_t depth = ShapeOf(a.get()).last(1)[0].raw();
   if (depth == 0) {
     if (!accumulate) Launcher(call).FillWithZeros(c);
     return;
   }
-  if (!AsOperand(a.get())) a = kContiguous(a);
-  if (!AsOperand(b.get())) b = kContiguous(b);
+  if (!AsOperand(a.get())) a = "contiguous"_op(a);
+  if (!AsOperand(b.get())) b = "contiguous"_op(b);
   Gemm p = {DTypeOf(c),
             ShapeOf(a.get()).last(2)[0].raw(),
             depth,
@@ -82,8 +80,8 @@ void Matmul(KrCall& call, const KrValue* args, KrValue* results) {
 // The product is added to the bias, so that a half type is rounded once.
 void Linear(KrCall& call, const KrValue* args, KrValue* results) {
   const bool biased = args[2].tag != KR_NONE;
-  if (biased) kStridedCopy.Invoke(results[0], args[2]);
-  Multiply(call, results[0].as.tensor, Tensor::Share(args[0].as.tensor), kTranspose(args[1]),
+  if (biased) "strided_copy"_op.Invoke(results[0], args[2]);
+  Multiply(call, results[0].as.tensor, Tensor::Share(args[0].as.tensor), "transpose"_op(args[1]),
            biased);
 }
 

@@ -7,8 +7,6 @@
 namespace keyrail::cuda {
 namespace {
 
-constinit const Op kCast("cast");
-
 constexpr int64_t kEnoughBlocks = 2048;
 constexpr int64_t kFewestTermsPerLane = 16;
 constexpr int64_t kMostTermsPerLane = 1024;  // A longer running sum would lose digits.
@@ -93,12 +91,12 @@ void Reduction(KrCall& call, const KrValue* args, KrValue* results) {
   if (x->numel == 0) {
     constexpr double kNans[] = {NAN, NAN};
     const bool one = kOperation == kMultiply || kOperation == kMinimum;
-    kStridedCopy.Invoke(out, kOperation == kMean ? kr_complex(kNans) : kr_int(one ? 1 : 0));
+    "strided_copy"_op.Invoke(out, kOperation == kMean ? kr_complex(kNans) : kr_int(one ? 1 : 0));
     return;
   }
   const KrDType dtype = DTypeOf(kLocates ? x.get() : out);
   // Elements are cast to that dtype first, which a load into a wider T does not do.
-  if (IsHalf(dtype) && DTypeOf(x.get()) != dtype) x = kCast(x, kr_dtype(dtype));
+  if (IsHalf(dtype) && DTypeOf(x.get()) != dtype) x = "cast"_op(x, kr_dtype(dtype));
   Job job = {.settings = {.family = kReduceFamily,
                           .compute = ComputeDType(dtype),
                           .operation = kOperation},

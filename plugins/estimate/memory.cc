@@ -3,11 +3,7 @@
 #include <algorithm>
 
 namespace keyrail::estimate {
-namespace {
-
-constinit const Op kEmpty("empty");
-
-}  // namespace
+namespace {}  // namespace
 
 // One storage's share. Only the storage holds it, so the two die together.
 struct Memory::Entry {
@@ -85,7 +81,7 @@ MemoryTotals Memory::totals() const {
 }
 
 Tensor EmptyFake(const KrDevice* device, KrDType dtype, Sizes shape) {
-  return kEmpty(SizeList(shape), kr_dtype(dtype), device);
+  return "empty"_op(SizeList(shape), kr_dtype(dtype), device);
 }
 
 }  // namespace keyrail::estimate

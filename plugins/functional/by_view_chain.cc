@@ -156,7 +156,7 @@ void Mode::WriteRoot(TensorState& root, const KrValue& operand, bool spare) {
   }
   const Layout& layout = root.view_chain->layout;
   Tensor value = Replacement(operand, spare, layout.dtype(), layout.shape(), root.device());
-  if (!value) value = kSliceScatter(ReadRoot(root), operand, ListValue({}));
+  if (!value) value = "slice_scatter"_op(ReadRoot(root), operand, ListValue({}));
   if (block == nullptr) {
     block = &AddBlock(*root.source, SpanOf(root.source->storage()), {});
     block->symbolic_frame = std::make_unique<Layout>(layout);
@@ -180,7 +180,7 @@ Tensor Mode::ReadStrided(TensorState& state, const Tensor& whole) {
   const SizeList strides(layout.strides());
   const Size offset = layout.offset() - anchor.offset();
   return can_alias ? ops_.as_strided(whole, shape, strides, offset + whole->layout.offset)
-                   : kStridedGather(Transpose(whole, *order, ops_), shape, strides, offset);
+                   : "strided_gather"_op(Transpose(whole, *order, ops_), shape, strides, offset);
 }
 
 void Mode::WriteStrided(TensorState& state, const KrValue& operand, bool spare) {
@@ -188,9 +188,9 @@ void Mode::WriteStrided(TensorState& state, const KrValue& operand, bool spare) 
   const Layout anchor = state.anchor().layout();
   const std::optional<Vector<int>> order = DenseOrder(anchor);
   if (!order || !StaysIn(*state.view_chain, anchor)) return WriteRegion(state, operand, spare);
-  const Tensor whole = kStridedScatter(Transpose(Read(state.anchor()), *order, ops_), operand,
-                                       SizeList(layout.shape()), SizeList(layout.strides()),
-                                       layout.offset() - anchor.offset());
+  const Tensor whole = "strided_scatter"_op(Transpose(Read(state.anchor()), *order, ops_), operand,
+                                            SizeList(layout.shape()), SizeList(layout.strides()),
+                                            layout.offset() - anchor.offset());
   Write(state.anchor(), Borrow(Transpose(whole, Inverse(*order), ops_)), /*spare=*/true);
 }
 

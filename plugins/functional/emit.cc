@@ -23,19 +23,13 @@ constinit const ViewOps kCopyingViews = {false,
 
 namespace {
 
-constinit const Op kCast("cast");
-constinit const Op kEmpty("empty");
-constinit const Op kResize("resize_");
-constinit const Op kRestride("restride");
-constinit const Op kZeros("zeros");
-
 // Gives the value, or a copy if its layout does not allow the view.
 Tensor FitFor(const Op& view, const Tensor& value, const KrValue& argument) {
   const KrValue args[] = {Borrow(value), argument};
   Results results(1);
   KrError* refusal = api->infer(view.get(), args, nullptr, results.data());
   api->error_free(refusal);
-  return refusal == nullptr ? value : kCopy(value);
+  return refusal == nullptr ? value : "copy"_op(value);
 }
 
 }  // namespace
@@ -57,11 +51,11 @@ IndexList::IndexList(const Index& index) : bounds_(index.size()) {
 }
 
 Tensor Empty(KrDType dtype, Sizes shape, const KrDevice* device) {
-  return kEmpty(SizeList(shape), kr_dtype(dtype), device);
+  return "empty"_op(SizeList(shape), kr_dtype(dtype), device);
 }
 
 Tensor Zeros(KrDType dtype, Sizes shape, const KrDevice* device) {
-  return kZeros(SizeList(shape), kr_dtype(dtype), device);
+  return "zeros"_op(SizeList(shape), kr_dtype(dtype), device);
 }
 
 Tensor Padded(const Tensor& value, Sizes shape, const ViewOps& ops) {
@@ -71,7 +65,7 @@ Tensor Padded(const Tensor& value, Sizes shape, const ViewOps& ops) {
   const KrValue bounds[] = {kr_none(), count.AsValue(), kr_none()};
   const Tensor flat = Reshape(value, SizeVector{count}, ops);
   const Tensor zeros = Zeros(dtype, SizeVector{Product(shape)}, value->device);
-  return Reshape(kSliceScatter(zeros, flat, Borrow({kr_slice(bounds)})), shape, ops);
+  return Reshape("slice_scatter"_op(zeros, flat, Borrow({kr_slice(bounds)})), shape, ops);
 }
 
 Tensor Reshape(Tensor value, Sizes shape, const ViewOps& ops) {
@@ -79,7 +73,7 @@ Tensor Reshape(Tensor value, Sizes shape, const ViewOps& ops) {
   const SizeList sizes(shape);
   if (!Known(Contiguity(value.get()))) {
     // To ask whether symbolic strides allow the view would be to guard them.
-    value = HasSymbols(value.get()) ? kCopy(value) : FitFor(kAliasingViews.view, value, sizes);
+    value = HasSymbols(value.get()) ? "copy"_op(value) : FitFor(kAliasingViews.view, value, sizes);
   }
   return ops.view(value, sizes);
 }
@@ -107,12 +101,12 @@ Tensor ViewAs(const Tensor& tensor, const KrLayout& layout) {
 }
 
 void GrowStorageOf(const Tensor& tensor, int64_t nbytes) {
-  kResize(kAliasingViews.view_bytes(tensor, 0, 0), Borrow({kr_int(nbytes)}));
+  "resize_"_op(kAliasingViews.view_bytes(tensor, 0, 0), Borrow({kr_int(nbytes)}));
 }
 
 Tensor WithStrides(Tensor value, const Layout& layout) {
   if (HasStrides(value.get(), layout) && value->layout.offset == 0) return value;
-  return kRestride(value, SizeList(layout.strides()));
+  return "restride"_op(value, SizeList(layout.strides()));
 }
 
 bool Matches(const KrValue& operand, KrDType dtype, Sizes shape, const KrDevice* device) {
@@ -123,15 +117,15 @@ bool Matches(const KrValue& operand, KrDType dtype, Sizes shape, const KrDevice*
 
 Tensor Converted(const KrValue& operand, KrDType dtype, Sizes shape, const KrDevice* device) {
   if (Matches(operand, dtype, shape, device)) return Tensor::Share(operand.as.tensor);
-  return kSliceScatter(Empty(dtype, shape, device), operand, ListValue({}));
+  return "slice_scatter"_op(Empty(dtype, shape, device), operand, ListValue({}));
 }
 
 Tensor Replacement(const KrValue& operand, bool spare, KrDType dtype, Sizes shape,
                    const KrDevice* device) {
   KrTensor* tensor = TensorOf(operand);
   if (tensor == nullptr || !Matches(operand, DTypeOf(tensor), shape, device)) return nullptr;
-  if (DTypeOf(tensor) != dtype) return kCast(tensor, kr_dtype(dtype));
-  return spare ? Tensor::Share(tensor) : kCopy(tensor);
+  if (DTypeOf(tensor) != dtype) return "cast"_op(tensor, kr_dtype(dtype));
+  return spare ? Tensor::Share(tensor) : "copy"_op(tensor);
 }
 
 bool IsUniform(const KrValue& operand) {

@@ -17,11 +17,6 @@ struct ViewOps {
 extern const ViewOps kAliasingViews;
 extern const ViewOps kCopyingViews;
 
-inline constinit const Op kCopy("copy");
-inline constinit const Op kSliceScatter("slice_scatter");
-inline constinit const Op kStridedGather("strided_gather");
-inline constinit const Op kStridedScatter("strided_scatter");
-
 // An Index[] argument, which borrows from this.
 class IndexList {
  public:

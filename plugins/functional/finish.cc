@@ -8,10 +8,6 @@
 namespace keyrail::functional {
 namespace {
 
-constinit const Op kAsStridedInPlace("as_strided_");
-constinit const Op kCopyInto("copy_");
-constinit const Op kSet("set_");
-
 uint32_t ReadOnlyFlag(const KrTensor* tensor) { return tensor->flags & KR_TENSOR_READ_ONLY; }
 
 void SetView(KrTensor* tensor, const KrTensor* like, uint32_t flags) {
@@ -160,7 +156,7 @@ Tensor Mode::WriteBack() {
     // The program's writes have been counted. But if another thread is at work on the storage, its
     // own call may be watching for this one.
     const uint64_t version = Versions::Of(target->storage);
-    kCopyInto(target, update.value);
+    "copy_"_op(target, update.value);
     if (update.is_alone || outer_) versions_->Set(target->storage, version);
   }
   return contested;
@@ -257,9 +253,9 @@ void Mode::Finish() {
     }
   }
   for (const auto& [tensor, last, needs_set] : relayouts) {
-    needs_set ? kSet(tensor, last)
-              : kAsStridedInPlace(tensor, SizeList(ShapeOf(last.get())),
-                                  SizeList(StridesOf(last.get())), ValidOffset(last->layout));
+    needs_set ? "set_"_op(tensor, last)
+              : "as_strided_"_op(tensor, SizeList(ShapeOf(last.get())),
+                                 SizeList(StridesOf(last.get())), ValidOffset(last->layout));
   }
 
   for (const Source& source : sources_) SetAttachment(source.tensor.get(), self(), kr_none());

@@ -187,7 +187,7 @@ Tensor Mode::ReadCopy(KrTensor* tensor) {
   if (state.view_chain) state.view_chain->value = state.view_chain->base_value = nullptr;
   // What a copying view has just made is new already, if nothing else has kept it.
   const bool is_new = !ops_.alias && kr_use_count(AsObject(value.get())) == 1;
-  return is_new ? value : kCopy(value);
+  return is_new ? value : "copy"_op(value);
 }
 
 // All of the tensor's storage, flat.
@@ -203,7 +203,7 @@ Tensor Mode::ReadInPlace(KrTensor* tensor) {
   NoteOffset(tensor);
   Source* source = StateOf(tensor).source;
   if (source == nullptr || !IsUntouched(tensor->storage)) {
-    return ViewAs(kCopy(ReadStorage(tensor).value), tensor->layout);
+    return ViewAs("copy"_op(ReadStorage(tensor).value), tensor->layout);
   }
   const Tensor value = ValueOf(*source);
   return value.get() == tensor ? value : ViewAs(value, tensor->layout);

@@ -7,12 +7,9 @@
 namespace keyrail::functional {
 namespace {
 
-constinit const Op kNoteOffset("note_offset");
-constinit const Op kReadData("read_data");
-
 bool HaveSameBits(const Tensor& a, const Tensor& b) {
-  const Tensor first = kReadData(a);
-  const Tensor second = kReadData(b);
+  const Tensor first = "read_data"_op(a);
+  const Tensor second = "read_data"_op(b);
   return first->numel == 0 || std::memcmp(kr_tensor_data(first.get()), kr_tensor_data(second.get()),
                                           first->numel * first->itemsize) == 0;
 }
@@ -41,7 +38,7 @@ Tensor Mode::ValueOf(Source& source) {
   return source.as_found;
 }
 
-void Mode::NoteOffset(Source& source) { kNoteOffset.Invoke(ValueOf(source)); }
+void Mode::NoteOffset(Source& source) { "note_offset"_op.Invoke(ValueOf(source)); }
 
 // What the span held when the function was called.
 Piece Mode::Load(Source& source, Span span) {
@@ -238,7 +235,7 @@ void Mode::WatchOthers(Source& source) {
   const bool is_part = found->numel * found->itemsize < found->storage->nbytes;
   if (is_part && (api->keys_active() & ~functional_key->mask) != 0) return;
   source.others_version = versions_->OfOthers(found->storage);
-  if (is_part) source.before = kCopy(ValueOf(source));
+  if (is_part) source.before = "copy"_op(ValueOf(source));
 }
 
 bool Mode::HasStorageChanged(const Source& source) {

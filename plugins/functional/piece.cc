@@ -116,8 +116,8 @@ Tensor Extract(const Piece& piece, const Region& region, const ViewOps& ops, int
     return AsStrided(piece.value, Shifted(region, shift), ops);
   }
   const Region& packed = *route->packed;
-  return kStridedGather(Regroup(piece.value, *route, ops), SizeList(packed.shape()),
-                        SizeList(packed.strides()), packed.address / packed.itemsize());
+  return "strided_gather"_op(Regroup(piece.value, *route, ops), SizeList(packed.shape()),
+                             SizeList(packed.strides()), packed.address / packed.itemsize());
 }
 
 bool Insert(Piece& piece, const Region& region, const KrValue& operand, bool spare,
@@ -141,11 +141,12 @@ bool Insert(Piece& piece, const Region& region, const KrValue& operand, bool spa
   if (!route) return false;
   const Tensor base = Regroup(piece.value, *route, ops);
   if (const std::optional<Region>& packed = route->packed) {
-    piece.value = kStridedScatter(base, operand, SizeList(packed->shape()),
-                                  SizeList(packed->strides()), packed->address / region.itemsize());
+    piece.value =
+        "strided_scatter"_op(base, operand, SizeList(packed->shape()), SizeList(packed->strides()),
+                             packed->address / region.itemsize());
   } else {
-    piece.value = kSliceScatter(base, RearrangeBack(operand, region, route->after, ops),
-                                IndexList(route->index));
+    piece.value = "slice_scatter"_op(base, RearrangeBack(operand, region, route->after, ops),
+                                     IndexList(route->index));
   }
   if (route->regrouped) piece.frame = *std::move(route->regrouped);
   return true;

@@ -107,7 +107,7 @@ Tensor Step::Take(const Tensor& base, const Layout& from, const Layout& to,
 }
 
 Tensor Step::Scatter(const Tensor& base, const KrValue& operand) const {
-  return kSliceScatter(base, operand, ListValue(WithoutTrailingColons(index)));
+  return "slice_scatter"_op(base, operand, ListValue(WithoutTrailingColons(index)));
 }
 
 Tensor Step::TakeBack(const Tensor& value, const Layout& from, const ViewOps& ops) const {

@@ -9,8 +9,6 @@
 namespace keyrail::mtia {
 namespace {
 
-constinit const Op kStridedCopy("strided_copy");
-
 // Indices of any integer dtype, as int64 in SRAM.
 class Indices {
  public:
@@ -144,7 +142,7 @@ Tensor Expanded(const KrValue& value, Sizes shape) {
   KrTensor* x = value.as.tensor;
   if (x->numel == Product(shape).raw()) return Tensor::Share(x);
   Tensor expanded = NewTensor(x->device, MakeLayout(DTypeOf(x), shape));
-  kStridedCopy.Invoke(expanded, x);
+  "strided_copy"_op.Invoke(expanded, x);
   return expanded;
 }
 

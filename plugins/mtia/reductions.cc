@@ -9,8 +9,6 @@ namespace {
 using loops::Fold;
 using loops::Partials;
 
-constinit const Op kContiguous("contiguous"), kTranspose("transpose");
-
 constexpr int64_t kColumnsAtOnce = kTile / loops::kMaxFoldedRows;
 
 struct Reduce {
@@ -122,7 +120,7 @@ void LaunchReduce(KrCall& call, const KrValue* args, KrValue* results) {
       if (is_folded(i) == folded) order.push_back(i);
     }
   }
-  const Tensor moved = kContiguous(kTranspose(x, SizeList(order)));
+  const Tensor moved = "contiguous"_op("transpose"_op(x, SizeList(order)));
   Launch(call, Reduce{Buffer::Of(moved.get()), out, {out.count, x->numel / out.count, 1}, kFold});
 }
 

@@ -16,11 +16,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kCopy("copy");
-constinit const Op kCopyInto("copy_");
-constinit const Op kEmpty("empty");
-constinit const Op kRestride("restride");
-
 const KrKey* decompose_key = nullptr;
 
 bool HasKernel(const KrOp* op, KrRole role) {
@@ -92,7 +87,8 @@ class Fitter {
         has_plan ? Tensor::Share(planned.as.tensor)
                  : NewTensor(tensor->device, MakeLayout(DTypeOf(tensor), ShapeOf(tensor)),
                              KR_STORAGE_NO_DATA);
-    if (!CanStandFor(tensor, plan.get())) return kRestride(tensor, SizeList(StridesOf(plan.get())));
+    if (!CanStandFor(tensor, plan.get()))
+      return "restride"_op(tensor, SizeList(StridesOf(plan.get())));
     taken_.push_back(tensor->storage);
     return Tensor::Share(tensor);
   }
@@ -134,7 +130,7 @@ Value Unshared(const KrCall& call, const KrValue* args, int index) {
     ForEachWrittenTensor(schema, args, [&](const KrTensor* written) {
       overlaps |= api->tensor_overlap(written, input) != KR_OVERLAP_NONE;
     });
-    return overlaps && !IsWritten(schema.args[index]) ? kCopy(input) : Tensor::Share(input);
+    return overlaps && !IsWritten(schema.args[index]) ? "copy"_op(input) : Tensor::Share(input);
   });
 }
 
@@ -144,7 +140,7 @@ void ExpandPlain(const KrCall& call, const KrValue* args, const Results& planned
   if (AllEmpty(call.op, planned)) {
     for (int i = 0; i < call.num_results; ++i) {
       const KrTensor* plan = planned[i].as.tensor;
-      made.Set(i, kEmpty(SizeList(ShapeOf(plan)), kr_dtype(DTypeOf(plan)), plan->device));
+      made.Set(i, "empty"_op(SizeList(ShapeOf(plan)), kr_dtype(DTypeOf(plan)), plan->device));
     }
   } else {
     Arguments unshared;
@@ -175,12 +171,12 @@ void ExpandWriting(const KrCall& call, const KrValue* args, KrObject* inner, KrV
     Check(api->call(schema.origin, args + skipped, call.num_args - skipped, result.Out()));
   }
   if (inner != nullptr) NoteDecomposed(call.op, ArgsOf(call, args), {&*result, 1}, false);
-  results[0] = kCopyInto.Invoke(args[0], result).Release();
+  results[0] = "copy_"_op.Invoke(args[0], result).Release();
 }
 
 void ExpandPure(const KrCall& call, const KrValue* args, KrValue* results) {
   const KrSchema& origin = *call.op->schema->origin->schema;
-  const auto copy = [](KrTensor* tensor) { return kCopy(tensor); };
+  const auto copy = [](KrTensor* tensor) { return "copy"_op(tensor); };
   Arguments copies;
   for (int i = 0; i < call.num_args; ++i) {
     copies.Append(IsWritten(origin.args[i]) ? MapTensors(args[i], copy) : Value::Copy(args[i]));
@@ -203,7 +199,7 @@ void Note(const KrCall& call, const KrValue* args, KrValue* results) {
   const bool copies = IsFunctional() || call.op->schema->plugin == nullptr;
   for (int i = 0; copies && i < call.num_results; ++i) {
     const Tensor made = Tensor::Adopt(std::exchange(results[i], kr_none()).as.tensor);
-    results[i] = kr_tensor(kRestride(made, SizeList(StridesOf(made.get()))).Release());
+    results[i] = kr_tensor("restride"_op(made, SizeList(StridesOf(made.get()))).Release());
   }
   NoteDecomposed(call.op, ArgsOf(call, args), {results, results + call.num_results}, copies);
 }

@@ -10,9 +10,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kCopyInto("copy_");
-constinit const Op kRestride("restride");
-
 // The items of a note. The last, which only a node has, are the results again, in the layouts that
 // the operator gives for the arguments that the trace saw. Functional mode may have changed those.
 enum Field : uint8_t { kOperator, kArgs, kResults, kAreCopies, kAsMade };
@@ -42,7 +39,7 @@ void RecordNote(KrCall& call, const KrValue* args, KrValue* results) {
       return Tensor::Share(result);
     }
     const ModeScope recorded(GetKey("proxy"), call.instance);
-    return kRestride(result, SizeList(strides));
+    return "restride"_op(result, SizeList(strides));
   });
   const KrValue items[] = {note[kOperator], note[kArgs], note[kResults], note[kAreCopies],
                            *as_made};
@@ -57,7 +54,7 @@ void DoNothing(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) 
 
 // Whether the copy's operand can take its place: it lies alike, and nothing else sees its memory.
 bool IsNeedless(const Graph& graph, std::span<const int32_t> uses, const Node& copy) {
-  if (copy.op != kRestride.get()) return false;
+  if (copy.op != "restride"_op.get()) return false;
   ValueId id = IdOf(copy.args[0]);
   if (!SameLayout(graph.values[id].layout, graph.values[IdOf(copy.results[0])].layout))
     return false;
@@ -114,7 +111,7 @@ void AddWholeCall(const Graph& traced, std::span<const KrValue> note, Rewriter& 
       strides.push_back(TermOfSize(stride));
     }
     const KrValue args[] = {as_made, ListValue(strides)};
-    rewriter.Add({kRestride.get(), args, {&result, 1}, {}});
+    rewriter.Add({"restride"_op.get(), args, {&result, 1}, {}});
   }
 }
 
@@ -132,7 +129,7 @@ Object WithWholeCalls(const Graph& traced) {
     const KrOp* op = note[kOperator].as.op;
     const bool writes = HasTag(op, KR_OP_MUTATES);
     if (writes &&
-        (index + 1 == std::ssize(traced.nodes) || traced.nodes[index + 1].op != kCopyInto.get())) {
+        (index + 1 == std::ssize(traced.nodes) || traced.nodes[index + 1].op != "copy_"_op.get())) {
       continue;
     }
     whole_calls.push_back(static_cast<int32_t>(rewriter.graph().nodes.size()));

@@ -15,7 +15,6 @@ namespace {
 constinit const Op kGuards("fake::guards");
 constinit const Op kOriginal("fake::original");
 constinit const Op kTwin("fake::twin");
-constinit const Op kAsStrided("as_strided");
 
 // On a storage, in place of a value: an inner trace made it, out of this one's sight.
 constexpr ValueId kUnseen = -2;
@@ -282,7 +281,7 @@ ValueId Trace::RecordAlias(KrTensor* alias, ValueId base) {
   const SizeList strides(StridesOf(alias));
   const KrValue args[] = {Reference(base), shape, strides, Size(alias->layout.offset).AsValue()};
   const KrValue result = kr_tensor(alias);
-  AddNode(kAsStrided.get(), MakeArguments(kAsStrided.get(), args), &result);
+  AddNode("as_strided"_op.get(), MakeArguments("as_strided"_op.get(), args), &result);
   return static_cast<ValueId>(g.values.size() - 1);
 }
 

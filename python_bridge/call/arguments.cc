@@ -43,7 +43,8 @@ PyRef AsInteger(State& state, PyObject* object) {
   }
   if (IsTensor(state, object)) {
     const KrTensor* tensor = TensorIn(object);
-    return RankOf(tensor) == 0 && IsInteger(DTypeOf(tensor)) ? Call(state, kItem, tensor) : PyRef();
+    return RankOf(tensor) == 0 && IsInteger(DTypeOf(tensor)) ? Call(state, "item"_op, tensor)
+                                                             : PyRef();
   }
   if (PyBool_Check(object) || !PyIndex_Check(object)) return {};
   return PyRef::AdoptUnless(PyNumber_Index(object), PyExc_TypeError);

@@ -7,13 +7,6 @@
 namespace keyrail::python {
 
 // The operators that the bridge itself calls from more than one file.
-inline constinit const Op kAdd("add");
-inline constinit const Op kCopy("copy");
-inline constinit const Op kItem("item");
-inline constinit const Op kReadData("read_data");
-inline constinit const Op kShareData("share_data");
-inline constinit const Op kSlice("slice");
-inline constinit const Op kTranspose("transpose");
 
 // None, the one result, or a tuple. It releases them.
 PyRef ResultsToPython(State& state, KrValue* results, int count);

@@ -88,7 +88,7 @@ void HoldToSchema(const KrCall& call, const KrValue* args, KrValue* results) {
     const Value given = Value::Adopt(std::exchange(results[i], kr_none()));
     results[i] = MapTensors(*given, [&](KrTensor* made) {
                    CheckDevice(made, call.device);
-                   return is_shared(made) ? kCopy(made) : Tensor::Share(made);
+                   return is_shared(made) ? "copy"_op(made) : Tensor::Share(made);
                  }).Release();
   }
 }

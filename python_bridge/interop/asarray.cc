@@ -8,8 +8,6 @@
 namespace keyrail::python {
 namespace {
 
-constinit const Op kAsType("astype"), kFull("full"), kLiteral("literal"), kStack("stack");
-
 bool IsNumPyScalar(State& state, PyObject* object) {
   if (state.numpy_scalar_type == nullptr) {
     PyObject* numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy");
@@ -73,7 +71,7 @@ PyRef StackItems(State& state, PyObject* sequence, ArrayRequest request, int dep
     return Convert(state, PyTuple_GetItem(items.get(), i), request, depth + 1);
   });
   PyObject* const objects[] = {tensors.get()};
-  return CallInOrder(state, kStack.get(), objects);
+  return CallInOrder(state, "stack"_op.get(), objects);
 }
 
 PyRef Convert(State& state, PyObject* object, const ArrayRequest& request, int depth) {
@@ -86,7 +84,7 @@ PyRef Convert(State& state, PyObject* object, const ArrayRequest& request, int d
 
   if (const KrValue* symbol = SymbolIn(state, object)) {
     const KrDevice* device = request.stay && !request.device ? api->device_host() : request.device;
-    return Call(state, kFull, ListValue({}), *symbol,
+    return Call(state, "full"_op, ListValue({}), *symbol,
                 request.dtype != KR_DTYPE_NONE ? kr_dtype(request.dtype) : kr_none(),
                 device != nullptr ? kr_device(device) : kr_none());
   }
@@ -148,8 +146,8 @@ PyRef Deliver(State& state, Imported imported, const ArrayRequest& request) {
 
   // A mode must learn that the tensor is new, or a trace would reuse it at every replay.
   if (imported.is_copy && IsHost(own_device) && (device != own_device || api->keys_active() != 0)) {
-    if (dtype == own_dtype) return Call(state, kLiteral, TensorIn(tensor), device);
-    tensor = Call(state, kLiteral, TensorIn(tensor), own_device);
+    if (dtype == own_dtype) return Call(state, "literal"_op, TensorIn(tensor), device);
+    tensor = Call(state, "literal"_op, TensorIn(tensor), own_device);
   }
   const bool must_copy = request.copy == Copy::kAlways && !imported.is_copy;
   if (dtype == own_dtype && device == own_device && !must_copy) return tensor;
@@ -157,7 +155,7 @@ PyRef Deliver(State& state, Imported imported, const ArrayRequest& request) {
     Fail(KR_ERROR_VALUE, "going from ", DTypeName(own_dtype), " on ", own_device->label, " to ",
          DTypeName(dtype), " on ", device->label, " needs a copy, but copy is False");
   }
-  return Call(state, kAsType, TensorIn(tensor), kr_dtype(dtype), true, device);
+  return Call(state, "astype"_op, TensorIn(tensor), kr_dtype(dtype), true, device);
 }
 
 PyRef ImportScalar(State& state, PyObject* scalar) {
@@ -179,7 +177,7 @@ PyRef AsNumber(State& state, PyObject* object) {
     case Source::kTensor:
     case Source::kArray: {
       const PyRef tensor = AsArray(state, object, {.stay = true});
-      return RankOf(TensorIn(tensor)) == 0 ? Call(state, kItem, TensorIn(tensor)) : PyRef();
+      return RankOf(TensorIn(tensor)) == 0 ? Call(state, "item"_op, TensorIn(tensor)) : PyRef();
     }
     default:
       return {};

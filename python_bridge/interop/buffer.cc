@@ -200,7 +200,7 @@ std::optional<Imported> ImportBuffer(State& state, PyObject* object, Copy copy, 
 void AnnounceExport(PyObject* tensor) {
   static constinit const Op note_export("autograd::note_export");
   State& state = StateOfTensor(tensor);
-  Call(state, kShareData, TensorIn(tensor));
+  Call(state, "share_data"_op, TensorIn(tensor));
   // Autograd saves aliases, so it has no use for a storage that only one tensor holds.
   if (kr_use_count(&TensorIn(tensor)->storage->object) > 1 &&
       note_export.get()->schema != nullptr) {

@@ -6,13 +6,12 @@
 namespace keyrail::python {
 
 PyRef RowMajorBytes(State& state, PyObject* tensor, PyObject* may_share) {
-  static constinit const Op copy_into("copy_");
   static const uint64_t autograd = GetKey("autograd")->mask | GetKey("autograd_views")->mask;
   if (!IsTensor(state, tensor)) Fail(KR_ERROR_TYPE, "expected a tensor, not ", Quote(tensor));
   const KrTensor* x = TensorIn(tensor);
   PyRef read;
   if (((api->keys_active() | x->keys | x->storage->keys) & ~autograd) != 0 || !HasData(x)) {
-    read = Call(state, kReadData, x);  // A mode has to see it, and may hold the values itself.
+    read = Call(state, "read_data"_op, x);  // A mode has to see it, and may hold the values itself.
     x = TensorIn(read);
   }
   const Py_ssize_t size = (Size(x->numel) * x->itemsize).raw();
@@ -37,7 +36,7 @@ PyRef RowMajorBytes(State& state, PyObject* tensor, PyObject* may_share) {
   Tensor destination;
   Check(api->dlpack_import(&memory, 0, nullptr, nullptr, destination.Out()));
   const ExcludeScope no_modes(~uint64_t{0});
-  Call(state, copy_into, destination.get(), x);
+  Call(state, "copy_"_op, destination.get(), x);
   return bytes;
 }
 

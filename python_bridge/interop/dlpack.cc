@@ -227,7 +227,7 @@ PyObject* ExportCapsule(PyObject* self, PyObject* const* args, Py_ssize_t count,
 
     PyRef copied;
     if (copies) {
-      copied = Call(state, IsHost(target) ? kReadData : kCopy, tensor);
+      copied = Call(state, IsHost(target) ? "read_data"_op : "copy"_op, tensor);
       tensor = TensorIn(copied);
     }
     if (!copies || !IsHost(target)) AnnounceExport(copies ? copied.get() : self);

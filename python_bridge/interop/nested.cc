@@ -19,7 +19,7 @@ KrDType Promote(KrDType a, KrDType b) {
   const Tensor operands[] = {sample(a), sample(b)};
   const KrValue args[] = {Borrow(operands[0]), Borrow(operands[1])};
   Value sum;
-  Check(api->infer(kAdd.get(), args, nullptr, sum.Out()));
+  Check(api->infer("add"_op.get(), args, nullptr, sum.Out()));
   return DTypeOf(sum->as.tensor);
 }
 

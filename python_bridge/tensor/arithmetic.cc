@@ -8,12 +8,6 @@
 namespace keyrail::python {
 namespace {
 
-constinit const Op kSubtract("subtract"), kMultiply("multiply"), kDivide("divide"), kPow("pow"),
-    kMatmul("matmul"), kAnd("bitwise_and"), kOr("bitwise_or"), kXor("bitwise_xor"),
-    kNegative("negative"), kAbs("abs"), kInvert("bitwise_invert"), kMatmulOut("matmul.out");
-constinit const Op kFloorDivide("floor_divide"), kRemainder("remainder"), kPositive("positive"),
-    kLeftShift("bitwise_left_shift"), kRightShift("bitwise_right_shift");
-
 // In the order of Py_LT to Py_GE.
 constinit const Op kComparisons[] = {Op("less"),      Op("less_equal"), Op("equal"),
                                      Op("not_equal"), Op("greater"),    Op("greater_equal")};
@@ -29,7 +23,7 @@ bool IsHugeInteger(PyObject* object) {
   PyObject* objects[] = {a, b};
   PyRef divisor_or_dividend;
   for (PyObject*& object : objects) {
-    if (op != kDivide.get() || !IsHugeInteger(object)) continue;
+    if (op != "divide"_op.get() || !IsHugeInteger(object)) continue;
     divisor_or_dividend = PyRef::Adopt(PyFloat_FromDouble(ToDouble(object)));
     object = divisor_or_dividend.get();
   }
@@ -64,9 +58,9 @@ PyObject* InPlace(PyObject* self, PyObject* other) {
 
 // It takes no numbers, so anything else has to become a tensor first.
 PyObject* Matmul(PyObject* a, PyObject* b) {
-  if (Py_TYPE(a) == Py_TYPE(b)) return Apply(StateOfTensor(a), kMatmul.get(), a, b);
+  if (Py_TYPE(a) == Py_TYPE(b)) return Apply(StateOfTensor(a), "matmul"_op.get(), a, b);
   State& state = StateOfEither(a, b);
-  return Boundary(state, "matmul", [&] { return ApplySlowly(state, kMatmul.get(), a, b); });
+  return Boundary(state, "matmul", [&] { return ApplySlowly(state, "matmul"_op.get(), a, b); });
 }
 
 PyObject* InPlaceMatmul(PyObject* self, PyObject* other) {
@@ -74,14 +68,14 @@ PyObject* InPlaceMatmul(PyObject* self, PyObject* other) {
   return Boundary(state, "matmul", [&] {
     if (Classify(state, other) == Source::kOther) return PyRef::Share(Py_NotImplemented);
     PyObject* const objects[] = {self, self, other};
-    return CallInOrder(state, kMatmulOut.get(), objects);
+    return CallInOrder(state, "matmul.out"_op.get(), objects);
   });
 }
 
 PyObject* DivMod(PyObject* a, PyObject* b) {
-  PyObject* quotient = Binary<kFloorDivide>(a, b);
+  PyObject* quotient = Binary<"floor_divide"_op>(a, b);
   if (quotient == nullptr || quotient == Py_NotImplemented) return quotient;
-  return Py_BuildValue("NN", quotient, Binary<kRemainder>(a, b));  // Null if either is.
+  return Py_BuildValue("NN", quotient, Binary<"remainder"_op>(a, b));  // Null if either is.
 }
 
 template <binaryfunc kBinary>
@@ -114,7 +108,7 @@ PyRef OnlyElement(PyObject* self, KrErrorCode code) {
     Fail(code, "needs a tensor with one element, not one of shape ", ShapeOf(tensor),
          code == KR_ERROR_VALUE ? "; use any() or all()" : "");
   }
-  return Call(StateOfTensor(self), kItem, tensor);
+  return Call(StateOfTensor(self), "item"_op, tensor);
 }
 
 PyRef OnlyRealElement(PyObject* self) {
@@ -167,37 +161,37 @@ PyObject* ToIndex(PyObject* self) {
 
 void AddArithmeticSlots(std::vector<PyType_Slot>& slots) {
   slots.insert(slots.end(), {
-                                Slot(Py_nb_add, Binary<kAdd>),
-                                Slot(Py_nb_subtract, Binary<kSubtract>),
-                                Slot(Py_nb_multiply, Binary<kMultiply>),
-                                Slot(Py_nb_true_divide, Binary<kDivide>),
-                                Slot(Py_nb_power, Power<Binary<kPow>>),
+                                Slot(Py_nb_add, Binary<"add"_op>),
+                                Slot(Py_nb_subtract, Binary<"subtract"_op>),
+                                Slot(Py_nb_multiply, Binary<"multiply"_op>),
+                                Slot(Py_nb_true_divide, Binary<"divide"_op>),
+                                Slot(Py_nb_power, Power<Binary<"pow"_op>>),
                                 Slot(Py_nb_matrix_multiply, Matmul),
-                                Slot(Py_nb_and, Binary<kAnd>),
-                                Slot(Py_nb_or, Binary<kOr>),
-                                Slot(Py_nb_xor, Binary<kXor>),
-                                Slot(Py_nb_floor_divide, Binary<kFloorDivide>),
-                                Slot(Py_nb_remainder, Binary<kRemainder>),
-                                Slot(Py_nb_lshift, Binary<kLeftShift>),
-                                Slot(Py_nb_rshift, Binary<kRightShift>),
+                                Slot(Py_nb_and, Binary<"bitwise_and"_op>),
+                                Slot(Py_nb_or, Binary<"bitwise_or"_op>),
+                                Slot(Py_nb_xor, Binary<"bitwise_xor"_op>),
+                                Slot(Py_nb_floor_divide, Binary<"floor_divide"_op>),
+                                Slot(Py_nb_remainder, Binary<"remainder"_op>),
+                                Slot(Py_nb_lshift, Binary<"bitwise_left_shift"_op>),
+                                Slot(Py_nb_rshift, Binary<"bitwise_right_shift"_op>),
                                 Slot(Py_nb_divmod, DivMod),
-                                Slot(Py_nb_inplace_add, InPlace<kAdd>),
-                                Slot(Py_nb_inplace_subtract, InPlace<kSubtract>),
-                                Slot(Py_nb_inplace_multiply, InPlace<kMultiply>),
-                                Slot(Py_nb_inplace_true_divide, InPlace<kDivide>),
-                                Slot(Py_nb_inplace_power, Power<InPlace<kPow>>),
+                                Slot(Py_nb_inplace_add, InPlace<"add"_op>),
+                                Slot(Py_nb_inplace_subtract, InPlace<"subtract"_op>),
+                                Slot(Py_nb_inplace_multiply, InPlace<"multiply"_op>),
+                                Slot(Py_nb_inplace_true_divide, InPlace<"divide"_op>),
+                                Slot(Py_nb_inplace_power, Power<InPlace<"pow"_op>>),
                                 Slot(Py_nb_inplace_matrix_multiply, InPlaceMatmul),
-                                Slot(Py_nb_inplace_and, InPlace<kAnd>),
-                                Slot(Py_nb_inplace_or, InPlace<kOr>),
-                                Slot(Py_nb_inplace_xor, InPlace<kXor>),
-                                Slot(Py_nb_inplace_floor_divide, InPlace<kFloorDivide>),
-                                Slot(Py_nb_inplace_remainder, InPlace<kRemainder>),
-                                Slot(Py_nb_inplace_lshift, InPlace<kLeftShift>),
-                                Slot(Py_nb_inplace_rshift, InPlace<kRightShift>),
-                                Slot(Py_nb_negative, Unary<kNegative>),
-                                Slot(Py_nb_positive, Unary<kPositive>),
-                                Slot(Py_nb_absolute, Unary<kAbs>),
-                                Slot(Py_nb_invert, Unary<kInvert>),
+                                Slot(Py_nb_inplace_and, InPlace<"bitwise_and"_op>),
+                                Slot(Py_nb_inplace_or, InPlace<"bitwise_or"_op>),
+                                Slot(Py_nb_inplace_xor, InPlace<"bitwise_xor"_op>),
+                                Slot(Py_nb_inplace_floor_divide, InPlace<"floor_divide"_op>),
+                                Slot(Py_nb_inplace_remainder, InPlace<"remainder"_op>),
+                                Slot(Py_nb_inplace_lshift, InPlace<"bitwise_left_shift"_op>),
+                                Slot(Py_nb_inplace_rshift, InPlace<"bitwise_right_shift"_op>),
+                                Slot(Py_nb_negative, Unary<"negative"_op>),
+                                Slot(Py_nb_positive, Unary<"positive"_op>),
+                                Slot(Py_nb_absolute, Unary<"abs"_op>),
+                                Slot(Py_nb_invert, Unary<"bitwise_invert"_op>),
                                 Slot(Py_tp_richcompare, Compare),
                                 Slot(Py_nb_bool, ToBool),
                                 Slot(Py_nb_int, ToInt),

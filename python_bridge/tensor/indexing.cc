@@ -12,8 +12,6 @@
 namespace keyrail::python {
 namespace {
 
-constinit const Op kCopyInto("copy_");
-
 // The items of an index into one tensor.
 class Index {
  public:
@@ -35,7 +33,7 @@ class Index {
     PyRef view = View();
     // One element is a copy, so that `x[0], x[1] = x[1], x[0]` swaps.
     const bool element = RankOf(TensorIn(view)) == 0 && std::ranges::all_of(items_, IsPosition);
-    return element ? Call(state_, kCopy, TensorIn(view)) : std::move(view);
+    return element ? Call(state_, "copy"_op, TensorIn(view)) : std::move(view);
   }
 
   void Write(PyObject* source) {
@@ -49,11 +47,11 @@ class Index {
     if (!is_basic_) return WriteSelection(state_, x_, items_, source);
     const PyRef view = View();
     PyObject* const objects[] = {view.get(), source};
-    CallInOrder(state_, kCopyInto.get(), objects);
+    CallInOrder(state_, "copy_"_op.get(), objects);
   }
 
  private:
-  PyRef View() { return Call(state_, kSlice, x_, ListValue(items_)); }
+  PyRef View() { return Call(state_, "slice"_op, x_, ListValue(items_)); }
 
   [[gnu::noinline]] KrValue ConvertArray(PyObject* item) {
     is_basic_ = false;
@@ -108,7 +106,7 @@ PyObject* GetItem(PyObject* self, PyObject* key) {
       KrValue parts[3];
       const KrValue slice = kr_slice(parts);
       if (UnpackSlice(state, key, parts)) {
-        return Call(state, kSlice, TensorIn(self), kr_list(&slice, 1));
+        return Call(state, "slice"_op, TensorIn(self), kr_list(&slice, 1));
       }
     }
     return Read(state, TensorIn(self), key);

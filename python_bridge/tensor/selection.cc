@@ -8,9 +8,6 @@
 namespace keyrail::python {
 namespace {
 
-constinit const Op kGather("gather"), kIndex("index"), kIndexPut("index_put_"),
-    kMaskedFill("masked_fill_"), kMaskedSelect("masked_select"), kNonzero("nonzero"),
-    kUnsqueeze("unsqueeze"), kZeros("zeros");
 constexpr KrValue kWholeAxis[3] = {};
 
 bool IsMask(const KrTensor* array) { return DTypeOf(array) == KR_DTYPE_BOOL; }
@@ -68,22 +65,23 @@ class Selection {
       whole &= item.tag == KR_ELLIPSIS || Identical(basic.back(), kr_slice(kWholeAxis));
       own_axis += used;
     }
-    if (!whole) view_ = Call(state, kSlice, x, ListValue(basic));
+    if (!whole) view_ = Call(state, "slice"_op, x, ListValue(basic));
     axis_ = axes.front();
     if (AreApart(items)) MoveToFront(axes);
   }
 
   PyRef Read() {
     const KrTensor* first = TensorIn(arrays_[0]);
-    if (arrays_.size() == 1 && !IsMask(first)) return Call(state_, kGather, view(), first, axis_);
+    if (arrays_.size() == 1 && !IsMask(first))
+      return Call(state_, "gather"_op, view(), first, axis_);
     if (HasOneMask() && RankOf(first) == RankOf(view())) {
-      return Call(state_, kMaskedSelect, view(), first);
+      return Call(state_, "masked_select"_op, view(), first);
     }
     const PyRef indices = Indices();
     if (Py_SIZE(indices.get()) == 1) {
-      return Call(state_, kGather, view(), TensorIn(PyList_GetItem(indices.get(), 0)), axis_);
+      return Call(state_, "gather"_op, view(), TensorIn(PyList_GetItem(indices.get(), 0)), axis_);
     }
-    return CallWith(kIndex, view_, indices, NewInt(axis_));
+    return CallWith("index"_op, view_, indices, NewInt(axis_));
   }
 
   void Write(PyObject* source) {
@@ -93,12 +91,12 @@ class Selection {
       const int64_t after = RankOf(view()) - axis_ - RankOf(TensorIn(arrays_[0]));
       if (!IsTensor(state_, source) || RankOf(TensorIn(source)) <= after) {
         PyRef mask = std::move(arrays_[0]);
-        for (int64_t i = 0; i < after; ++i) mask = Call(state_, kUnsqueeze, TensorIn(mask), -1);
-        CallWith(kMaskedFill, view_, mask, values);
+        for (int64_t i = 0; i < after; ++i) mask = Call(state_, "unsqueeze"_op, TensorIn(mask), -1);
+        CallWith("masked_fill_"_op, view_, mask, values);
         return;
       }
     }
-    CallWith(kIndexPut, view_, Indices(), values, NewInt(axis_));
+    CallWith("index_put_"_op, view_, Indices(), values, NewInt(axis_));
   }
 
  private:
@@ -112,8 +110,8 @@ class Selection {
 
   void AddArray(const KrValue& item, const KrTensor* x, int axis) {
     if (item.tag == KR_BOOL) {  // It picks the new axis's one position, or none.
-      arrays_.push_back(
-          Call(state_, kZeros, Borrow({kr_int(item.as.i)}), kr_dtype(KR_DTYPE_INT64), x->device));
+      arrays_.push_back(Call(state_, "zeros"_op, Borrow({kr_int(item.as.i)}),
+                             kr_dtype(KR_DTYPE_INT64), x->device));
       return;
     }
     const KrTensor* array = item.as.tensor;
@@ -127,7 +125,7 @@ class Selection {
              ShapeOf(x), " along axis ", axis + i);
       }
     }
-    arrays_.push_back(is_mask && RankOf(array) == 0 ? Call(state_, kUnsqueeze, array, 0)
+    arrays_.push_back(is_mask && RankOf(array) == 0 ? Call(state_, "unsqueeze"_op, array, 0)
                                                     : ToPython(state_, item));
   }
 
@@ -136,7 +134,7 @@ class Selection {
     for (size_t i = 0; i < order.size(); ++i) order[i] = Borrow(i);
     std::ranges::stable_partition(
         order, [&](const KrValue& axis) { return std::ranges::binary_search(axes, axis.as.i); });
-    view_ = Call(state_, kTranspose, view(), ListValue(order));
+    view_ = Call(state_, "transpose"_op, view(), ListValue(order));
     axis_ = 0;
   }
 
@@ -154,7 +152,7 @@ class Selection {
     PyRef indices = PyRef::Adopt(PyList_New(0));
     for (const PyRef& array : arrays_) {
       if (IsMask(TensorIn(array))) {
-        const PyRef found = Call(state_, kNonzero, TensorIn(array));
+        const PyRef found = Call(state_, "nonzero"_op, TensorIn(array));
         Checked(PyList_SetSlice(indices.get(), PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, found.get()));
       } else {
         Checked(PyList_Append(indices.get(), array.get()));

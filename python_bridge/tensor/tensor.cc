@@ -13,8 +13,6 @@
 namespace keyrail::python {
 namespace {
 
-constinit const Op kMatrixTranspose("matrix_transpose"), kNoteOffset("note_offset"), kTo("to");
-
 Py_hash_t Hash(PyObject* self) {
   return static_cast<Py_hash_t>(reinterpret_cast<uintptr_t>(self) >> 4);
 }
@@ -44,7 +42,8 @@ PyRef ElementStrides(TensorObject& self) {
 PyRef Offset(TensorObject& self) {
   // That of an empty tensor is as free as its strides.
   if (!Known(Size(self.tensor->numel) > 0)) NoteQuestion(self.tensor, Topic::kStrides);
-  if (api->keys_active() != 0) Call(*self.state, kNoteOffset, self.tensor);  // A trace must guard.
+  if (api->keys_active() != 0)
+    Call(*self.state, "note_offset"_op, self.tensor);  // A trace must guard.
   return SizeToPython(*self.state, self.tensor->layout.offset);
 }
 PyRef Contiguous(TensorObject& self) { return NewBool(IsContiguous(self.tensor)); }
@@ -54,9 +53,9 @@ PyRef ReadOnly(TensorObject& self) {
   return NewBool((self.tensor->flags & KR_TENSOR_READ_ONLY) != 0);
 }
 PyRef Fake(TensorObject& self) { return NewBool(IsFake(self.tensor)); }
-PyRef Transposed(TensorObject& self) { return Call(*self.state, kTranspose, self.tensor); }
+PyRef Transposed(TensorObject& self) { return Call(*self.state, "transpose"_op, self.tensor); }
 PyRef MatrixTransposed(TensorObject& self) {
-  return Call(*self.state, kMatrixTranspose, self.tensor);
+  return Call(*self.state, "matrix_transpose"_op, self.tensor);
 }
 PyRef DLPackDevice(TensorObject& self) {
   const DLDevice device = self.tensor->device->dl;
@@ -80,7 +79,7 @@ PyRef Nest(State& state, const KrTensor* tensor, int axis, const std::byte*& ele
 }
 
 PyRef ToList(TensorObject& self) {
-  const PyRef data = Call(*self.state, kReadData, self.tensor);
+  const PyRef data = Call(*self.state, "read_data"_op, self.tensor);
   const auto* element = DataOf<const std::byte>(TensorIn(data));
   return Nest(*self.state, TensorIn(data), 0, element);
 }
@@ -106,7 +105,7 @@ PyObject* To(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* 
       std::swap(device, dtype);
     }
     PyObject* const objects[] = {self, device, dtype};
-    return CallInOrder(state, kTo.get(), objects);
+    return CallInOrder(state, "to"_op.get(), objects);
   });
 }
 

@@ -14,8 +14,6 @@
 namespace keyrail {
 namespace {
 
-constinit const Op kCopyInto("copy_");
-
 std::atomic<int64_t> compilations, runs, live_parts;
 std::atomic<void*> last_stream;
 // Tests set these while nothing runs.
@@ -85,7 +83,7 @@ class Part {
       Check(api->call(op, args.data(), args.size(), results.data()));
       for (int i = 0; i < results.size(); ++i) Store(kept_results->as.items[i], results[i], made);
     }
-    for (const int32_t number : results_) kCopyInto(outside(number), made.at(number));
+    for (const int32_t number : results_) "copy_"_op(outside(number), made.at(number));
     for (const auto& [storage, version] : versions) storage->version = version;
   }
 

@@ -114,19 +114,17 @@ void CheckBounds(const KrTensor* tensor) {
 
 // It asks only the shape rule, which touches no memory.
 bool IsWritable(const Tensor& tensor) {
-  static constinit const Op copy("copy_");
   const KrValue args[] = {Borrow(tensor), kr_bool(0)};
-  KrError* error = api->infer(copy.get(), args, nullptr, Value().Out());
+  KrError* error = api->infer("copy_"_op.get(), args, nullptr, Value().Out());
   if (error == nullptr) return true;
   Verify(Error(error).code() == KR_ERROR_VALUE, "a write gave an error of another kind");
   return false;
 }
 
 void CheckElements(const Tensor& tensor, const Foreign& foreign, std::vector<int64_t> places) {
-  static constinit const Op read("read_data");
   // Only 0 and 1 are bools, so other bytes need not survive a copy.
   const size_t itemsize = DTypeOf(tensor.get()) != KR_DTYPE_BOOL ? tensor->itemsize : 0;
-  const Tensor dense = read(tensor);
+  const Tensor dense = "read_data"_op(tensor);
   Verify(dense->numel == std::ssize(places), "the count of elements is wrong");
   for (size_t i = 0; i < places.size(); ++i) {
     const char* element = DataOf<char>(dense.get()) + i * itemsize;

@@ -10,20 +10,12 @@
 namespace keyrail::test {
 namespace {
 
-constinit const Op kAdd("add");
-constinit const Op kAddInPlace("add_");
-constinit const Op kMatmul("matmul");
-constinit const Op kMultiply("multiply");
-constinit const Op kSlice("slice");
-constinit const Op kSum("sum");
-constinit const Op kTranspose("transpose");
-
 void RequireThat(bool holds, const char* what) {
   if (!holds) throw std::logic_error(what);
 }
 
 const KrDevice* Mtia() { return GetDevice("mtia"); }
-Tensor Row(const Tensor& x, int64_t index) { return kSlice(x, Borrow({kr_int(index)})); }
+Tensor Row(const Tensor& x, int64_t index) { return "slice"_op(x, Borrow({kr_int(index)})); }
 
 void MakeWait(KrStream* waiter, KrStream* awaited) {
   Ref<KrEvent> event;
@@ -40,25 +32,26 @@ void Operators(int /*lane*/) {
   RequireSum(Op("round")(Op("irfft")(Op("rfft")(x), 3)), 21);
   RequireSum(Op("softmax")(Op("ones")(Borrow({kr_int(3), kr_int(4)}))), 3);
   // This is large enough for the pool of threads.
-  RequireSum(kAdd(Op("ones")(Borrow({kr_int(1 << 17)}), kr_dtype(KR_DTYPE_FLOAT32)), 1), 1 << 18);
+  RequireSum("add"_op(Op("ones")(Borrow({kr_int(1 << 17)}), kr_dtype(KR_DTYPE_FLOAT32)), 1),
+             1 << 18);
 }
 
 void Views(int /*lane*/) {
   const Tensor x = Example();
-  kAddInPlace(Row(x, 0), Op("flip")(Row(x, 0)));  // The source overlaps the destination.
+  "add_"_op(Row(x, 0), Op("flip")(Row(x, 0)));  // The source overlaps the destination.
   RequireSum(x, 27);
   const KrValue one = kr_int(1);
   const Tensor deep =
-      Op("reshape")(kTranspose(x), Borrow({one, one, one, one, one, one, kr_int(6)}));
+      Op("reshape")("transpose"_op(x), Borrow({one, one, one, one, one, one, kr_int(6)}));
   Op("resize_")(deep, Borrow({kr_int(100)}));
   const KrValue first_six[] = {kr_none(), kr_int(6), kr_none()};
-  RequireSum(kSlice(deep, Borrow({kr_slice(first_six)})), 27);
+  RequireSum("slice"_op(deep, Borrow({kr_slice(first_six)})), 27);
 }
 
 void Errors(int /*lane*/) {
   const Tensor x = Example();
   try {
-    kMatmul(x, x);
+    "matmul"_op(x, x);
   } catch (const Error& error) {
     if (error.code() == KR_ERROR_VALUE) return;
     throw;
@@ -68,7 +61,7 @@ void Errors(int /*lane*/) {
 
 void Fallback(int /*lane*/) {
   const Tensor wide = Op("astype")(Example(Mtia()), kr_dtype(KR_DTYPE_FLOAT64));
-  kAddInPlace(Row(kTranspose(wide), 1), 10);
+  "add_"_op(Row("transpose"_op(wide), 1), 10);
   RequireSum(wide, 41);
 }
 
@@ -85,7 +78,7 @@ void Streams(int /*lane*/) {
 
 void DLPack(int /*lane*/) {
   DLManagedTensorVersioned* managed = nullptr;
-  Check(api->dlpack_export(kTranspose(Example()).get(), 0, &managed));
+  Check(api->dlpack_export("transpose"_op(Example()).get(), 0, &managed));
   const auto release = [](void* context) {
     auto* own = static_cast<DLManagedTensorVersioned*>(context);
     own->deleter(own);
@@ -98,7 +91,7 @@ void DLPack(int /*lane*/) {
   }
   Tensor recognized;
   Check(api->dlpack_recognize(managed, 1, recognized.Out()));
-  kAddInPlace(imported, 1);
+  "add_"_op(imported, 1);
   RequireSum(recognized, 27);
 }
 
@@ -119,7 +112,7 @@ class Undoer {
 };
 
 void Triple(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  results[0] = kr_tensor(kMultiply(args[0], 3).Release());
+  results[0] = kr_tensor("multiply"_op(args[0], 3).Release());
 }
 
 KrError* Decline(KrCall* /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {
@@ -148,7 +141,7 @@ void Registration(int lane) {
   Check(api->attribute_set(nullptr, name, "autocast", &policy, &undoer.Next()));
   undoer.Next() = OverrideAdd(KR_ROLE_DEVICE, "cpu");
   undoer.Next() = OverrideAdd(KR_ROLE_MODE, "autograd");
-  RequireSum(kAdd(Op(name)(Example()), 1), 69);
+  RequireSum("add"_op(Op(name)(Example()), 1), 69);
 }
 
 void Fake(int /*lane*/) {
@@ -180,7 +173,7 @@ void Functional(int /*lane*/) {
   {
     const ModeScope functional(GetKey("functional"), mode->as.object);
     y = Model(x);
-    kAddInPlace(Row(kTranspose(x), 2), 5);
+    "add_"_op(Row("transpose"_op(x), 2), 5);
   }
   Op("functional::finish").Invoke(mode);
   RequireSum(y, kModelSum);
@@ -199,7 +192,7 @@ void Autocast(int /*lane*/) {
 void Backward(int /*lane*/) {
   const Tensor x = Example();
   Op("autograd::set_requires_grad").Invoke(x, true);
-  const Tensor loss = kSum(Model(x));
+  const Tensor loss = "sum"_op(Model(x));
   const Value gradients =
       Op("autograd::grad").Invoke(Borrow({Borrow(loss)}), kr_none(), Borrow({Borrow(x)}), true);
   RequireSum(Tensor::Share(gradients->as.items[0].as.tensor), 480);
@@ -253,7 +246,7 @@ constexpr Workload kWorkloads[] = {
 std::span<const Workload> Workloads() { return kWorkloads; }
 
 void RequireSum(const Tensor& x, double expected) {
-  const double sum = Op("item").Invoke(kSum(x))->as.f;
+  const double sum = Op("item").Invoke("sum"_op(x))->as.f;
   if (sum != expected) throw std::logic_error(Concat("a sum is ", std::to_string(sum)));
 }
 
@@ -264,10 +257,10 @@ Tensor Example(const KrDevice* device) {
 }
 
 Tensor Model(const Tensor& x) {
-  const Tensor y = Op("relu")(kMultiply(kAdd(x, 1), 2));
-  const Tensor z = kAdd(y, 0);
-  kAddInPlace(Row(z, 1), 2);
-  return kMatmul(z, kTranspose(z));
+  const Tensor y = Op("relu")("multiply"_op("add"_op(x, 1), 2));
+  const Tensor z = "add"_op(y, 0);
+  "add_"_op(Row(z, 1), 2);
+  return "matmul"_op(z, "transpose"_op(z));
 }
 
 Value TraceModel(const Tensor& example, Tracing tracing) {

@@ -5,7 +5,7 @@ namespace keyrail::autograd {
 Tensor Apply(const Op& op, Operand a, Operand b) { return op(a.value, b.value); }
 
 Tensor Where(const Tensor& condition, Operand a, Operand b) {
-  return kWhere(condition, a.value, b.value);
+  return "where"_op(condition, a.value, b.value);
 }
 
 Tensor Filled(const Step& step, Sizes shape, double number) {
@@ -17,7 +17,7 @@ Tensor Zeros(const Step& step) { return Filled(step, step.shape(), 0); }
 Tensor Unchanged(const Step& step) { return step.g; }
 
 Tensor Positions(const Tensor& like, Sizes shape) {
-  return Reshaped(kArange(Product(shape), kr_none(), 1, kr_none(), like->device), shape);
+  return Reshaped("arange"_op(Product(shape), kr_none(), 1, kr_none(), like->device), shape);
 }
 
 Tensor Widened(const Tensor& x) {
@@ -25,7 +25,7 @@ Tensor Widened(const Tensor& x) {
 }
 
 Tensor SumAlong(const Tensor& x, int64_t axis) {
-  return kSum(x, Borrow({kr_int(axis)}), kr_none(), true);
+  return "sum"_op(x, Borrow({kr_int(axis)}), kr_none(), true);
 }
 
 Tensor Part(const Tensor& x, int axis, const KrValue& start, const KrValue& stop) {
@@ -34,20 +34,20 @@ Tensor Part(const Tensor& x, int axis, const KrValue& start, const KrValue& stop
   KrValue index[KR_MAX_RANK];
   std::fill_n(index, axis, kr_slice(everything));
   index[axis] = kr_slice(bounds);
-  return kSlice(x, kr_list(index, axis + 1));
+  return "slice"_op(x, kr_list(index, axis + 1));
 }
 
 Tensor Padded(const Tensor& x, int axis, Size count, double number) {
   SizeVector shape(ShapeOf(x.get()));
   shape[axis] = count;
   const Tensor padding = Filled(Type(DTypeOf(x.get()), x->device, shape), number);
-  return kConcat(Borrow({Borrow(x), Borrow(padding)}), axis);
+  return "concat"_op(Borrow({Borrow(x), Borrow(padding)}), axis);
 }
 
-Tensor Reversed(const Tensor& x, int axis) { return kFlip(x, Borrow({kr_int(axis)})); }
+Tensor Reversed(const Tensor& x, int axis) { return "flip"_op(x, Borrow({kr_int(axis)})); }
 
 Tensor ProductsBefore(const Tensor& x, int axis) {
-  return Part(kCumulativeProd(x, axis, kr_none(), true), axis, kr_none(), kr_int(-1));
+  return Part("cumulative_prod"_op(x, axis, kr_none(), true), axis, kr_none(), kr_int(-1));
 }
 
 Tensor ProductsOfOthers(const Tensor& x, int axis) {

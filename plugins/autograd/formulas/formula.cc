@@ -19,7 +19,7 @@ Size Step::Before(const KrValue& axis) const {
 Tensor Step::x(int index) const {
   const KrDType dtype = DTypeOf(g.get());
   KrTensor* given = TensorOf(args_[index]);
-  if (given == nullptr) return kFull(ListValue({}), args_[index], kr_dtype(dtype), g->device);
+  if (given == nullptr) return "full"_op(ListValue({}), args_[index], kr_dtype(dtype), g->device);
   return Converted(Tensor::Share(given), dtype, g->device);
 }
 

@@ -4,24 +4,26 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kLayerNorm("layer_norm"), kMaxPoolIndices("max_pool2d_indices"), kVar("var");
-
 Tensor Softmax(const Step& s) {
   const Tensor weighted = s.g * s.result();
   return weighted - s.result() * SumAlong(weighted, s.arg(1).as.i);
 }
 
-Tensor LogSoftmax(const Step& s) { return s.g - kExp(s.result()) * SumAlong(s.g, s.arg(1).as.i); }
+Tensor LogSoftmax(const Step& s) {
+  return s.g - "exp"_op(s.result()) * SumAlong(s.g, s.arg(1).as.i);
+}
 
 // The arguments are (x, weight, bias, eps).
 Tensor LayerNorm(const Step& s) {
   if (s.wrt() == 2) return s.g;
   const KrValue last = kr_int(-1);
-  const auto mean = [&](const Tensor& x) { return kMean(x, kr_list(&last, 1), kr_none(), true); };
+  const auto mean = [&](const Tensor& x) {
+    return "mean"_op(x, kr_list(&last, 1), kr_none(), true);
+  };
   const Tensor x = Widened(s.x());
-  const Tensor normal = kLayerNorm(x, kr_none(), kr_none(), s.arg(3));
+  const Tensor normal = "layer_norm"_op(x, kr_none(), kr_none(), s.arg(3));
   if (s.wrt() == 1) return s.g * normal;
-  const Tensor deviation = kSqrt(kVar(x, kr_list(&last, 1), 0.0, true) + s.arg(3));
+  const Tensor deviation = "sqrt"_op("var"_op(x, kr_list(&last, 1), 0.0, true) + s.arg(3));
   const Tensor g = s.arg(1).tag != KR_NONE ? Widened(s.g) * s.x(1) : Widened(s.g);
   return (g - mean(g) - normal * mean(g * normal)) / deviation;
 }
@@ -35,15 +37,15 @@ Tensor CrossEntropy(const Step& s) {
   const int axis = s.shape().size() > 1 ? 1 : 0;
   SizeVector classes = SizeVector::Filled(s.shape().size() - axis, 1);
   classes[0] = s.shape()[axis];
-  const Tensor labels = kUnsqueeze(s.arg(1), axis);
-  const Tensor counted = Apply(kNotEqual, labels, s.arg(3));
+  const Tensor labels = "unsqueeze"_op(s.arg(1), axis);
+  const Tensor counted = Apply("not_equal"_op, labels, s.arg(3));
   Tensor scale = Widened(s.g);
-  if (StringOf(s.arg(4)) == "none") scale = kUnsqueeze(scale, axis);
+  if (StringOf(s.arg(4)) == "none") scale = "unsqueeze"_op(scale, axis);
   if (StringOf(s.arg(4)) == "mean") {
-    scale = scale / kSum(counted, kr_none(), kr_dtype(DTypeOf(scale.get())));
+    scale = scale / "sum"_op(counted, kr_none(), kr_dtype(DTypeOf(scale.get())));
   }
-  const Tensor chosen = Apply(kEqual, labels, Positions(s.g, classes));
-  return Where(counted, (kSoftmax(Widened(s.x()), axis) - chosen) * scale, 0.0);
+  const Tensor chosen = Apply("equal"_op, labels, Positions(s.g, classes));
+  return Where(counted, ("softmax"_op(Widened(s.x()), axis) - chosen) * scale, 0.0);
 }
 
 // The first largest element of a window gets its gradient.
@@ -55,10 +57,10 @@ Tensor MaxPool(const Step& s) {
   planes.Append(SizeVector{1, 1});
   // A window of nothing but padding has the index `area`.
   const Tensor places =
-      kMaxPoolIndices(s.arg(0), s.arg(1), s.arg(2), s.arg(3), s.arg(4), s.arg(5)) +
+      "max_pool2d_indices"_op(s.arg(0), s.arg(1), s.arg(2), s.arg(3), s.arg(4), s.arg(5)) +
       Positions(s.g, planes) * (area + 1).AsValue();
   const Tensor sums =
-      Reshaped(kScatterAdd(s.g, places, 0, count * (area + 1)), SizeVector{count, area + 1});
+      Reshaped("scatter_add"_op(s.g, places, 0, count * (area + 1)), SizeVector{count, area + 1});
   return Reshaped(Part(sums, 1, kr_none(), area.AsValue()), shape);
 }
 
@@ -70,7 +72,7 @@ void AddLayers(Formulas& f) {
   f["layer_norm"] = {LayerNorm, {kBoth, kFirst}};
   f["cross_entropy"] = {.gradient = CrossEntropy, .reads = {kBoth}, .suits = HasPlainLabels};
   f["max_pool2d"] = {MaxPool, {kFirst}};
-  f["dropout"] = {[](const Step& s) { return kDropout(s.g, s.arg(1), s.arg(2)); }, {kSecond}};
+  f["dropout"] = {[](const Step& s) { return "dropout"_op(s.g, s.arg(1), s.arg(2)); }, {kSecond}};
 }
 
 }  // namespace keyrail::autograd

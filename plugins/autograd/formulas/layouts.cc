@@ -5,16 +5,14 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kDiagonal("diagonal");
-
 Tensor ShapedBack(const Step& s) { return Reshaped(s.g, s.shape()); }
 
 Tensor Transpose(const Step& s) {
-  if (s.arg(1).tag == KR_NONE) return kTranspose(s.g);
+  if (s.arg(1).tag == KR_NONE) return "transpose"_op(s.g);
   const int rank = s.shape().size();
   KrValue inverse[KR_MAX_RANK];
   for (int i = 0; i < rank; ++i) inverse[AxisOf(s.arg(1).as.items[i], rank)] = kr_int(i);
-  return kTranspose(s.g, kr_list(inverse, rank));
+  return "transpose"_op(s.g, kr_list(inverse, rank));
 }
 
 // A row-major tensor like the input, with no data.
@@ -26,10 +24,10 @@ Tensor Diagonal(const Step& s) {
   const Tensor outline = Outline(s);
   const KrValue args[] = {Borrow(outline), s.arg(1), s.arg(2), s.arg(3)};
   Value result;
-  Check(api->infer(kDiagonal.get(), args, nullptr, result.Out()));
+  Check(api->infer("diagonal"_op.get(), args, nullptr, result.Out()));
   const KrTensor* view = result->as.tensor;
-  return kStridedScatter(Zeros(s), s.g, SizeList(ShapeOf(view)), SizeList(StridesOf(view)),
-                         Size(view->layout.offset));
+  return "strided_scatter"_op(Zeros(s), s.g, SizeList(ShapeOf(view)), SizeList(StridesOf(view)),
+                              Size(view->layout.offset));
 }
 
 Tensor Unfold(const Step& s) {
@@ -39,7 +37,8 @@ Tensor Unfold(const Step& s) {
   for (int i = 0; i <= rank; ++i) order[i] = kr_int(i <= axis ? i : i == axis + 1 ? rank : i - 1);
   const Tensor starts = Positions(s.g, SizeVector{ShapeOf(s.g.get())[axis], 1}) * s.arg(3);
   const Tensor places = starts + Positions(s.g, ShapeOf(s.g.get()).last(1));
-  return kScatterAdd(kTranspose(s.g, kr_list(order, rank + 1)), places, axis, s.shape()[axis]);
+  return "scatter_add"_op("transpose"_op(s.g, kr_list(order, rank + 1)), places, axis,
+                          s.shape()[axis]);
 }
 
 Tensor StridedGather(const Step& s) {
@@ -48,20 +47,20 @@ Tensor StridedGather(const Step& s) {
   const KrLayout region =
       MakeLayout(s.type().dtype(), ShapeOf(s.g.get()), strides, Size::Of(s.arg(3)));
   if (!RepeatsElements(Outline(s)->storage, region)) {
-    return kStridedScatter(Zeros(s), s.g, s.arg(1), s.arg(2), s.arg(3));
+    return "strided_scatter"_op(Zeros(s), s.g, s.arg(1), s.arg(2), s.arg(3));
   }
   const SizeVector flat = {Product(s.shape())};
-  const Tensor places = kStridedGather(Positions(s.g, flat), s.arg(1), s.arg(2), s.arg(3));
-  return Reshaped(kScatterAdd(s.g, places, 0, flat[0]), s.shape());
+  const Tensor places = "strided_gather"_op(Positions(s.g, flat), s.arg(1), s.arg(2), s.arg(3));
+  return Reshaped("scatter_add"_op(s.g, places, 0, flat[0]), s.shape());
 }
 
 Tensor StridedScatter(const Step& s) {
-  if (s.wrt() == 0) return kStridedScatter(s.g, 0.0, s.arg(2), s.arg(3), s.arg(4));
-  return kStridedGather(s.g, s.arg(2), s.arg(3), s.arg(4));
+  if (s.wrt() == 0) return "strided_scatter"_op(s.g, 0.0, s.arg(2), s.arg(3), s.arg(4));
+  return "strided_gather"_op(s.g, s.arg(2), s.arg(3), s.arg(4));
 }
 
 Tensor SliceScatter(const Step& s) {
-  return s.wrt() == 0 ? kSliceScatter(s.g, 0.0, s.arg(2)) : kSlice(s.g, s.arg(2));
+  return s.wrt() == 0 ? "slice_scatter"_op(s.g, 0.0, s.arg(2)) : "slice"_op(s.g, s.arg(2));
 }
 
 Tensor Concatenate(const Step& s) {
@@ -84,9 +83,9 @@ void AddLayouts(Formulas& f) {
   for (const char* op : {"copy_", "strided_copy"})
     f[op] = {.gradient = Overwrite, .overwrites = true};
   f["transpose"] = {Transpose};
-  f["swapaxes"] = {[](const Step& s) { return kSwapaxes(s.g, s.arg(1), s.arg(2)); }};
-  f["flip"] = {[](const Step& s) { return kFlip(s.g, s.arg(1)); }};
-  f["slice"] = {[](const Step& s) { return kSliceScatter(Zeros(s), s.g, s.arg(1)); }};
+  f["swapaxes"] = {[](const Step& s) { return "swapaxes"_op(s.g, s.arg(1), s.arg(2)); }};
+  f["flip"] = {[](const Step& s) { return "flip"_op(s.g, s.arg(1)); }};
+  f["slice"] = {[](const Step& s) { return "slice_scatter"_op(Zeros(s), s.g, s.arg(1)); }};
   f["diagonal"] = {Diagonal};
   f["unfold"] = {Unfold};
   f["strided_gather"] = {StridedGather};
@@ -98,8 +97,8 @@ void AddLayouts(Formulas& f) {
   for (const char* op : {"slice", "diagonal", "strided_gather"}) f[op].reach = Reach::kSome;
   for (const char* op : {"slice_scatter", "strided_scatter"}) f[op].reach = Reach::kReplaces;
   f["concat"] = {Concatenate};
-  f["tril"] = {[](const Step& s) { return kTril(s.g, s.arg(1)); }};
-  f["triu"] = {[](const Step& s) { return kTriu(s.g, s.arg(1)); }};
+  f["tril"] = {[](const Step& s) { return "tril"_op(s.g, s.arg(1)); }};
+  f["triu"] = {[](const Step& s) { return "triu"_op(s.g, s.arg(1)); }};
 }
 
 }  // namespace keyrail::autograd

@@ -31,7 +31,7 @@ class Reduction {
     return Reshaped(reduced, kept);
   }
   Tensor Spread(const Tensor& reduced) const {
-    return kBroadcastTo(Aligned(reduced), SizeList(shape_));
+    return "broadcast_to"_op(Aligned(reduced), SizeList(shape_));
   }
 
  private:
@@ -50,8 +50,9 @@ Tensor Extreme(const Step& s) {
   const Reduction reduction(s);
   const Tensor x = s.x();
   const Tensor g = Widened(s.g);
-  const Tensor wins = Apply(kEqual, x, reduction.Aligned(s.result())) | Apply(kNotEqual, x, x);
-  const Tensor ties = kSum(wins, s.arg(1), kr_dtype(DTypeOf(g.get())), true);
+  const Tensor wins =
+      Apply("equal"_op, x, reduction.Aligned(s.result())) | Apply("not_equal"_op, x, x);
+  const Tensor ties = "sum"_op(wins, s.arg(1), kr_dtype(DTypeOf(g.get())), true);
   return Where(wins, reduction.Aligned(g) / ties, 0.0);
 }
 
@@ -61,14 +62,14 @@ Tensor ThroughVariance(const Step& s, const Tensor& slope) {
   const Tensor x =
       Converted(Tensor::Share(s.arg(0).as.tensor), DTypeOf(slope.get()), slope->device);
   const Tensor count =
-      kFull(ListValue({}), reduction.Count(), kr_dtype(DTypeOf(slope.get())), slope->device);
+      "full"_op(ListValue({}), reduction.Count(), kr_dtype(DTypeOf(slope.get())), slope->device);
   const Tensor scale = reduction.Aligned(slope * 2 / (count - s.arg(2)));
-  return scale * (x - kMean(x, s.arg(1), kr_none(), true));
+  return scale * (x - "mean"_op(x, s.arg(1), kr_none(), true));
 }
 
 Tensor Deviation(const Step& s) {
   const Tensor result = Widened(s.result());
-  const Tensor flat = Apply(kEqual, result, 0.0);
+  const Tensor flat = Apply("equal"_op, result, 0.0);
   return ThroughVariance(s, Where(flat, 0.0, Widened(s.g) / (Where(flat, 1, result) * 2)));
 }
 
@@ -88,10 +89,10 @@ Tensor TotalProduct(const Step& s) {
       if (!reduced) lines *= s.shape()[i];
     }
   }
-  const Tensor x = Reshaped(kTranspose(Widened(s.x()), kr_list(order, rank)),
+  const Tensor x = Reshaped("transpose"_op(Widened(s.x()), kr_list(order, rank)),
                             SizeVector{lines, reduction.Count()});
   const Tensor others = ProductsOfOthers(x, 1);
-  return reduction.Aligned(s.g) * kTranspose(Reshaped(others, moved), kr_list(inverse, rank));
+  return reduction.Aligned(s.g) * "transpose"_op(Reshaped(others, moved), kr_list(inverse, rank));
 }
 
 // For the arguments (x, axis, dtype, include_initial).
@@ -104,7 +105,7 @@ Tensor WithoutInitial(const Step& s) {
 
 Tensor RunningSum(const Step& s) {
   const int axis = ScanAxis(s);
-  return Reversed(kCumulativeSum(Reversed(WithoutInitial(s), axis), axis), axis);
+  return Reversed("cumulative_sum"_op(Reversed(WithoutInitial(s), axis), axis), axis);
 }
 
 // Solves t[k] = g[k] + x[k + 1] t[k + 1] by doubling its reach, with no division.

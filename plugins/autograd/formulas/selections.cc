@@ -4,13 +4,11 @@
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kIndexPut("index_put_.pure");
-
 Tensor Gather(const Step& s) {
   return s.Spread({{Tensor::Share(s.arg(1).as.tensor), AxisOf(s.arg(2), s.shape().size())}, s.g});
 }
 
-Tensor ScatterAdd(const Step& s) { return kGather(s.g, s.arg(1), s.arg(2)); }
+Tensor ScatterAdd(const Step& s) { return "gather"_op(s.g, s.arg(1), s.arg(2)); }
 
 Tensor Index(const Step& s) {
   if (Known(Size(s.g->numel) == 0)) return Zeros(s);  // An index that is not used may be invalid.
@@ -19,8 +17,8 @@ Tensor Index(const Step& s) {
 
 // Of repeated indices, only the one that was written gets the gradient.
 Tensor IndexPut(const Step& s) {
-  if (s.wrt() == 0) return kIndexPut(s.g, s.arg(1), 0.0, s.arg(3));
-  const Tensor picked = kIndex(s.g, s.arg(1), s.arg(3));
+  if (s.wrt() == 0) return "index_put_.pure"_op(s.g, s.arg(1), 0.0, s.arg(3));
+  const Tensor picked = "index"_op(s.g, s.arg(1), s.arg(3));
   if (Known(Size(picked->numel) == 0)) return Zeros(s);
   const Sizes shape = s.shape(0);
   const int axis = AxisOf(s.arg(3), shape.size());
@@ -29,8 +27,9 @@ Tensor IndexPut(const Step& s) {
   const Sizes selected = ShapeOf(picked.get());
   SizeVector points(selected.first(selected.size() - later).last(selected.size() - later - axis));
   const Tensor ids = Positions(s.g, points);
-  const Tensor table = kFull(SizeList(indexed), 0, kr_dtype(KR_DTYPE_INT64), s.g->device);
-  const Tensor wins = Apply(kEqual, kIndex(kIndexPut(table, s.arg(1), ids), s.arg(1)), ids);
+  const Tensor table = "full"_op(SizeList(indexed), 0, kr_dtype(KR_DTYPE_INT64), s.g->device);
+  const Tensor wins =
+      Apply("equal"_op, "index"_op("index_put_.pure"_op(table, s.arg(1), ids), s.arg(1)), ids);
   points.Append(SizeVector::Filled(later, 1));
   return Where(Reshaped(wins, points), picked, 0.0);
 }
@@ -38,19 +37,19 @@ Tensor IndexPut(const Step& s) {
 // Unlike nonzero, the running count has no size that depends on data.
 Tensor MaskedSelect(const Step& s) {
   const Tensor mask = Tensor::Share(s.arg(1).as.tensor);
-  const Tensor counts = kCumulativeSum(Reshaped(mask, SizeVector{Product(s.shape())}), 0);
+  const Tensor counts = "cumulative_sum"_op(Reshaped(mask, SizeVector{Product(s.shape())}), 0);
   const Tensor places = Reshaped(counts, s.shape()) - kr_int(1);
-  return Where(mask, kGather(Padded(s.g, 0, 1, 0), places, 0), 0.0);
+  return Where(mask, "gather"_op(Padded(s.g, 0, 1, 0), places, 0), 0.0);
 }
 
 Tensor Sort(const Step& s) {
-  const Tensor order = kArgsort(s.arg(0), s.arg(1), s.arg(2), true);
-  return kTakeAlongAxis(s.g, kArgsort(order, s.arg(1)), s.arg(1));
+  const Tensor order = "argsort"_op(s.arg(0), s.arg(1), s.arg(2), true);
+  return "take_along_axis"_op(s.g, "argsort"_op(order, s.arg(1)), s.arg(1));
 }
 
 // Each value comes from its first occurrence.
 Tensor Unique(const Step& s) {
-  return Reshaped(kScatterAdd(s.g, s.result(1), 0, Product(s.shape())), s.shape());
+  return Reshaped("scatter_add"_op(s.g, s.result(1), 0, Product(s.shape())), s.shape());
 }
 
 // The arguments are (input, weight, offsets, mode, per_sample_weights, include_last, padding_idx).
@@ -63,24 +62,24 @@ Tensor EmbeddingBag(const Step& s) {
       Converted(Reshaped(Tensor::Share(s.arg(0).as.tensor), flat), KR_DTYPE_INT64, s.g->device);
   // What no bag takes goes to an extra one, whose gradient is zero.
   Tensor bag = s.arg(2).tag == KR_NONE
-                   ? Apply(kFloorDivide, Positions(s.g, flat), s.shape(0)[1].AsValue())
-                   : kSearchsorted(s.arg(2), Positions(s.g, flat), "right") - kr_int(1);
+                   ? Apply("floor_divide"_op, Positions(s.g, flat), s.shape(0)[1].AsValue())
+                   : "searchsorted"_op(s.arg(2), Positions(s.g, flat), "right") - kr_int(1);
   if (s.arg(6).tag != KR_NONE) {
     const Size padding = s.arg(6).as.i < 0 ? table[0] + s.arg(6).as.i : Size(s.arg(6).as.i);
-    bag = Where(Apply(kEqual, rows, padding.AsValue()), bags.AsValue(), bag);
+    bag = Where(Apply("equal"_op, rows, padding.AsValue()), bags.AsValue(), bag);
   }
-  const auto of_bag = [&](const Tensor& x) { return kGather(Padded(x, 0, 1, 0), bag, 0); };
+  const auto of_bag = [&](const Tensor& x) { return "gather"_op(Padded(x, 0, 1, 0), bag, 0); };
   const auto shared_by = [&](const Tensor& takers) {
     const Tensor ones = Converted(takers, DTypeOf(s.g.get()), s.g->device);
-    return Apply(kMaximum, kGather(kScatterAdd(ones, bag, 0, bags + 1), bag, 0), 1);
+    return Apply("maximum"_op, "gather"_op("scatter_add"_op(ones, bag, 0, bags + 1), bag, 0), 1);
   };
   const SizeVector column = {flat[0], 1};
   Tensor each = of_bag(s.g);
-  if (s.wrt() == 4) return Reshaped(SumAlong(each * kGather(s.x(1), rows, 0), 1), s.shape());
+  if (s.wrt() == 4) return Reshaped(SumAlong(each * "gather"_op(s.x(1), rows, 0), 1), s.shape());
   if (StringOf(s.arg(3)) == "mean") {
     each = each / shared_by(Filled(s, column, 1));
   } else if (StringOf(s.arg(3)) == "max") {
-    const Tensor wins = Apply(kEqual, kGather(s.x(1), rows, 0), of_bag(s.result()));
+    const Tensor wins = Apply("equal"_op, "gather"_op(s.x(1), rows, 0), of_bag(s.result()));
     each = Where(wins, each / shared_by(wins), 0.0);
   } else if (s.arg(4).tag != KR_NONE) {
     each = each * Reshaped(s.x(4), column);

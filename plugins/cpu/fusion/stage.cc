@@ -11,9 +11,6 @@ namespace {
 // Fusing smaller nodes would save less than it costs to compile them.
 constexpr int64_t kFewestElements = 4096;
 
-constinit const Op kMaximum("maximum");
-constinit const Op kStridedCopy("strided_copy");
-
 bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
 }
@@ -33,7 +30,7 @@ KrDType PromotedDType(std::string_view op, const KrValue* args, KrDType result) 
   if (IsOneOf(op, {"isnan", "isinf", "isfinite", "signbit"})) return DTypeOf(args[0].as.tensor);
   if (IsOneOf(op, {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})) {
     Value common;
-    api->error_free(api->infer(kMaximum.get(), args, nullptr, common.Out()));
+    api->error_free(api->infer("maximum"_op.get(), args, nullptr, common.Out()));
     return common->tag == KR_TENSOR ? DTypeOf(common->as.tensor) : KR_DTYPE_NONE;
   }
   // An integer power checks its data, and a float one picks its method by how the exponents lie.
@@ -62,7 +59,7 @@ StageMaker::Known StageMaker::Classify(const KrOp* op) {
   if (IsOneOf(name, {"cast", "copy", "restride"})) {
     // The host withholds most overridden nodes, but knows neither whose compiler this is nor that a
     // cast ends in `strided_copy`.
-    const bool is_ours = CountOwnKernels(op) == 0 && CountOwnKernels(kStridedCopy.get()) > 0;
+    const bool is_ours = CountOwnKernels(op) == 0 && CountOwnKernels("strided_copy"_op.get()) > 0;
     return {is_ours ? Form::kCopy : Form::kOther};
   }
   if (name == "batch_norm") return {CountOwnKernels(op) > 0 ? Form::kBatchNorm : Form::kOther};

@@ -11,13 +11,6 @@
 namespace keyrail::cpu {
 namespace {
 
-constinit const Op kCopy("copy");
-constinit const Op kLinear("linear");
-constinit const Op kMatmul("matmul");
-constinit const Op kSqueeze("squeeze");
-constinit const Op kSwapAxes("swapaxes");
-constinit const Op kViewDType("view_dtype");
-
 bool IsBytes(const KrTensor* x) { return DTypeOf(x) == KR_DTYPE_UINT8; }
 KrDType DTypeIn(const KrValue* args) { return static_cast<KrDType>(args[3].as.i); }
 
@@ -42,7 +35,7 @@ void Rule(KrCall& /*call*/, const KrValue* args, KrValue* results) {
     x2 = NewTensor(x2->device, MakeLayout(DTypeOf(x2.get()), transposed), KR_STORAGE_NO_DATA);
   }
   const KrValue operands[] = {Borrow(x1), Borrow(x2), args[2]};
-  Check(api->infer((biased ? kLinear : kMatmul).get(), operands, nullptr, results));
+  Check(api->infer((biased ? "linear"_op : "matmul"_op).get(), operands, nullptr, results));
 }
 
 // The numbers in `x`, copied if they are bytes.
@@ -51,15 +44,16 @@ Tensor Aligned(KrTensor* x, KrDType dtype) {
   const int rank = RankOf(x);
   // Bytes are slow to transpose.
   if (rank > 2 && Known(StridesOf(x)[rank - 3] < StridesOf(x)[rank - 2])) {
-    return kSwapAxes(Aligned(kSwapAxes(x, -3, -2).get(), dtype), -2, -1);
+    return "swapaxes"_op(Aligned("swapaxes"_op(x, -3, -2).get(), dtype), -2, -1);
   }
-  return kSqueeze(kViewDType(kCopy(x), kr_dtype(dtype)), Borrow({kr_int(-1)}));
+  return "squeeze"_op("view_dtype"_op("copy"_op(x), kr_dtype(dtype)), Borrow({kr_int(-1)}));
 }
 
 void Decompose(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const Tensor x1 = Aligned(args[0].as.tensor, DTypeIn(args));
   const Tensor x2 = Aligned(args[1].as.tensor, DTypeIn(args));
-  Tensor y = args[2].tag == KR_NONE ? kMatmul(x1, x2) : kLinear(x1, kSwapAxes(x2, 0, 1), args[2]);
+  Tensor y = args[2].tag == KR_NONE ? "matmul"_op(x1, x2)
+                                    : "linear"_op(x1, "swapaxes"_op(x2, 0, 1), args[2]);
   results[0] = kr_tensor(y.Release());
 }
 
@@ -82,7 +76,7 @@ bool AreProductsOverridden() {
   static std::atomic<uint64_t> last_version_without = 0;
   const uint64_t version = api->registry_version();
   if (last_version_without.load(std::memory_order_relaxed) == version) return false;
-  if (CountOwnKernels(kMatmul.get()) < 0 || CountOwnKernels(kLinear.get()) < 0) return true;
+  if (CountOwnKernels("matmul"_op.get()) < 0 || CountOwnKernels("linear"_op.get()) < 0) return true;
   last_version_without.store(version, std::memory_order_relaxed);
   return false;
 }

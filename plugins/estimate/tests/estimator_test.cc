@@ -8,11 +8,6 @@ using test::ErrorOf;
 using test::RegisterBody;
 using ::testing::HasSubstr;
 
-constinit const Op kZeros("zeros");
-constinit const Op kMatmul("matmul");
-constinit const Op kAdd("add");
-constinit const Op kAddInto("add_");
-
 struct Row {
   double flops = 0;
   double matrix_flops = 0;
@@ -28,7 +23,7 @@ Row EstimateOne(const char* op, const char* device = "absent") {
   const ModeScope fakes(GetKey("fake"), fake->as.object);
   const Value mode = Op("estimate::new_mode").Invoke(GetDevice(device));
   const Tensor x = Op("estimate::add_argument")(
-      mode, kZeros(Borrow({kr_int(4), kr_int(4)}), kr_dtype(KR_DTYPE_FLOAT32)));
+      mode, "zeros"_op(Borrow({kr_int(4), kr_int(4)}), kr_dtype(KR_DTYPE_FLOAT32)));
   {
     const ModeScope estimating(GetKey("estimate"), mode->as.object);
     Op(op).Invoke(x);
@@ -68,7 +63,7 @@ TEST(Stranger, DecompositionIsFusedUnlessTheDeviceLacksAKernel) {
   DefineLikeItsArgument("s::square_plus");
   RegisterBody(KR_ROLE_DECOMPOSITION, "s::square_plus", nullptr,
                [](KrCall&, const KrValue* args, KrValue* out) {
-                 out[0] = kAdd.Invoke(kMatmul(args[0], args[0]), 1.0).Release();
+                 out[0] = "add"_op.Invoke("matmul"_op(args[0], args[0]), 1.0).Release();
                });
   const Row fused = EstimateOne("s::square_plus");
   EXPECT_EQ(fused.matrix_flops, 128);
@@ -86,7 +81,7 @@ TEST(Stranger, MutatingOperatorGoesThroughItsDecomposition) {
   Registrar().Define("s::bump_(Tensor(a!) x) -> ()");
   RegisterBody(KR_ROLE_RULE, "s::bump_", nullptr, [](KrCall&, const KrValue*, KrValue*) {});
   RegisterBody(KR_ROLE_DECOMPOSITION, "s::bump_", nullptr,
-               [](KrCall&, const KrValue* args, KrValue*) { kAddInto(args[0], 1.0); });
+               [](KrCall&, const KrValue* args, KrValue*) { "add_"_op(args[0], 1.0); });
   const Row row = EstimateOne("s::bump_");
   EXPECT_EQ(row.flops, 16);
   EXPECT_EQ(row.bytes, 128);

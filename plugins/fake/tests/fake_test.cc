@@ -12,14 +12,6 @@ using testing::HasSubstr;
 constinit const Op kNewMode("fake::new_mode");
 constinit const Op kTwin("fake::twin");
 constinit const Op kOriginal("fake::original");
-constinit const Op kAdd("add");
-constinit const Op kAddInPlace("add_");
-constinit const Op kCopyInto("copy_");
-constinit const Op kItem("item");
-constinit const Op kLiteral("literal");
-constinit const Op kOnes("ones");
-constinit const Op kTranspose("transpose");
-constinit const Op kTransposeInPlace("transpose_");
 
 class InFakeMode {
  public:
@@ -33,13 +25,13 @@ class InFakeMode {
 };
 
 Tensor Ones(Sizes shape, const char* device = "cpu") {
-  return kOnes(SizeList(shape), kr_dtype(KR_DTYPE_FLOAT64), GetDevice(device));
+  return "ones"_op(SizeList(shape), kr_dtype(KR_DTYPE_FLOAT64), GetDevice(device));
 }
 
 TEST(FakeTest, AFakeIsOnItsPretendedDeviceAndHasNoData) {
   const InFakeMode in_mode;
-  const Tensor sum = kAdd(Ones(SizeVector{1 << 20, 1}, "cuda:1"), Ones({}));
-  const Tensor huge = kAdd(sum, kTranspose(sum));
+  const Tensor sum = "add"_op(Ones(SizeVector{1 << 20, 1}, "cuda:1"), Ones({}));
+  const Tensor huge = "add"_op(sum, "transpose"_op(sum));
   EXPECT_EQ(huge->device, GetDevice("cuda:1"));
   EXPECT_EQ(huge->numel, int64_t{1} << 40);
   EXPECT_FALSE(HasData(huge.get()));
@@ -51,11 +43,11 @@ TEST(FakeTest, AWriteReachesOnlyTheTwin) {
   const InFakeMode in_mode;
   const Tensor twin = kTwin(in_mode.mode(), real);
   const uint64_t twin_version = twin->storage->version;
-  EXPECT_EQ(kAddInPlace(real, 1).get(), real.get());
+  EXPECT_EQ("add_"_op(real, 1).get(), real.get());
   EXPECT_EQ(*DataOf<double>(real.get()), 1);
   EXPECT_EQ(real->storage->version, version);
   EXPECT_EQ(twin->storage->version, twin_version + 1);
-  EXPECT_THAT(ErrorOf(KR_ERROR_RUNTIME, [&] { kTransposeInPlace(real); }), HasSubstr("outside"));
+  EXPECT_THAT(ErrorOf(KR_ERROR_RUNTIME, [&] { "transpose_"_op(real); }), HasSubstr("outside"));
 }
 
 TEST(FakeTest, TwinsOfDeadTensorsAreDropped) {
@@ -90,12 +82,12 @@ TEST(FakeTest, AnIsolatedModeTreatsOtherFakesAsReal) {
 TEST(FakeTest, ALiteralIsKnownUntilSomethingUnknownIsWritten) {
   const Tensor data = Ones({});
   const InFakeMode in_mode;
-  const Tensor literal = kLiteral(data, GetDevice("cuda"));
-  kAddInPlace(kTranspose(literal), 2);
-  EXPECT_EQ(kItem.Invoke(kAdd(literal, literal))->as.f, 6);
+  const Tensor literal = "literal"_op(data, GetDevice("cuda"));
+  "add_"_op("transpose"_op(literal), 2);
+  EXPECT_EQ("item"_op.Invoke("add"_op(literal, literal))->as.f, 6);
   EXPECT_EQ(*DataOf<double>(data.get()), 1);
-  kCopyInto(kTranspose(literal), Ones({}, "cuda"));
-  EXPECT_THAT(ErrorOf(KR_ERROR_DATA_DEPENDENT, [&] { kItem.Invoke(literal); }),
+  "copy_"_op("transpose"_op(literal), Ones({}, "cuda"));
+  EXPECT_THAT(ErrorOf(KR_ERROR_DATA_DEPENDENT, [&] { "item"_op.Invoke(literal); }),
               HasSubstr("not known"));
 }
 
@@ -110,7 +102,7 @@ TEST(FakeTest, AStrangersOperatorNeedsOnlyItsRule) {
   const Tensor data = Ones(SizeVector{3});
   const InFakeMode in_mode;
   // The operand is known, but the host has no kernel to compute with.
-  const Tensor result = Op("stranger::twice")(kLiteral(data));
+  const Tensor result = Op("stranger::twice")("literal"_op(data));
   EXPECT_EQ(result->numel, 6);
   EXPECT_FALSE(HasData(result.get()));
 }

@@ -18,22 +18,18 @@ using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
 constinit const Op kNewMode("functional::new_mode"), kFinish("functional::finish");
-constinit const Op kAdd("add"), kAddInPlace("add_"), kArange("arange"), kAsStrided("as_strided");
-constinit const Op kAsStridedInPlace("as_strided_"), kCopy("copy"), kCopyInto("copy_");
-constinit const Op kReadData("read_data"), kRestride("restride"), kShareData("share_data");
-constinit const Op kViewDType("view_dtype");
 constinit const Op kAccumulate("test::accumulate"), kEvens("test::evens"), kBumpAll("test::bump");
 constinit const Op kTwiceOut("test::twice.out");
 
-Tensor Range(int64_t count) { return kArange(count); }
+Tensor Range(int64_t count) { return "arange"_op(count); }
 
 Tensor Strided(const Tensor& x, int64_t size, int64_t stride, int64_t offset) {
-  return kAsStrided(x, Borrow({kr_int(size)}), Borrow({kr_int(stride)}), offset);
+  return "as_strided"_op(x, Borrow({kr_int(size)}), Borrow({kr_int(stride)}), offset);
 }
 
 template <typename T = int64_t>
 std::vector<T> Values(const Tensor& tensor) {
-  const Tensor copy = kReadData(tensor);
+  const Tensor copy = "read_data"_op(tensor);
   const T* data = DataOf<T>(copy.get());
   const size_t count = copy->numel * copy->itemsize / sizeof(T);
   return {data, data + count};
@@ -43,8 +39,8 @@ std::vector<T> Values(const Tensor& tensor) {
 
 // Adds x to total, and returns twice x.
 void Accumulate(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  results[0] = kAdd.Invoke(args[0], args[0]).Release();
-  kAddInPlace(args[1], args[0]);
+  results[0] = "add"_op.Invoke(args[0], args[0]).Release();
+  "add_"_op(args[1], args[0]);
 }
 
 void AccumulateRule(KrCall& call, const KrValue* args, KrValue* results) {
@@ -52,12 +48,12 @@ void AccumulateRule(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 void Bump(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
-  ForEachTensor(args[0], [](KrTensor* tensor) { kAddInPlace(tensor, 1); });
+  ForEachTensor(args[0], [](KrTensor* tensor) { "add_"_op(tensor, 1); });
 }
 
 // It has no rule, so nothing is known of its result until it has run.
 void Twice(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  results[0] = kAdd.Invoke(args[0], args[0]).Release();
+  results[0] = "add"_op.Invoke(args[0], args[0]).Release();
 }
 
 void NoResults(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {}
@@ -129,7 +125,7 @@ TEST_P(Functional, WritesReachTheInputOnlyAtTheEnd) {
   const Tensor x = Range(4);
   const std::vector<std::string> seen = Watch([&] {
     Run([&] {
-      kAddInPlace(Strided(x, 2, 1, 1), 10);
+      "add_"_op(Strided(x, 2, 1, 1), 10);
       EXPECT_EQ(DataOf<int64_t>(x.get())[1], 1);
     });
   });
@@ -185,7 +181,7 @@ TEST_P(Functional, AnOperatorWithNoRuleIsCheckedAfterItRuns) {
 
 TEST_P(Functional, AStrangersViewNeedsNoInverse) {
   const Tensor x = Range(5);
-  EXPECT_THAT(Watch([&] { Run([&] { kCopyInto(kEvens(x), 9); }); }),
+  EXPECT_THAT(Watch([&] { Run([&] { "copy_"_op(kEvens(x), 9); }); }),
               ElementsAre("slice_scatter", "copy_"));
   EXPECT_THAT(Values(x), ElementsAre(9, 1, 9, 3, 9));
 }
@@ -195,11 +191,11 @@ TEST_P(Functional, EachWriteCountsOnceAsInEager) {
   Tensor y;
   const auto program = [&] {
     const uint64_t before = x->storage->version;
-    y = kCopy(x);
+    y = "copy"_op(x);
     const uint64_t y_before = y->storage->version;
     for (const Tensor& tensor : {x, y}) {
-      kAddInPlace(tensor, 1);
-      kCopyInto(Strided(tensor, 2, 2, 0), 0);
+      "add_"_op(tensor, 1);
+      "copy_"_op(Strided(tensor, 2, 2, 0), 0);
     }
     EXPECT_EQ(x->storage->version, before + 2);
     EXPECT_EQ(y->storage->version, y_before + 2);
@@ -218,7 +214,8 @@ TEST_P(Functional, EachWriteCountsOnceAsInEager) {
 TEST_P(Functional, RefusesToShareMemory) {
   const Tensor x = Range(2);
   Run([&] {
-    EXPECT_THAT([&] { kShareData.Invoke(x); }, ThrowsMessage<Error>(HasSubstr("cannot share")));
+    EXPECT_THAT([&] { "share_data"_op.Invoke(x); },
+                ThrowsMessage<Error>(HasSubstr("cannot share")));
   });
 }
 
@@ -228,17 +225,17 @@ TEST_P(Functional, AnAliasThatNoOperatorMadeIsNotStale) {
   Run([&] {
     result = Range(3);
     alias = NewView(result.get(), result->layout);
-    kAddInPlace(alias, 1);
+    "add_"_op(alias, 1);
   });
-  kAddInPlace(result, 1);
+  "add_"_op(result, 1);
   EXPECT_THAT(Values(alias), ElementsAre(2, 3, 4));
 }
 
 TEST_P(Functional, AWriteReachesIntoTheGapsOfAResult) {
   Tensor spread;
   Run([&] {
-    spread = kRestride(Range(3), Borrow({kr_int(2)}));
-    kCopyInto(Strided(spread, 2, 2, 1), 7);
+    spread = "restride"_op(Range(3), Borrow({kr_int(2)}));
+    "copy_"_op(Strided(spread, 2, 2, 1), 7);
   });
   EXPECT_THAT(Values(Strided(spread, 5, 1, 0)), ElementsAre(0, 7, 1, 7, 2));
 }
@@ -256,9 +253,9 @@ TEST_P(Functional, KeepsNoDeadValues) {
     const Tensor x = Range(kCount);
     std::vector<Tensor> views;
     for (int i = 0; i < 100; ++i) {
-      kAddInPlace(views.emplace_back(Strided(x, 10, 1, 10 * i)), 1);
-      kAdd(Strided(x, kCount - 1, 1, 1), 1);
-      kAdd(views.emplace_back(Strided(x, 5, 1, 0)), 1);
+      "add_"_op(views.emplace_back(Strided(x, 10, 1, 10 * i)), 1);
+      "add"_op(Strided(x, kCount - 1, 1, 1), 1);
+      "add"_op(views.emplace_back(Strided(x, 5, 1, 0)), 1);
     }
     EXPECT_LT(allocated() - before, 2 * kCount * sizeof(int64_t));
   });
@@ -272,7 +269,7 @@ TEST_P(Functional, ThreadsShareOneInstance) {
     Check(api->context_capture(context.Out()));
     const auto work = [&](int index) {
       Check(api->context_restore(context.get()));
-      for (int i = 0; i < 100; ++i) kAddInPlace(Strided(x, 1, 1, index), 1);
+      for (int i = 0; i < 100; ++i) "add_"_op(Strided(x, 1, 1, index), 1);
       Check(api->context_restore(nullptr));
     };
     const std::jthread first(work, 0), second(work, 1);
@@ -331,8 +328,8 @@ class RandomProgram {
 
   Tensor AnyView(const Tensor& base, Sizes shape) {
     const KrDType dtype = KR_DTYPE_INT8 + Below(4);
-    const Tensor typed = kViewDType(Strided(base, 0, 1, 0), kr_dtype(dtype));
-    return Scatter(kAsStrided, typed, shape);
+    const Tensor typed = "view_dtype"_op(Strided(base, 0, 1, 0), kr_dtype(dtype));
+    return Scatter("as_strided"_op, typed, shape);
   }
 
   // Calls a form of as_strided with a random layout that fits.
@@ -356,10 +353,10 @@ class RandomProgram {
     const int64_t kind = Below(6);
     if (kind == 0) tensors_.push_back(AnyView(x, AnyShape()));
     if (kind == 1) tensors_.push_back(Range(kBytes / 8));
-    if (kind == 2) kAddInPlace(x, AnyView(AnyTensor(), shape));
-    if (kind == 3) kCopyInto(x, AnyView(AnyTensor(), shape));
-    if (kind == 4) kCopyInto(x, Below(100));
-    if (kind == 5) Scatter(kAsStridedInPlace, x, AnyShape());
+    if (kind == 2) "add_"_op(x, AnyView(AnyTensor(), shape));
+    if (kind == 3) "copy_"_op(x, AnyView(AnyTensor(), shape));
+    if (kind == 4) "copy_"_op(x, Below(100));
+    if (kind == 5) Scatter("as_strided_"_op, x, AnyShape());
   }
 
   std::mt19937 random_;

@@ -7,8 +7,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kShareData("share_data");
-
 Value Resolve(const KrValue& term, absl::FunctionRef<Value(const KrValue&)> resolve, bool& known) {
   if (IsPlain(term)) return Value::Copy(term);
   if (!IsOpen(term)) {
@@ -29,7 +27,7 @@ void AnnounceRead(const KrTensor* tensor) {
   if (api->keys_active() == 0) return;
   // Fake mode never changes a real tensor.
   const ExcludeScope real(GetKey("fake_twins")->mask | GetKey("fake")->mask);
-  kShareData.Invoke(tensor);
+  "share_data"_op.Invoke(tensor);
 }
 
 void NameDevice(const KrOp* op, std::span<KrValue> args, const KrDevice* device) {

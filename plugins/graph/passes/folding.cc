@@ -10,9 +10,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kCopy("copy");
-constinit const Op kEmpty("empty");
-
 // A constant may be this large even if what it is made from is smaller.
 constexpr double kFreeBytes = 1 << 20;
 
@@ -87,7 +84,7 @@ class Folder {
   }
 
   bool IsCandidate(const Node& node) const {
-    if (HasTag(node.op, KR_OP_MUTATES | KR_OP_RANDOM) || node.op == kEmpty.get() ||
+    if (HasTag(node.op, KR_OP_MUTATES | KR_OP_RANDOM) || node.op == "empty"_op.get() ||
         (HasHiddenEffects(node) && !node.DependsOnData())) {
       return false;
     }
@@ -158,12 +155,12 @@ class Folder {
   void MakeAfresh(const Node& node) {
     const bool is_one = node.results.size() == 1 && node.results[0].tag == kReference;
     const auto id = static_cast<ValueId>(is_one ? node.results[0].as.i : kNobody);
-    if (!is_one || HasTag(node.op, KR_OP_VIEW | KR_OP_FACTORY) || node.op == kCopy.get() ||
-        !HasStridesOfCopy(known_[id].get()) || custom_.Has(kCopy.get(), known_[id]->device)) {
+    if (!is_one || HasTag(node.op, KR_OP_VIEW | KR_OP_FACTORY) || node.op == "copy"_op.get() ||
+        !HasStridesOfCopy(known_[id].get()) || custom_.Has("copy"_op.get(), known_[id]->device)) {
       return Keep(node);
     }
     rewriter_.ReplaceByConstant(id, known_[id]);
-    rewriter_.AddCall(kCopy.get(), node.results, id, graph_.values[id]);
+    rewriter_.AddCall("copy"_op.get(), node.results, id, graph_.values[id]);
   }
 
   const Graph& graph_;

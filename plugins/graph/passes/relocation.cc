@@ -10,9 +10,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kCopyInto("copy_");
-constinit const Op kTransfer("transfer");
-
 Storage CopyBlock(const Block& block, const KrDevice* device) {
   Storage storage;
   Check(api->storage_new(device, block.nbytes, 0, storage.Out()));
@@ -35,7 +32,7 @@ void PassOnGradients(const KrTensor* copy, const KrTensor* tensor) {
   const ExcludeScope only_autograd(~(GetKey("autograd")->mask | GetKey("autograd_views")->mask));
   if (!IsRecorded(tensor)) return;
   if ((copy->flags & KR_TENSOR_READ_ONLY) == 0) {
-    kCopyInto.Invoke(copy, tensor);
+    "copy_"_op.Invoke(copy, tensor);
     return;
   }
   RefuseGradients({{Borrow(copy)}}, {}, {{Borrow(tensor)}},
@@ -103,7 +100,7 @@ Object Relocate(const Graph& graph, const KrDevice* device) {
     rewriter.Add(node);
     ForEachReference(node.results, [&](ValueId id) {
       const KrValue terms[] = {Reference(id), kr_device(device)};
-      rewriter.Add({kTransfer.get(), terms, {terms, 1}, {}}, device);
+      rewriter.Add({"transfer"_op.get(), terms, {terms, 1}, {}}, device);
     });
   }
   return rewriter.Finish();

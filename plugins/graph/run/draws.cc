@@ -10,12 +10,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kAdd("add");
-constinit const Op kCopyInto("copy_");
-constinit const Op kSlice("slice");
-constinit const Op kSliceScatter("slice_scatter");
-constinit const Op kTakeDraws("take_draws_");
-
 bool IsDraw(const Node& node) {
   const std::string_view name = node.op->name;
   return name.starts_with("random_") || name.starts_with("dropout");
@@ -57,8 +51,8 @@ class Counter {
   bool IsOnSource(ValueId id) const { return graph_.values[id].source == index_; }
 
   bool FollowDraw(const Node& node) {
-    const bool is_pure = node.op->schema->origin == kTakeDraws.get();
-    if ((!is_pure && node.op != kTakeDraws.get()) || node.args[1].tag != KR_INT ||
+    const bool is_pure = node.op->schema->origin == "take_draws_"_op.get();
+    if ((!is_pure && node.op != "take_draws_"_op.get()) || node.args[1].tag != KR_INT ||
         node.args[2].tag != KR_NONE) {
       return false;
     }
@@ -74,7 +68,7 @@ class Counter {
   }
 
   bool FollowWriteBack(const Node& node) {
-    if (node.op != kCopyInto.get() || !itself_.contains(IdOf(node.args[0])) ||
+    if (node.op != "copy_"_op.get() || !itself_.contains(IdOf(node.args[0])) ||
         !copies_.contains(IdOf(node.args[1]))) {
       return false;
     }
@@ -92,22 +86,23 @@ class Counter {
     const ValueId first = IdOf(node.args[0]);
     const ValueId result = IdOf(node.results[0]);
     const bool is_state = itself_.contains(first) || copies_.contains(first);
-    if (origin == kSlice.get() && is_state && PicksCount(node.args[1])) {
-      if (node.op == kSlice.get() && itself_.contains(first)) {
+    if (origin == "slice"_op.get() && is_state && PicksCount(node.args[1])) {
+      if (node.op == "slice"_op.get() && itself_.contains(first)) {
         own_counts_.insert(result);
       } else {
         counts_[result] = itself_.contains(first) ? now_ : copies_.at(first);
       }
       return true;
     }
-    if (node.op == kSliceScatter.get() && is_state && counts_.contains(IdOf(node.args[1])) &&
+    if (node.op == "slice_scatter"_op.get() && is_state && counts_.contains(IdOf(node.args[1])) &&
         PicksCount(node.args[2])) {
       copies_[result] = counts_.at(IdOf(node.args[1]));
       return true;
     }
     const bool is_own = own_counts_.contains(first);
-    if (origin != kAdd.get() || node.args[1].tag != KR_INT || node.args[1].as.i != 1) return false;
-    if (node.op == kAdd.get() && (is_own || counts_.contains(first))) {
+    if (origin != "add"_op.get() || node.args[1].tag != KR_INT || node.args[1].as.i != 1)
+      return false;
+    if (node.op == "add"_op.get() && (is_own || counts_.contains(first))) {
       const int64_t after = (is_own ? now_ : counts_.at(first)) + 1;
       counts_[result] = after;
       return true;
@@ -177,7 +172,7 @@ void TakenDraws::Take(std::span<const DrawCount> counts, std::span<Tensor> slots
   for (const auto& [state, count] : counts) {
     Tensor& slot = slots[state];
     if (!HasData(slot.get()) || slot->keys != 0) continue;
-    taken_.push_back({slot, count, kTakeDraws(slot, count)});
+    taken_.push_back({slot, count, "take_draws_"_op(slot, count)});
     slot = taken_.back().copy;
     slot->storage->version = 0;
   }
@@ -188,7 +183,7 @@ TakenDraws::~TakenDraws() {
     if (taken.copy->storage->version != 0) continue;
     api->error_free(Protect([&] {
       const ExcludeScope unseen(KeysThatSeeNothing());
-      kTakeDraws(taken.state, taken.count, taken.copy);
+      "take_draws_"_op(taken.state, taken.count, taken.copy);
     }));
   }
 }

@@ -14,8 +14,6 @@ namespace {
 
 uint64_t KeysOf(const KrTensor* tensor) { return tensor->keys | tensor->storage->keys; }
 
-constinit const Op kCopyInto("copy_");
-
 // With this many nodes a run is long enough for an interpreter to let its other threads work.
 constexpr size_t kLongGraph = 256;
 
@@ -276,7 +274,7 @@ class Frame {
       const KrValue source = std::exchange(args[1], args[0]);
       Value part;
       Check(api->call(step.op, args + 1, step.num_args - 1, part.Out()));
-      kCopyInto.Invoke(part, source);
+      "copy_"_op.Invoke(part, source);
     } else {
       Results results(step.op->schema->num_results);
       Check(api->call(step.op, args, step.num_args, results.data()));

@@ -15,7 +15,6 @@ namespace {
 bool IsEstimating() { return api->mode_top(GetKey("estimate")) != nullptr; }
 
 constinit const Op kTwin("fake::twin");
-constinit const Op kNoteOffset("note_offset");
 
 template <typename... Parts>
 [[noreturn]] void Violated(const std::string& guard, const Parts&... found) {
@@ -72,7 +71,7 @@ void BindIfNew(const Graph& graph, Bindings& bindings, KrSize recorded, KrSize f
     Violated(StorageGuard(graph, source), "it has ", nbytes);
   }
   // A trace that records this call inherits the assumption.
-  if (api->keys_active() != 0) kNoteOffset.Invoke(tensor);
+  if (api->keys_active() != 0) "note_offset"_op.Invoke(tensor);
 }
 
 [[gnu::always_inline]] inline void CheckMetadata(const Graph& graph, Bindings& bindings,

@@ -11,8 +11,6 @@ namespace {
 
 using Kind = Step::Kind;
 
-constinit const Op kCopyInto("copy_");
-
 constexpr int32_t kForever = INT32_MAX;
 
 ValueId IdOf(const KrValue& term) {
@@ -149,7 +147,7 @@ class Planner {
   void Visit(int32_t index) {
     const Node& node = graph_.nodes[index];
     Step& step = plan_.steps[index];
-    const bool is_copy = node.op == kCopyInto.get();
+    const bool is_copy = node.op == "copy_"_op.get();
     if (node.DependsOnData()) next_check_ = index;
     if (HasTag(node.op, KR_OP_VIEW)) {
       step = PlanView(graph_, node);

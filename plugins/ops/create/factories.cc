@@ -13,8 +13,6 @@
 namespace keyrail::ops {
 namespace {
 
-constinit const Op kDiagonalOf("diagonal");
-
 void EmptyRule(KrCall& call, const KrValue* args, KrValue* results) {
   results[0] = NewResult(call, DTypeOr(args[1], KR_DTYPE_FLOAT64), SizeVector::Of(args[0]));
 }
@@ -143,7 +141,7 @@ void EyeRule(KrCall& call, const KrValue* args, KrValue* results) {
 
 void Eye(KrCall&, const KrValue* args, KrValue* results) {
   Assign(results[0].as.tensor, kr_int(0));
-  Assign(kDiagonalOf(results[0], args[2]).get(), kr_int(1));
+  Assign("diagonal"_op(results[0], args[2]).get(), kr_int(1));
 }
 
 bool HasComplexEnds(const KrValue* args) {
@@ -222,11 +220,13 @@ void DefineFactories(const Registrar& registrar) {
     Define(registrar,
            {schema(head).c_str(), doc, KR_OP_DEVICE_ARGUMENT, 0, nullptr, decomposition});
   };
-  like("empty_like(Tensor x", "empty, with x's shape, dtype and device.", kKernel<Like<kEmpty>>);
-  like("zeros_like(Tensor x", "zeros, with x's shape, dtype and device.", kKernel<Like<kZeros>>);
-  like("ones_like(Tensor x", "ones, with x's shape, dtype and device.", kKernel<Like<kOnes>>);
+  like("empty_like(Tensor x", "empty, with x's shape, dtype and device.",
+       kKernel<Like<"empty"_op>>);
+  like("zeros_like(Tensor x", "zeros, with x's shape, dtype and device.",
+       kKernel<Like<"zeros"_op>>);
+  like("ones_like(Tensor x", "ones, with x's shape, dtype and device.", kKernel<Like<"ones"_op>>);
   like("full_like(Tensor x, Scalar fill_value", "full, with x's shape, dtype and device.",
-       kKernel<Like<kFull>>);
+       kKernel<Like<"full"_op>>);
   SetCost(registrar, {"empty"}, [](const KrValue*, const KrValue*) { return Cost{.bytes = 0}; });
   SetCost(registrar, {"arange", "linspace"}, 2);
 }

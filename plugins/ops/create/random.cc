@@ -14,8 +14,6 @@
 namespace keyrail::ops {
 namespace {
 
-constinit const Op kRandomUniform("random_uniform");
-
 void CheckState(const KrValue& state) {
   const KrTensor* tensor = state.as.tensor;
   if (DTypeOf(tensor) != KR_DTYPE_INT64 || !Require(Equal(ShapeOf(tensor), SizeVector{2}))) {
@@ -72,10 +70,10 @@ void TakeDrawsOnDevice(const KrValue* args, KrTensor* before) {
   Assign(before, args[0]);
   const Value draws = IndexAlong(args[0], 0, kr_int(1));
   if (args[2].tag == KR_NONE) {
-    kCopyInto(draws, kAdd(draws, args[1]));
+    "copy_"_op(draws, "add"_op(draws, args[1]));
   } else {
     const Value earlier = IndexAlong(args[2], 0, kr_int(1));
-    kCopyInto(draws, kWhere(kEqual(draws, kAdd(earlier, args[1])), earlier, draws));
+    "copy_"_op(draws, "where"_op("equal"_op(draws, "add"_op(earlier, args[1])), earlier, draws));
   }
   Check(api->event_record(stream.get(), turns.last.Out()));
 }
@@ -157,11 +155,11 @@ Tensor Dropout(const KrValue* args) {
   const KrDType dtype = LayerType(args, 1);
   const double p = args[2].as.f;
   const SizeList shape(ShapeOf(args[0].as.tensor));
-  const Tensor chances =
-      kRandomUniform(args[1], static_cast<KrValue>(shape), 0.0, 1.0, kr_dtype(KR_DTYPE_FLOAT32));
+  const Tensor chances = "random_uniform"_op(args[1], static_cast<KrValue>(shape), 0.0, 1.0,
+                                             kr_dtype(KR_DTYPE_FLOAT32));
   const Tensor scaled =
-      kMultiply(CastTo(args[0].as.tensor, Widened(dtype)), p < 1 ? 1 / (1 - p) : 0.0);
-  return CastTo(kWhere(kLess(chances, p), 0.0, scaled).get(), dtype);
+      "multiply"_op(CastTo(args[0].as.tensor, Widened(dtype)), p < 1 ? 1 / (1 - p) : 0.0);
+  return CastTo("where"_op("less"_op(chances, p), 0.0, scaled).get(), dtype);
 }
 
 }  // namespace

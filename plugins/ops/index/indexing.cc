@@ -206,20 +206,20 @@ Tensor Take(const KrValue* args) {
   // An empty list arrives as float64.
   const bool untyped = DTypeOf(given) == KR_DTYPE_FLOAT64 && Known(Size(given->numel) == 0);
   const Tensor indices = CastTo(given, untyped ? KR_DTYPE_INT64 : DTypeOf(given));
-  if (args[2].tag != KR_NONE) return kGather(args[0], indices, args[2]);
-  return kGather(Flattened(args[0].as.tensor), indices, 0);
+  if (args[2].tag != KR_NONE) return "gather"_op(args[0], indices, args[2]);
+  return "gather"_op(Flattened(args[0].as.tensor), indices, 0);
 }
 
 Tensor Embedding(const KrValue* args) {
   if (RankOf(args[1].as.tensor) != 2) {
     Fail(KR_ERROR_VALUE, "the weight must be a matrix, not of shape ", ShapeOf(args[1].as.tensor));
   }
-  return kGather(args[1], args[0], 0);
+  return "gather"_op(args[1], args[0], 0);
 }
 
 template <const Op& kKeeps>
 Tensor Triangle(const KrValue* args) {
-  return kWhere(OffDiagonal(args[0].as.tensor, kKeeps, Size::Of(args[1])), args[0], false);
+  return "where"_op(OffDiagonal(args[0].as.tensor, kKeeps, Size::Of(args[1])), args[0], false);
 }
 
 void TriangleRule(KrCall&, const KrValue* args, KrValue* results) {
@@ -285,11 +285,11 @@ void DefineIndexing(const Registrar& registrar) {
   Define(registrar, {.schema = "tril(Tensor x, SymInt k=0) -> Tensor",
                      .doc = "x with zeros above its k-th diagonal.",
                      .rule = kKernel<TriangleRule>,
-                     .decomposition = kReturns<Triangle<kLessEqual>>});
+                     .decomposition = kReturns<Triangle<"less_equal"_op>>});
   Define(registrar, {.schema = "triu(Tensor x, SymInt k=0) -> Tensor",
                      .doc = "x with zeros below its k-th diagonal.",
                      .rule = kKernel<TriangleRule>,
-                     .decomposition = kReturns<Triangle<kGreaterEqual>>});
+                     .decomposition = kReturns<Triangle<"greater_equal"_op>>});
   SetCost(registrar, {"gather", "strided_gather"}, PickingCost);
   SetCost(registrar, {"scatter_add"}, 1);
 }

@@ -9,8 +9,6 @@
 namespace keyrail::ops {
 namespace {
 
-constinit const Op kIndex("index"), kWhereOut("where.out");
-
 // The shape of `x[:, ..., :, *indices]`, where the first of the indices is at `first_axis`.
 SizeVector SelectedShape(const KrTensor* x, const KrValue& indices, int64_t first_axis) {
   const Sizes from = ShapeOf(x);
@@ -48,7 +46,7 @@ void IndexRule(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 Tensor Positions(Size count, const KrDevice* device) {
-  return kArange(count, kr_none(), 1, kr_none(), device);
+  return "arange"_op(count, kr_none(), 1, kr_none(), device);
 }
 
 // Merges the indexed axes into one. Gathering from a range checks each index, and wraps it.
@@ -59,19 +57,19 @@ Tensor IndexByGather(const KrValue* args) {
   SizeVector points;
   ForEachTensor(args[1], [&](const KrTensor* index) { BroadcastWith(points, ShapeOf(index)); });
   if (Known(Product(points) == 0)) {  // No index is used, so none is checked.
-    return kEmpty(SizeList(SelectedShape(x, args[1], first)), kr_dtype(DTypeOf(x)), x->device);
+    return "empty"_op(SizeList(SelectedShape(x, args[1], first)), kr_dtype(DTypeOf(x)), x->device);
   }
   SizeVector merged(ShapeOf(x).first(first));
   merged.push_back(1);
   Tensor flat;
   ForEachTensor(args[1], [&](KrTensor* index) {
     const Size size = ShapeOf(x)[axis++];
-    const Tensor wrapped = kGather(Positions(size, x->device), index, 0);
-    flat = flat ? kAdd(kMultiply(flat, size), wrapped) : wrapped;
+    const Tensor wrapped = "gather"_op(Positions(size, x->device), index, 0);
+    flat = flat ? "add"_op("multiply"_op(flat, size), wrapped) : wrapped;
     merged[first] *= size;
   });
   merged.Append(ShapeOf(x).last(RankOf(x) - axis));
-  return kGather(kReshape(x, SizeList(merged)), flat, first);
+  return "gather"_op("reshape"_op(x, SizeList(merged)), flat, first);
 }
 
 void IndexPutRule(KrCall& call, const KrValue* args, KrValue* results) {
@@ -90,13 +88,13 @@ Tensor TakeAlongAxis(const KrValue* args) {
     Fail(KR_ERROR_VALUE, "indices of shape ", ShapeOf(args[1].as.tensor),
          " must have as many dimensions as shape ", ShapeOf(x.get()));
   }
-  return kIndex(x, Value::List(rank, [&](size_t i) -> Value {
-                  if (static_cast<int>(i) == axis) return Value::Copy(args[1]);
-                  const Size size = ShapeOf(x.get())[static_cast<int>(i)];
-                  SizeVector shape = SizeVector::Filled(rank - static_cast<int>(i), 1);
-                  shape[0] = size;
-                  return kView(Positions(size, x->device), SizeList(shape));
-                }));
+  return "index"_op(x, Value::List(rank, [&](size_t i) -> Value {
+                      if (static_cast<int>(i) == axis) return Value::Copy(args[1]);
+                      const Size size = ShapeOf(x.get())[static_cast<int>(i)];
+                      SizeVector shape = SizeVector::Filled(rank - static_cast<int>(i), 1);
+                      shape[0] = size;
+                      return "view"_op(Positions(size, x->device), SizeList(shape));
+                    }));
 }
 
 Size UnknownCount(KrCall& call, Size most) {
@@ -141,8 +139,8 @@ Tensor MaskedFill(const KrValue* args) {
   }
   const Tensor value = args[2].tag == KR_TENSOR
                            ? CastTo(args[2].as.tensor, DTypeOf(x))
-                           : kFull(ListValue({}), args[2], kr_dtype(DTypeOf(x)), x->device);
-  return kWhereOut(x, args[1], value, x);
+                           : "full"_op(ListValue({}), args[2], kr_dtype(DTypeOf(x)), x->device);
+  return "where.out"_op(x, args[1], value, x);
 }
 
 void RepeatIndicesRule(KrCall& call, const KrValue* args, KrValue* results) {

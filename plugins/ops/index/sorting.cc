@@ -10,8 +10,6 @@
 namespace keyrail::ops {
 namespace {
 
-constinit const Op kUniqueAll("unique_all");
-
 template <bool kGivesIndices>
 void SortRule(KrCall& call, const KrValue* args, KrValue* results) {
   const KrTensor* x = args[0].as.tensor;
@@ -78,7 +76,7 @@ void UniqueRule(KrCall& call, const KrValue* args, KrValue* results) {
 template <Part... kParts>
 void PickFromUniqueAll(KrCall&, const KrValue* args, KrValue* results) {
   Results all(kCounts + 1);
-  Check(api->call(kUniqueAll.get(), args, 1, all.data()));
+  Check(api->call("unique_all"_op.get(), args, 1, all.data()));
   for (const Part part : {kParts...}) *results++ = all.Take(part).Release();
 }
 

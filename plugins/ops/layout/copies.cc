@@ -77,7 +77,7 @@ Tensor Fill(const KrValue* args) {
     Fail(KR_ERROR_VALUE, "the value must be a number or 0-d, not of shape ",
          ShapeOfOperand(args[1]));
   }
-  return kCopyInto(args[0], args[1]);
+  return "copy_"_op(args[0], args[1]);
 }
 
 void CopyRule(KrCall& call, const KrValue* args, KrValue* results) {
@@ -119,7 +119,7 @@ const KrDevice* DeviceOr(const KrValue& argument, const KrTensor* x) {
 Tensor AsType(const KrValue* args) {
   KrTensor* x = args[0].as.tensor;
   Tensor converted = Convert(x, DeviceOr(args[3], x), static_cast<KrDType>(args[1].as.i));
-  return converted.get() == x && args[2].as.i != 0 ? kCast(x, args[1]) : std::move(converted);
+  return converted.get() == x && args[2].as.i != 0 ? "cast"_op(x, args[1]) : std::move(converted);
 }
 
 Tensor To(const KrValue* args) {
@@ -149,14 +149,14 @@ void Assign(KrTensor* to, const KrValue& source) {
   } else if (from != nullptr && from->device != to->device) {
     AssignAcrossDevices(to, from);
   } else if (!AssignFewBytes(to, source)) {
-    kStridedCopy.Invoke(to, source);
+    "strided_copy"_op.Invoke(to, source);
   }
 }
 
 void CheckDistinctElements(KrTensor* view) {
   const KrValue args[] = {kr_tensor(view), kr_bool(0)};
   KrValue no_results[1];
-  Check(api->infer(kStridedCopy.get(), args, nullptr, no_results));
+  Check(api->infer("strided_copy"_op.get(), args, nullptr, no_results));
 }
 
 void DefineCopies(const Registrar& registrar) {

@@ -59,9 +59,9 @@ Tensor Stack(const KrValue* args) {
     if (!Require(Equal(ShapeOf(part), first))) {
       Fail(KR_ERROR_VALUE, "cannot stack shapes ", first, " and ", ShapeOf(part));
     }
-    return kUnsqueeze(part, args[1]);
+    return "unsqueeze"_op(part, args[1]);
   });
-  return kConcat(parts, args[1]);
+  return "concat"_op(parts, args[1]);
 }
 
 size_t CountOfParts(int64_t count) {

@@ -9,8 +9,6 @@
 namespace keyrail::ops {
 namespace {
 
-constinit const Op kRepeatIndices("repeat_indices"), kStretch("broadcast_to");
-
 Tensor MoveAxis(const KrValue* args) {
   const int rank = RankOf(args[0].as.tensor);
   const AxisSet moved = AxisSet::Of(args[1], rank);
@@ -28,12 +26,14 @@ Tensor MoveAxis(const KrValue* args) {
     while (moved.contains(next)) ++next;
     order[place] = kr_int(next++);
   }
-  return kTranspose(args[0], kr_list(order, rank));
+  return "transpose"_op(args[0], kr_list(order, rank));
 }
 
 // Copies x, seen as `padded` and broadcast to `stretched`, into `shape`.
 Tensor Stretched(const Tensor& x, Sizes padded, Sizes stretched, Sizes shape) {
-  return kView(kCopy(kStretch(kView(x, SizeList(padded)), SizeList(stretched))), SizeList(shape));
+  return "view"_op(
+      "copy"_op("broadcast_to"_op("view"_op(x, SizeList(padded)), SizeList(stretched))),
+      SizeList(shape));
 }
 
 Size CountOf(KrValue repeats) {
@@ -67,8 +67,8 @@ Tensor Repeat(const KrValue* args) {
   SizeVector shape(ShapeOf(x.get()));
   const int axis = flat ? 0 : NormalizeAxis(args[2].as.i, shape.size());
   if (args[1].tag == KR_TENSOR) {
-    const Tensor counts = kStretch(args[1], SizeList(SizeVector{shape[axis]}));
-    return kGather(x, kRepeatIndices(MoveTo(counts.get(), x->device)), axis);
+    const Tensor counts = "broadcast_to"_op(args[1], SizeList(SizeVector{shape[axis]}));
+    return "gather"_op(x, "repeat_indices"_op(MoveTo(counts.get(), x->device)), axis);
   }
   const Size count = CountOf(args[1]);
   Repetition repetition;
@@ -98,7 +98,7 @@ Tensor Tile(const KrValue* args) {
 
 Tensor RollAlong(const Tensor& x, const KrValue& shift, int axis) {
   const Size size = ShapeOf(x.get())[axis];
-  if (Known(size == 0)) return kCopy(x);
+  if (Known(size == 0)) return "copy"_op(x);
   const Size period = Max(size, 1);
   // Size::Of would saturate a very negative number, which changes its remainder.
   const Size turn = shift.tag == KR_INT && shift.as.i < KR_SIZE_MIN
@@ -107,9 +107,9 @@ Tensor RollAlong(const Tensor& x, const KrValue& shift, int axis) {
   const KrValue cut = (size - turn % period).AsValue();
   const KrValue tail[] = {cut, kr_none(), kr_none()};
   const KrValue head[] = {kr_none(), cut, kr_none()};
-  return kConcat(Borrow({Borrow(IndexAlong(Borrow(x), axis, kr_slice(tail))),
-                         Borrow(IndexAlong(Borrow(x), axis, kr_slice(head)))}),
-                 axis);
+  return "concat"_op(Borrow({Borrow(IndexAlong(Borrow(x), axis, kr_slice(tail))),
+                             Borrow(IndexAlong(Borrow(x), axis, kr_slice(head)))}),
+                     axis);
 }
 
 Tensor Roll(const KrValue* args) {
@@ -123,13 +123,13 @@ Tensor Roll(const KrValue* args) {
     Fail(KR_ERROR_VALUE, "the shifts ", FormatValue(args[1]), " do not match the axes ",
          FormatValue(args[2]));
   }
-  if (count == 0) return kCopy(x);
+  if (count == 0) return "copy"_op(x);
   Tensor rolled = flat ? Flattened(x) : Tensor::Share(x);
   for (size_t i = 0; i < count; ++i) {
     rolled = RollAlong(rolled, shifts[i % shifts.size()],
                        NormalizeAxis(axes[i % axes.size()].as.i, RankOf(rolled.get())));
   }
-  return flat ? kView(rolled, SizeList(ShapeOf(x))) : rolled;
+  return flat ? "view"_op(rolled, SizeList(ShapeOf(x))) : rolled;
 }
 
 }  // namespace

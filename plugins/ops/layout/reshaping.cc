@@ -100,7 +100,7 @@ Tensor Reshape(const KrValue* args) {
   const bool copy = args[2].tag == KR_BOOL
                         ? args[2].as.i != 0
                         : !Known(Contiguity(x)) && !StridesForView(x, ResolveShape(x, args[1]));
-  return copy ? kView(kCopy(x), args[1]) : kView(x, args[1]);
+  return copy ? "view"_op("copy"_op(x), args[1]) : "view"_op(x, args[1]);
 }
 
 void SqueezeRule(KrCall&, const KrValue* args, KrValue* results) {
@@ -133,12 +133,12 @@ void UnsqueezeRule(KrCall&, const KrValue* args, KrValue* results) {
 
 Tensor ExpandDims(const KrValue* args) {
   Tensor x = Tensor::Share(args[0].as.tensor);
-  if (args[1].count == 0) return kView(x, SizeList(ShapeOf(x.get())));
+  if (args[1].count == 0) return "view"_op(x, SizeList(ShapeOf(x.get())));
   const int64_t rank = int64_t{args[1].count} + RankOf(x.get());
   if (rank > KR_MAX_RANK) Fail(KR_ERROR_VALUE, "a tensor has at most 64 dimensions, not ", rank);
   const AxisSet added = AxisSet::Of(args[1], static_cast<int>(rank));
   for (int axis = 0; axis < rank; ++axis) {
-    if (added.contains(axis)) x = kUnsqueeze(x, axis);
+    if (added.contains(axis)) x = "unsqueeze"_op(x, axis);
   }
   return x;
 }

@@ -7,8 +7,6 @@
 namespace keyrail::ops {
 namespace {
 
-constinit const Op kResize("resize_");
-
 // The size of a storage that holds `shape`, row-major, from x's offset. Fails for a bad shape.
 Size BytesToHold(const KrTensor* x, Sizes shape) {
   const KrLayout layout = MakeLayout(DTypeOf(x), shape, {}, x->layout.offset);
@@ -41,7 +39,7 @@ void Resize(KrCall&, const KrValue* args, KrValue*) {
 }
 
 Tensor ResizeAs(const KrValue* args) {
-  return kResize(args[0], SizeList(ShapeOf(args[1].as.tensor)));
+  return "resize_"_op(args[0], SizeList(ShapeOf(args[1].as.tensor)));
 }
 
 void SetRule(KrCall&, const KrValue* args, KrValue* results) {

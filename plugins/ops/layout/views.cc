@@ -34,7 +34,7 @@ Tensor SwapAxes(const KrValue* args) {
   return region.ViewOf(x);
 }
 
-Tensor PermuteDims(const KrValue* args) { return kTranspose(args[0], args[1]); }
+Tensor PermuteDims(const KrValue* args) { return "transpose"_op(args[0], args[1]); }
 
 void CheckMatrices(const KrTensor* x) {
   if (RankOf(x) < 2) Fail(KR_ERROR_VALUE, "needs at least two dimensions, not shape ", ShapeOf(x));
@@ -42,7 +42,7 @@ void CheckMatrices(const KrTensor* x) {
 
 Tensor MatrixTranspose(const KrValue* args) {
   CheckMatrices(args[0].as.tensor);
-  return kSwapaxes(args[0], -1, -2);
+  return "swapaxes"_op(args[0], -1, -2);
 }
 
 Tensor BroadcastTo(const KrValue* args) {

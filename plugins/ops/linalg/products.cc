@@ -50,10 +50,12 @@ void LinearRule(KrCall& call, const KrValue* args, KrValue* results) {
 
 Tensor Linear(const KrValue* args) {
   const KrDType dtype = ResultType({args, 3});
-  if (args[2].tag == KR_NONE) return kMatmul(CastTo(args[0].as.tensor, dtype), kTranspose(args[1]));
+  if (args[2].tag == KR_NONE)
+    return "matmul"_op(CastTo(args[0].as.tensor, dtype), "transpose"_op(args[1]));
   // A half type is rounded once, after the bias has been added.
-  const Tensor product = kMatmul(CastTo(args[0].as.tensor, Widened(dtype)), kTranspose(args[1]));
-  return CastTo(kAdd(product, args[2]).get(), dtype);
+  const Tensor product =
+      "matmul"_op(CastTo(args[0].as.tensor, Widened(dtype)), "transpose"_op(args[1]));
+  return CastTo("add"_op(product, args[2]).get(), dtype);
 }
 
 Cost MatmulCost(const KrValue* args, const KrValue* results) {

@@ -12,7 +12,9 @@
 namespace keyrail::ops {
 namespace {
 
-Tensor MaxAlong(const Tensor& x, const KrValue& axis) { return kMax(x, kr_list(&axis, 1), true); }
+Tensor MaxAlong(const Tensor& x, const KrValue& axis) {
+  return "max"_op(x, kr_list(&axis, 1), true);
+}
 
 bool IsEmptyAlong(const Tensor& x, int64_t axis) {
   return !Require(ShapeOf(x.get())[NormalizeAxis(axis, RankOf(x.get()))] != 0);
@@ -36,12 +38,13 @@ template <bool kLogarithm>
 Tensor Softmax(const KrValue* args) {
   const KrDType dtype = LayerType(args, 1);
   const Tensor x = CastTo(args[0].as.tensor, Widened(dtype));
-  if (IsEmptyAlong(x, args[1].as.i)) return kCast(x, kr_dtype(dtype));
-  const Tensor shifted = kSubtract(x, MaxAlong(x, args[1]));
-  const Tensor powers = kExp(shifted);
+  if (IsEmptyAlong(x, args[1].as.i)) return "cast"_op(x, kr_dtype(dtype));
+  const Tensor shifted = "subtract"_op(x, MaxAlong(x, args[1]));
+  const Tensor powers = "exp"_op(shifted);
   const Tensor total = SumAlong(powers, args[1]);
-  return CastTo((kLogarithm ? kSubtract(shifted, kLog(total)) : kDivide(powers, total)).get(),
-                dtype);
+  return CastTo(
+      (kLogarithm ? "subtract"_op(shifted, "log"_op(total)) : "divide"_op(powers, total)).get(),
+      dtype);
 }
 
 // The input is followed by kCount - 1 optional vectors as long as its last axis.
@@ -58,14 +61,15 @@ Tensor LayerNorm(const KrValue* args) {
   const KrDType dtype = LayerType(args, 3);
   const Tensor x = CastTo(args[0].as.tensor, Widened(dtype));
   const auto mean = [&](const Tensor& values) {
-    return kDivide(SumAlong(values, kr_int(-1)), ShapeOf(x.get()).last(1)[0]);
+    return "divide"_op(SumAlong(values, kr_int(-1)), ShapeOf(x.get()).last(1)[0]);
   };
   // The second step takes off the mean's rounding error, which a small deviation would magnify.
-  const Tensor rough = kSubtract(x, mean(x));
-  const Tensor centred = kSubtract(rough, mean(rough));
-  Tensor y = kDivide(centred, kSqrt(kAdd(mean(kMultiply(centred, centred)), args[3])));
-  if (args[1].tag != KR_NONE) y = kMultiply(y, args[1]);
-  if (args[2].tag != KR_NONE) y = kAdd(y, args[2]);
+  const Tensor rough = "subtract"_op(x, mean(x));
+  const Tensor centred = "subtract"_op(rough, mean(rough));
+  Tensor y =
+      "divide"_op(centred, "sqrt"_op("add"_op(mean("multiply"_op(centred, centred)), args[3])));
+  if (args[1].tag != KR_NONE) y = "multiply"_op(y, args[1]);
+  if (args[2].tag != KR_NONE) y = "add"_op(y, args[2]);
   return CastTo(y.get(), dtype);
 }
 
@@ -73,9 +77,11 @@ Tensor RmsNorm(const KrValue* args) {
   const KrDType dtype = LayerType(args, 2);
   const Tensor x = CastTo(args[0].as.tensor, Widened(dtype));
   const double epsilon = dtype == KR_DTYPE_FLOAT64 ? 0x1p-52 : 0x1p-23;
-  const Tensor mean = kDivide(SumAlong(kMultiply(x, x), kr_int(-1)), ShapeOf(x.get()).last(1)[0]);
-  Tensor y = kDivide(x, kSqrt(kAdd(mean, args[2].tag == KR_NONE ? epsilon : args[2].as.f)));
-  if (args[1].tag != KR_NONE) y = kMultiply(y, args[1]);
+  const Tensor mean =
+      "divide"_op(SumAlong("multiply"_op(x, x), kr_int(-1)), ShapeOf(x.get()).last(1)[0]);
+  Tensor y =
+      "divide"_op(x, "sqrt"_op("add"_op(mean, args[2].tag == KR_NONE ? epsilon : args[2].as.f)));
+  if (args[1].tag != KR_NONE) y = "multiply"_op(y, args[1]);
   return CastTo(y.get(), dtype);
 }
 
@@ -100,11 +106,11 @@ Tensor BatchNorm(const KrValue* args) {
   const auto vector = [&](int i) {
     return PerChannel(args[i], Widened(dtype), RankOf(x.get()) - 2);
   };
-  const Tensor deviation = kSqrt(kAdd(vector(2), args[5]));
+  const Tensor deviation = "sqrt"_op("add"_op(vector(2), args[5]));
   const Tensor scale =
-      args[3].tag != KR_NONE ? kDivide(vector(3), deviation) : kDivide(1.0, deviation);
-  Tensor y = kMultiply(kSubtract(x, vector(1)), scale);
-  if (args[4].tag != KR_NONE) y = kAdd(y, vector(4));
+      args[3].tag != KR_NONE ? "divide"_op(vector(3), deviation) : "divide"_op(1.0, deviation);
+  Tensor y = "multiply"_op("subtract"_op(x, vector(1)), scale);
+  if (args[4].tag != KR_NONE) y = "add"_op(y, vector(4));
   return CastTo(y.get(), dtype);
 }
 
@@ -162,41 +168,42 @@ Tensor Attention(const KrValue* args) {
   const Size width = Max(ShapeOf(given.query.as.tensor).last(1)[0], 1);
   const KrValue scale = given.scale.tag == KR_FLOAT ? given.scale : DefaultScale(width);
 
-  Tensor scores =
-      kMultiply(kMatmul(widen(given.query), kSwapaxes(widen(given.key), -1, -2)), scale);
+  Tensor scores = "multiply"_op(
+      "matmul"_op(widen(given.query), "swapaxes"_op(widen(given.key), -1, -2)), scale);
   const double fill = given.fill.tag == KR_FLOAT ? given.fill.as.f : -kInfinity;
   Tensor seen;
   if (KrTensor* mask = TensorOf(given.mask); mask != nullptr && DTypeOf(mask) == KR_DTYPE_BOOL) {
     seen = Tensor::Share(mask);
   } else if (mask != nullptr) {
-    scores = kAdd(scores, widen(given.mask));
+    scores = "add"_op(scores, widen(given.mask));
   }
   if (given.causal.as.i != 0) {
-    const Tensor triangle = OffDiagonal(scores.get(), kLessEqual, 0);
-    seen = seen ? kBitwiseAnd(seen, triangle) : triangle;
+    const Tensor triangle = OffDiagonal(scores.get(), "less_equal"_op, 0);
+    seen = seen ? "bitwise_and"_op(seen, triangle) : triangle;
   }
   if (seen && given.adds_fill.as.i != 0) {
-    const Tensor zero = kZeros(ListValue({}), kr_dtype(Widened(dtype)), scores->device);
-    scores = kAdd(scores, kWhere(seen, zero, fill));
+    const Tensor zero = "zeros"_op(ListValue({}), kr_dtype(Widened(dtype)), scores->device);
+    scores = "add"_op(scores, "where"_op(seen, zero, fill));
   } else if (seen) {
-    scores = kWhere(seen, scores, fill);
+    scores = "where"_op(seen, scores, fill);
   }
-  if (given.bias.tag != KR_NONE) scores = kAdd(scores, widen(given.bias));
+  if (given.bias.tag != KR_NONE) scores = "add"_op(scores, widen(given.bias));
 
   const Tensor value = widen(given.value);
   if (given.is_safe.as.i == 0 || IsEmptyAlong(scores, -1)) {
-    return CastTo(kMatmul(kSoftmax(scores, -1), value).get(), dtype);
+    return CastTo("matmul"_op("softmax"_op(scores, -1), value).get(), dtype);
   }
-  const Tensor blind = kEqual(MaxAlong(scores, kr_int(-1)), -kInfinity);
+  const Tensor blind = "equal"_op(MaxAlong(scores, kr_int(-1)), -kInfinity);
   if (given.mask.tag != KR_NONE || given.bias.tag != KR_NONE) {
     // The inner `where` keeps NaN out of the gradient.
-    const Tensor weights = kWhere(blind, 0.0, kSoftmax(kWhere(blind, 0.0, scores), -1));
-    return CastTo(kMatmul(weights, value).get(), dtype);
+    const Tensor weights = "where"_op(blind, 0.0, "softmax"_op("where"_op(blind, 0.0, scores), -1));
+    return CastTo("matmul"_op(weights, value).get(), dtype);
   }
   // Here only an infinite query or key blinds a row, so the gradient is NaN in any case. To mend
   // the result, with what weights of zero would give, saves two passes over the scores.
-  const Tensor product = kMatmul(kSoftmax(scores, -1), value);
-  return CastTo(kWhere(blind, SumAlong(kMultiply(value, 0.0), kr_int(-2)), product).get(), dtype);
+  const Tensor product = "matmul"_op("softmax"_op(scores, -1), value);
+  return CastTo("where"_op(blind, SumAlong("multiply"_op(value, 0.0), kr_int(-2)), product).get(),
+                dtype);
 }
 
 // Two products and a softmax, over the scores that is_causal leaves.

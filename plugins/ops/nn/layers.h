@@ -18,7 +18,7 @@ inline KrDType LayerType(const KrValue* args, size_t count) {
 }
 
 inline Tensor SumAlong(const Tensor& x, const KrValue& axis) {
-  return kSum(x, kr_list(&axis, 1), kr_none(), true);
+  return "sum"_op(x, kr_list(&axis, 1), kr_none(), true);
 }
 
 // Fails unless the argument at `index` is none or has the shape that the first argument needs.
@@ -31,7 +31,7 @@ inline void CheckParameter(const KrCall& call, const KrValue* args, int index, S
 }
 
 inline Tensor Reshaped(const Tensor& x, Sizes shape) {
-  return kReshape(x, static_cast<KrValue>(SizeList(shape)));
+  return "reshape"_op(x, static_cast<KrValue>(SizeList(shape)));
 }
 
 // A vector in `dtype`, shaped so that it broadcasts along the axis that has `later` axes after it.

@@ -10,8 +10,6 @@
 namespace keyrail::ops {
 namespace {
 
-constinit const Op kLogSoftmax("log_softmax");
-
 void CheckChoice(const char* name, const KrValue& given, const std::array<const char*, 3>& valid) {
   if (std::ranges::find(valid, StringOf(given)) == valid.end()) {
     Fail(KR_ERROR_VALUE, name, " must be '", valid[0], "', '", valid[1], "' or '", valid[2],
@@ -106,34 +104,39 @@ Tensor CrossEntropy(const KrValue* args) {
   const KrDevice* device = loss.input.as.tensor->device;
   const Tensor weight = loss.weight.tag != KR_NONE
                             ? CastTo(loss.weight.as.tensor, wide)
-                            : kOnes(Borrow({loss.classes().AsValue()}), kr_dtype(wide), device);
-  const Tensor costs = kMultiply(kLogSoftmax(CastTo(loss.input.as.tensor, wide), loss.axis()),
-                                 PerChannel(Borrow(kNegative(weight)), wide, loss.later_axes()));
-  const auto over_classes = [&](const Tensor& x) { return kSum(x, Borrow({kr_int(loss.axis())})); };
+                            : "ones"_op(Borrow({loss.classes().AsValue()}), kr_dtype(wide), device);
+  const Tensor costs =
+      "multiply"_op("log_softmax"_op(CastTo(loss.input.as.tensor, wide), loss.axis()),
+                    PerChannel(Borrow("negative"_op(weight)), wide, loss.later_axes()));
+  const auto over_classes = [&](const Tensor& x) {
+    return "sum"_op(x, Borrow({kr_int(loss.axis())}));
+  };
 
   Tensor losses;
   Tensor counted;
   Value total_weight = Value::Copy(Product(loss.SampleShape()).AsValue());
   if (loss.has_labels()) {
-    counted = kNotEqual(loss.target, loss.ignore_index);
-    const Tensor labels = kWhere(counted, CastTo(loss.target.as.tensor, KR_DTYPE_INT64), 0);
+    counted = "not_equal"_op(loss.target, loss.ignore_index);
+    const Tensor labels = "where"_op(counted, CastTo(loss.target.as.tensor, KR_DTYPE_INT64), 0);
     // gather refuses a label that is out of range, but would count a negative one from the end.
-    const Tensor weights = kGather(weight, kWhere(kLess(labels, 0), loss.classes(), labels), 0);
-    total_weight = kSum(kWhere(counted, weights, 0.0));
-    const Tensor classes = kArange(loss.classes(), kr_none(), 1, kr_none(), device);
-    const Tensor chosen = kEqual(kUnsqueeze(labels, loss.axis()),
-                                 PerChannel(Borrow(classes), KR_DTYPE_INT64, loss.later_axes()));
-    losses = over_classes(kWhere(chosen, costs, 0.0));
+    const Tensor weights =
+        "gather"_op(weight, "where"_op("less"_op(labels, 0), loss.classes(), labels), 0);
+    total_weight = "sum"_op("where"_op(counted, weights, 0.0));
+    const Tensor classes = "arange"_op(loss.classes(), kr_none(), 1, kr_none(), device);
+    const Tensor chosen =
+        "equal"_op("unsqueeze"_op(labels, loss.axis()),
+                   PerChannel(Borrow(classes), KR_DTYPE_INT64, loss.later_axes()));
+    losses = over_classes("where"_op(chosen, costs, 0.0));
   } else {
-    losses = over_classes(kMultiply(costs, CastTo(loss.target.as.tensor, wide)));
+    losses = over_classes("multiply"_op(costs, CastTo(loss.target.as.tensor, wide)));
   }
   if (const double smoothing = loss.smoothing.as.f; smoothing > 0) {
-    const Tensor spread = kDivide(over_classes(costs), Max(loss.classes(), 1));
-    losses = kAdd(kMultiply(losses, 1 - smoothing), kMultiply(spread, smoothing));
+    const Tensor spread = "divide"_op(over_classes(costs), Max(loss.classes(), 1));
+    losses = "add"_op("multiply"_op(losses, 1 - smoothing), "multiply"_op(spread, smoothing));
   }
-  if (counted) losses = kWhere(counted, losses, 0.0);
-  if (StringOf(loss.reduction) != "none") losses = kSum(losses);
-  if (StringOf(loss.reduction) == "mean") losses = kDivide(losses, total_weight);
+  if (counted) losses = "where"_op(counted, losses, 0.0);
+  if (StringOf(loss.reduction) != "none") losses = "sum"_op(losses);
+  if (StringOf(loss.reduction) == "mean") losses = "divide"_op(losses, total_weight);
   return CastTo(losses.get(), loss.dtype());
 }
 

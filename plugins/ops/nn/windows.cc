@@ -11,9 +11,6 @@ namespace {
 
 using strided::Window;
 
-constinit const Op kSliceScatter("slice_scatter");
-constinit const Op kUnfold("unfold");
-
 // Keeps products of two such numbers within 64 bits.
 constexpr int64_t kLargestSetting = INT32_MAX;
 
@@ -82,15 +79,15 @@ struct Sliding {
     };
     Tensor padded = x;
     if (!Known(Equal(shape, ShapeOf(x.get())))) {
-      padded =
-          kFull(static_cast<KrValue>(SizeList(shape)), fill, kr_dtype(DTypeOf(x.get())), x->device);
-      padded = kSliceScatter(padded, x, ListValue(index(inside)));
+      padded = "full"_op(static_cast<KrValue>(SizeList(shape)), fill, kr_dtype(DTypeOf(x.get())),
+                         x->device);
+      padded = "slice_scatter"_op(padded, x, ListValue(index(inside)));
     }
-    Tensor view = kSlice(padded, ListValue(index(reached)));
+    Tensor view = "slice"_op(padded, ListValue(index(reached)));
     for (const int axis : {0, 1}) {
-      view = kUnfold(view, rank - 2 + axis, extents[axis], windows[axis].stride);
+      view = "unfold"_op(view, rank - 2 + axis, extents[axis], windows[axis].stride);
     }
-    return kSlice(view, ListValue(index(tapped)));
+    return "slice"_op(view, ListValue(index(tapped)));
   }
 };
 
@@ -137,13 +134,13 @@ Tensor Convolution(const KrValue* args) {
   const Size groups = args[6].as.i;
   const Size depth = Product(weight.last(3));
   const Tensor windows = sliding.Unfold(CastTo(args[0].as.tensor, Widened(dtype)), kr_int(0));
-  const Tensor columns = Reshaped(kSwapaxes(kSwapaxes(windows, -4, -2), -3, -1),
+  const Tensor columns = Reshaped("swapaxes"_op("swapaxes"_op(windows, -4, -2), -3, -1),
                                   SizeVector{Product(Leading(args[0].as.tensor, 3)), groups, depth,
                                              sliding.counts[0] * sliding.counts[1]});
   const Tensor filters = Reshaped(CastTo(args[1].as.tensor, Widened(dtype)),
                                   SizeVector{groups, weight[0] / groups, depth});
-  Tensor y = Reshaped(kMatmul(filters, columns), ConvolvedShape(args, sliding));
-  if (args[2].tag != KR_NONE) y = kAdd(y, PerChannel(args[2], Widened(dtype), 2));
+  Tensor y = Reshaped("matmul"_op(filters, columns), ConvolvedShape(args, sliding));
+  if (args[2].tag != KR_NONE) y = "add"_op(y, PerChannel(args[2], Widened(dtype), 2));
   return CastTo(y.get(), dtype);
 }
 
@@ -174,7 +171,7 @@ void MaxPoolRule(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 Tensor MaxOfWindows(const Tensor& windows, bool keepdims = false) {
-  return kMax(windows, Borrow({kr_int(-2), kr_int(-1)}), keepdims);
+  return "max"_op(windows, Borrow({kr_int(-2), kr_int(-1)}), keepdims);
 }
 
 Tensor WindowsOfMaxPool(const KrValue* args, const Sliding& sliding) {
@@ -189,12 +186,13 @@ Tensor MaxPoolIndices(const KrValue* args) {
   const Sliding sliding = SlidingOfPool(args, args[4], args[5]);
   const KrTensor* x = args[0].as.tensor;
   const Tensor windows = WindowsOfMaxPool(args, sliding);
-  const Tensor wins =
-      kBitwiseOr(kEqual(windows, MaxOfWindows(windows, true)), kNotEqual(windows, windows));
+  const Tensor wins = "bitwise_or"_op("equal"_op(windows, MaxOfWindows(windows, true)),
+                                      "not_equal"_op(windows, windows));
   // Places count down to 1, so that the first is the largest and padding never wins.
   const Size area = Product(ShapeOf(x).last(2));
-  const Tensor places = Reshaped(kArange(area, 0, -1, kr_none(), x->device), ShapeOf(x).last(2));
-  return kSubtract(area, MaxOfWindows(kWhere(wins, sliding.Unfold(places, kr_int(0)), 0)));
+  const Tensor places =
+      Reshaped("arange"_op(area, 0, -1, kr_none(), x->device), ShapeOf(x).last(2));
+  return "subtract"_op(area, MaxOfWindows("where"_op(wins, sliding.Unfold(places, kr_int(0)), 0)));
 }
 
 void AveragePoolRule(KrCall& call, const KrValue* args, KrValue* results) {
@@ -211,19 +209,21 @@ Tensor AveragePool(const KrValue* args) {
   const Sliding sliding = SlidingOfPool(args, kr_none(), args[4]);
   const KrTensor* x = args[0].as.tensor;
   const KrDType dtype = LayerType(args, 1);
-  const Tensor sums = kSum(sliding.Unfold(CastTo(args[0].as.tensor, Widened(dtype)), kr_int(0)),
-                           Borrow({kr_int(-2), kr_int(-1)}));
-  if (args[6].tag != KR_NONE) return CastTo(kDivide(sums, args[6]).get(), dtype);
+  const Tensor sums = "sum"_op(sliding.Unfold(CastTo(args[0].as.tensor, Widened(dtype)), kr_int(0)),
+                               Borrow({kr_int(-2), kr_int(-1)}));
+  if (args[6].tag != KR_NONE) return CastTo("divide"_op(sums, args[6]).get(), dtype);
   const auto counted = [&](int axis) {
     const Window& w = sliding.windows[axis];
     const int64_t margin = args[5].as.i != 0 ? w.before : 0;
-    const Tensor starts = kSubtract(
-        kMultiply(kArange(sliding.counts[axis], kr_none(), 1, kr_none(), x->device), w.stride),
+    const Tensor starts = "subtract"_op(
+        "multiply"_op("arange"_op(sliding.counts[axis], kr_none(), 1, kr_none(), x->device),
+                      w.stride),
         w.before);
-    const Tensor ends = kMinimum(kAdd(starts, w.taps), ShapeOf(x).last(2)[axis] + margin);
-    return CastTo(kSubtract(ends, kMaximum(starts, -margin)).get(), Widened(dtype));
+    const Tensor ends = "minimum"_op("add"_op(starts, w.taps), ShapeOf(x).last(2)[axis] + margin);
+    return CastTo("subtract"_op(ends, "maximum"_op(starts, -margin)).get(), Widened(dtype));
   };
-  return CastTo(kDivide(sums, kMultiply(kUnsqueeze(counted(0), 1), counted(1))).get(), dtype);
+  return CastTo("divide"_op(sums, "multiply"_op("unsqueeze"_op(counted(0), 1), counted(1))).get(),
+                dtype);
 }
 
 Cost ConvolutionCost(const KrValue* args, const KrValue* results) {

@@ -10,7 +10,8 @@ namespace {
 template <int kBase>
 Tensor LogToBase(const KrValue* args) {
   return InFloatingPoint(args[0], [](const Tensor& x) {
-    return OnParts(kLog(x), [](const Tensor& part) { return kDivide(part, std::log(kBase)); });
+    return OnParts("log"_op(x),
+                   [](const Tensor& part) { return "divide"_op(part, std::log(kBase)); });
   });
 }
 
@@ -19,8 +20,9 @@ Tensor LogAddExp(const KrValue* args) {
   const auto [x1, x2] = BothAs(dtype, args);
   const Tensor a = CastTo(x1.get(), Widened(dtype));
   // Equal infinities have no difference.
-  const Tensor gap = kWhere(kEqual(a, x2), 0.0, kNegative(kAbs(kSubtract(a, x2))));
-  return CastTo(kAdd(kMaximum(a, x2), kLog1p(kExp(gap))).get(), dtype);
+  const Tensor gap =
+      "where"_op("equal"_op(a, x2), 0.0, "negative"_op("abs"_op("subtract"_op(a, x2))));
+  return CastTo("add"_op("maximum"_op(a, x2), "log1p"_op("exp"_op(gap))).get(), dtype);
 }
 
 }  // namespace

@@ -11,32 +11,36 @@ KrDType DTypeOfFirst(const KrValue* args) { return DTypeOf(args[0].as.tensor); }
 bool FirstIsComplex(const KrValue* args) { return KindOf(DTypeOfFirst(args)) == Kind::kComplex; }
 
 Tensor Ceil(const KrValue* args) {
-  return IsInexact(DTypeOfFirst(args)) ? kNegative(kFloor(kNegative(args[0]))) : kCopy(args[0]);
+  return IsInexact(DTypeOfFirst(args)) ? "negative"_op("floor"_op("negative"_op(args[0])))
+                                       : "copy"_op(args[0]);
 }
 
 Tensor Trunc(const KrValue* args) {
-  return IsInexact(DTypeOfFirst(args)) ? kCopySign(kFloor(kAbs(args[0])), args[0]) : kCopy(args[0]);
+  return IsInexact(DTypeOfFirst(args)) ? "copysign"_op("floor"_op("abs"_op(args[0])), args[0])
+                                       : "copy"_op(args[0]);
 }
 
 // For float32 and float64. Adding a number whose last place is 1 rounds ties to even.
 Tensor NearestWhole(const Tensor& x) {
   const double rounder = DTypeOf(x.get()) == KR_DTYPE_FLOAT32 ? 0x1p23 : 0x1p52;
-  const Tensor size = kAbs(x);
-  return kWhere(kLess(size, rounder), kCopySign(kSubtract(kAdd(size, rounder), rounder), x), x);
+  const Tensor size = "abs"_op(x);
+  return "where"_op("less"_op(size, rounder),
+                    "copysign"_op("subtract"_op("add"_op(size, rounder), rounder), x), x);
 }
 
 Tensor Round(const KrValue* args) {
   const KrDType dtype = DTypeOfFirst(args);
   const auto decimals = static_cast<double>(args[1].as.i);
-  if (!IsInexact(dtype) && decimals >= 0) return kCopy(args[0]);
+  if (!IsInexact(dtype) && decimals >= 0) return "copy"_op(args[0]);
   const double scale = std::pow(10, std::abs(decimals));
-  const Op& there = decimals >= 0 ? kMultiply : kDivide;
-  const Op& back = decimals >= 0 ? kDivide : kMultiply;
+  const Op& there = decimals >= 0 ? "multiply"_op : "divide"_op;
+  const Op& back = decimals >= 0 ? "divide"_op : "multiply"_op;
   const auto round = [&](const Tensor& x) {
     if (decimals == 0) return NearestWhole(x);
     // The scale may be infinite. A number that overflows with it has no digits to lose.
     const Tensor whole = NearestWhole(there(x, scale));
-    return kWhere(kIsFinite(whole), kWhere(kEqual(whole, 0), whole, back(whole, scale)), x);
+    return "where"_op("isfinite"_op(whole),
+                      "where"_op("equal"_op(whole, 0), whole, back(whole, scale)), x);
   };
   const KrDType wide = IsInexact(dtype) ? Widened(dtype) : KR_DTYPE_FLOAT64;
   return CastTo(OnParts(CastTo(args[0].as.tensor, wide), round).get(), dtype);
@@ -71,60 +75,62 @@ void ClipRule(KrCall& call, const KrValue* args, KrValue* results) {
 Tensor Clip(const KrValue* args) {
   const KrDType dtype = ResultType({args, 3});
   Tensor x = CastTo(args[0].as.tensor, dtype);
-  if (IsBound(args[1], dtype, /*upper=*/false)) x = kMaximum(x, args[1]);
-  if (IsBound(args[2], dtype, /*upper=*/true)) x = kMinimum(x, args[2]);
-  return x.get() == args[0].as.tensor ? kCopy(x) : x;
+  if (IsBound(args[1], dtype, /*upper=*/false)) x = "maximum"_op(x, args[1]);
+  if (IsBound(args[2], dtype, /*upper=*/true)) x = "minimum"_op(x, args[2]);
+  return x.get() == args[0].as.tensor ? "copy"_op(x) : x;
 }
 
 // Of pairs along the last axis. They are scaled first, since a length may be infinite.
 Tensor Directions(const Tensor& pairs) {
   const KrValue last = kr_int(-1);
-  const Tensor scale = kMax(kAbs(pairs), kr_list(&last, 1), true);
-  const Tensor infinite = kEqual(kAbs(pairs), kInfinity);
-  const Tensor scaled = kWhere(infinite, kCopySign(1.0, pairs), kDivide(pairs, scale));
-  const Tensor squares = kSum(kMultiply(scaled, scaled), kr_list(&last, 1), kr_none(), true);
-  return kWhere(kEqual(scale, 0), 0, kDivide(scaled, kSqrt(squares)));
+  const Tensor scale = "max"_op("abs"_op(pairs), kr_list(&last, 1), true);
+  const Tensor infinite = "equal"_op("abs"_op(pairs), kInfinity);
+  const Tensor scaled = "where"_op(infinite, "copysign"_op(1.0, pairs), "divide"_op(pairs, scale));
+  const Tensor squares =
+      "sum"_op("multiply"_op(scaled, scaled), kr_list(&last, 1), kr_none(), true);
+  return "where"_op("equal"_op(scale, 0), 0, "divide"_op(scaled, "sqrt"_op(squares)));
 }
 
 Tensor Sign(const KrValue* args) {
   const KrValue& x = args[0];
   if (FirstIsComplex(args)) return OnParts(Tensor::Share(x.as.tensor), Directions);
-  const Tensor sign = kSubtract(CastTo(kGreater(x, 0).get(), DTypeOfFirst(args)), kLess(x, 0));
-  return IsInexact(DTypeOfFirst(args)) ? kWhere(kEqual(x, x), sign, x) : sign;
+  const Tensor sign =
+      "subtract"_op(CastTo("greater"_op(x, 0).get(), DTypeOfFirst(args)), "less"_op(x, 0));
+  return IsInexact(DTypeOfFirst(args)) ? "where"_op("equal"_op(x, x), sign, x) : sign;
 }
 
 Tensor SignBit(const KrValue* args) {
   const KrDType dtype = DTypeOfFirst(args);
-  if (!IsInexact(dtype)) return kLess(args[0], false);
+  if (!IsInexact(dtype)) return "less"_op(args[0], false);
   const KrDType bits = FromDLDataType({kDLInt, ToDLDataType(dtype).bits, 1});
-  return kLess(kViewDType(args[0], kr_dtype(bits)), 0);
+  return "less"_op("view_dtype"_op(args[0], kr_dtype(bits)), 0);
 }
 
 Tensor CopySign(const KrValue* args) {
   const auto [a, b] = BothAs(ToInexact(ResultType({args, 2})), args);
-  return kWhere(kEqual(kSignBit(a), kSignBit(b)), a, kNegative(a));
+  return "where"_op("equal"_op("signbit"_op(a), "signbit"_op(b)), a, "negative"_op(a));
 }
 
-Tensor IsNan(const KrValue* args) { return kNotEqual(args[0], args[0]); }
-Tensor IsFinite(const KrValue* args) { return kEqual(kMultiply(args[0], false), false); }
+Tensor IsNan(const KrValue* args) { return "not_equal"_op(args[0], args[0]); }
+Tensor IsFinite(const KrValue* args) { return "equal"_op("multiply"_op(args[0], false), false); }
 
 Tensor IsInf(const KrValue* args) {
-  if (!IsInexact(DTypeOfFirst(args))) return kNotEqual(args[0], args[0]);
-  const auto is_inf = [](const auto& part) { return kEqual(kAbs(part), kInfinity); };
+  if (!IsInexact(DTypeOfFirst(args))) return "not_equal"_op(args[0], args[0]);
+  const auto is_inf = [](const auto& part) { return "equal"_op("abs"_op(part), kInfinity); };
   if (!FirstIsComplex(args)) return is_inf(args[0]);
-  return kBitwiseOr(is_inf(kReal(args[0])), is_inf(kImag(args[0])));
+  return "bitwise_or"_op(is_inf("real"_op(args[0])), is_inf("imag"_op(args[0])));
 }
 
 Tensor Conj(const KrValue* args) {
-  if (!FirstIsComplex(args)) return kCopy(args[0]);
+  if (!FirstIsComplex(args)) return "copy"_op(args[0]);
   return OnParts(Tensor::Share(args[0].as.tensor), [](const Tensor& parts) {
-    const Tensor is_imag = kEqual(kArange(2, kr_none(), 1, kr_none(), parts->device), 1);
-    return kWhere(is_imag, kNegative(parts), parts);
+    const Tensor is_imag = "equal"_op("arange"_op(2, kr_none(), 1, kr_none(), parts->device), 1);
+    return "where"_op(is_imag, "negative"_op(parts), parts);
   });
 }
 
 Tensor Part(const KrValue& x, int index) {
-  return kSlice(PartsOf(x.as.tensor), Borrow({kr_ellipsis(), kr_int(index)}));
+  return "slice"_op(PartsOf(x.as.tensor), Borrow({kr_ellipsis(), kr_int(index)}));
 }
 
 Tensor Real(const KrValue* args) {
@@ -132,10 +138,10 @@ Tensor Real(const KrValue* args) {
 }
 
 Tensor Imag(const KrValue* args) {
-  static constinit const Op broadcast_to("broadcast_to");
   if (FirstIsComplex(args)) return Part(args[0], 1);
   const KrTensor* x = args[0].as.tensor;
-  return broadcast_to(kZeros(ListValue({}), kr_dtype(DTypeOf(x)), x->device), SizeList(ShapeOf(x)));
+  return "broadcast_to"_op("zeros"_op(ListValue({}), kr_dtype(DTypeOf(x)), x->device),
+                           SizeList(ShapeOf(x)));
 }
 
 }  // namespace

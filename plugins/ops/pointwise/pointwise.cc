@@ -35,12 +35,12 @@ void GeluRule(KrCall& call, const KrValue* args, KrValue* results) {
   PointwiseRule<1, kReals, Typing::kInexact>(call, args, results);
 }
 
-Tensor Positive(const KrValue* args) { return kCopy(args[0]); }
-Tensor Reciprocal(const KrValue* args) { return kDivide(1, args[0]); }
+Tensor Positive(const KrValue* args) { return "copy"_op(args[0]); }
+Tensor Reciprocal(const KrValue* args) { return "divide"_op(1, args[0]); }
 
 Tensor Square(const KrValue* args) {
   KrTensor* x = args[0].as.tensor;
-  return kMultiply(x, CastTo(x, DTypeOf(x) == KR_DTYPE_BOOL ? KR_DTYPE_INT8 : DTypeOf(x)));
+  return "multiply"_op(x, CastTo(x, DTypeOf(x) == KR_DTYPE_BOOL ? KR_DTYPE_INT8 : DTypeOf(x)));
 }
 
 template <const Op& kBitwise>
@@ -49,30 +49,32 @@ Tensor Logical(const KrValue* args) {
   return kBitwise(a, b);
 }
 
-Tensor LogicalNot(const KrValue* args) { return kEqual(args[0], false); }
-Tensor Relu(const KrValue* args) { return kMaximum(args[0], false); }
+Tensor LogicalNot(const KrValue* args) { return "equal"_op(args[0], false); }
+Tensor Relu(const KrValue* args) { return "maximum"_op(args[0], false); }
 
 Tensor Sigmoid(const KrValue* args) {
   return InFloatingPoint(args[0], [](const Tensor& x) {
     // exp(-|x|) cannot overflow, so the smallest results keep their digits.
-    const Tensor small = kExp(kMultiply(kAbs(x), -1.0));
-    return kDivide(kWhere(kLess(x, 0.0), small, 1.0), kAdd(small, 1.0));
+    const Tensor small = "exp"_op("multiply"_op("abs"_op(x), -1.0));
+    return "divide"_op("where"_op("less"_op(x, 0.0), small, 1.0), "add"_op(small, 1.0));
   });
 }
 
 Tensor Silu(const KrValue* args) {
-  return InFloatingPoint(args[0], [](const Tensor& x) { return kMultiply(x, kSigmoid(x)); });
+  return InFloatingPoint(args[0],
+                         [](const Tensor& x) { return "multiply"_op(x, "sigmoid"_op(x)); });
 }
 
 Tensor Gelu(const KrValue* args) {
   return InFloatingPoint(args[0], [&](const Tensor& x) {
     if (StringOf(args[1]) == "none") {
-      return kMultiply(kMultiply(x, 0.5), kAdd(kErf(kMultiply(x, std::numbers::sqrt2 / 2)), 1.0));
+      return "multiply"_op("multiply"_op(x, 0.5),
+                           "add"_op("erf"_op("multiply"_op(x, std::numbers::sqrt2 / 2)), 1.0));
     }
     // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
     constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    const Tensor slope = kAdd(kMultiply(kMultiply(x, x), kScale * 0.044715), kScale);
-    return kMultiply(x, kSigmoid(kMultiply(x, slope)));
+    const Tensor slope = "add"_op("multiply"_op("multiply"_op(x, x), kScale * 0.044715), kScale);
+    return "multiply"_op(x, "sigmoid"_op("multiply"_op(x, slope)));
   });
 }
 
@@ -84,10 +86,13 @@ void AllClose(KrCall&, const KrValue* args, KrValue* results) {
   };
   const Value a = widen(args[0]);
   const Value b = widen(args[1]);
-  const Tensor distance = kAbs(kSubtract(a, b));
-  const Tensor near = kLessEqual(distance, kAdd(kMultiply(kAbs(kAdd(b, 0.0)), args[2]), args[3]));
-  const Tensor finite = kLess(distance, std::numeric_limits<double>::infinity());
-  results[0] = kItem.Invoke(kAll(kBitwiseOr(kBitwiseAnd(near, finite), kEqual(a, b)))).Release();
+  const Tensor distance = "abs"_op("subtract"_op(a, b));
+  const Tensor near = "less_equal"_op(
+      distance, "add"_op("multiply"_op("abs"_op("add"_op(b, 0.0)), args[2]), args[3]));
+  const Tensor finite = "less"_op(distance, std::numeric_limits<double>::infinity());
+  results[0] =
+      "item"_op.Invoke("all"_op("bitwise_or"_op("bitwise_and"_op(near, finite), "equal"_op(a, b))))
+          .Release();
 }
 
 }  // namespace
@@ -113,7 +118,8 @@ std::pair<Tensor, Tensor> BothAs(KrDType dtype, const KrValue* args) {
   });
   const auto convert = [&](const KrValue& operand) {
     if (operand.tag == KR_TENSOR) return MoveTo(CastTo(operand.as.tensor, dtype).get(), device);
-    return kFull(ListValue({}), operand, kr_dtype(dtype), device ? kr_device(device) : kr_none());
+    return "full"_op(ListValue({}), operand, kr_dtype(dtype),
+                     device ? kr_device(device) : kr_none());
   };
   return {convert(args[0]), convert(args[1])};
 }
@@ -141,11 +147,11 @@ void DefinePointwise(const Registrar& registrar) {
   define(Binary("bitwise_right_shift"), "x1 >> x2. A count out of range shifts every bit out.",
          kPointwise<2, kBits, kNumeric>);
   define(Binary("logical_and"), "Whether both are nonzero.", kPointwise<2, kAnyKind, kLogical>,
-         kReturns<Logical<kBitwiseAnd>>);
+         kReturns<Logical<"bitwise_and"_op>>);
   define(Binary("logical_or"), "Whether either is nonzero.", kPointwise<2, kAnyKind, kLogical>,
-         kReturns<Logical<kBitwiseOr>>);
+         kReturns<Logical<"bitwise_or"_op>>);
   define(Binary("logical_xor"), "Whether just one is nonzero.", kPointwise<2, kAnyKind, kLogical>,
-         kReturns<Logical<kBitwiseXor>>);
+         kReturns<Logical<"bitwise_xor"_op>>);
   define(Binary("equal"), "x1 == x2.", kPointwise<2, kAnyKind, kPredicate>);
   define(Binary("not_equal"), "x1 != x2.", kPointwise<2, kAnyKind, kPredicate>);
   define(Binary("less"), "x1 < x2.", kPointwise<2, kReals, kPredicate>);

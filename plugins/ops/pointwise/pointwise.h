@@ -92,7 +92,7 @@ std::pair<Tensor, Tensor> BothAs(KrDType dtype, const KrValue* args);
 
 // A view of a complex tensor as real numbers, with the two parts along a new last axis.
 inline Tensor PartsOf(const KrTensor* x) {
-  return kViewDType(kUnsqueeze(x, -1), kr_dtype(RealPartOf(DTypeOf(x))));
+  return "view_dtype"_op("unsqueeze"_op(x, -1), kr_dtype(RealPartOf(DTypeOf(x))));
 }
 
 // Applies `formula` to a real tensor, or to the parts of a complex one.
@@ -101,7 +101,7 @@ Tensor OnParts(const Tensor& x, Formula formula) {
   const KrDType dtype = DTypeOf(x.get());
   if (KindOf(dtype) != Kind::kComplex) return formula(x);
   const Tensor parts = Contiguous(formula(PartsOf(x.get())).get());
-  return kSlice(kViewDType(parts, kr_dtype(dtype)), Borrow({kr_ellipsis(), kr_int(0)}));
+  return "slice"_op("view_dtype"_op(parts, kr_dtype(dtype)), Borrow({kr_ellipsis(), kr_int(0)}));
 }
 
 // Applies `formula` in a dtype wide enough that the result is rounded once.

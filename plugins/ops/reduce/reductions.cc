@@ -11,8 +11,6 @@
 namespace keyrail::ops {
 namespace {
 
-constinit const Op kVar("var");
-
 // Every schema here starts with (x, axis).
 AxisSet AxesOf(const KrValue* args) {
   const int rank = RankOf(args[0].as.tensor);
@@ -80,8 +78,8 @@ Size CountOf(const KrValue* args) {
 
 Tensor Mean(const KrValue* args) {
   const KrDType dtype = DTypeOr(args[2], MeanType(args[0]));
-  const Tensor total = kSum(args[0], args[1], kr_dtype(Widened(dtype)), args[3]);
-  return CastTo(kDivide(total, CountOf(args)).get(), dtype);
+  const Tensor total = "sum"_op(args[0], args[1], kr_dtype(Widened(dtype)), args[3]);
+  return CastTo("divide"_op(total, CountOf(args)).get(), dtype);
 }
 
 void SpreadRule(KrCall& call, const KrValue* args, KrValue* results) {
@@ -93,27 +91,27 @@ Tensor WideVariance(const KrValue* args) {
   const KrDType dtype = Widened(RealPartOf(DTypeOr(args[4], MeanType(args[0]))));
   if (KindOf(DTypeOf(args[0].as.tensor)) == Kind::kComplex) {
     const auto of = [&](const Op& part) {
-      return kVar(part(args[0]), args[1], args[2], args[3], kr_dtype(dtype));
+      return "var"_op(part(args[0]), args[1], args[2], args[3], kr_dtype(dtype));
     };
-    const Tensor real = of(kReal);
-    return kAdd(real, of(kImag));
+    const Tensor real = of("real"_op);
+    return "add"_op(real, of("imag"_op));
   }
   const Tensor x = CastTo(args[0].as.tensor, dtype);
   const Size count = CountOf(args);
   const auto centred = [&](const Tensor& values) {
-    return kSubtract(values, kDivide(kSum(values, args[1], kr_none(), true), count));
+    return "subtract"_op(values, "divide"_op("sum"_op(values, args[1], kr_none(), true), count));
   };
   const Tensor deviations = centred(centred(x));  // Again, for the mean's rounding error.
-  const Tensor total = kSum(kMultiply(deviations, deviations), args[1], kr_none(), args[3]);
+  const Tensor total = "sum"_op("multiply"_op(deviations, deviations), args[1], kr_none(), args[3]);
   const Tensor freedom =
-      kSubtract(kFull(ListValue({}), count, kr_dtype(dtype), x->device), args[2]);
-  return kWhere(kGreater(freedom, 0), kDivide(total, freedom), double{NAN});
+      "subtract"_op("full"_op(ListValue({}), count, kr_dtype(dtype), x->device), args[2]);
+  return "where"_op("greater"_op(freedom, 0), "divide"_op(total, freedom), double{NAN});
 }
 
 template <bool kRoot>
 Tensor Spread(const KrValue* args) {
   const Tensor variance = WideVariance(args);
-  return CastTo((kRoot ? kSqrt(variance) : variance).get(),
+  return CastTo((kRoot ? "sqrt"_op(variance) : variance).get(),
                 RealPartOf(DTypeOr(args[4], MeanType(args[0]))));
 }
 
@@ -122,7 +120,7 @@ void CountRule(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 Tensor CountNonzero(const KrValue* args) {
-  return kSum(kNotEqual(args[0], false), args[1], kr_none(), args[2]);
+  return "sum"_op("not_equal"_op(args[0], false), args[1], kr_none(), args[2]);
 }
 
 void TruthRule(KrCall& call, const KrValue* args, KrValue* results) {
@@ -130,10 +128,10 @@ void TruthRule(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 Tensor All(const KrValue* args) {
-  return kEqual(kSum(kEqual(args[0], false), args[1], kr_none(), args[2]), 0);
+  return "equal"_op("sum"_op("equal"_op(args[0], false), args[1], kr_none(), args[2]), 0);
 }
 
-Tensor Any(const KrValue* args) { return kNotEqual(CountNonzero(args), 0); }
+Tensor Any(const KrValue* args) { return "not_equal"_op(CountNonzero(args), 0); }
 
 void DTypeForOut(KrCall&, const KrValue* args, KrValue* results) {
   const KrDType own = TotalType(static_cast<KrDType>(args[0].as.i));

@@ -9,8 +9,6 @@
 namespace keyrail::ops {
 namespace {
 
-constinit const Op kStretch("broadcast_to");
-
 void CumulativeRule(KrCall& call, const KrValue* args, KrValue* results) {
   const KrTensor* x = args[0].as.tensor;
   if (args[1].tag == KR_NONE && RankOf(x) != 1) {
@@ -32,9 +30,10 @@ Tensor Extended(KrTensor* x, int axis, const KrValue& before, const KrValue& aft
   ValueArray<3> parts;
   for (KrTensor* part : {TensorOf(before), x, TensorOf(after)}) {
     if (part == nullptr) continue;
-    parts.Append(RankOf(part) == 0 ? kStretch(part, SizeList(layer)) : Tensor::Share(part));
+    parts.Append(RankOf(part) == 0 ? "broadcast_to"_op(part, SizeList(layer))
+                                   : Tensor::Share(part));
   }
-  return parts.size() == 1 ? Tensor::Share(x) : kConcat(ListValue(parts.span()), axis);
+  return parts.size() == 1 ? Tensor::Share(x) : "concat"_op(ListValue(parts.span()), axis);
 }
 
 Tensor Diff(const KrValue* args) {
@@ -48,14 +47,14 @@ Tensor Diff(const KrValue* args) {
     const KrValue bounds[] = {start, stop, kr_none()};
     return IndexAlong(Borrow(x), axis, kr_slice(bounds));
   };
-  const Op& difference = DTypeOf(x.get()) == KR_DTYPE_BOOL ? kNotEqual : kSubtract;
+  const Op& difference = DTypeOf(x.get()) == KR_DTYPE_BOOL ? "not_equal"_op : "subtract"_op;
   for (int64_t i = 0; i < times; ++i) {
     x = difference(part(kr_int(1), kr_none()), part(kr_none(), kr_int(-1)));
     // Stopping early only saves time, so it is worth a guard only if many steps are left.
     const Size left = ShapeOf(x.get())[axis];
     if (times - i > 64 ? !Require(left != 0) : Known(left == 0)) break;
   }
-  return x.get() == given ? kCopy(x) : x;
+  return x.get() == given ? "copy"_op(x) : x;
 }
 
 }  // namespace

@@ -12,14 +12,6 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 using Tensors = std::vector<Tensor>;
 
-constinit const Op kAdd("add");
-constinit const Op kAddInPlace("add_");
-constinit const Op kConcat("concat");
-constinit const Op kItem("item");
-constinit const Op kLiteral("literal");
-constinit const Op kReadData("read_data");
-constinit const Op kSum("sum");
-
 Tensor Part(const Tensor& base, int64_t offset, int64_t count) {
   return NewView(base.get(), MakeLayout(KR_DTYPE_FLOAT32, SizeVector{count}, {}, offset));
 }
@@ -63,13 +55,13 @@ TEST_P(ProxyTest, ReplaysListsLiteralsAndCapturedTensors) {
   const Tensor captured = Sequence({1});
   const Value graph = MakeGraph(
       [&](const Tensors& x) {
-        const Tensor literal = kAddInPlace(kLiteral(Sequence({2})), x[0]);
-        return kConcat(ListOf({literal, captured}));
+        const Tensor literal = "add_"_op("literal"_op(Sequence({2})), x[0]);
+        return "concat"_op(ListOf({literal, captured}));
       },
       {Sequence({2})});
-  kAddInPlace(captured, 6);
+  "add_"_op(captured, 6);
   for (int i = 0; i < 2; ++i) {
-    EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence({2}), 10)})), ElementsAre(12, 14, 7));
+    EXPECT_THAT(Elements(Replay(graph, {"add"_op(Sequence({2}), 10)})), ElementsAre(12, 14, 7));
   }
   EXPECT_EQ(StringOf(*Op("proxy::text").Invoke(graph)),
             "def graph(x0: float32[2]):\n"
@@ -82,7 +74,7 @@ TEST_P(ProxyTest, ReplaysListsLiteralsAndCapturedTensors) {
 }
 
 TEST_P(ProxyTest, GuardsAliasingBeforeItWrites) {
-  const Value graph = MakeGraph([](const Tensors& x) { return kAddInPlace(x[0], x[1]); },
+  const Value graph = MakeGraph([](const Tensors& x) { return "add_"_op(x[0], x[1]); },
                                 {Sequence({2}), Sequence({2})});
   const Tensor base = Sequence({4});
   EXPECT_THAT([&] { Replay(graph, {Part(base, 0, 2), Part(base, 1, 2)}); },
@@ -94,17 +86,17 @@ TEST_P(ProxyTest, GuardsAliasingBeforeItWrites) {
 TEST_P(ProxyTest, FollowsAnAliasThatNoCallMade) {
   const Value graph = MakeGraph(
       [](const Tensors& x) {
-        const Tensor doubled = kAdd(x[0], x[0]);
+        const Tensor doubled = "add"_op(x[0], x[0]);
         const Tensor alias = Part(doubled, 1, 2);
         alias->keys = doubled->keys;
-        return kSum(alias);
+        return "sum"_op(alias);
       },
       {Sequence({3})});
-  EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence({3}), 1)})), ElementsAre(14));
+  EXPECT_THAT(Elements(Replay(graph, {"add"_op(Sequence({3}), 1)})), ElementsAre(14));
 }
 
 TEST_P(ProxyTest, AReadIsCheckedOrRefused) {
-  for (const Op* read : {&kItem, &kReadData}) {
+  for (const Op* read : {&"item"_op, &"read_data"_op}) {
     const auto trace = [&] {
       return MakeGraph(
           [&](const Tensors& x) {
@@ -119,7 +111,7 @@ TEST_P(ProxyTest, AReadIsCheckedOrRefused) {
     }
     const Value graph = trace();
     EXPECT_THAT(Elements(Replay(graph, {Sequence({1})})), ElementsAre(1));
-    EXPECT_THAT([&] { Replay(graph, {kAdd(Sequence({1}), 1)}); },
+    EXPECT_THAT([&] { Replay(graph, {"add"_op(Sequence({1}), 1)}); },
                 ThrowsMessage<Error>(HasSubstr("the graph assumes that")));
   }
 }
@@ -147,10 +139,10 @@ TEST_P(ProxyTest, AStrangersOperatorWithSeveralResultsIsOneNode) {
         Results fanned(2);
         const KrValue operand = Borrow(x[0]);
         Check(api->call(api->op_find("stranger::fan"), &operand, 1, fanned.data()));
-        return kConcat(Borrow({fanned[1], fanned[0].as.items[1]}));
+        return "concat"_op(Borrow({fanned[1], fanned[0].as.items[1]}));
       },
       {Sequence({1})});
-  EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence({1}), 9)})), ElementsAre(13, 12));
+  EXPECT_THAT(Elements(Replay(graph, {"add"_op(Sequence({1}), 9)})), ElementsAre(13, 12));
   EXPECT_THAT(StringOf(*Op("proxy::text").Invoke(graph)), HasSubstr("concat([v0_2, v0_1])"));
   for (const KrRegistration registration : made) api->unregister(registration);
 }
@@ -177,9 +169,9 @@ TEST_P(ProxyTest, ASizeThatDependsOnDataIsAVariableOrAGuard) {
   const Value graph = trace();
   EXPECT_EQ(Replay(graph, {Sequence({1})})->numel, 1);
   if (GetParam()) {
-    EXPECT_EQ(Replay(graph, {kAdd(Sequence({1}), 2)})->numel, 3);
+    EXPECT_EQ(Replay(graph, {"add"_op(Sequence({1}), 2)})->numel, 3);
   } else {
-    EXPECT_THAT(ErrorOf(KR_ERROR_GUARD, [&] { Replay(graph, {kAdd(Sequence({1}), 2)}); }),
+    EXPECT_THAT(ErrorOf(KR_ERROR_GUARD, [&] { Replay(graph, {"add"_op(Sequence({1}), 2)}); }),
                 HasSubstr("shape == (1,), but it gave float32[3]"));
   }
   for (const KrRegistration registration : made) api->unregister(registration);
@@ -187,9 +179,10 @@ TEST_P(ProxyTest, ASizeThatDependsOnDataIsAVariableOrAGuard) {
 
 TEST_P(ProxyTest, ReplaysOnAnotherDevice) {
   const auto on_toy = [](const Tensor& x) { return Op("transfer")(x, GetDevice("toy")); };
-  const Value graph = MakeGraph([](const Tensors& x) { return kAdd(x[0], kLiteral(Sequence({}))); },
-                                {on_toy(Sequence({2}))});
-  const Tensor result = Replay(graph, {on_toy(kAdd(Sequence({2}), 5))});
+  const Value graph =
+      MakeGraph([](const Tensors& x) { return "add"_op(x[0], "literal"_op(Sequence({}))); },
+                {on_toy(Sequence({2}))});
+  const Tensor result = Replay(graph, {on_toy("add"_op(Sequence({2}), 5))});
   EXPECT_EQ(result->device, GetDevice("toy"));
   EXPECT_THAT(Elements(result), ElementsAre(7, 8));
 }
@@ -199,7 +192,7 @@ TEST_P(ProxyTest, ALongGraphHoldsTwoValuesAtATime) {
   const Value graph = MakeGraph(
       [](const Tensors& x) {
         Tensor y = x[0];
-        for (int i = 0; i < 20'000; ++i) y = kAdd(y, 1);
+        for (int i = 0; i < 20'000; ++i) y = "add"_op(y, 1);
         return y;
       },
       {Sequence({kSize})});
@@ -216,15 +209,16 @@ TEST_P(ProxyTest, ALongGraphHoldsTwoValuesAtATime) {
 
 TEST_P(ProxyTest, ThreadsShareAGraph) {
   const Tensor captured = Sequence({1});
-  const Value graph =
-      MakeGraph([&](const Tensors& x) { return kConcat(ListOf({kAdd(x[0], captured), x[0]})); },
-                {Sequence({1})});
+  const Value graph = MakeGraph(
+      [&](const Tensors& x) { return "concat"_op(ListOf({"add"_op(x[0], captured), x[0]})); },
+      {Sequence({1})});
   std::vector<std::jthread> threads;
   threads.reserve(4);
   for (int t = 0; t < 4; ++t) {
     threads.emplace_back([&graph, t] {
       for (int i = 0; i < 200; ++i) {
-        EXPECT_THAT(Elements(Replay(graph, {kAdd(Sequence({1}), t)})), ElementsAre(t + 2, t + 1));
+        EXPECT_THAT(Elements(Replay(graph, {"add"_op(Sequence({1}), t)})),
+                    ElementsAre(t + 2, t + 1));
       }
     });
   }
@@ -238,8 +232,8 @@ TEST_P(ProxyTest, KeepsAliveOnlyWhatItCaptured) {
                                      WeakRef(refused->storage)};
   Value graph = MakeGraph(
       [&](const Tensors& x) {
-        EXPECT_THROW(kAdd(x[0], refused), Error);
-        return kAdd(x[0], captured);
+        EXPECT_THROW("add"_op(x[0], refused), Error);
+        return "add"_op(x[0], captured);
       },
       {input});
   input = captured = refused = nullptr;

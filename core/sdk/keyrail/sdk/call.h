@@ -1,6 +1,7 @@
 // Calling operators, and entering modes.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <concepts>
 #include <initializer_list>
@@ -31,7 +32,7 @@ KrValue Borrow(T number) {
   return kr_int(static_cast<int64_t>(number));
 }
 
-// An operator by name, looked up on first use: `constinit const Op kAdd("add");`.
+// An operator by name, looked up on first use. Write it as a literal: `"add"_op(x, 1)`.
 class Op {
  public:
   constexpr explicit Op(const char* name) : name_(name) {}
@@ -66,6 +67,21 @@ class Op {
   const char* name_;
   mutable std::atomic<const KrOp*> op_ = nullptr;
 };
+
+template <size_t kSize>
+struct OpName {
+  consteval OpName(const char (&name)[kSize]) { std::copy_n(name, kSize, text); }
+  char text[kSize];
+};
+
+template <OpName kName>
+inline constinit const Op kOpNamed(kName.text);
+
+// All uses of one name in a library share one lookup.
+template <OpName kName>
+constexpr const Op& operator""_op() {
+  return kOpNamed<kName>;
+}
 
 inline std::span<const KrValue> ArgsOf(const KrCall& call, const KrValue* args) {
   return {args, static_cast<size_t>(call.num_args)};

@@ -7,10 +7,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kAttention("scaled_dot_product_attention");
-constinit const Op kAdd("add"), kBitwiseAnd("bitwise_and"), kCopy("copy"), kFull("full");
-constinit const Op kLogicalNot("logical_not"), kWhere("where");
-
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int kMostSteps = 16;
 
@@ -261,7 +257,7 @@ class AttentionMatcher {
     const bool is_new =
         m_.InfoOf(tensor).producer == kNobody && m_.InfoOf(tensor).source == kNobody;
     if (is_new || m_.RankOf(tensor) < 2 || m_.IsRowMajor(tensor)) return tensor;
-    return m_.Emit(kCopy, {tensor}, m_.DTypeOf(tensor), m_.ShapeOf(tensor));
+    return m_.Emit("copy"_op, {tensor}, m_.DTypeOf(tensor), m_.ShapeOf(tensor));
   }
 
   Shape Broadcast(const Term& a, const Term& b) const {
@@ -283,10 +279,10 @@ class AttentionMatcher {
       if (mask.is_added) continue;
       Term own = mask.tensor;
       if (!mask.keeps_where_true) {
-        own = m_.Emit(kLogicalNot, {RowMajor(own)}, KR_DTYPE_BOOL, m_.ShapeOf(own));
+        own = m_.Emit("logical_not"_op, {RowMajor(own)}, KR_DTYPE_BOOL, m_.ShapeOf(own));
       }
       seen = !Matcher::IsTensor(seen) ? own
-                                      : m_.Emit(kBitwiseAnd, {RowMajor(seen), RowMajor(own)},
+                                      : m_.Emit("bitwise_and"_op, {RowMajor(seen), RowMajor(own)},
                                                 KR_DTYPE_BOOL, Broadcast(seen, own));
     }
     return seen;
@@ -297,17 +293,18 @@ class AttentionMatcher {
     const Mask& first = masks_[0];
     const KrDType dtype = m_.DTypeOf(root_);
     const Term device = kr_device(m_.InfoOf(root_).device);
-    Term bias = first.is_added
-                    ? first.tensor
-                    : m_.Emit(kFull, {m_.List({}), kr_int(0), kr_dtype(dtype), device}, dtype, {});
+    Term bias =
+        first.is_added
+            ? first.tensor
+            : m_.Emit("full"_op, {m_.List({}), kr_int(0), kr_dtype(dtype), device}, dtype, {});
     for (const Mask& mask : std::span(masks_).subspan(first.is_added ? 1 : 0)) {
       const Term tensor = RowMajor(mask.tensor);
       const Term kept = RowMajor(bias);
       const Term fill = kr_float(mask.fill);
       const Shape shape = Broadcast(kept, tensor);
-      bias = mask.is_added           ? m_.Emit(kAdd, {kept, tensor}, dtype, shape)
-             : mask.keeps_where_true ? m_.Emit(kWhere, {tensor, kept, fill}, dtype, shape)
-                                     : m_.Emit(kWhere, {tensor, fill, kept}, dtype, shape);
+      bias = mask.is_added           ? m_.Emit("add"_op, {kept, tensor}, dtype, shape)
+             : mask.keeps_where_true ? m_.Emit("where"_op, {tensor, kept, fill}, dtype, shape)
+                                     : m_.Emit("where"_op, {tensor, fill, kept}, dtype, shape);
     }
     return bias;
   }
@@ -329,7 +326,7 @@ class AttentionMatcher {
       bias = EmitBias();
     }
     const Term fill = fill_ == -kInfinity ? kr_none() : kr_float(fill_);
-    return m_.FinishAs(kAttention,
+    return m_.FinishAs("scaled_dot_product_attention"_op,
                        {query, key, value, mask, kr_bool(is_causal), scale, fill,
                         /*add_fill=*/kr_bool(false), bias, kr_bool(is_safe_)},
                        shape);

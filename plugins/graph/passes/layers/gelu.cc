@@ -10,8 +10,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kGelu("gelu");
-
 constexpr std::string_view kArithmetic[] = {"add",      "subtract", "multiply", "divide",
                                             "negative", "square",   "pow"};
 // In nodes: from the end of a formula to its curve, and from there to x.
@@ -180,7 +178,7 @@ bool Replace(Matcher& m, const Term& root, const Term& curve) {
            return m.AreAlike(x, root) && expander.Equals(*argument, kInnerDepth, inner) &&
                   expander.Equals(root, kOuterDepth, outer) &&
                   expander.HasGelusLimits(*argument, root, lowest) && KeepsLayout(m, root, x) &&
-                  m.IsReplaceable({{x}}) && m.Finish(kGelu, {x, StringValue(approximate)});
+                  m.IsReplaceable({{x}}) && m.Finish("gelu"_op, {x, StringValue(approximate)});
          });
 }
 

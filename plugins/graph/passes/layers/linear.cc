@@ -4,8 +4,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kLinear("linear");
-
 bool Replace(Matcher& m, const Term& root, Term product, const Term& bias) {
   if (!m.AreAlike(product, root) || m.ShapeOf(product) != m.ShapeOf(root)) return false;
   // Frameworks multiply a flattened batch, and give it its shape back before they add.
@@ -21,7 +19,7 @@ bool Replace(Matcher& m, const Term& root, Term product, const Term& bias) {
   const auto is_float = [&](const Term& x) { return KindOf(m.DTypeOf(x)) == Kind::kFloat; };
   return suits && is_float(args[0]) && is_float(args[1]) &&
          m.IsReplaceable({{args[0], args[1], bias}}) &&
-         m.FinishAs(kLinear, {args[0], m.Transposed(args[1]), bias}, m.ShapeOf(product));
+         m.FinishAs("linear"_op, {args[0], m.Transposed(args[1]), bias}, m.ShapeOf(product));
 }
 
 }  // namespace

@@ -12,9 +12,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kSwapAxes("swapaxes");
-constinit const Op kView("view");
-
 // How many casts and views may stand between a number and its use.
 constexpr int kDeepestConstant = 8;
 
@@ -326,7 +323,7 @@ bool Matcher::FinishAs(const Op& op, std::initializer_list<Term> args, const Sha
   if (shape == ShapeOf(root)) return Finish(op, args);
   std::vector<Term> sizes;
   for (const KrSize size : ShapeOf(root)) sizes.push_back(TermOfSize(size));
-  return Finish(kView, {Emit(op, args, DTypeOf(root), shape), List(sizes)});
+  return Finish("view"_op, {Emit(op, args, DTypeOf(root), shape), List(sizes)});
 }
 
 Term Matcher::Transposed(const Term& tensor) {
@@ -336,7 +333,7 @@ Term Matcher::Transposed(const Term& tensor) {
   Shape strides(info.strides().begin(), info.strides().end());
   for (Shape* sizes : {&shape, &strides}) std::swap(sizes->back(), (*sizes)[sizes->size() - 2]);
   const Term view =
-      Declare(kSwapAxes, {tensor, kr_int(-1), kr_int(-2)}, info.layout.dtype, shape, strides);
+      Declare("swapaxes"_op, {tensor, kr_int(-1), kr_int(-2)}, info.layout.dtype, shape, strides);
   new_values_.back().layout.offset = info.layout.offset;
   return view;
 }

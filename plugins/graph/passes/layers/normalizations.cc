@@ -6,9 +6,6 @@
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kLayerNorm("layer_norm");
-constinit const Op kSoftmax("softmax");
-
 // The arguments of a reduction along the last axis that keeps it, or is given it back; or null.
 const Term* OpenReduction(Matcher& m, const Term& term, std::string_view op) {
   const Term* args = nullptr;
@@ -61,7 +58,7 @@ class LayerNormMatcher {
     return (bias_.tag == KR_NONE || IsVector(bias_)) && m_.ShapeOf(root) == m_.ShapeOf(x_) &&
            m_.AllOpened(is_alike) && m_.IsRowMajor(root) &&
            m_.IsReplaceable({{x_, weight_, bias_}}) &&
-           m_.Finish(kLayerNorm, {x_, weight_, bias_, kr_float(eps_)});
+           m_.Finish("layer_norm"_op, {x_, weight_, bias_, kr_float(eps_)});
   }
 
   // The weight may come before or after the division.
@@ -202,7 +199,7 @@ bool MatchSoftmax(Matcher& m, const Term& root) {
       shifted ? m.Sparing([&] { return OpenReduction(m, shifted[1], "max"); }) : nullptr;
   return largest && Same(largest[0], shifted[0]) && m.AreAlike(root, largest[0]) &&
          m.IsRowMajor(root) && m.IsReplaceable({{largest[0]}}) &&
-         m.Finish(kSoftmax, {largest[0], kr_int(-1)});
+         m.Finish("softmax"_op, {largest[0], kr_int(-1)});
 }
 
 }  // namespace keyrail::proxy
