@@ -109,7 +109,7 @@ def _commands():
 
 
 def _operators():
-    pages = [page.read_text() for page in Path("docs").glob("*.md")]
+    pages = [page.read_text() for page in Path("docs").rglob("*.md")]
 
     def is_documented(service):
         space, _, name = service.name.partition("::")

@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from pages import all_pages, blocks_of
+from pages import all_pages, blocks_of, name_of
 from tests.devices.shell import shell
 
 ENVIRONMENT = os.environ.get("DOCS_ENVIRONMENT", "toolchain")
@@ -37,7 +37,7 @@ def follow(page, folder):
     return shell(f'PYTHONPATH="$PYTHONPATH:$PWD/site" {command}', folder)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_reader_can_follow(page, tmp_path):
     shutil.copytree("examples", tmp_path / "examples")
     for block in blocks_of(page):

@@ -39,6 +39,12 @@ def all_pages(root):
     return [Path(root, "README.md"), *sorted(Path(root, "docs").rglob("*.md"))]
 
 
+def name_of(page):
+    """Tells apart two pages of one file name, such as `plugins` and `reference-plugins`."""
+    folder = page.parent.name
+    return f"{folder}-{page.stem}" if folder == "reference" else page.stem
+
+
 def prose_of(page):
     return _BLOCK.sub("", Path(page).read_text())
 

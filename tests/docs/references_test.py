@@ -8,14 +8,14 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from pages import all_pages, blocks_of, prose_of
+from pages import all_pages, blocks_of, name_of, prose_of
 
 ROOT = Path("README.md").resolve().parent
 FOLDERS = "conformance|core|docs|examples|libs|plugins|python_bridge|tests|third_party|tools"
 # What the docs tell the reader to make.
 IMAGINED = re.compile(r"\bNAME\b|plugins/acme")
 
-each_page = pytest.mark.parametrize("page", all_pages(ROOT), ids=lambda page: page.stem)
+each_page = pytest.mark.parametrize("page", all_pages(ROOT), ids=name_of)
 
 
 def links_in(page):
@@ -73,10 +73,11 @@ def test_each_block_is_run_or_quoted_or_says_why_not(page):
             assert block.notes.keys() & {"save as", "not run:"}, f"nothing checks {place}"
 
 
-def test_the_readme_lists_every_page():
-    readme, *pages = all_pages(ROOT)
-    table = readme.read_text().partition("\n## Documentation\n")[2]
-    assert [page.name for page in pages if f"]({page.relative_to(ROOT)})" not in table] == []
+@pytest.mark.parametrize("page, pages", [("README.md", "*.md"), ("docs/README.md", "**/*.md")])
+def test_the_readme_lists_each_guide_and_the_index_every_page(page, pages):
+    page = ROOT / page
+    linked = {(page.parent / link.partition("#")[0]).resolve() for link in links_in(page)}
+    assert set(ROOT.glob(f"docs/{pages}")) - linked - {page} == set()
 
 
 def test_the_chart_shows_the_current_figures():
@@ -89,7 +90,7 @@ def test_pages_that_the_source_names_exist():
     files = [file for folder in FOLDERS.split("|") for file in (ROOT / folder).rglob("*.*")]
     texts = {file: file.read_bytes() for file in files if file.is_file() and file.suffix != ".pyc"}
     named = {
-        (name, file) for file in texts for name in re.findall(rb"docs/[\w-]+\.md", texts[file])
+        (name, file) for file in texts for name in re.findall(rb"docs/[\w/-]+\.md", texts[file])
     }
     assert named
     assert [(name, file) for name, file in named if not (ROOT / name.decode()).exists()] == []
