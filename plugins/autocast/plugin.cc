@@ -84,12 +84,4 @@ KEYRAIL_PLUGIN("autocast", registrar) {
                     "An instance to push on the key autocast. With no dtype it casts nothing.");
   registrar.Service("autocast::current_dtype() -> DType?", kKernel<CurrentDType>,
                     "The half type of this thread's matrix products, or none if it casts nothing.");
-  for (const char* op : {"matmul", "linear", "conv2d", "scaled_dot_product_attention"}) {
-    registrar.Attribute(op, "autocast", StringValue("half"));
-  }
-  for (const char* op :
-       {"sum", "prod", "mean", "var", "std", "max", "min", "cumulative_sum", "cumulative_prod",
-        "softmax", "log_softmax", "layer_norm", "rms_norm", "cross_entropy"}) {
-    registrar.Attribute(op, "autocast", StringValue("float32"));
-  }
 }

@@ -1,12 +1,11 @@
 // The ops plugin: every built-in operator's schema, shape rule and decomposition.
 
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 
 namespace keyrail::ops {
 
 void Define(const Registrar& registrar, const Definition& definition) {
-  registrar.Define(definition.schema, definition.doc, definition.tags, definition.derive);
+  registrar.Define(definition.schema.c_str(), definition.doc, definition.tags, definition.derive);
   const std::string name = Registrar::NameIn(definition.schema);
   if (definition.rule != nullptr) {
     registrar.Register(KR_ROLE_RULE, name.c_str(), nullptr, definition.rule);
@@ -17,7 +16,21 @@ void Define(const Registrar& registrar, const Definition& definition) {
   if (definition.generic != nullptr) {
     registrar.DeviceKernel(name.c_str(), nullptr, KR_ALL_ARGS, definition.generic,
                            KR_KERNEL_RAW_OPERANDS | definition.generic_flags);
-    SetCost(registrar, {name.c_str()}, 0.0);  // Copies compute nothing.
+    SetCost(registrar, name.c_str(), 0.0);  // Copies compute nothing.
+  }
+  SetCost(registrar, name.c_str(), definition.cost);
+  if (definition.autocast != Autocast::kNone) {
+    registrar.Attribute(name.c_str(), "autocast",
+                        StringValue(definition.autocast == Autocast::kHalf ? "half" : "float32"));
+  }
+  for (const auto& [attribute, value] : definition.attributes) {
+    registrar.Attribute(name.c_str(), attribute, value);
+  }
+  if (definition.python != nullptr) {
+    registrar.Attribute(name.c_str(), "python", StringValue(definition.python));
+  }
+  if ((definition.derive & KR_DERIVE_IN_PLACE) != 0) {
+    registrar.Attribute((name + "_").c_str(), "python", StringValue("Tensor"));
   }
 }
 

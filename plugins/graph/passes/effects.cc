@@ -14,15 +14,6 @@ bool HoldsObject(const KrValue& term) {
   return (HasItems(term) || IsOpen(term)) && std::ranges::any_of(TermsIn(term), HoldsObject);
 }
 
-// Operators whose kernels check the values of one argument, if that is a tensor of integers. They
-// do not have KR_OP_CHECKS_DATA, which would hold for all their calls.
-constexpr std::pair<std::string_view, std::string_view> kCheckedIntegers[] = {
-    {"cross_entropy", "target"}, {"pow", "x2"}, {"searchsorted", "sorter"}};
-
-// These can refuse a matrix. That tag would also have devices' kernels called with empty ones.
-constexpr std::string_view kCheckedMatrices[] = {"cholesky", "eig",   "eigh", "eigvals", "eigvalsh",
-                                                 "inv",      "solve", "svd",  "svdvals"};
-
 bool HasIntegers(const Graph& graph, std::span<const KrValue> terms) {
   bool found = false;
   ForEachReference(terms, [&](ValueId id) { found |= IsInteger(graph.values[id].layout.dtype); });
@@ -52,12 +43,12 @@ bool MayRaise(const Graph& graph, const Node& node) {
   // Nothing makes the author of another operator say that it checks its data.
   const bool is_built_in = schema.plugin != nullptr && std::string_view(schema.plugin) == "ops";
   if (!is_built_in || HasTag(node.op, KR_OP_CHECKS_DATA)) return true;
-  if (std::ranges::count(kCheckedMatrices, node.op->name) != 0) return true;
-  for (const auto& [op, argument] : kCheckedIntegers) {
-    if (PlainForm(node.op)->name != op) continue;
-    const std::span params(schema.args, schema.num_args);
-    const auto index = std::ranges::find(params, argument, &KrParam::name) - params.begin();
-    if (HasIntegers(graph, node.args.subspan(index, 1))) return true;
+  Value may_raise;  // True, or the name of an argument that is checked if it holds integers.
+  Check(api->attribute_get(PlainForm(node.op), "may_raise", may_raise.Out()));
+  if (Identical(*may_raise, kr_bool(true))) return true;
+  for (int i = 0; i < schema.num_args; ++i) {
+    const bool is_checked = Identical(*may_raise, StringValue(schema.args[i].name));
+    if (is_checked && HasIntegers(graph, node.args.subspan(i, 1))) return true;
   }
   return MayOverflow(graph, node);
 }

@@ -13,11 +13,6 @@ namespace {
 constinit const Op kRecordOpaque("autograd::record_opaque");
 constinit const Op kRequiresGrad("autograd::requires_grad");
 
-// Their decompositions have the gradients of their formulas, even at ties and infinities.
-constexpr std::string_view kFaithfulDecompositions[] = {
-    "ceil",        "dropout", "index", "layer_norm", "linear",   "log10",  "log2",
-    "log_softmax", "mean",    "tril",  "triu",       "positive", "softmax"};
-
 const Graph* OriginalOf(const Graph& graph) {
   return graph.rewrite.original ? &Unwrap<Graph>(graph.rewrite.original.get()) : nullptr;
 }
@@ -67,7 +62,9 @@ bool HidesDerivative(const ChangedCall& call) {
   if (call.had_own_derivative) return true;
   const Derivative derivative = DerivativeOf(call.op);
   if (derivative != Derivative::kBuiltIn) return derivative == Derivative::kForeign;
-  return call.is_decomposed && std::ranges::count(kFaithfulDecompositions, call.op->name) == 0;
+  Value keeps_gradient;
+  Check(api->attribute_get(call.op, "decomposition_keeps_gradient", keeps_gradient.Out()));
+  return call.is_decomposed && keeps_gradient->tag == KR_NONE;
 }
 
 [[gnu::noinline]] Value ChooseAndExecute(const Graph& graph, std::span<const KrValue> inputs) {

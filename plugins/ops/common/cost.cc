@@ -50,16 +50,13 @@ void DefineCostService(const Registrar& registrar) {
       kKernel<ComputeCost>, "The work of one call of a built-in operator.");
 }
 
-void SetCost(const Registrar& registrar, std::initializer_list<const char*> ops,
-             CostFunction cost) {
-  for (const char* op : ops) {
-    CostFunctions()[op] = cost;
+void SetCost(const Registrar& registrar, const char* op, StatedCost cost) {
+  if (const double* flops = std::get_if<double>(&cost)) {
+    registrar.Attribute(op, "cost", kr_float(*flops));
+  } else if (const CostFunction* function = std::get_if<CostFunction>(&cost)) {
+    CostFunctions()[op] = *function;
     registrar.Attribute(op, "cost", kr_op(kCost.get()));
   }
-}
-
-void SetCost(const Registrar& registrar, std::initializer_list<const char*> ops, double flops) {
-  for (const char* op : ops) registrar.Attribute(op, "cost", kr_float(flops));
 }
 
 double ElementsIn(const KrValue& value) { return Total(value, /*in_bytes=*/false); }

@@ -3,8 +3,8 @@
 #pragma once
 
 #include <cmath>
-#include <initializer_list>
 #include <optional>
+#include <variant>
 
 #include "keyrail/sdk/plugin.h"
 
@@ -17,11 +17,11 @@ struct Cost {
 };
 
 using CostFunction = Cost (*)(const KrValue* args, const KrValue* results);
+// Nothing, or so many FLOPs for each element of the call's largest tensor, or a function.
+using StatedCost = std::variant<std::monostate, double, CostFunction>;
 
 void DefineCostService(const Registrar& registrar);
-void SetCost(const Registrar& registrar, std::initializer_list<const char*> ops, CostFunction cost);
-// So many FLOPs for each element of the call's largest tensor.
-void SetCost(const Registrar& registrar, std::initializer_list<const char*> ops, double flops);
+void SetCost(const Registrar& registrar, const char* op, StatedCost cost);
 
 // The size of one of a tensor's axes. A negative axis counts from the end.
 inline double SizeAlong(const KrValue& x, int64_t axis) {

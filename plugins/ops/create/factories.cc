@@ -6,7 +6,6 @@
 #include "keyrail/sdk/format.h"
 #include "plugins/ops/common/assign.h"
 #include "plugins/ops/common/calls.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 
@@ -197,28 +196,30 @@ void DefineFactories(const Registrar& registrar) {
   const auto schema = [](const char* head) {
     return Concat(head, ", DType? dtype=None, *, Device? device=None) -> Tensor");
   };
-  const auto factory = [&](const char* head, const char* doc, KrKernel rule, KrKernel generic) {
-    Define(registrar, {schema(head).c_str(), doc, KR_OP_FACTORY | KR_OP_DEVICE_ARGUMENT, 0, rule,
-                       nullptr, generic});
+  const auto factory = [&](const char* head, const char* doc, KrKernel rule, KrKernel generic,
+                           StatedCost cost = {}) {
+    Define(registrar, {schema(head), doc, KR_OP_FACTORY | KR_OP_DEVICE_ARGUMENT, 0, rule, nullptr,
+                       generic, 0, cost});
   };
-  factory("empty(SymInt[] shape", "A tensor of uninitialised elements.", kKernel<EmptyRule>,
-          kKernel<DoNothing>);
+  factory(
+      "empty(SymInt[] shape", "A tensor of uninitialised elements.", kKernel<EmptyRule>,
+      kKernel<DoNothing>, +[](const KrValue*, const KrValue*) { return Cost{.bytes = 0}; });
   factory("zeros(SymInt[] shape", "A tensor of zeros.", kKernel<EmptyRule>, kKernel<FillWith<0>>);
   factory("ones(SymInt[] shape", "A tensor of ones.", kKernel<EmptyRule>, kKernel<FillWith<1>>);
   factory("full(SymInt[] shape, Scalar fill_value", "A tensor of one value.", kKernel<FullRule>,
           kKernel<Full>);
   factory("arange(Scalar start, Scalar? stop=None, Scalar step=1",
           "start, start + step, ... up to but not including stop. One number alone is the stop.",
-          kKernel<ArangeRule>, nullptr);
+          kKernel<ArangeRule>, nullptr, 2.0);
   factory("eye(SymInt n_rows, SymInt? n_cols=None, SymInt k=0",
           "A matrix with ones on its k-th diagonal, and zeros elsewhere.", kKernel<EyeRule>,
           kKernel<Eye>);
   factory("linspace(Scalar start, Scalar stop, SymInt num=50, bool endpoint=True",
-          "num evenly spaced values from start to stop.", kKernel<LinspaceRule>, kKernel<Linspace>);
+          "num evenly spaced values from start to stop.", kKernel<LinspaceRule>, kKernel<Linspace>,
+          2.0);
 
   const auto like = [&](const char* head, const char* doc, KrKernel decomposition) {
-    Define(registrar,
-           {schema(head).c_str(), doc, KR_OP_DEVICE_ARGUMENT, 0, nullptr, decomposition});
+    Define(registrar, {schema(head), doc, KR_OP_DEVICE_ARGUMENT, 0, nullptr, decomposition});
   };
   like("empty_like(Tensor x", "empty, with x's shape, dtype and device.",
        kKernel<Like<"empty"_op>>);
@@ -227,8 +228,6 @@ void DefineFactories(const Registrar& registrar) {
   like("ones_like(Tensor x", "ones, with x's shape, dtype and device.", kKernel<Like<"ones"_op>>);
   like("full_like(Tensor x, Scalar fill_value", "full, with x's shape, dtype and device.",
        kKernel<Like<"full"_op>>);
-  SetCost(registrar, {"empty"}, [](const KrValue*, const KrValue*) { return Cost{.bytes = 0}; });
-  SetCost(registrar, {"arange", "linspace"}, 2);
 }
 
 }  // namespace keyrail::ops

@@ -7,7 +7,6 @@
 #include "keyrail/sdk/element.h"
 #include "keyrail/sdk/format.h"
 #include "plugins/ops/common/assign.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/nn/layers.h"
 
@@ -166,7 +165,12 @@ Tensor Dropout(const KrValue* args) {
 
 void DefineRandom(const Registrar& registrar) {
   const auto draw = [&](const char* schema, const char* doc, KrKernel rule) {
-    Define(registrar, {schema, doc, KR_OP_RANDOM, KR_DERIVE_OUT, rule});
+    Define(registrar, {.schema = schema,
+                       .doc = doc,
+                       .tags = KR_OP_RANDOM,
+                       .derive = KR_DERIVE_OUT,
+                       .rule = rule,
+                       .cost = 1.0});
   };
   draw(
       "random_uniform(Tensor state, SymInt[] shape, float low=0.0, float high=1.0, *, "
@@ -188,7 +192,8 @@ void DefineRandom(const Registrar& registrar) {
                      .tags = KR_OP_RANDOM,
                      .derive = KR_DERIVE_OUT,
                      .rule = kKernel<DropoutRule>,
-                     .decomposition = kReturns<Dropout>});
+                     .decomposition = kReturns<Dropout>,
+                     .attributes = {KeepsGradient()}});
   Define(registrar,
          {.schema = "take_draws_(Tensor(a!) state, int count=1, Tensor? undo=None) -> Tensor",
           .doc = "Moves a generator on by count draws and gives its state as it was, in one step. "
@@ -196,7 +201,6 @@ void DefineRandom(const Registrar& registrar) {
                  "later ones have been taken.",
           .rule = kKernel<TakeDrawsRule>,
           .generic = kKernel<TakeDraws>});
-  SetCost(registrar, {"random_uniform", "random_normal", "random_integers"}, 1);
 }
 
 }  // namespace keyrail::ops

@@ -76,10 +76,14 @@ void DefineHostReads(const Registrar& registrar) {
                           KrKernel generic) {
     Define(registrar, {schema, doc, tags, 0, rule, nullptr, generic});
   };
-  define("item(Tensor x) -> Scalar", "The one element, as a number.", KR_OP_READS_DATA,
-         kKernel<ItemRule>, kKernel<Item>);
-  // So a mode with no data can give a symbol within the range of an integer dtype.
-  registrar.Attribute("item", "gives_element", kr_bool(true));
+  Define(registrar,
+         {.schema = "item(Tensor x) -> Scalar",
+          .doc = "The one element, as a number.",
+          .tags = KR_OP_READS_DATA,
+          .rule = kKernel<ItemRule>,
+          .generic = kKernel<Item>,
+          // So a mode with no data can give a symbol within the range of an integer dtype.
+          .attributes = {{"gives_element", kr_bool(true)}}});
   define("read_data(Tensor x) -> Tensor", "A row-major copy in host memory that has real data.",
          KR_OP_READS_DATA, kKernel<ReadDataRule>, kKernel<ReadData>);
   define("share_data(Tensor x) -> ()", "Lets modes object before x's memory is exported.",

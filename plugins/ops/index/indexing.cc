@@ -3,7 +3,6 @@
 #include "keyrail/sdk/format.h"
 #include "plugins/ops/common/assign.h"
 #include "plugins/ops/common/calls.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -246,35 +245,38 @@ void DefineIndexing(const Registrar& registrar) {
           .doc = "A row-major copy of base in which base[index] is source.",
           .tags = KR_OP_CROSS_DEVICE,
           .rule = kKernel<ScatterRule<SlicedPart>>,
-          .generic = kKernel<Scatter<SlicedPart>>});
+          .generic = kKernel<Scatter<SlicedPart>>,
+          // So that a graph can write to the base itself, when nothing will read it again.
+          .attributes = {{"scatters_into", kr_op("slice"_op.get())}}});
   Define(registrar,
          {.schema = "strided_scatter(Tensor base, Operand source, SymInt[] shape, "
                     "SymInt[] strides, SymInt offset) -> Tensor",
           .doc = "A row-major copy of base in which a strided region of that copy is source.",
           .tags = KR_OP_CROSS_DEVICE,
           .rule = kKernel<ScatterRule<StridedPart>>,
-          .generic = kKernel<Scatter<StridedPart>>});
-  // So that a graph can write to the base itself, when nothing will read it again.
-  registrar.Attribute("slice_scatter", "scatters_into", kr_op(Op("slice").get()));
-  registrar.Attribute("strided_scatter", "scatters_into", kr_op(Op("as_strided").get()));
+          .generic = kKernel<Scatter<StridedPart>>,
+          .attributes = {{"scatters_into", kr_op("as_strided"_op.get())}}});
   Define(
       registrar,
       {.schema =
            "strided_gather(Tensor base, SymInt[] shape, SymInt[] strides, SymInt offset) -> Tensor",
        .doc = "A copy of a strided region of base's elements, taken in row-major order.",
        .rule = kKernel<StridedGatherRule>,
-       .generic = kKernel<StridedGather>});
+       .generic = kKernel<StridedGather>,
+       .cost = PickingCost});
   Define(registrar,
          {.schema = "gather(Tensor x, Tensor indices, int axis) -> Tensor",
           .doc = "The slices of x at indices along an axis. Negative ones count from the end.",
           .tags = KR_OP_CHECKS_DATA,
-          .rule = kKernel<GatherRule>});
+          .rule = kKernel<GatherRule>,
+          .cost = PickingCost});
   Define(registrar,
          {.schema = "scatter_add(Tensor values, Tensor indices, int axis, SymInt size) -> Tensor",
           .doc = "The transpose of gather: zeros with that size along an axis, to which each slice "
                  "of values is added at its index.",
           .tags = KR_OP_CHECKS_DATA,
-          .rule = kKernel<ScatterAddRule>});
+          .rule = kKernel<ScatterAddRule>,
+          .cost = 1.0});
   Define(registrar,
          {.schema = "take(Tensor x, Tensor indices, int? axis=None) -> Tensor",
           .doc = "The slices of x at indices along an axis, or its elements if there is none.",
@@ -285,13 +287,13 @@ void DefineIndexing(const Registrar& registrar) {
   Define(registrar, {.schema = "tril(Tensor x, SymInt k=0) -> Tensor",
                      .doc = "x with zeros above its k-th diagonal.",
                      .rule = kKernel<TriangleRule>,
-                     .decomposition = kReturns<Triangle<"less_equal"_op>>});
+                     .decomposition = kReturns<Triangle<"less_equal"_op>>,
+                     .attributes = {KeepsGradient()}});
   Define(registrar, {.schema = "triu(Tensor x, SymInt k=0) -> Tensor",
                      .doc = "x with zeros below its k-th diagonal.",
                      .rule = kKernel<TriangleRule>,
-                     .decomposition = kReturns<Triangle<"greater_equal"_op>>});
-  SetCost(registrar, {"gather", "strided_gather"}, PickingCost);
-  SetCost(registrar, {"scatter_add"}, 1);
+                     .decomposition = kReturns<Triangle<"greater_equal"_op>>,
+                     .attributes = {KeepsGradient()}});
 }
 
 }  // namespace keyrail::ops

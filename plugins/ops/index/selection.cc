@@ -1,7 +1,6 @@
 // Reading and writing the elements that arrays of indices, or masks, select.
 
 #include "plugins/ops/common/calls.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -173,13 +172,16 @@ void DefineSelection(const Registrar& registrar) {
                             "axes of x. Their shape takes the place of those axes.",
                      .tags = KR_OP_CHECKS_DATA,
                      .rule = kKernel<IndexRule>,
-                     .decomposition = kReturns<IndexByGather>});
+                     .decomposition = kReturns<IndexByGather>,
+                     .cost = PickingCost,
+                     .attributes = {KeepsGradient()}});
   Define(registrar,
          {.schema = "index_put_(Tensor(a!) x, Tensor[] indices, Operand values, int axis=0) -> "
                     "Tensor(a!)",
           .doc = "Writes values to what index would read. Of repeated indices, the last one wins.",
           .tags = KR_OP_CHECKS_DATA,
-          .rule = kKernel<IndexPutRule>});
+          .rule = kKernel<IndexPutRule>,
+          .cost = IndexPutCost});
   Define(registrar, {.schema = "take_along_axis(Tensor x, Tensor indices, int? axis=-1) -> Tensor",
                      .doc = "From each line of x along an axis, what that line of indices picks.",
                      .decomposition = kReturns<TakeAlongAxis>});
@@ -187,12 +189,14 @@ void DefineSelection(const Registrar& registrar) {
          {.schema = "nonzero(Tensor x) -> Tensor[]",
           .doc = "For each axis, the indices of the nonzero elements in row-major order.",
           .tags = KR_OP_DYNAMIC_SHAPE,
-          .rule = kKernel<NonzeroRule>});
+          .rule = kKernel<NonzeroRule>,
+          .cost = 0.0});
   Define(registrar,
          {.schema = "masked_select(Tensor x, Tensor mask) -> Tensor",
           .doc = "The elements of x, in row-major order, where a mask of its shape holds.",
           .tags = KR_OP_DYNAMIC_SHAPE,
-          .rule = kKernel<MaskedSelectRule>});
+          .rule = kKernel<MaskedSelectRule>,
+          .cost = 0.0});
   Define(registrar,
          {.schema = "masked_fill_(Tensor(a!) x, Tensor mask, Operand value) -> Tensor(a!)",
           .doc = "Writes value where the mask holds. Both broadcast to x.",
@@ -200,10 +204,8 @@ void DefineSelection(const Registrar& registrar) {
   Define(registrar, {.schema = "repeat_indices(Tensor counts) -> Tensor",
                      .doc = "Each index i of counts, counts[i] times.",
                      .tags = KR_OP_DYNAMIC_SHAPE,
-                     .rule = kKernel<RepeatIndicesRule>});
-  SetCost(registrar, {"index"}, PickingCost);
-  SetCost(registrar, {"index_put_"}, IndexPutCost);
-  SetCost(registrar, {"nonzero", "masked_select", "repeat_indices"}, 0.0);
+                     .rule = kKernel<RepeatIndicesRule>,
+                     .cost = 0.0});
 }
 
 }  // namespace keyrail::ops

@@ -2,7 +2,6 @@
 
 #include "keyrail/sdk/element.h"
 #include "plugins/ops/common/calls.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -80,13 +79,6 @@ void PickFromUniqueAll(KrCall&, const KrValue* args, KrValue* results) {
   for (const Part part : {kParts...}) *results++ = all.Take(part).Release();
 }
 
-template <Part... kParts>
-void DefineUnique(const Registrar& registrar, const char* schema, const char* doc) {
-  constexpr bool kPrimitive = sizeof...(kParts) == kCounts + 1;
-  Define(registrar, {schema, doc, KR_OP_DYNAMIC_SHAPE, 0, kKernel<UniqueRule<kParts...>>,
-                     kPrimitive ? nullptr : kKernel<PickFromUniqueAll<kParts...>>});
-}
-
 // Comparisons count as FLOPs.
 Cost SortCost(const KrValue* args, const KrValue* /*results*/) {
   return {.flops = ElementsIn(args[0]) * Log2(SizeAlong(args[0], args[1].as.i))};
@@ -97,6 +89,17 @@ Cost SearchCost(const KrValue* args, const KrValue* /*results*/) {
   return {.flops = ElementsIn(args[kSought]) * Log2(ElementsIn(args[kAmong]))};
 }
 
+template <Part... kParts>
+void DefineUnique(const Registrar& registrar, const char* schema, const char* doc) {
+  constexpr bool kPrimitive = sizeof...(kParts) == kCounts + 1;
+  Define(registrar, {.schema = schema,
+                     .doc = doc,
+                     .tags = KR_OP_DYNAMIC_SHAPE,
+                     .rule = kKernel<UniqueRule<kParts...>>,
+                     .decomposition = kPrimitive ? nullptr : kKernel<PickFromUniqueAll<kParts...>>,
+                     .cost = SearchCost<0, 0>});
+}
+
 }  // namespace
 
 void DefineSorting(const Registrar& registrar) {
@@ -105,21 +108,26 @@ void DefineSorting(const Registrar& registrar) {
               "sort(Tensor x, int axis=-1, *, bool descending=False, bool stable=True) -> Tensor",
           .doc = "The elements in order along an axis, with NaNs last in either direction.",
           .derive = KR_DERIVE_OUT | KR_DERIVE_IN_PLACE,
-          .rule = kKernel<SortRule<false>>});
+          .rule = kKernel<SortRule<false>>,
+          .cost = SortCost});
   Define(registrar, {.schema = "argsort(Tensor x, int axis=-1, *, bool descending=False, "
                                "bool stable=True) -> Tensor",
                      .doc = "The indices along an axis that sort x.",
                      .derive = KR_DERIVE_OUT,
-                     .rule = kKernel<SortRule<true>>});
+                     .rule = kKernel<SortRule<true>>,
+                     .cost = SortCost});
   Define(registrar, {.schema = "searchsorted(Tensor x1, Operand x2, str side=\"left\", "
                                "Tensor? sorter=None) -> Tensor",
                      .doc = "Where each element of x2 would go in x1, which is in ascending order.",
                      .derive = KR_DERIVE_OUT,
-                     .rule = kKernel<SearchSortedRule>});
+                     .rule = kKernel<SearchSortedRule>,
+                     .cost = SearchCost<0, 1>,
+                     .attributes = {MayRaiseForIntegers("sorter")}});
   Define(registrar, {.schema = "isin(Operand x1, Operand x2, *, bool invert=False) -> Tensor",
                      .doc = "Whether each element of x1 equals some element of x2.",
                      .derive = KR_DERIVE_OUT,
-                     .rule = kKernel<IsInRule>});
+                     .rule = kKernel<IsInRule>,
+                     .cost = SearchCost<1, 0>});
   DefineUnique<kValues, kIndices, kInverse, kCounts>(
       registrar, "unique_all(Tensor x) -> (Tensor, Tensor, Tensor, Tensor)",
       "The distinct values in order, their first indices, which one each element is, and counts.");
@@ -129,11 +137,6 @@ void DefineSorting(const Registrar& registrar) {
                                   "The distinct values in order, and which one each element is.");
   DefineUnique<kValues>(registrar, "unique_values(Tensor x) -> Tensor",
                         "The distinct values in order. No two NaNs are the same.");
-  SetCost(registrar, {"sort", "argsort"}, SortCost);
-  SetCost(registrar, {"searchsorted"}, SearchCost<0, 1>);
-  SetCost(registrar, {"isin"}, SearchCost<1, 0>);
-  SetCost(registrar, {"unique_all", "unique_counts", "unique_inverse", "unique_values"},
-          SearchCost<0, 0>);
 }
 
 }  // namespace keyrail::ops

@@ -6,7 +6,6 @@
 #include "keyrail/sdk/element.h"
 #include "plugins/ops/common/assign.h"
 #include "plugins/ops/common/calls.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -164,13 +163,15 @@ void DefineCopies(const Registrar& registrar) {
                      .doc = "The primitive behind every copy on one device: it broadcasts and "
                             "converts, in any layout.",
                      .tags = KR_OP_HOST_COPY,
-                     .rule = kKernel<StridedCopyRule>});
+                     .rule = kKernel<StridedCopyRule>,
+                     .cost = OverwriteCost});
   Define(registrar, {.schema = "copy_(Tensor(a!) x, Operand source) -> Tensor(a!)",
                      .doc = "Writes source, from any device, to x. It broadcasts and converts.",
                      .tags = KR_OP_CROSS_DEVICE,
                      .rule = kKernel<CopyIntoRule>,
                      .generic = kKernel<CopyInto>,
-                     .generic_flags = KR_KERNEL_IN_PLACE});
+                     .generic_flags = KR_KERNEL_IN_PLACE,
+                     .cost = OverwriteCost});
   Define(registrar, {.schema = "fill_(Tensor(a!) x, Operand value) -> Tensor(a!)",
                      .doc = "Sets every element to value.",
                      .decomposition = kReturns<Fill>});
@@ -201,7 +202,6 @@ void DefineCopies(const Registrar& registrar) {
             kReturns<TypeAs>, KR_OP_CROSS_DEVICE);
   composite("contiguous(Tensor x) -> Tensor",
             "x itself if it is row-major, or else a copy that is.", kReturns<MakeContiguous>, 0);
-  SetCost(registrar, {"strided_copy", "copy_"}, OverwriteCost);
 }
 
 }  // namespace keyrail::ops

@@ -1,7 +1,6 @@
 // Factorisations of matrices, and what follows from them. Leading axes are batches.
 
 #include "keyrail/sdk/format.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -131,50 +130,51 @@ Cost SolveCost(const KrValue* args, const KrValue* results) {
 }  // namespace
 
 void DefineFactorizations(const Registrar& registrar) {
-  const auto define = [&](const char* schema, const char* doc, KrKernel rule) {
-    Define(registrar, {.schema = schema, .doc = doc, .rule = rule});
+  // The costs are the leading terms of the textbook counts.
+  const auto define = [&](const char* schema, const char* doc, KrKernel rule, CostFunction cost,
+                          const Attributes& attributes = {}) {
+    Define(registrar,
+           {.schema = schema, .doc = doc, .rule = rule, .cost = cost, .attributes = attributes});
   };
   define("cholesky(Tensor x, *, bool upper=False) -> Tensor",
          "The triangular factor of a positive definite matrix, from that triangle of it.",
-         kKernel<SquareRule>);
-  define("inv(Tensor x) -> Tensor", "The inverse.", kKernel<SquareRule>);
+         kKernel<SquareRule>, FactorizationCost<0, 1>, {MayRaise()});
+  define("inv(Tensor x) -> Tensor", "The inverse.", kKernel<SquareRule>, FactorizationCost<0, 6>,
+         {MayRaise()});
   define("solve(Tensor x1, Tensor x2) -> Tensor",
-         "The solution of x1 @ result = x2. A 1-D x2 is a vector.", kKernel<SolveRule>);
-  define("det(Tensor x) -> Tensor", "The determinant.", kKernel<DeterminantRule>);
+         "The solution of x1 @ result = x2. A 1-D x2 is a vector.", kKernel<SolveRule>, SolveCost,
+         {MayRaise()});
+  define("det(Tensor x) -> Tensor", "The determinant.", kKernel<DeterminantRule>,
+         FactorizationCost<0, 2>);
   define("slogdet(Tensor x) -> (Tensor sign, Tensor logabsdet)",
          "The sign of the determinant, and the logarithm of its magnitude.",
-         kKernel<DeterminantRule>);
+         kKernel<DeterminantRule>, FactorizationCost<0, 2>);
   define("eigh(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
-         "Of a Hermitian matrix, from its lower triangle, in ascending order.", kKernel<EighRule>);
-  define("eigvalsh(Tensor x) -> Tensor", "The eigenvalues of eigh alone.", kKernel<EighRule>);
+         "Of a Hermitian matrix, from its lower triangle, in ascending order.", kKernel<EighRule>,
+         FactorizationCost<0, 27>, {MayRaise()});
+  define("eigvalsh(Tensor x) -> Tensor", "The eigenvalues of eigh alone.", kKernel<EighRule>,
+         FactorizationCost<0, 4>, {MayRaise()});
   define("eig(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
-         "Of any square matrix. Both are complex.", kKernel<EigRule>);
-  define("eigvals(Tensor x) -> Tensor", "The eigenvalues of eig alone.", kKernel<EigRule>);
+         "Of any square matrix. Both are complex.", kKernel<EigRule>, FactorizationCost<0, 75>,
+         {MayRaise()});
+  define("eigvals(Tensor x) -> Tensor", "The eigenvalues of eig alone.", kKernel<EigRule>,
+         FactorizationCost<0, 30>, {MayRaise()});
   define(R"(qr(Tensor x, *, str mode="reduced") -> (Tensor Q, Tensor R))",
-         "Orthonormal columns Q and an upper triangle R with Q @ R = x.", kKernel<QrRule>);
+         "Orthonormal columns Q and an upper triangle R with Q @ R = x.", kKernel<QrRule>,
+         FactorizationCost<4, -4>);
   define("svd(Tensor x, *, bool full_matrices=True) -> (Tensor U, Tensor S, Tensor Vh)",
-         "The singular value decomposition, in descending order.", kKernel<SvdRule>);
+         "The singular value decomposition, in descending order.", kKernel<SvdRule>,
+         FactorizationCost<14, 24>, {MayRaise()});
   define("svdvals(Tensor x) -> Tensor", "The singular values, in descending order.",
-         kKernel<SingularValuesRule>);
+         kKernel<SingularValuesRule>, FactorizationCost<4, -4>, {MayRaise()});
   define("try_cholesky(Tensor x, *, bool upper=False) -> (Tensor factor, Tensor status)",
          "cholesky with no error. A status is 0, or the order of the first leading minor that is "
          "not positive, at which the work stopped.",
-         kKernel<SquareRule>);
+         kKernel<SquareRule>, FactorizationCost<0, 1>);
   define("try_solve(Tensor x1, Tensor? x2=None) -> (Tensor solution, Tensor status)",
          "solve, or inv with no x2, with no error. A status is 0, or the position from 1 of the "
          "first pivot that is zero.",
-         kKernel<SolveRule>);
-  // The leading terms of the textbook counts.
-  SetCost(registrar, {"cholesky", "try_cholesky"}, FactorizationCost<0, 1>);
-  SetCost(registrar, {"det", "slogdet"}, FactorizationCost<0, 2>);
-  SetCost(registrar, {"solve", "try_solve"}, SolveCost);
-  SetCost(registrar, {"inv"}, FactorizationCost<0, 6>);
-  SetCost(registrar, {"eigvalsh"}, FactorizationCost<0, 4>);
-  SetCost(registrar, {"eigh"}, FactorizationCost<0, 27>);
-  SetCost(registrar, {"eigvals"}, FactorizationCost<0, 30>);
-  SetCost(registrar, {"eig"}, FactorizationCost<0, 75>);
-  SetCost(registrar, {"qr", "svdvals"}, FactorizationCost<4, -4>);
-  SetCost(registrar, {"svd"}, FactorizationCost<14, 24>);
+         kKernel<SolveRule>, SolveCost);
 }
 
 }  // namespace keyrail::ops

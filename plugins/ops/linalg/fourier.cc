@@ -1,7 +1,6 @@
 // Discrete Fourier transforms along one axis.
 
 #include "keyrail/sdk/format.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -46,23 +45,24 @@ Cost TransformCost(const KrValue* args, const KrValue* results) {
   return {.flops = (kReal == Real::kNeither ? 5 : 2.5) * lines * points * Log2(points)};
 }
 
+template <Real kReal>
+void DefineTransform(const Registrar& registrar, const char* name, const char* doc) {
+  const char* rest = R"((Tensor x, SymInt? n=None, int axis=-1, str? norm="backward") -> Tensor)";
+  Define(registrar, {.schema = Concat(name, rest),
+                     .doc = doc,
+                     .rule = kKernel<TransformRule<kReal>>,
+                     .cost = TransformCost<kReal>});
+}
+
 }  // namespace
 
 void DefineFourier(const Registrar& registrar) {
-  const auto define = [&](const char* name, const char* doc, KrKernel rule) {
-    const std::string schema =
-        Concat(name, R"((Tensor x, SymInt? n=None, int axis=-1, str? norm="backward") -> Tensor)");
-    Define(registrar, {.schema = schema.c_str(), .doc = doc, .rule = rule});
-  };
-  define("fft", "The Fourier transform of x, cut or padded with zeros to n points.",
-         kKernel<TransformRule<Real::kNeither>>);
-  define("ifft", "The inverse of fft.", kKernel<TransformRule<Real::kNeither>>);
-  define("rfft", "The first n // 2 + 1 terms of fft, for real input.",
-         kKernel<TransformRule<Real::kInput>>);
-  define("irfft", "The inverse of rfft: n real points.", kKernel<TransformRule<Real::kResult>>);
-  SetCost(registrar, {"fft", "ifft"}, TransformCost<Real::kNeither>);
-  SetCost(registrar, {"rfft"}, TransformCost<Real::kInput>);
-  SetCost(registrar, {"irfft"}, TransformCost<Real::kResult>);
+  DefineTransform<Real::kNeither>(
+      registrar, "fft", "The Fourier transform of x, cut or padded with zeros to n points.");
+  DefineTransform<Real::kNeither>(registrar, "ifft", "The inverse of fft.");
+  DefineTransform<Real::kInput>(registrar, "rfft",
+                                "The first n // 2 + 1 terms of fft, for real input.");
+  DefineTransform<Real::kResult>(registrar, "irfft", "The inverse of rfft: n real points.");
 }
 
 }  // namespace keyrail::ops

@@ -1,7 +1,6 @@
 // Matrix products.
 
 #include "plugins/ops/common/calls.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -74,13 +73,16 @@ void DefineProducts(const Registrar& registrar) {
   Define(registrar, {.schema = "matmul(Tensor x1, Tensor x2) -> Tensor",
                      .doc = "The matrix product x1 @ x2, with broadcast batches.",
                      .derive = KR_DERIVE_OUT,
-                     .rule = kKernel<MatmulRule>});
+                     .rule = kKernel<MatmulRule>,
+                     .cost = MatmulCost,
+                     .autocast = Autocast::kHalf});
   Define(registrar, {.schema = "linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
                      .doc = "input @ weight.T + bias.",
                      .rule = kKernel<LinearRule>,
-                     .decomposition = kReturns<Linear>});
-  SetCost(registrar, {"matmul"}, MatmulCost);
-  SetCost(registrar, {"linear"}, LinearCost);
+                     .decomposition = kReturns<Linear>,
+                     .cost = LinearCost,
+                     .autocast = Autocast::kHalf,
+                     .attributes = {KeepsGradient()}});
 }
 
 }  // namespace keyrail::ops

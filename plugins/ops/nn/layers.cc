@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "plugins/ops/common/calls.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -226,24 +225,31 @@ void DefineLayers(const Registrar& registrar) {
   Define(registrar, {.schema = "softmax(Tensor x, int axis=-1) -> Tensor",
                      .doc = "exp(x) / sum(exp(x)) along an axis, with no overflow.",
                      .rule = kKernel<SoftmaxRule>,
-                     .decomposition = kReturns<Softmax<false>>});
+                     .decomposition = kReturns<Softmax<false>>,
+                     .autocast = Autocast::kFloat32,
+                     .attributes = {KeepsGradient()}});
   Define(registrar, {.schema = "log_softmax(Tensor x, int axis=-1) -> Tensor",
                      .doc = "log(softmax(x)), with no underflow.",
                      .rule = kKernel<SoftmaxRule>,
-                     .decomposition = kReturns<Softmax<true>>});
+                     .decomposition = kReturns<Softmax<true>>,
+                     .autocast = Autocast::kFloat32,
+                     .attributes = {KeepsGradient()}});
   Define(
       registrar,
       {.schema =
            "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor",
        .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis.",
        .rule = kKernel<LastAxisNormRule<3>>,
-       .decomposition = kReturns<LayerNorm>});
+       .decomposition = kReturns<LayerNorm>,
+       .autocast = Autocast::kFloat32,
+       .attributes = {KeepsGradient()}});
   Define(registrar,
          {.schema = "rms_norm(Tensor x, Tensor? weight=None, float? eps=None) -> Tensor",
           .doc = "x / sqrt(mean(x * x) + eps) * weight, over the last axis. eps is by default the "
                  "epsilon of float32, or of float64 for that dtype.",
           .rule = kKernel<LastAxisNormRule<2>>,
-          .decomposition = kReturns<RmsNorm>});
+          .decomposition = kReturns<RmsNorm>,
+          .autocast = Autocast::kFloat32});
   Define(registrar,
          {.schema = "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, "
                     "Tensor? bias=None, float eps=1e-5) -> Tensor",
@@ -261,8 +267,9 @@ void DefineLayers(const Registrar& registrar) {
               "place of each hidden score, or is added to it with add_fill. bias is added last. A "
               "row of nothing but -inf has weights of zero, or without safe_softmax of NaN.",
        .rule = kKernel<AttentionRule>,
-       .decomposition = kReturns<Attention>});
-  SetCost(registrar, {"scaled_dot_product_attention"}, AttentionCost);
+       .decomposition = kReturns<Attention>,
+       .cost = AttentionCost,
+       .autocast = Autocast::kHalf});
 }
 
 }  // namespace keyrail::ops

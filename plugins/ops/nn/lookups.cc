@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "keyrail/sdk/format.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/nn/layers.h"
 
@@ -159,15 +158,17 @@ void DefineLookups(const Registrar& registrar) {
        .doc = "The sum, mean or max of the rows of weight in each bag of indices. A bag is a row "
               "of input, or starts at an offset into it. An empty bag gives zeros.",
        .tags = KR_OP_CHECKS_DATA,
-       .rule = kKernel<EmbeddingBagRule>});
+       .rule = kKernel<EmbeddingBagRule>,
+       .cost = EmbeddingBagCost});
   Define(registrar,
          {.schema = "cross_entropy(Tensor input, Tensor target, Tensor? weight=None, "
                     "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0.0) -> "
                     "Tensor",
           .doc = "The loss of logits, whose classes lie along axis 1, for labels or probabilities.",
           .rule = kKernel<CrossEntropyRule>,
-          .decomposition = kReturns<CrossEntropy>});
-  SetCost(registrar, {"embedding_bag"}, EmbeddingBagCost);
+          .decomposition = kReturns<CrossEntropy>,
+          .autocast = Autocast::kFloat32,
+          .attributes = {MayRaiseForIntegers("target")}});
 }
 
 }  // namespace keyrail::ops

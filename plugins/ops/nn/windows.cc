@@ -2,7 +2,6 @@
 
 #include "keyrail/sdk/format.h"
 #include "libs/strided/window.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/nn/layers.h"
 
@@ -247,13 +246,19 @@ void DefineWindows(const Registrar& registrar) {
           .doc = "Cross-correlates images with filters. Four numbers of padding are the top, the "
                  "bottom, the left and the right.",
           .rule = kKernel<ConvolutionRule>,
-          .decomposition = kReturns<Convolution>});
+          .decomposition = kReturns<Convolution>,
+          .cost = ConvolutionCost,
+          .autocast = Autocast::kHalf});
   const auto pool = [&](const char* name, const char* options, const char* doc, KrKernel rule,
                         KrKernel decomposition) {
     const std::string schema =
         Concat(name, "(Tensor input, int[] kernel_size, int[]? stride=None, int[] padding=[0], ",
                options, ") -> Tensor");
-    Define(registrar, {schema.c_str(), doc, 0, 0, rule, decomposition});
+    Define(registrar, {.schema = schema,
+                       .doc = doc,
+                       .rule = rule,
+                       .decomposition = decomposition,
+                       .cost = PoolCost});
   };
   const char* max_options = "int[] dilation=[1], bool ceil_mode=False";
   pool("max_pool2d", max_options, "The largest element of each window.",
@@ -264,8 +269,6 @@ void DefineWindows(const Registrar& registrar) {
   pool("avg_pool2d",
        "bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None",
        "The mean of each window.", kKernel<AveragePoolRule>, kReturns<AveragePool>);
-  SetCost(registrar, {"conv2d"}, ConvolutionCost);
-  SetCost(registrar, {"max_pool2d", "max_pool2d_indices", "avg_pool2d"}, PoolCost);
 }
 
 }  // namespace keyrail::ops

@@ -38,8 +38,10 @@ void DefineElementary(const Registrar& registrar) {
   define(Unary("expm1"), "exp(x) - 1, accurate near 0.", kOfAny);
   define(Unary("log"), "The natural logarithm.", kOfAny);
   define(Unary("log1p"), "log(1 + x), accurate near 0.", kOfAny);
-  define(Unary("log2"), "The logarithm to base 2.", kOfAny, kReturns<LogToBase<2>>);
-  define(Unary("log10"), "The logarithm to base 10.", kOfAny, kReturns<LogToBase<10>>);
+  define(Unary("log2"), "The logarithm to base 2.", kOfAny, kReturns<LogToBase<2>>,
+         {KeepsGradient()});
+  define(Unary("log10"), "The logarithm to base 10.", kOfAny, kReturns<LogToBase<10>>,
+         {KeepsGradient()});
   define(Binary("logaddexp"), "log(exp(x1) + exp(x2)), without overflow on the way.", kOfTwoReals,
          kReturns<LogAddExp>);
   define(Unary("erf"), "The error function.", kPointwise<1, kReals, Typing::kInexact>);

@@ -151,7 +151,7 @@ void DefinePiecewise(const Registrar& registrar) {
   using enum Typing;
 
   define(Unary("floor"), "x rounded down.", kPointwise<1, kReals>);
-  define(Unary("ceil"), "x rounded up.", kPointwise<1, kReals>, kReturns<Ceil>);
+  define(Unary("ceil"), "x rounded up.", kPointwise<1, kReals>, kReturns<Ceil>, {KeepsGradient()});
   define(Unary("trunc"), "x rounded toward zero.", kPointwise<1, kReals>, kReturns<Trunc>);
   define("round(Tensor x, int decimals=0) -> Tensor",
          "x rounded to so many decimals, with ties to even.", kPointwise<1, kAnyKind>,

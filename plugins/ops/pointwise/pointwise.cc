@@ -103,9 +103,14 @@ KrValue BroadcastResult(const KrCall& call, std::span<const KrValue> operands, K
 }
 
 void PointwiseDefiner::operator()(const std::string& schema, const char* doc, KrKernel rule,
-                                  KrKernel decomposition) const {
-  Define(registrar, {schema.c_str(), doc, KR_OP_POINTWISE | KR_OP_HOST_SCALARS,
-                     KR_DERIVE_IN_PLACE | KR_DERIVE_OUT, rule, decomposition});
+                                  KrKernel decomposition, const Attributes& attributes) const {
+  Define(registrar, {.schema = schema,
+                     .doc = doc,
+                     .tags = KR_OP_POINTWISE | KR_OP_HOST_SCALARS,
+                     .derive = KR_DERIVE_IN_PLACE | KR_DERIVE_OUT,
+                     .rule = rule,
+                     .decomposition = decomposition,
+                     .attributes = attributes});
 }
 
 std::string Unary(const char* name) { return Concat(name, "(Tensor x) -> Tensor"); }
@@ -132,7 +137,7 @@ void DefinePointwise(const Registrar& registrar) {
   define(Binary("subtract"), "x1 - x2.", kPointwise<2, kNumbers>);
   define(Binary("multiply"), "x1 * x2.", kPointwise<2, kAnyKind>);
   define(Binary("divide"), "x1 / x2. Integers give float64.", kPointwise<2, kAnyKind, kQuotient>);
-  define(Binary("pow"), "x1 ** x2.", kKernel<PowRule>);
+  define(Binary("pow"), "x1 ** x2.", kKernel<PowRule>, nullptr, {MayRaiseForIntegers("x2")});
   define(Binary("floor_divide"), "x1 // x2. An integer divided by zero is 0.",
          kPointwise<2, kReals, kNumeric>);
   define(Binary("remainder"), "x1 % x2, which has the sign of x2. An integer modulo zero is 0.",
@@ -160,7 +165,7 @@ void DefinePointwise(const Registrar& registrar) {
   define(Binary("greater_equal"), "x1 >= x2.", kPointwise<2, kReals, kPredicate>);
 
   define(Unary("negative"), "-x.", kPointwise<1, kNumbers>);
-  define(Unary("positive"), "+x.", kPointwise<1, kNumbers>, kReturns<Positive>);
+  define(Unary("positive"), "+x.", kPointwise<1, kNumbers>, kReturns<Positive>, {KeepsGradient()});
   define(Unary("square"), "x * x.", kPointwise<1, kAnyKind, kNumeric>, kReturns<Square>);
   define(Unary("reciprocal"), "1 / x. Integers give float64.", kPointwise<1, kAnyKind, kQuotient>,
          kReturns<Reciprocal>);

@@ -80,7 +80,7 @@ inline constexpr KrKernel kPointwise = kKernel<PointwiseRule<kArity, kKinds, kTy
 // Defines an elementwise operator with its in-place and out= forms.
 struct PointwiseDefiner {
   void operator()(const std::string& schema, const char* doc, KrKernel rule,
-                  KrKernel decomposition = nullptr) const;
+                  KrKernel decomposition = nullptr, const Attributes& attributes = {}) const;
 
   const Registrar& registrar;
 };

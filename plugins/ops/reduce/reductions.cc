@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "plugins/ops/common/calls.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -143,9 +142,18 @@ void DTypeForOut(KrCall&, const KrValue* args, KrValue* results) {
 
 void DefineReductions(const Registrar& registrar) {
   const auto define = [&](const std::string& schema, const char* doc, KrKernel rule,
-                          KrKernel decomposition = nullptr) {
-    Define(registrar, {schema.c_str(), doc, 0, KR_DERIVE_OUT, rule, decomposition});
+                          KrKernel decomposition = nullptr, Autocast autocast = Autocast::kNone,
+                          const Attributes& attributes = {}) {
+    Define(registrar, {.schema = schema,
+                       .doc = doc,
+                       .derive = KR_DERIVE_OUT,
+                       .rule = rule,
+                       .decomposition = decomposition,
+                       .cost = decomposition == nullptr ? StatedCost(1.0) : StatedCost(),
+                       .autocast = autocast,
+                       .attributes = attributes});
   };
+  using enum Autocast;
   const auto over_axes = [](const char* name) {
     return Concat(name, "(Tensor x, int[]? axis=None, *, bool keepdims=False) -> Tensor");
   };
@@ -158,36 +166,34 @@ void DefineReductions(const Registrar& registrar) {
   };
   define(with_dtype("sum"),
          "The sum. Bools and integers add up in 64 bits unless dtype says otherwise.",
-         kKernel<TotalRule>);
-  define(with_dtype("prod"), "The product, in the dtype that sum gives.", kKernel<TotalRule>);
-  define(over_axes("max"), "The largest element, or NaN.", kKernel<ExtremeRule<false>>);
-  define(over_axes("min"), "The smallest element, or NaN.", kKernel<ExtremeRule<false>>);
+         kKernel<TotalRule>, nullptr, kFloat32, {WidensForOut()});
+  define(with_dtype("prod"), "The product, in the dtype that sum gives.", kKernel<TotalRule>,
+         nullptr, kFloat32, {WidensForOut()});
+  define(over_axes("max"), "The largest element, or NaN.", kKernel<ExtremeRule<false>>, nullptr,
+         kFloat32);
+  define(over_axes("min"), "The smallest element, or NaN.", kKernel<ExtremeRule<false>>, nullptr,
+         kFloat32);
   define(over_axis("argmax"), "The index of the first largest element, or of the first NaN.",
          kKernel<ExtremeRule<true>>);
   define(over_axis("argmin"), "The index of the first smallest element, or of the first NaN.",
          kKernel<ExtremeRule<true>>);
   define(with_dtype("mean"), "The arithmetic mean. Integers give float64.", kKernel<MeanRule>,
-         kReturns<Mean>);
+         kReturns<Mean>, kFloat32, {WidensForOut(), KeepsGradient()});
   const auto corrected = [](const char* name) {
     return Concat(name,
                   "(Tensor x, int[]? axis=None, *, float correction=0.0, bool keepdims=False, ",
                   "DType? dtype=None) -> Tensor");
   };
   define(corrected("var"), "The variance, with the count less the correction as its divisor.",
-         kKernel<SpreadRule>, kReturns<Spread<false>>);
+         kKernel<SpreadRule>, kReturns<Spread<false>>, kFloat32, {WidensForOut()});
   define(corrected("std"), "The square root of the variance.", kKernel<SpreadRule>,
-         kReturns<Spread<true>>);
+         kReturns<Spread<true>>, kFloat32, {WidensForOut()});
   define(over_axes("count_nonzero"), "How many elements are not zero.", kKernel<CountRule>,
          kReturns<CountNonzero>);
   define(over_axes("all"), "Whether every element is non-zero.", kKernel<TruthRule>, kReturns<All>);
   define(over_axes("any"), "Whether some element is non-zero.", kKernel<TruthRule>, kReturns<Any>);
   registrar.Service("ops::dtype_for_out(DType x, DType out) -> DType?", kKernel<DTypeForOut>,
                     "The dtype in which to accumulate, if a wider out= calls for one.");
-  for (const char* op :
-       {"sum", "prod", "mean", "var", "std", "cumulative_sum", "cumulative_prod"}) {
-    registrar.Attribute(op, "dtype_for_out", kr_op(Op("ops::dtype_for_out").get()));
-  }
-  SetCost(registrar, {"sum", "prod", "max", "min", "argmax", "argmin"}, 1);
 }
 
 }  // namespace keyrail::ops

@@ -1,7 +1,6 @@
 // Running totals along an axis, and the differences that undo them.
 
 #include "plugins/ops/common/calls.h"
-#include "plugins/ops/common/cost.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
@@ -64,7 +63,13 @@ void DefineScans(const Registrar& registrar) {
     const std::string schema = Concat(
         name,
         "(Tensor x, int? axis=None, *, DType? dtype=None, bool include_initial=False) -> Tensor");
-    Define(registrar, {schema.c_str(), doc, 0, KR_DERIVE_OUT, kKernel<CumulativeRule>});
+    Define(registrar, {.schema = schema,
+                       .doc = doc,
+                       .derive = KR_DERIVE_OUT,
+                       .rule = kKernel<CumulativeRule>,
+                       .cost = 1.0,
+                       .autocast = Autocast::kFloat32,
+                       .attributes = {WidensForOut()}});
   };
   cumulative("cumulative_sum", "The running sum along an axis, in the dtype that sum gives.");
   cumulative("cumulative_prod", "The running product along an axis, in the dtype that prod gives.");
@@ -72,7 +77,6 @@ void DefineScans(const Registrar& registrar) {
                                "Tensor? append=None) -> Tensor",
                      .doc = "The differences between neighbours along an axis, taken n times.",
                      .decomposition = kReturns<Diff>});
-  SetCost(registrar, {"cumulative_sum", "cumulative_prod"}, 1);
 }
 
 }  // namespace keyrail::ops
