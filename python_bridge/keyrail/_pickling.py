@@ -1,19 +1,32 @@
-"""Copies and pickles of tensors, and pickles of operators.
+"""Copies and pickles.
 
-Stored pickles name this module and its `load_` functions, so none may move, and every version of
-the format has to keep loading. docs/python.md describes the format.
+A pickle refers to functions and classes by name. It uses the public name where there is one, and
+otherwise a name in this module. So this module may not move or drop a name that it imports or
+defines for that, and every version of the format has to keep loading.
 """
+# ruff: noqa: F401
 
 from __future__ import annotations
 
 import math
+import sys
 import warnings
+from types import ModuleType
 from typing import Any, SupportsIndex
 
 from keyrail import _core
 from keyrail._core import Device, DType, Operator, Tensor, asarray
-from keyrail._runtime.ops import ops
+from keyrail._functions.dtypes import FloatInfo, IntegerInfo
+from keyrail._functions.inspection import NamespaceInfo
+from keyrail._functions.sorting import UniqueAllResult, UniqueCountsResult, UniqueInverseResult
+from keyrail._gradients.grad_mode import GradMode
+from keyrail._graphs.graph import load_graph_bytes
+from keyrail._modes.mode_stack import Block
+from keyrail._modes.rates import GivenRates, Rates
+from keyrail._modes.report import OperatorEstimate
+from keyrail._runtime.ops import Namespace, ops
 from keyrail._tensors import subclasses
+from keyrail._tensors.subclasses import load_subclass
 
 _VERSION = 1
 _LARGE_BYTES = 1 << 16  # Below this a copy costs less than avoiding it.
@@ -144,3 +157,53 @@ def load_operator(name: str) -> Operator:
     if name not in ops:
         raise ValueError(f"pickle: no plugin defines the operator {name!r}")
     return ops[name]
+
+
+def rename_members(holder: Any) -> None:
+    """Has pickles name what a module or a class got from private modules as its own members."""
+    is_class = isinstance(holder, type)
+    module = holder.__module__ if is_class else holder.__name__
+    for name in vars(holder) if is_class else dir(holder):
+        member = vars(holder)[name]
+        member = member.__func__ if isinstance(member, (classmethod, staticmethod)) else member
+        home = getattr(member, "__module__", "") if callable(member) else ""
+        if home != module and home.startswith(("keyrail._", "keyrail.torch._")):
+            member.__module__ = module
+            if is_class:
+                member.__qualname__ = f"{holder.__qualname__}.{name}"
+            if isinstance(member, type):
+                rename_members(member)
+
+
+def keep_names(package: Any, *modules: ModuleType) -> None:
+    """Gives new pickles names that last, and has those of the first release found."""
+    this = sys.modules[__name__]
+    for holder in (package, *modules, Tensor, this):
+        rename_members(holder)
+
+    # That release's pickles name its private modules. Their contents are now in these places.
+    for stems, holders in {
+        "creation devices dispatch_mode dtypes elementwise estimate fake functional grad_mode "
+        "graph inspection manipulation ops padding plugins products rates report selection "
+        "shorthands sorting statistics streams symbols trace transforms": (package, this, Tensor),
+        "attention embeddings layers": (package.nn,),
+        "history printing subclasses tensor": (Tensor, package.autograd, this),
+        "nodes": (package.Graph,),
+    }.items():
+        former = _former_module(holders)
+        sys.modules.update({f"keyrail._{stem}": former for stem in stems.split()})
+
+
+def _former_module(holders: tuple[Any, ...]) -> ModuleType:
+    renamed = {"_unpickle": "load_graph_bytes", "load": "load_subclass"}
+    renamed |= {"describe": "__repr__", "show": "__str__"}
+
+    def find(name: str) -> Any:
+        for holder in holders:
+            if callable(found := getattr(holder, renamed.get(name, name), None)):
+                return found
+        raise AttributeError(name)
+
+    module = ModuleType("keyrail._released")
+    vars(module)["__getattr__"] = find
+    return module

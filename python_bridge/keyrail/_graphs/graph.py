@@ -186,7 +186,9 @@ class Graph:
     def __reduce__(self) -> tuple[Any, ...]:
         from keyrail._graphs import graph_file
 
-        return _unpickle, (graph_file.to_bytes(self._handle, self._arguments, self._results),)
+        return load_graph_bytes, (
+            graph_file.to_bytes(self._handle, self._arguments, self._results),
+        )
 
     def _contents(self) -> Contents:
         if self._cached is None:
@@ -215,8 +217,7 @@ def load_graph(path: str | os.PathLike[str], device: DeviceLike | None = None) -
     return Graph(*graph_file.load(path, device))
 
 
-# Stored pickles name this function, so it may not move.
-def _unpickle(data: bytes) -> Graph:
+def load_graph_bytes(data: bytes) -> Graph:
     from keyrail._graphs import graph_file
 
     return Graph(*graph_file.from_bytes(data))

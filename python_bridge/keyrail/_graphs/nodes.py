@@ -31,6 +31,9 @@ class _Immutable:
     def __copy__(self) -> Self:
         return self
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        self._set(**state[1])
+
 
 class _FixedList(list[Any]):
     """A list among a node's arguments or results."""

@@ -2,11 +2,10 @@
 
 import atexit
 import os
-import sys
 
-from keyrail import _core
+import keyrail
+from keyrail import _core, _pickling
 from keyrail._gradients import history
-from keyrail._graphs import graph
 from keyrail._runtime import plugins
 from keyrail._tensors import methods, subclasses, symbolic_numbers
 
@@ -19,8 +18,7 @@ def start() -> None:
     subclasses.add_methods()
     history.add_methods()
     methods.add_device_tests()
-    # Stored pickles name these modules.
-    sys.modules.update({"keyrail._graph": graph, "keyrail._subclasses": subclasses})
+    _pickling.keep_names(keyrail, keyrail.autograd, keyrail.nn)
     plugins.load_entry_points()
     if device := os.environ.get("KEYRAIL_DEFAULT_DEVICE"):
         try:

@@ -261,11 +261,10 @@ def reduce(x: Tensor) -> tuple[Any, ...]:
         fields: Any = (tuple(x.shape), tuple(x.stride()), x.dtype.name, str(x.device))
     else:
         fields = x.as_subclass(Tensor).detach()
-    return load, (type(x), fields, x.requires_grad), x.__getstate__()
+    return load_subclass, (type(x), fields, x.requires_grad), x.__getstate__()
 
 
-def load(cls: type[Tensor], fields: Any, requires_grad: bool = False) -> Tensor:
-    """Stored pickles name this function, so it may not move."""
+def load_subclass(cls: type[Tensor], fields: Any, requires_grad: bool = False) -> Tensor:
     if isinstance(fields, Tensor):
         return (
             fields.as_subclass(cls).requires_grad_() if requires_grad else fields.as_subclass(cls)

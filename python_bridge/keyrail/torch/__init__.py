@@ -4,6 +4,8 @@ fast = torch.compile(model, backend="keyrail", options={"device": "mtia"})
 graph = keyrail.torch.from_exported(torch.export.export(model, (x,)))
 """
 
+import sys as _sys
+
 try:
     import torch as _torch
 except ModuleNotFoundError as error:
@@ -16,6 +18,7 @@ except ModuleNotFoundError as error:
 if _torch.__version__ < (2, 14):
     raise ImportError(f"keyrail.torch needs PyTorch 2.14, not {_torch.__version__}")
 
+from keyrail import _pickling
 from keyrail.torch import _lowerings  # noqa: F401
 from keyrail.torch._backend import backend
 from keyrail.torch._exported import from_exported
@@ -23,6 +26,7 @@ from keyrail.torch._table import UnsupportedError
 from keyrail.torch._weights import refresh_weights
 
 __all__ = ["UnsupportedError", "backend", "from_exported", "refresh_weights"]
+_pickling.rename_members(_sys.modules[__name__])
 
 # An installed package is found by its entry point, and PyTorch refuses a second registration.
 if "keyrail" not in _torch.compiler.list_backends():
