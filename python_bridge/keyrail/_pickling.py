@@ -195,15 +195,10 @@ def keep_names(package: Any, *modules: ModuleType) -> None:
 
 
 def _former_module(holders: tuple[Any, ...]) -> ModuleType:
-    renamed = {"_unpickle": "load_graph_bytes", "load": "load_subclass"}
-    renamed |= {"describe": "__repr__", "show": "__str__"}
-
-    def find(name: str) -> Any:
-        for holder in holders:
-            if callable(found := getattr(holder, renamed.get(name, name), None)):
-                return found
-        raise AttributeError(name)
-
     module = ModuleType("keyrail._released")
-    vars(module)["__getattr__"] = find
+    members = vars(module)
+    for holder in reversed(holders):
+        members |= {name: x for name in vars(holder) if callable(x := getattr(holder, name))}
+    members |= {"_unpickle": load_graph_bytes, "load": load_subclass}
+    members |= {"describe": Tensor.__repr__, "show": Tensor.__str__}
     return module
