@@ -196,37 +196,57 @@ void DefineFactories(const Registrar& registrar) {
   const auto schema = [](const char* head) {
     return Concat(head, ", DType? dtype=None, *, Device? device=None) -> Tensor");
   };
-  const auto factory = [&](const char* head, const char* doc, KrKernel rule, KrKernel generic,
-                           StatedCost cost = {}) {
-    Define(registrar, {schema(head), doc, KR_OP_FACTORY | KR_OP_DEVICE_ARGUMENT, 0, rule, nullptr,
-                       generic, 0, cost});
+  const auto factory = [&](const char* head, const char* doc, const char* python, KrKernel rule,
+                           KrKernel generic, StatedCost cost = {}) {
+    Define(registrar, {.schema = schema(head),
+                       .doc = doc,
+                       .tags = KR_OP_FACTORY | KR_OP_DEVICE_ARGUMENT,
+                       .rule = rule,
+                       .generic = generic,
+                       .cost = cost,
+                       .python = python});
   };
   factory(
-      "empty(SymInt[] shape", "A tensor of uninitialised elements.", kKernel<EmptyRule>,
-      kKernel<DoNothing>, +[](const KrValue*, const KrValue*) { return Cost{.bytes = 0}; });
-  factory("zeros(SymInt[] shape", "A tensor of zeros.", kKernel<EmptyRule>, kKernel<FillWith<0>>);
-  factory("ones(SymInt[] shape", "A tensor of ones.", kKernel<EmptyRule>, kKernel<FillWith<1>>);
-  factory("full(SymInt[] shape, Scalar fill_value", "A tensor of one value.", kKernel<FullRule>,
-          kKernel<Full>);
+      "empty(SymInt[] shape",
+      "A tensor whose elements are not set, float64 by default. NumPy's `empty`.", "kr",
+      kKernel<EmptyRule>, kKernel<DoNothing>,
+      +[](const KrValue*, const KrValue*) { return Cost{.bytes = 0}; });
+  factory("zeros(SymInt[] shape", "A tensor of zeros, float64 by default. NumPy's `zeros`.", "kr",
+          kKernel<EmptyRule>, kKernel<FillWith<0>>);
+  factory("ones(SymInt[] shape", "A tensor of ones, float64 by default. NumPy's `ones`.", "kr",
+          kKernel<EmptyRule>, kKernel<FillWith<1>>);
+  factory("full(SymInt[] shape, Scalar fill_value",
+          "A tensor filled with a number, whose kind picks the default dtype. NumPy's `full`.",
+          nullptr, kKernel<FullRule>, kKernel<Full>);
   factory("arange(Scalar start, Scalar? stop=None, Scalar step=1",
-          "start, start + step, ... up to but not including stop. One number alone is the stop.",
-          kKernel<ArangeRule>, nullptr, 2.0);
+          "The vector whose element `i` is `start + i * step`, up to but not including `stop`. "
+          "With no `stop` it runs from 0 to `start`. The default dtype is int64, or float64 if any "
+          "of the three is a float. NumPy's `arange`.",
+          "kr", kKernel<ArangeRule>, nullptr, 2.0);
   factory("eye(SymInt n_rows, SymInt? n_cols=None, SymInt k=0",
-          "A matrix with ones on its k-th diagonal, and zeros elsewhere.", kKernel<EyeRule>,
-          kKernel<Eye>);
+          "A matrix, square by default, with ones where `column - row == k` and zeros elsewhere. "
+          "NumPy's `eye`.",
+          nullptr, kKernel<EyeRule>, kKernel<Eye>);
   factory("linspace(Scalar start, Scalar stop, SymInt num=50, bool endpoint=True",
-          "num evenly spaced values from start to stop.", kKernel<LinspaceRule>, kKernel<Linspace>,
-          2.0);
+          "`num` evenly spaced values from `start` to `stop`, which is the last one if `endpoint` "
+          "is set. An integer dtype rounds them down. NumPy's `linspace`.",
+          nullptr, kKernel<LinspaceRule>, kKernel<Linspace>, 2.0);
 
   const auto like = [&](const char* head, const char* doc, KrKernel decomposition) {
-    Define(registrar, {schema(head), doc, KR_OP_DEVICE_ARGUMENT, 0, nullptr, decomposition});
+    Define(registrar, {.schema = schema(head),
+                       .doc = doc,
+                       .tags = KR_OP_DEVICE_ARGUMENT,
+                       .decomposition = decomposition,
+                       .python = "kr"});
   };
-  like("empty_like(Tensor x", "empty, with x's shape, dtype and device.",
+  like("empty_like(Tensor x", "`empty` with the shape of `x`, and by default its dtype and device.",
        kKernel<Like<"empty"_op>>);
-  like("zeros_like(Tensor x", "zeros, with x's shape, dtype and device.",
+  like("zeros_like(Tensor x", "`zeros` with the shape of `x`, and by default its dtype and device.",
        kKernel<Like<"zeros"_op>>);
-  like("ones_like(Tensor x", "ones, with x's shape, dtype and device.", kKernel<Like<"ones"_op>>);
-  like("full_like(Tensor x, Scalar fill_value", "full, with x's shape, dtype and device.",
+  like("ones_like(Tensor x", "`ones` with the shape of `x`, and by default its dtype and device.",
+       kKernel<Like<"ones"_op>>);
+  like("full_like(Tensor x, Scalar fill_value",
+       "`full` with the shape of `x`, and by default its dtype and device.",
        kKernel<Like<"full"_op>>);
 }
 

@@ -175,20 +175,25 @@ void DefineRandom(const Registrar& registrar) {
   draw(
       "random_uniform(Tensor state, SymInt[] shape, float low=0.0, float high=1.0, *, "
       "DType? dtype=None) -> Tensor",
-      "The numbers from low to high that a generator with this state draws next.",
+      "Floats drawn evenly from `low` up to `high`, float64 by default. `state` is a generator's "
+      "seed and its count of draws, as int64[2]. It is only read, so the same state gives the same "
+      "numbers. docs/random.md defines each element's bits.",
       kKernel<UniformRule>);
   draw(
       "random_normal(Tensor state, SymInt[] shape, float loc=0.0, float scale=1.0, *, "
       "DType? dtype=None) -> Tensor",
-      "The normally distributed numbers that a generator with this state draws next.",
+      "Normally distributed floats with mean `loc` and standard deviation `scale`, float64 by "
+      "default. `state` is as in `random_uniform`.",
       kKernel<NormalRule>);
   draw(
       "random_integers(Tensor state, SymInt[] shape, Scalar low, Scalar high, *, "
       "DType? dtype=None, bool endpoint=False) -> Tensor",
-      "The integers from low up to high that a generator with this state draws next.",
+      "Integers drawn evenly from `low` up to `high`, which is included only with `endpoint`. They "
+      "are int64 by default. `state` is as in `random_uniform`.",
       kKernel<IntegersRule>);
   Define(registrar, {.schema = "dropout(Tensor x, Tensor state, float p=0.5) -> Tensor",
-                     .doc = "Zero where a float32 random_uniform is below p, else x / (1 - p).",
+                     .doc = "Zero where a float32 `random_uniform(state, x.shape)` is below `p`, "
+                            "and `x / (1 - p)` elsewhere. PyTorch's `dropout` in training.",
                      .tags = KR_OP_RANDOM,
                      .derive = KR_DERIVE_OUT,
                      .rule = kKernel<DropoutRule>,
@@ -196,9 +201,9 @@ void DefineRandom(const Registrar& registrar) {
                      .attributes = {KeepsGradient()}});
   Define(registrar,
          {.schema = "take_draws_(Tensor(a!) state, int count=1, Tensor? undo=None) -> Tensor",
-          .doc = "Moves a generator on by count draws and gives its state as it was, in one step. "
-                 "With undo, the result of such a call, it gives those draws back instead, unless "
-                 "later ones have been taken.",
+          .doc = "Moves a generator's `state` on by `count` draws and gives the state as it was, "
+                 "in one step. With `undo`, the result of such a call, it gives those draws back "
+                 "instead, unless later ones have been taken.",
           .rule = kKernel<TakeDrawsRule>,
           .generic = kKernel<TakeDraws>});
 }

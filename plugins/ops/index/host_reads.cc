@@ -78,23 +78,30 @@ void DefineHostReads(const Registrar& registrar) {
   };
   Define(registrar,
          {.schema = "item(Tensor x) -> Scalar",
-          .doc = "The one element, as a number.",
+          .doc = "The one element of `x`, as a number. It waits for the device.",
           .tags = KR_OP_READS_DATA,
           .rule = kKernel<ItemRule>,
           .generic = kKernel<Item>,
           // So a mode with no data can give a symbol within the range of an integer dtype.
-          .attributes = {{"gives_element", kr_bool(true)}}});
-  define("read_data(Tensor x) -> Tensor", "A row-major copy in host memory that has real data.",
+          .attributes = {{"gives_element", kr_bool(true)}},
+          .python = "Tensor"});
+  define("read_data(Tensor x) -> Tensor",
+         "A row-major copy in host memory, for the program to read. Unlike `transfer` it must give "
+         "real data, so a mode that has none raises an error.",
          KR_OP_READS_DATA, kKernel<ReadDataRule>, kKernel<ReadData>);
-  define("share_data(Tensor x) -> ()", "Lets modes object before x's memory is exported.",
+  define("share_data(Tensor x) -> ()",
+         "Computes nothing. It is called before the memory of `x` is handed to another library, so "
+         "that a mode can refuse.",
          KR_OP_SHARES_DATA, kKernel<DoNothing>, kKernel<DoNothing>);
-  define("note_offset(Tensor x) -> ()", "Tells modes that the program has read x's storage offset.",
+  define("note_offset(Tensor x) -> ()",
+         "Computes nothing. It tells modes that the program has read the storage offset of `x`.",
          KR_OP_USES_OFFSET, kKernel<DoNothing>, kKernel<DoNothing>);
   Define(registrar,
          {.schema = R"(check_all(Tensor condition, str message="failed", Tensor? values=None, *, )"
                     R"(str error="value") -> ())",
-          .doc = "Raises unless the condition holds everywhere. A {} in the message stands for an "
-                 "element of values where it does not.",
+          .doc = "Raises an error unless the bool `condition` is true everywhere. A `{}` in the "
+                 "`message` stands for an element of `values` where it is false. `error` picks the "
+                 "class: 'value', 'index', 'overflow', 'zero_division', 'linalg' or 'guard'.",
           .tags = KR_OP_CHECKS_DATA,
           .rule = kKernel<CheckAllRule>,
           .generic = kKernel<CheckAll>});

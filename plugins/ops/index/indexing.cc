@@ -231,69 +231,87 @@ void TriangleRule(KrCall&, const KrValue* args, KrValue* results) {
 
 void DefineIndexing(const Registrar& registrar) {
   Define(registrar, {.schema = "slice(Tensor(a) x, Index[] index) -> Tensor(a)",
-                     .doc = "The view x[index], for integers, slices, an ellipsis and new axes.",
+                     .doc = "The view `x[index]`, for integers, slices, an ellipsis and None: "
+                            "NumPy's basic indexing.",
                      .rule = kKernel<SliceRule>});
   Define(registrar,
          {.schema = "as_strided(Tensor(a) x, SymInt[] shape, SymInt[] strides, SymInt offset=0) -> "
                     "Tensor(a)",
-          .doc = "Any view inside x's storage. Strides and offset count elements from its start.",
+          .doc = "Any view inside the storage of `x`. `strides` count elements, and so does "
+                 "`offset`, from the start of the storage. PyTorch's `as_strided`.",
           .tags = KR_OP_USES_OFFSET,
           .derive = KR_DERIVE_IN_PLACE,
-          .rule = kKernel<AsStridedRule>});
-  Define(registrar,
-         {.schema = "slice_scatter(Tensor base, Operand source, Index[] index) -> Tensor",
-          .doc = "A row-major copy of base in which base[index] is source.",
-          .tags = KR_OP_CROSS_DEVICE,
-          .rule = kKernel<ScatterRule<SlicedPart>>,
-          .generic = kKernel<Scatter<SlicedPart>>,
-          // So that a graph can write to the base itself, when nothing will read it again.
-          .attributes = {{"scatters_into", kr_op("slice"_op.get())}}});
-  Define(registrar,
-         {.schema = "strided_scatter(Tensor base, Operand source, SymInt[] shape, "
-                    "SymInt[] strides, SymInt offset) -> Tensor",
-          .doc = "A row-major copy of base in which a strided region of that copy is source.",
-          .tags = KR_OP_CROSS_DEVICE,
-          .rule = kKernel<ScatterRule<StridedPart>>,
-          .generic = kKernel<Scatter<StridedPart>>,
-          .attributes = {{"scatters_into", kr_op("as_strided"_op.get())}}});
+          .rule = kKernel<AsStridedRule>,
+          .python = "Tensor"});
+  Define(
+      registrar,
+      {.schema = "slice_scatter(Tensor base, Operand source, Index[] index) -> Tensor",
+       .doc =
+           "A row-major copy of `base` after `copy[index] = source`, with an index as in `slice`.",
+       .tags = KR_OP_CROSS_DEVICE,
+       .rule = kKernel<ScatterRule<SlicedPart>>,
+       .generic = kKernel<Scatter<SlicedPart>>,
+       // So that a graph can write to the base itself, when nothing will read it again.
+       .attributes = {{"scatters_into", kr_op("slice"_op.get())}}});
+  Define(registrar, {.schema = "strided_scatter(Tensor base, Operand source, SymInt[] shape, "
+                               "SymInt[] strides, SymInt offset) -> Tensor",
+                     .doc = "A row-major copy of `base`, with `source` written to "
+                            "`as_strided(copy, shape, strides, offset)`.",
+                     .tags = KR_OP_CROSS_DEVICE,
+                     .rule = kKernel<ScatterRule<StridedPart>>,
+                     .generic = kKernel<Scatter<StridedPart>>,
+                     .attributes = {{"scatters_into", kr_op("as_strided"_op.get())}}});
   Define(
       registrar,
       {.schema =
            "strided_gather(Tensor base, SymInt[] shape, SymInt[] strides, SymInt offset) -> Tensor",
-       .doc = "A copy of a strided region of base's elements, taken in row-major order.",
+       .doc = "A copy of `as_strided(copy(base), shape, strides, offset)`.",
        .rule = kKernel<StridedGatherRule>,
        .generic = kKernel<StridedGather>,
        .cost = PickingCost});
-  Define(registrar,
-         {.schema = "gather(Tensor x, Tensor indices, int axis) -> Tensor",
-          .doc = "The slices of x at indices along an axis. Negative ones count from the end.",
-          .tags = KR_OP_CHECKS_DATA,
-          .rule = kKernel<GatherRule>,
-          .cost = PickingCost});
+  Define(
+      registrar,
+      {.schema = "gather(Tensor x, Tensor indices, int axis) -> Tensor",
+       .doc = "NumPy's `take(x, indices, axis)`, and not PyTorch's `gather`: `result[a..., i..., "
+              "b...] = x[a..., indices[i...], b...]`, where `a...` are the axes before `axis`. A "
+              "negative index counts from the end, and one out of range is an index error.",
+       .tags = KR_OP_CHECKS_DATA,
+       .rule = kKernel<GatherRule>,
+       .cost = PickingCost});
   Define(registrar,
          {.schema = "scatter_add(Tensor values, Tensor indices, int axis, SymInt size) -> Tensor",
-          .doc = "The transpose of gather: zeros with that size along an axis, to which each slice "
-                 "of values is added at its index.",
+          .doc = "The gradient of `gather`. It starts from zeros with `size` positions along "
+                 "`axis`, and does `result[a..., indices[i...], b...] += values[a..., i..., "
+                 "b...]`, so repeated indices add up. Indices are as in `gather`, and `values` are "
+                 "floats. NumPy's `add.at` on zeros.",
           .tags = KR_OP_CHECKS_DATA,
           .rule = kKernel<ScatterAddRule>,
           .cost = 1.0});
-  Define(registrar,
-         {.schema = "take(Tensor x, Tensor indices, int? axis=None) -> Tensor",
-          .doc = "The slices of x at indices along an axis, or its elements if there is none.",
-          .decomposition = kReturns<Take>});
-  Define(registrar, {.schema = "embedding(Tensor input, Tensor weight) -> Tensor",
-                     .doc = "The rows of weight that input names.",
-                     .decomposition = kReturns<Embedding>});
+  Define(registrar, {.schema = "take(Tensor x, Tensor indices, int? axis=None) -> Tensor",
+                     .doc = "The slices of `x` at `indices` along the axis, or with no axis its "
+                            "elements, counted in row-major order. NumPy's `take`.",
+                     .decomposition = kReturns<Take>,
+                     .python = "kr Tensor"});
+  Define(
+      registrar,
+      {.schema = "embedding(Tensor input, Tensor weight) -> Tensor",
+       .doc =
+           "The rows of the matrix `weight` at the indices in `input`: `gather(weight, input, 0)`.",
+       .decomposition = kReturns<Embedding>});
   Define(registrar, {.schema = "tril(Tensor x, SymInt k=0) -> Tensor",
-                     .doc = "x with zeros above its k-th diagonal.",
+                     .doc = "A copy with zeros above the `k`th diagonal of the last two axes, that "
+                            "is, where `column - row > k`. NumPy's `tril`.",
                      .rule = kKernel<TriangleRule>,
                      .decomposition = kReturns<Triangle<"less_equal"_op>>,
-                     .attributes = {KeepsGradient()}});
+                     .attributes = {KeepsGradient()},
+                     .python = "kr"});
   Define(registrar, {.schema = "triu(Tensor x, SymInt k=0) -> Tensor",
-                     .doc = "x with zeros below its k-th diagonal.",
+                     .doc = "A copy with zeros below the `k`th diagonal of the last two axes, that "
+                            "is, where `column - row < k`. NumPy's `triu`.",
                      .rule = kKernel<TriangleRule>,
                      .decomposition = kReturns<Triangle<"greater_equal"_op>>,
-                     .attributes = {KeepsGradient()}});
+                     .attributes = {KeepsGradient()},
+                     .python = "kr"});
 }
 
 }  // namespace keyrail::ops

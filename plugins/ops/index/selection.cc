@@ -167,45 +167,57 @@ Cost IndexPutCost(const KrValue* args, const KrValue* /*results*/) {
 }  // namespace
 
 void DefineSelection(const Registrar& registrar) {
-  Define(registrar, {.schema = "index(Tensor x, Tensor[] indices, int axis=0) -> Tensor",
-                     .doc = "What integer arrays, which broadcast together, pick from consecutive "
-                            "axes of x. Their shape takes the place of those axes.",
-                     .tags = KR_OP_CHECKS_DATA,
-                     .rule = kKernel<IndexRule>,
-                     .decomposition = kReturns<IndexByGather>,
-                     .cost = PickingCost,
-                     .attributes = {KeepsGradient()}});
+  Define(
+      registrar,
+      {.schema = "index(Tensor x, Tensor[] indices, int axis=0) -> Tensor",
+       .doc =
+           "NumPy's `x[:, ..., :, *indices]`, with the first array of indices at `axis`. The "
+           "arrays broadcast together, and their shape takes the place of the axes that they "
+           "index. A negative index counts from the end, and one out of range is an index error.",
+       .tags = KR_OP_CHECKS_DATA,
+       .rule = kKernel<IndexRule>,
+       .decomposition = kReturns<IndexByGather>,
+       .cost = PickingCost,
+       .attributes = {KeepsGradient()}});
   Define(registrar,
          {.schema = "index_put_(Tensor(a!) x, Tensor[] indices, Operand values, int axis=0) -> "
                     "Tensor(a!)",
-          .doc = "Writes values to what index would read. Of repeated indices, the last one wins.",
+          .doc = "Writes `values`, broadcast and converted, to the elements that `index(x, "
+                 "indices, axis)` would read. Of repeated indices, the last one wins.",
           .tags = KR_OP_CHECKS_DATA,
           .rule = kKernel<IndexPutRule>,
-          .cost = IndexPutCost});
+          .cost = IndexPutCost,
+          .python = "Tensor"});
   Define(registrar, {.schema = "take_along_axis(Tensor x, Tensor indices, int? axis=-1) -> Tensor",
-                     .doc = "From each line of x along an axis, what that line of indices picks.",
-                     .decomposition = kReturns<TakeAlongAxis>});
-  Define(registrar,
-         {.schema = "nonzero(Tensor x) -> Tensor[]",
-          .doc = "For each axis, the indices of the nonzero elements in row-major order.",
-          .tags = KR_OP_DYNAMIC_SHAPE,
-          .rule = kKernel<NonzeroRule>,
-          .cost = 0.0});
-  Define(registrar,
-         {.schema = "masked_select(Tensor x, Tensor mask) -> Tensor",
-          .doc = "The elements of x, in row-major order, where a mask of its shape holds.",
-          .tags = KR_OP_DYNAMIC_SHAPE,
-          .rule = kKernel<MaskedSelectRule>,
-          .cost = 0.0});
-  Define(registrar,
-         {.schema = "masked_fill_(Tensor(a!) x, Tensor mask, Operand value) -> Tensor(a!)",
-          .doc = "Writes value where the mask holds. Both broadcast to x.",
-          .decomposition = kReturns<MaskedFill>});
-  Define(registrar, {.schema = "repeat_indices(Tensor counts) -> Tensor",
-                     .doc = "Each index i of counts, counts[i] times.",
+                     .doc = "From each line of `x` along the axis, what the same line of `indices` "
+                            "picks. NumPy's `take_along_axis`, and PyTorch's `gather`.",
+                     .decomposition = kReturns<TakeAlongAxis>,
+                     .python = "kr"});
+  Define(registrar, {.schema = "nonzero(Tensor x) -> Tensor[]",
+                     .doc = "For each axis, an int64 vector of the indices of the nonzero "
+                            "elements, in row-major order. NumPy's `nonzero`.",
                      .tags = KR_OP_DYNAMIC_SHAPE,
-                     .rule = kKernel<RepeatIndicesRule>,
+                     .rule = kKernel<NonzeroRule>,
                      .cost = 0.0});
+  Define(registrar, {.schema = "masked_select(Tensor x, Tensor mask) -> Tensor",
+                     .doc = "The elements of `x`, in row-major order, where a bool `mask` of the "
+                            "same shape is true. NumPy's `x[mask]`.",
+                     .tags = KR_OP_DYNAMIC_SHAPE,
+                     .rule = kKernel<MaskedSelectRule>,
+                     .cost = 0.0});
+  Define(
+      registrar,
+      {.schema = "masked_fill_(Tensor(a!) x, Tensor mask, Operand value) -> Tensor(a!)",
+       .doc = "Writes `value` where the bool `mask` is true. Both broadcast to the shape of `x`.",
+       .decomposition = kReturns<MaskedFill>,
+       .python = "Tensor"});
+  Define(registrar,
+         {.schema = "repeat_indices(Tensor counts) -> Tensor",
+          .doc = "An int64 vector that holds each index `i` of the vector `counts`, `counts[i]` "
+                 "times: [2, 0, 1] gives [0, 0, 2]. A negative count is an error.",
+          .tags = KR_OP_DYNAMIC_SHAPE,
+          .rule = kKernel<RepeatIndicesRule>,
+          .cost = 0.0});
 }
 
 }  // namespace keyrail::ops

@@ -90,14 +90,16 @@ Cost SearchCost(const KrValue* args, const KrValue* /*results*/) {
 }
 
 template <Part... kParts>
-void DefineUnique(const Registrar& registrar, const char* schema, const char* doc) {
+void DefineUnique(const Registrar& registrar, const char* schema, const char* doc,
+                  const char* python = nullptr) {
   constexpr bool kPrimitive = sizeof...(kParts) == kCounts + 1;
   Define(registrar, {.schema = schema,
                      .doc = doc,
                      .tags = KR_OP_DYNAMIC_SHAPE,
                      .rule = kKernel<UniqueRule<kParts...>>,
                      .decomposition = kPrimitive ? nullptr : kKernel<PickFromUniqueAll<kParts...>>,
-                     .cost = SearchCost<0, 0>});
+                     .cost = SearchCost<0, 0>,
+                     .python = python});
 }
 
 }  // namespace
@@ -106,37 +108,51 @@ void DefineSorting(const Registrar& registrar) {
   Define(registrar,
          {.schema =
               "sort(Tensor x, int axis=-1, *, bool descending=False, bool stable=True) -> Tensor",
-          .doc = "The elements in order along an axis, with NaNs last in either direction.",
+          .doc = "The elements in ascending or `descending` order along the axis, with NaNs last "
+                 "in either direction. NumPy's `sort`.",
           .derive = KR_DERIVE_OUT | KR_DERIVE_IN_PLACE,
           .rule = kKernel<SortRule<false>>,
           .cost = SortCost});
   Define(registrar, {.schema = "argsort(Tensor x, int axis=-1, *, bool descending=False, "
                                "bool stable=True) -> Tensor",
-                     .doc = "The indices along an axis that sort x.",
+                     .doc = "The int64 indices along the axis that put `x` in the order of `sort`. "
+                            "If `stable`, equal elements keep their order, also when `descending`.",
                      .derive = KR_DERIVE_OUT,
                      .rule = kKernel<SortRule<true>>,
                      .cost = SortCost});
   Define(registrar, {.schema = "searchsorted(Tensor x1, Operand x2, str side=\"left\", "
                                "Tensor? sorter=None) -> Tensor",
-                     .doc = "Where each element of x2 would go in x1, which is in ascending order.",
+                     .doc = "For each element of `x2`, the int64 index at which it would go in the "
+                            "vector `x1`: before any equal elements if `side` is 'left', and after "
+                            "them if it is 'right'. `x1` is in ascending order with NaNs last, or "
+                            "else the indices in `sorter` put it so. NumPy's `searchsorted`.",
                      .derive = KR_DERIVE_OUT,
                      .rule = kKernel<SearchSortedRule>,
                      .cost = SearchCost<0, 1>,
-                     .attributes = {MayRaiseForIntegers("sorter")}});
+                     .attributes = {MayRaiseForIntegers("sorter")},
+                     .python = "kr Tensor side=left|right"});
   Define(registrar, {.schema = "isin(Operand x1, Operand x2, *, bool invert=False) -> Tensor",
-                     .doc = "Whether each element of x1 equals some element of x2.",
+                     .doc = "Whether each element of `x1` equals some element of `x2`; or none, "
+                            "with `invert`. NaN equals nothing. NumPy's `isin`.",
                      .derive = KR_DERIVE_OUT,
                      .rule = kKernel<IsInRule>,
-                     .cost = SearchCost<1, 0>});
+                     .cost = SearchCost<1, 0>,
+                     .python = "kr"});
   DefineUnique<kValues, kIndices, kInverse, kCounts>(
       registrar, "unique_all(Tensor x) -> (Tensor, Tensor, Tensor, Tensor)",
-      "The distinct values in order, their first indices, which one each element is, and counts.");
-  DefineUnique<kValues, kCounts>(registrar, "unique_counts(Tensor x) -> (Tensor, Tensor)",
-                                 "The distinct values in order, and how often each occurs.");
+      "Four results: the distinct values, as `unique_values` gives them; the row-major index at "
+      "which each first occurs; for each element of `x`, the index of its value; and how often "
+      "each occurs. The last three are int64. NumPy's `unique_all`.");
+  DefineUnique<kValues, kCounts>(
+      registrar, "unique_counts(Tensor x) -> (Tensor, Tensor)",
+      "The first and last results of `unique_all`: the distinct values and their counts.");
   DefineUnique<kValues, kInverse>(registrar, "unique_inverse(Tensor x) -> (Tensor, Tensor)",
-                                  "The distinct values in order, and which one each element is.");
+                                  "The first and third results of `unique_all`: the distinct "
+                                  "values, and the indices into them that rebuild `x`.");
   DefineUnique<kValues>(registrar, "unique_values(Tensor x) -> Tensor",
-                        "The distinct values in order. No two NaNs are the same.");
+                        "The distinct values, as a vector in ascending order. Each NaN is "
+                        "distinct, and -0 is the same as 0.",
+                        "kr");
 }
 
 }  // namespace keyrail::ops

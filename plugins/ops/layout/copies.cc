@@ -159,49 +159,71 @@ void CheckDistinctElements(KrTensor* view) {
 }
 
 void DefineCopies(const Registrar& registrar) {
-  Define(registrar, {.schema = "strided_copy(Tensor(a!) to, Operand source) -> ()",
-                     .doc = "The primitive behind every copy on one device: it broadcasts and "
-                            "converts, in any layout.",
-                     .tags = KR_OP_HOST_COPY,
-                     .rule = kKernel<StridedCopyRule>,
-                     .cost = OverwriteCost});
+  Define(registrar,
+         {.schema = "strided_copy(Tensor(a!) to, Operand source) -> ()",
+          .doc = "Writes `source`, a number or a tensor on the same device, to each element of "
+                 "`to`. It broadcasts, converts as `cast` does, and takes any strides on both "
+                 "sides. Every other copy within a device is made of this one.",
+          .tags = KR_OP_HOST_COPY,
+          .rule = kKernel<StridedCopyRule>,
+          .cost = OverwriteCost});
   Define(registrar, {.schema = "copy_(Tensor(a!) x, Operand source) -> Tensor(a!)",
-                     .doc = "Writes source, from any device, to x. It broadcasts and converts.",
+                     .doc = "Overwrites `x` with `source`, which is broadcast and converted, and "
+                            "may be on any device.",
                      .tags = KR_OP_CROSS_DEVICE,
                      .rule = kKernel<CopyIntoRule>,
                      .generic = kKernel<CopyInto>,
                      .generic_flags = KR_KERNEL_IN_PLACE,
-                     .cost = OverwriteCost});
+                     .cost = OverwriteCost,
+                     .python = "Tensor"});
   Define(registrar, {.schema = "fill_(Tensor(a!) x, Operand value) -> Tensor(a!)",
-                     .doc = "Sets every element to value.",
-                     .decomposition = kReturns<Fill>});
+                     .doc = "Sets every element to `value`, a number or a 0-d tensor.",
+                     .decomposition = kReturns<Fill>,
+                     .python = "Tensor"});
 
+  Define(registrar, {.schema = "copy(Tensor x) -> Tensor",
+                     .doc = "A row-major copy.",
+                     .rule = kKernel<CopyRule>,
+                     .generic = kKernel<CopyToResult>,
+                     .python = "kr Tensor"});
   const auto copy = [&](const char* schema, const char* doc, KrKernel rule, uint64_t tags = 0) {
     Define(registrar, {schema, doc, tags, 0, rule, nullptr, kKernel<CopyToResult>});
   };
-  copy("copy(Tensor x) -> Tensor", "A row-major copy.", kKernel<CopyRule>);
-  copy("cast(Tensor x, DType dtype) -> Tensor", "A copy in another dtype.", kKernel<CastRule>);
-  copy("restride(Tensor x, SymInt[] strides) -> Tensor", "A copy with the given strides.",
-       kKernel<RestrideRule>);
+  copy("cast(Tensor x, DType dtype) -> Tensor",
+       "A copy in another dtype, with its axes in the same order in memory. A float becomes an "
+       "integer by truncation, and is then the nearest integer that the dtype holds, or 0 for NaN. "
+       "Integers wrap. Complex numbers cannot become real ones.",
+       kKernel<CastRule>);
+  copy("restride(Tensor x, SymInt[] strides) -> Tensor",
+       "A copy that is laid out with these strides, which count elements.", kKernel<RestrideRule>);
   copy("transfer(Tensor x, Device device) -> Tensor", "A row-major copy on a device.",
        kKernel<CopyRule>, KR_OP_DEVICE_ARGUMENT);
   copy("literal(Tensor data, Device? device=None) -> Tensor",
-       "A fresh tensor with values that the program spelled out.", kKernel<CopyRule>,
-       KR_OP_FACTORY | KR_OP_LITERAL | KR_OP_DEVICE_ARGUMENT);
+       "A copy of `data`, which holds values that the program spelled out, as in `asarray([1, "
+       "2])`. It lets a mode tell them from a tensor that came from outside.",
+       kKernel<CopyRule>, KR_OP_FACTORY | KR_OP_LITERAL | KR_OP_DEVICE_ARGUMENT);
 
-  const auto composite = [&](const char* schema, const char* doc, KrKernel decomposition,
-                             uint64_t tags = KR_OP_DEVICE_ARGUMENT) {
-    Define(registrar, {schema, doc, tags, 0, nullptr, decomposition});
+  const auto composite = [&](const char* schema, const char* doc, const char* python,
+                             KrKernel decomposition, uint64_t tags = KR_OP_DEVICE_ARGUMENT) {
+    Define(registrar, {.schema = schema,
+                       .doc = doc,
+                       .tags = tags,
+                       .decomposition = decomposition,
+                       .python = python});
   };
   composite("astype(Tensor x, DType dtype, *, bool copy=True, Device? device=None) -> Tensor",
-            "x in another dtype. With copy=False it is x itself if nothing changes.",
-            kReturns<AsType>);
+            "`x` converted to `dtype`, as by `cast`. With `copy=False` it is `x` itself if nothing "
+            "changes. NumPy's `astype`.",
+            "kr Tensor", kReturns<AsType>);
   composite("to(Tensor x, Device? device=None, DType? dtype=None) -> Tensor",
-            "x on a device and in a dtype; x itself if nothing changes.", kReturns<To>);
-  composite("type_as(Tensor x, Tensor other) -> Tensor", "x with other's dtype and device.",
+            "`x` on that device and in that dtype; `x` itself if nothing changes. PyTorch's `to`.",
+            nullptr, kReturns<To>);
+  composite("type_as(Tensor x, Tensor other) -> Tensor",
+            "`x` with the dtype and device of `other`. PyTorch's `type_as`.", "Tensor",
             kReturns<TypeAs>, KR_OP_CROSS_DEVICE);
   composite("contiguous(Tensor x) -> Tensor",
-            "x itself if it is row-major, or else a copy that is.", kReturns<MakeContiguous>, 0);
+            "`x` itself if it is row-major with no gaps, and otherwise a copy that is.", "Tensor",
+            kReturns<MakeContiguous>, 0);
 }
 
 }  // namespace keyrail::ops

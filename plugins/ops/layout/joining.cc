@@ -103,22 +103,27 @@ void Unstack(KrCall&, const KrValue* args, KrValue* results) {
 }  // namespace
 
 void DefineJoining(const Registrar& registrar) {
+  Define(registrar, {.schema = "concat(Tensor[] arrays, int? axis=0) -> Tensor",
+                     .doc = "The arrays joined along an axis, or flattened and joined if it is "
+                            "None. Their dtypes are promoted. NumPy's `concatenate`.",
+                     .derive = KR_DERIVE_OUT,
+                     .rule = kKernel<ConcatRule>,
+                     .generic = kKernel<Concatenate>,
+                     .python = "kr"});
   Define(registrar,
-         {.schema = "concat(Tensor[] arrays, int? axis=0) -> Tensor",
-          .doc = "Joins tensors along an axis, or their flattened elements if it is None.",
-          .derive = KR_DERIVE_OUT,
-          .rule = kKernel<ConcatRule>,
-          .generic = kKernel<Concatenate>});
-  Define(registrar, {.schema = "stack(Tensor[] arrays, int axis=0) -> Tensor",
-                     .doc = "Joins tensors of one shape along a new axis.",
-                     .decomposition = kReturns<Stack>});
+         {.schema = "stack(Tensor[] arrays, int axis=0) -> Tensor",
+          .doc = "The arrays, which have one shape, joined along a new axis. NumPy's `stack`.",
+          .decomposition = kReturns<Stack>,
+          .python = "kr"});
   Define(registrar,
          {.schema = "split(Tensor x, Any sections, int axis=0) -> Tensor[]",
-          .doc = "Views of x: so many equal parts, or the parts between the given positions.",
+          .doc = "Views of the parts of `x` along the axis. `sections` is a number of equal parts, "
+                 "or a list of the positions at which to cut. NumPy's `split`.",
           .decomposition = kKernel<Split>});
-  Define(registrar, {.schema = "unstack(Tensor x, *, int axis=0) -> Tensor[]",
-                     .doc = "A view for each index along an axis.",
-                     .decomposition = kKernel<Unstack>});
+  Define(registrar,
+         {.schema = "unstack(Tensor x, *, int axis=0) -> Tensor[]",
+          .doc = "A view for each position along the axis, without that axis. PyTorch's `unbind`.",
+          .decomposition = kKernel<Unstack>});
 }
 
 }  // namespace keyrail::ops

@@ -136,18 +136,26 @@ Tensor Roll(const KrValue* args) {
 
 void DefineRearranging(const Registrar& registrar) {
   Define(registrar, {.schema = "moveaxis(Tensor x, int[] source, int[] destination) -> Tensor",
-                     .doc = "A view with some axes moved. The others keep their order.",
-                     .decomposition = kReturns<MoveAxis>});
-  Define(registrar, {.schema = "repeat(Tensor x, Operand repeats, int? axis=None) -> Tensor",
-                     .doc = "Each slice along an axis, or each element, so many times in a row.",
-                     .tags = KR_OP_CROSS_DEVICE,
-                     .decomposition = kReturns<Repeat>});
+                     .doc = "A view with the axes in `source` moved to the places in "
+                            "`destination`. The others keep their order. NumPy's `moveaxis`.",
+                     .decomposition = kReturns<MoveAxis>,
+                     .python = "kr"});
+  Define(registrar,
+         {.schema = "repeat(Tensor x, Operand repeats, int? axis=None) -> Tensor",
+          .doc = "Each slice along the axis, or each element, `repeats` times in a row: one count, "
+                 "or one for each. NumPy's `repeat`, and PyTorch's `repeat_interleave`.",
+          .tags = KR_OP_CROSS_DEVICE,
+          .decomposition = kReturns<Repeat>,
+          .python = "kr Tensor"});
   Define(registrar, {.schema = "tile(Tensor x, SymInt[] repetitions) -> Tensor",
-                     .doc = "The whole of x, so many times along each axis.",
-                     .decomposition = kReturns<Tile>});
+                     .doc = "The whole of `x`, so many times along each axis. NumPy's `tile`.",
+                     .decomposition = kReturns<Tile>,
+                     .python = "kr"});
   Define(registrar, {.schema = "roll(Tensor x, SymInt[] shift, int[]? axis=None) -> Tensor",
-                     .doc = "x rotated along the axes, or in row-major order.",
-                     .decomposition = kReturns<Roll>});
+                     .doc = "A copy with each element moved `shift` places on, wrapping around, "
+                            "along those axes or in row-major order. NumPy's `roll`.",
+                     .decomposition = kReturns<Roll>,
+                     .python = "kr"});
 }
 
 }  // namespace keyrail::ops

@@ -147,24 +147,36 @@ Tensor ExpandDims(const KrValue* args) {
 
 void DefineReshaping(const Registrar& registrar) {
   Define(registrar, {.schema = "view(Tensor(a) x, SymInt[] shape) -> Tensor(a)",
-                     .doc = "A reshape that never copies. One size may be -1.",
+                     .doc = "A `reshape` that never copies, and is an error if the strides allow "
+                            "no view. PyTorch's `view`.",
                      .rule = kKernel<ViewRule>});
+  Define(registrar, {.schema = "reshape(Tensor x, SymInt[] shape, *, bool? copy=None) -> Tensor",
+                     .doc = "The same elements, in row-major order, in another shape. One size may "
+                            "be -1. It is a view where possible; `copy=True` always copies, and "
+                            "`copy=False` never does. NumPy's `reshape`.",
+                     .decomposition = kReturns<Reshape>,
+                     .python = "kr Tensor"});
   Define(registrar,
-         {.schema = "reshape(Tensor x, SymInt[] shape, *, bool? copy=None) -> Tensor",
-          .doc = "x's elements, in row-major order, in a new shape: a view if the strides "
-                 "allow one. One size may be -1.",
-          .decomposition = kReturns<Reshape>});
-  Define(registrar, {.schema = "squeeze(Tensor(a) x, int[]? axis=None) -> Tensor(a)",
-                     .doc = "A view without the given axes of size 1, or without all of them.",
-                     .derive = KR_DERIVE_IN_PLACE,
-                     .rule = kKernel<SqueezeRule>});
-  Define(registrar, {.schema = "unsqueeze(Tensor(a) x, int axis) -> Tensor(a)",
-                     .doc = "A view with a new axis of size 1.",
-                     .derive = KR_DERIVE_IN_PLACE,
-                     .rule = kKernel<UnsqueezeRule>});
-  Define(registrar, {.schema = "expand_dims(Tensor x, int[] axis) -> Tensor",
-                     .doc = "A view with new axes of size 1, at those places of the result.",
-                     .decomposition = kReturns<ExpandDims>});
+         {.schema = "squeeze(Tensor(a) x, int[]? axis=None) -> Tensor(a)",
+          .doc = "A view without those axes of size 1, or without any. NumPy's `squeeze`.",
+          .derive = KR_DERIVE_IN_PLACE,
+          .rule = kKernel<SqueezeRule>,
+          .python = "kr Tensor"});
+  Define(
+      registrar,
+      {.schema = "unsqueeze(Tensor(a) x, int axis) -> Tensor(a)",
+       .doc =
+           "A view with a new axis of size 1, at that place of the result. PyTorch's `unsqueeze`.",
+       .derive = KR_DERIVE_IN_PLACE,
+       .rule = kKernel<UnsqueezeRule>,
+       .python = "Tensor"});
+  Define(
+      registrar,
+      {.schema = "expand_dims(Tensor x, int[] axis) -> Tensor",
+       .doc =
+           "A view with new axes of size 1, at those places of the result. NumPy's `expand_dims`.",
+       .decomposition = kReturns<ExpandDims>,
+       .python = "kr"});
 }
 
 }  // namespace keyrail::ops

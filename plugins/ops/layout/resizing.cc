@@ -62,20 +62,23 @@ void Set(KrCall&, const KrValue* args, KrValue*) {
 
 void DefineResizing(const Registrar& registrar) {
   Define(registrar, {.schema = "resize_(Tensor(a!) x, SymInt[] shape) -> Tensor(a!)",
-                     .doc = "Unless x has that shape, makes it a row-major view from the same "
-                            "offset. Its storage grows, with zeros, if it has to.",
+                     .doc = "Unless `x` has that shape, makes it a row-major view of that shape "
+                            "from the same offset. Its storage grows, with zeros, if it has to.",
                      .tags = KR_OP_IN_PLACE_VIEW,
                      .rule = kKernel<ResizeRule>,
-                     .generic = kKernel<Resize>});
+                     .generic = kKernel<Resize>,
+                     .python = "Tensor"});
   Define(registrar, {.schema = "resize_as_(Tensor(a!) x, Tensor other) -> Tensor(a!)",
-                     .doc = "resize_ to other's shape.",
+                     .doc = "`resize_` to the shape of `other`.",
                      .tags = KR_OP_IN_PLACE_VIEW | KR_OP_CROSS_DEVICE,
-                     .decomposition = kReturns<ResizeAs>});
+                     .decomposition = kReturns<ResizeAs>,
+                     .python = "Tensor"});
   Define(registrar, {.schema = "set_(Tensor(a!) x, Tensor source) -> Tensor(a!)",
-                     .doc = "Makes x a view of the same elements as source.",
+                     .doc = "Makes `x` a view of the same elements as `source`. PyTorch's `set_`.",
                      .tags = KR_OP_IN_PLACE_VIEW,
                      .rule = kKernel<SetRule>,
-                     .generic = kKernel<Set>});
+                     .generic = kKernel<Set>,
+                     .python = "Tensor"});
 }
 
 }  // namespace keyrail::ops

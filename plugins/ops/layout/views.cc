@@ -157,35 +157,55 @@ Tensor ViewBytes(const KrValue* args) {
 }  // namespace
 
 void DefineViews(const Registrar& registrar) {
-  const auto view = [&](const char* head, const char* doc, KrKernel rule, uint32_t derive = 0) {
-    Define(registrar, {Concat(head, " -> Tensor(a)").c_str(), doc, 0, derive, rule});
+  const auto view = [&](const char* head, const char* doc, const char* python, KrKernel rule,
+                        uint32_t derive = 0) {
+    Define(registrar, {.schema = Concat(head, " -> Tensor(a)"),
+                       .doc = doc,
+                       .derive = derive,
+                       .rule = rule,
+                       .python = python});
   };
-  view("transpose(Tensor(a) x, int[]? axes=None)", "A view with its axes permuted, or reversed.",
-       kReturns<Transpose>, KR_DERIVE_IN_PLACE);
-  view("swapaxes(Tensor(a) x, int axis1, int axis2)", "A view with two axes exchanged.",
+  view("transpose(Tensor(a) x, int[]? axes=None)",
+       "A view whose axis `i` is axis `axes[i]` of `x`, or with the axes reversed. NumPy's "
+       "`transpose`, and PyTorch's `permute`.",
+       "kr Tensor", kReturns<Transpose>, KR_DERIVE_IN_PLACE);
+  view("swapaxes(Tensor(a) x, int axis1, int axis2)",
+       "A view with two axes swapped. NumPy's `swapaxes`, and PyTorch's `transpose`.", "kr Tensor",
        kReturns<SwapAxes>, KR_DERIVE_IN_PLACE);
-  view("broadcast_to(Tensor(a) x, SymInt[] shape)", "A read-only view that repeats x to a shape.",
+  view("broadcast_to(Tensor(a) x, SymInt[] shape)",
+       "A read-only view that repeats `x` to fill the shape. NumPy's `broadcast_to`.", "kr",
        kReturns<BroadcastTo>);
-  view("flip(Tensor(a) x, int[]? axis=None)", "A view reversed along the given axes, or all.",
+  view("flip(Tensor(a) x, int[]? axis=None)",
+       "A view that runs backwards along those axes, or along all. NumPy's `flip`.", "kr",
        kReturns<Flip>);
   view("diagonal(Tensor(a) x, SymInt offset=0, int axis1=0, int axis2=1)",
-       "A view of a diagonal, which becomes the last axis.", kReturns<Diagonal>);
+       "A writable view of the elements at `i` along `axis1` and `i + offset` along `axis2`. They "
+       "become the last axis, in place of those two. NumPy's `diagonal`.",
+       "kr Tensor", kReturns<Diagonal>);
   view("unfold(Tensor(a) x, int axis, SymInt size, SymInt step)",
-       "A view of windows along an axis. Their elements are a new last axis.", kReturns<Unfold>);
+       "A view of the windows of `size` elements that start every `step` along the axis. That axis "
+       "counts the windows, and a new last one holds their elements. PyTorch's `Tensor.unfold`.",
+       "Tensor", kReturns<Unfold>);
   view("view_dtype(Tensor(a) x, DType dtype)",
-       "The same bytes as another dtype. The last axis makes up for another item size.",
-       kReturns<ViewDType>);
-  Define(registrar, {.schema = "view_bytes(Tensor(a) x, SymInt start, SymInt count) -> Tensor(a)",
-                     .doc = "A run of the bytes of x's storage, whatever x's layout and dtype.",
-                     .tags = KR_OP_USES_OFFSET,
-                     .rule = kReturns<ViewBytes>});
+       "A view of the same bytes as another dtype. If the item size differs, the last axis grows "
+       "or shrinks to match. NumPy's `x.view(dtype)`.",
+       nullptr, kReturns<ViewDType>);
+  Define(
+      registrar,
+      {.schema = "view_bytes(Tensor(a) x, SymInt start, SymInt count) -> Tensor(a)",
+       .doc =
+           "A uint8 view of `count` bytes of the storage of `x`, from byte `start` of the storage.",
+       .tags = KR_OP_USES_OFFSET,
+       .rule = kReturns<ViewBytes>});
 
   Define(registrar, {.schema = "permute_dims(Tensor x, int[] axes) -> Tensor",
-                     .doc = "A view with its axes permuted.",
-                     .decomposition = kReturns<PermuteDims>});
+                     .doc = "A view whose axis `i` is axis `axes[i]` of `x`.",
+                     .decomposition = kReturns<PermuteDims>,
+                     .python = "kr"});
   Define(registrar, {.schema = "matrix_transpose(Tensor x) -> Tensor",
-                     .doc = "A view with the last two axes exchanged.",
-                     .decomposition = kReturns<MatrixTranspose>});
+                     .doc = "A view with the last two axes swapped.",
+                     .decomposition = kReturns<MatrixTranspose>,
+                     .python = "kr linalg"});
 }
 
 }  // namespace keyrail::ops

@@ -131,50 +131,69 @@ Cost SolveCost(const KrValue* args, const KrValue* results) {
 
 void DefineFactorizations(const Registrar& registrar) {
   // The costs are the leading terms of the textbook counts.
-  const auto define = [&](const char* schema, const char* doc, KrKernel rule, CostFunction cost,
-                          const Attributes& attributes = {}) {
-    Define(registrar,
-           {.schema = schema, .doc = doc, .rule = rule, .cost = cost, .attributes = attributes});
+  const auto define = [&](const char* schema, const char* doc, const char* python, KrKernel rule,
+                          CostFunction cost, const Attributes& attributes = {}) {
+    Define(registrar, {.schema = schema,
+                       .doc = doc,
+                       .rule = rule,
+                       .cost = cost,
+                       .attributes = attributes,
+                       .python = python});
   };
-  define("cholesky(Tensor x, *, bool upper=False) -> Tensor",
-         "The triangular factor of a positive definite matrix, from that triangle of it.",
-         kKernel<SquareRule>, FactorizationCost<0, 1>, {MayRaise()});
-  define("inv(Tensor x) -> Tensor", "The inverse.", kKernel<SquareRule>, FactorizationCost<0, 6>,
-         {MayRaise()});
+  define(
+      "cholesky(Tensor x, *, bool upper=False) -> Tensor",
+      "The lower triangle `L` with `L @ conj(L).mT == x`, or with `upper`, `conj(L).mT`. It reads "
+      "only that triangle of `x`. A matrix that is not positive definite is a `LinAlgError`.",
+      "linalg", kKernel<SquareRule>, FactorizationCost<0, 1>, {MayRaise()});
+  define("inv(Tensor x) -> Tensor",
+         "The inverse of each square matrix. A singular one is a `LinAlgError`.", "linalg",
+         kKernel<SquareRule>, FactorizationCost<0, 6>, {MayRaise()});
   define("solve(Tensor x1, Tensor x2) -> Tensor",
-         "The solution of x1 @ result = x2. A 1-D x2 is a vector.", kKernel<SolveRule>, SolveCost,
-         {MayRaise()});
-  define("det(Tensor x) -> Tensor", "The determinant.", kKernel<DeterminantRule>,
-         FactorizationCost<0, 2>);
-  define("slogdet(Tensor x) -> (Tensor sign, Tensor logabsdet)",
-         "The sign of the determinant, and the logarithm of its magnitude.",
+         "The solution of `x1 @ result == x2`. `x2` is a vector only if it has one dimension. "
+         "Batches broadcast, and a singular matrix is a `LinAlgError`.",
+         "linalg", kKernel<SolveRule>, SolveCost, {MayRaise()});
+  define("det(Tensor x) -> Tensor", "The determinant of each square matrix.", "linalg",
          kKernel<DeterminantRule>, FactorizationCost<0, 2>);
+  define("slogdet(Tensor x) -> (Tensor sign, Tensor logabsdet)",
+         "The determinant divided by its magnitude, and the natural logarithm of that magnitude. A "
+         "singular matrix gives 0 and -inf.",
+         nullptr, kKernel<DeterminantRule>, FactorizationCost<0, 2>);
   define("eigh(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
-         "Of a Hermitian matrix, from its lower triangle, in ascending order.", kKernel<EighRule>,
-         FactorizationCost<0, 27>, {MayRaise()});
-  define("eigvalsh(Tensor x) -> Tensor", "The eigenvalues of eigh alone.", kKernel<EighRule>,
-         FactorizationCost<0, 4>, {MayRaise()});
+         "The real eigenvalues of a Hermitian matrix in ascending order, and its orthonormal "
+         "eigenvectors as columns. It reads only the lower triangle.",
+         nullptr, kKernel<EighRule>, FactorizationCost<0, 27>, {MayRaise()});
+  define("eigvalsh(Tensor x) -> Tensor",
+         "The eigenvalues of a Hermitian matrix, from its lower triangle, in ascending order.",
+         "linalg", kKernel<EighRule>, FactorizationCost<0, 4>, {MayRaise()});
   define("eig(Tensor x) -> (Tensor eigenvalues, Tensor eigenvectors)",
-         "Of any square matrix. Both are complex.", kKernel<EigRule>, FactorizationCost<0, 75>,
-         {MayRaise()});
-  define("eigvals(Tensor x) -> Tensor", "The eigenvalues of eig alone.", kKernel<EigRule>,
-         FactorizationCost<0, 30>, {MayRaise()});
-  define(R"(qr(Tensor x, *, str mode="reduced") -> (Tensor Q, Tensor R))",
-         "Orthonormal columns Q and an upper triangle R with Q @ R = x.", kKernel<QrRule>,
-         FactorizationCost<4, -4>);
-  define("svd(Tensor x, *, bool full_matrices=True) -> (Tensor U, Tensor S, Tensor Vh)",
-         "The singular value decomposition, in descending order.", kKernel<SvdRule>,
-         FactorizationCost<14, 24>, {MayRaise()});
-  define("svdvals(Tensor x) -> Tensor", "The singular values, in descending order.",
-         kKernel<SingularValuesRule>, FactorizationCost<4, -4>, {MayRaise()});
+         "The eigenvalues of any square matrix in no set order, and its eigenvectors as columns of "
+         "length 1. Both are complex.",
+         nullptr, kKernel<EigRule>, FactorizationCost<0, 75>, {MayRaise()});
+  define("eigvals(Tensor x) -> Tensor",
+         "The eigenvalues of any square matrix, as complex numbers in no set order.", "linalg",
+         kKernel<EigRule>, FactorizationCost<0, 30>, {MayRaise()});
+  define(
+      R"(qr(Tensor x, *, str mode="reduced") -> (Tensor Q, Tensor R))",
+      "Orthonormal columns `Q` and an upper triangle `R`, with `Q @ R == x`. For `m` rows and `n` "
+      "columns, `Q` has `min(m, n)` columns if `mode` is 'reduced', and `m` if it is 'complete'.",
+      nullptr, kKernel<QrRule>, FactorizationCost<4, -4>);
+  define(
+      "svd(Tensor x, *, bool full_matrices=True) -> (Tensor U, Tensor S, Tensor Vh)",
+      "Orthonormal columns `U`, real singular values `S` in descending order, and orthonormal rows "
+      "`Vh`, with `U * S @ Vh == x`. `full_matrices` completes `U` and `Vh` to square matrices.",
+      nullptr, kKernel<SvdRule>, FactorizationCost<14, 24>, {MayRaise()});
+  define("svdvals(Tensor x) -> Tensor", "The singular values of each matrix, in descending order.",
+         "linalg", kKernel<SingularValuesRule>, FactorizationCost<4, -4>, {MayRaise()});
   define("try_cholesky(Tensor x, *, bool upper=False) -> (Tensor factor, Tensor status)",
-         "cholesky with no error. A status is 0, or the order of the first leading minor that is "
-         "not positive, at which the work stopped.",
-         kKernel<SquareRule>, FactorizationCost<0, 1>);
-  define("try_solve(Tensor x1, Tensor? x2=None) -> (Tensor solution, Tensor status)",
-         "solve, or inv with no x2, with no error. A status is 0, or the position from 1 of the "
-         "first pivot that is zero.",
-         kKernel<SolveRule>, SolveCost);
+         "`cholesky` with an int32 status for each matrix in place of an error. It is 0, or the "
+         "order of the first leading minor that is not positive, at which the work stopped. "
+         "PyTorch's `cholesky_ex`.",
+         nullptr, kKernel<SquareRule>, FactorizationCost<0, 1>);
+  define(
+      "try_solve(Tensor x1, Tensor? x2=None) -> (Tensor solution, Tensor status)",
+      "`solve`, or `inv` with no `x2`, with an int32 status for each matrix in place of an error. "
+      "It is 0, or the position from 1 of the first pivot that is zero. PyTorch's `solve_ex`.",
+      nullptr, kKernel<SolveRule>, SolveCost);
 }
 
 }  // namespace keyrail::ops

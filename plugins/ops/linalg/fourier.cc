@@ -51,18 +51,29 @@ void DefineTransform(const Registrar& registrar, const char* name, const char* d
   Define(registrar, {.schema = Concat(name, rest),
                      .doc = doc,
                      .rule = kKernel<TransformRule<kReal>>,
-                     .cost = TransformCost<kReal>});
+                     .cost = TransformCost<kReal>,
+                     .python = "fft norm=backward|ortho|forward"});
 }
 
 }  // namespace
 
 void DefineFourier(const Registrar& registrar) {
   DefineTransform<Real::kNeither>(
-      registrar, "fft", "The Fourier transform of x, cut or padded with zeros to n points.");
-  DefineTransform<Real::kNeither>(registrar, "ifft", "The inverse of fft.");
-  DefineTransform<Real::kInput>(registrar, "rfft",
-                                "The first n // 2 + 1 terms of fft, for real input.");
-  DefineTransform<Real::kResult>(registrar, "irfft", "The inverse of rfft: n real points.");
+      registrar, "fft",
+      "The Fourier transform along an axis: term `k` is the sum of `x[t] * exp(-2j * pi * t * k / "
+      "n)`, after `x` is cut or padded with zeros to `n` points. It is divided by `n` if `norm` is "
+      "'forward', and by `sqrt(n)` if it is 'ortho'. NumPy's `fft.fft`.");
+  DefineTransform<Real::kNeither>(
+      registrar, "ifft",
+      "The inverse of `fft`: the same sum with a positive exponent. It is divided by `n` if `norm` "
+      "is 'backward' or None, and by `sqrt(n)` if it is 'ortho'.");
+  DefineTransform<Real::kInput>(
+      registrar, "rfft",
+      "The first `n // 2 + 1` terms of `fft`, which say everything about real input.");
+  DefineTransform<Real::kResult>(
+      registrar, "irfft",
+      "The inverse of `rfft`: `n` real points, by default `2 * (x.shape[axis] - 1)`, from the "
+      "first `n // 2 + 1` terms. It is scaled as `ifft` is.");
 }
 
 }  // namespace keyrail::ops

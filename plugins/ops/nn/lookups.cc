@@ -150,25 +150,33 @@ Cost EmbeddingBagCost(const KrValue* args, const KrValue* results) {
 }  // namespace
 
 void DefineLookups(const Registrar& registrar) {
+  Define(registrar,
+         {.schema = "embedding_bag(Tensor input, Tensor weight, Tensor? offsets=None, "
+                    "str mode=\"mean\", Tensor? per_sample_weights=None, "
+                    "bool include_last_offset=False, int? padding_idx=None) -> Tensor",
+          .doc = "For each bag of indices, the 'sum', 'mean' or 'max' of those rows of `weight`, "
+                 "or zeros if it is empty. The bags are the rows of a matrix `input`, or the parts "
+                 "of a vector that start at `offsets`; with `include_last_offset`, the last offset "
+                 "only ends the last bag. `per_sample_weights` scale the rows of a sum. Indices "
+                 "equal to `padding_idx` are left out, also of a mean's count. A negative index is "
+                 "an error. PyTorch's `embedding_bag`.",
+          .tags = KR_OP_CHECKS_DATA,
+          .rule = kKernel<EmbeddingBagRule>,
+          .cost = EmbeddingBagCost});
   Define(
       registrar,
-      {.schema = "embedding_bag(Tensor input, Tensor weight, Tensor? offsets=None, "
-                 "str mode=\"mean\", Tensor? per_sample_weights=None, "
-                 "bool include_last_offset=False, int? padding_idx=None) -> Tensor",
-       .doc = "The sum, mean or max of the rows of weight in each bag of indices. A bag is a row "
-              "of input, or starts at an offset into it. An empty bag gives zeros.",
-       .tags = KR_OP_CHECKS_DATA,
-       .rule = kKernel<EmbeddingBagRule>,
-       .cost = EmbeddingBagCost});
-  Define(registrar,
-         {.schema = "cross_entropy(Tensor input, Tensor target, Tensor? weight=None, "
-                    "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0.0) -> "
-                    "Tensor",
-          .doc = "The loss of logits, whose classes lie along axis 1, for labels or probabilities.",
-          .rule = kKernel<CrossEntropyRule>,
-          .decomposition = kReturns<CrossEntropy>,
-          .autocast = Autocast::kFloat32,
-          .attributes = {MayRaiseForIntegers("target")}});
+      {.schema = "cross_entropy(Tensor input, Tensor target, Tensor? weight=None, "
+                 "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0.0) -> "
+                 "Tensor",
+       .doc = "`-log_softmax(input)` at each sample's label in `target`, or summed with the "
+              "probabilities in `target`. Classes lie along axis 1, or the only axis, and `weight` "
+              "scales each. Labels equal to `ignore_index` are left out. `label_smoothing` mixes "
+              "in that share of the mean over classes. `reduction` is 'none', 'sum' or 'mean', "
+              "which for labels divides by their total weight. PyTorch's `cross_entropy`.",
+       .rule = kKernel<CrossEntropyRule>,
+       .decomposition = kReturns<CrossEntropy>,
+       .autocast = Autocast::kFloat32,
+       .attributes = {MayRaiseForIntegers("target")}});
 }
 
 }  // namespace keyrail::ops

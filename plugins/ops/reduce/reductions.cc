@@ -141,9 +141,9 @@ void DTypeForOut(KrCall&, const KrValue* args, KrValue* results) {
 }  // namespace
 
 void DefineReductions(const Registrar& registrar) {
-  const auto define = [&](const std::string& schema, const char* doc, KrKernel rule,
-                          KrKernel decomposition = nullptr, Autocast autocast = Autocast::kNone,
-                          const Attributes& attributes = {}) {
+  const auto define = [&](const std::string& schema, const char* doc, const char* python,
+                          KrKernel rule, KrKernel decomposition = nullptr,
+                          Autocast autocast = Autocast::kNone, const Attributes& attributes = {}) {
     Define(registrar, {.schema = schema,
                        .doc = doc,
                        .derive = KR_DERIVE_OUT,
@@ -151,7 +151,8 @@ void DefineReductions(const Registrar& registrar) {
                        .decomposition = decomposition,
                        .cost = decomposition == nullptr ? StatedCost(1.0) : StatedCost(),
                        .autocast = autocast,
-                       .attributes = attributes});
+                       .attributes = attributes,
+                       .python = python});
   };
   using enum Autocast;
   const auto over_axes = [](const char* name) {
@@ -165,33 +166,50 @@ void DefineReductions(const Registrar& registrar) {
     return Concat(name, "(Tensor x, int? axis=None, *, bool keepdims=False) -> Tensor");
   };
   define(with_dtype("sum"),
-         "The sum. Bools and integers add up in 64 bits unless dtype says otherwise.",
-         kKernel<TotalRule>, nullptr, kFloat32, {WidensForOut()});
-  define(with_dtype("prod"), "The product, in the dtype that sum gives.", kKernel<TotalRule>,
-         nullptr, kFloat32, {WidensForOut()});
-  define(over_axes("max"), "The largest element, or NaN.", kKernel<ExtremeRule<false>>, nullptr,
-         kFloat32);
-  define(over_axes("min"), "The smallest element, or NaN.", kKernel<ExtremeRule<false>>, nullptr,
-         kFloat32);
-  define(over_axis("argmax"), "The index of the first largest element, or of the first NaN.",
-         kKernel<ExtremeRule<true>>);
-  define(over_axis("argmin"), "The index of the first smallest element, or of the first NaN.",
-         kKernel<ExtremeRule<true>>);
-  define(with_dtype("mean"), "The arithmetic mean. Integers give float64.", kKernel<MeanRule>,
-         kReturns<Mean>, kFloat32, {WidensForOut(), KeepsGradient()});
+         "The sum along the axes, or of all the elements. `keepdims` leaves those axes with size "
+         "1. It is computed in `dtype`: by default that of `x`, but int64 for bools and signed "
+         "integers and uint64 for unsigned ones. NumPy's `sum`.",
+         "kr Tensor", kKernel<TotalRule>, nullptr, kFloat32, {WidensForOut()});
+  define(
+      with_dtype("prod"),
+      "The product along the axes, or of all the elements, with the arguments and dtype of `sum`.",
+      "kr Tensor", kKernel<TotalRule>, nullptr, kFloat32, {WidensForOut()});
+  define(over_axes("max"),
+         "The largest element along the axes, or of all. NaN propagates. NumPy's `max`.",
+         "kr Tensor", kKernel<ExtremeRule<false>>, nullptr, kFloat32);
+  define(over_axes("min"),
+         "The smallest element along the axes, or of all. NaN propagates. NumPy's `min`.",
+         "kr Tensor", kKernel<ExtremeRule<false>>, nullptr, kFloat32);
+  define(over_axis("argmax"),
+         "The int64 index of the first largest element, or of the first NaN, along the axis or in "
+         "row-major order. NumPy's `argmax`.",
+         "kr Tensor", kKernel<ExtremeRule<true>>);
+  define(over_axis("argmin"),
+         "The int64 index of the first smallest element, or of the first NaN, along the axis or in "
+         "row-major order. NumPy's `argmin`.",
+         "kr Tensor", kKernel<ExtremeRule<true>>);
+  define(with_dtype("mean"),
+         "The mean along the axes, or of all the elements. Integers give float64. NumPy's `mean`.",
+         "kr Tensor", kKernel<MeanRule>, kReturns<Mean>, kFloat32,
+         {WidensForOut(), KeepsGradient()});
   const auto corrected = [](const char* name) {
     return Concat(name,
                   "(Tensor x, int[]? axis=None, *, float correction=0.0, bool keepdims=False, ",
                   "DType? dtype=None) -> Tensor");
   };
-  define(corrected("var"), "The variance, with the count less the correction as its divisor.",
-         kKernel<SpreadRule>, kReturns<Spread<false>>, kFloat32, {WidensForOut()});
-  define(corrected("std"), "The square root of the variance.", kKernel<SpreadRule>,
-         kReturns<Spread<true>>, kFloat32, {WidensForOut()});
-  define(over_axes("count_nonzero"), "How many elements are not zero.", kKernel<CountRule>,
-         kReturns<CountNonzero>);
-  define(over_axes("all"), "Whether every element is non-zero.", kKernel<TruthRule>, kReturns<All>);
-  define(over_axes("any"), "Whether some element is non-zero.", kKernel<TruthRule>, kReturns<Any>);
+  define(corrected("var"),
+         "The sum of `abs(x - mean(x))**2` along the axes, divided by the count less `correction`, "
+         "or NaN unless that is positive. NumPy's `var`, whose `ddof` is the correction.",
+         nullptr, kKernel<SpreadRule>, kReturns<Spread<false>>, kFloat32, {WidensForOut()});
+  define(corrected("std"), "The standard deviation: the square root of `var`.", nullptr,
+         kKernel<SpreadRule>, kReturns<Spread<true>>, kFloat32, {WidensForOut()});
+  define(over_axes("count_nonzero"),
+         "How many elements along the axes, or of all, are not zero, as int64.", "kr",
+         kKernel<CountRule>, kReturns<CountNonzero>);
+  define(over_axes("all"), "Whether every element along the axes, or of all, is nonzero.",
+         "kr Tensor", kKernel<TruthRule>, kReturns<All>);
+  define(over_axes("any"), "Whether some element along the axes, or of all, is nonzero.",
+         "kr Tensor", kKernel<TruthRule>, kReturns<Any>);
   registrar.Service("ops::dtype_for_out(DType x, DType out) -> DType?", kKernel<DTypeForOut>,
                     "The dtype in which to accumulate, if a wider out= calls for one.");
 }

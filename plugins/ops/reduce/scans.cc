@@ -69,14 +69,23 @@ void DefineScans(const Registrar& registrar) {
                        .rule = kKernel<CumulativeRule>,
                        .cost = 1.0,
                        .autocast = Autocast::kFloat32,
-                       .attributes = {WidensForOut()}});
+                       .attributes = {WidensForOut()},
+                       .python = "kr"});
   };
-  cumulative("cumulative_sum", "The running sum along an axis, in the dtype that sum gives.");
-  cumulative("cumulative_prod", "The running product along an axis, in the dtype that prod gives.");
-  Define(registrar, {.schema = "diff(Tensor x, int n=1, int axis=-1, Tensor? prepend=None, "
-                               "Tensor? append=None) -> Tensor",
-                     .doc = "The differences between neighbours along an axis, taken n times.",
-                     .decomposition = kReturns<Diff>});
+  cumulative(
+      "cumulative_sum",
+      "The running sum along the axis, which a vector need not name, in the dtype that `sum` "
+      "gives. With `include_initial` it starts with an extra 0. NumPy's `cumulative_sum`.");
+  cumulative("cumulative_prod",
+             "The running product along the axis, which a vector need not name, in the dtype that "
+             "`prod` gives. With `include_initial` it starts with an extra 1.");
+  Define(registrar,
+         {.schema = "diff(Tensor x, int n=1, int axis=-1, Tensor? prepend=None, "
+                    "Tensor? append=None) -> Tensor",
+          .doc = "Each element less the one before it along the axis, `n` times over; `!=` for "
+                 "bools. `prepend` and `append` are joined to `x` first. NumPy's `diff`.",
+          .decomposition = kReturns<Diff>,
+          .python = "kr"});
 }
 
 }  // namespace keyrail::ops
