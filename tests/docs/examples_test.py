@@ -39,10 +39,11 @@ def follow(page, folder):
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_reader_can_follow(page, tmp_path):
-    shutil.copytree("examples", tmp_path / "examples")
+    shutil.copytree("examples", tmp_path / "examples", copy_function=shutil.copyfile)
     for block in blocks_of(page):
         if (quoted := Path(block.notes.get("from", ""))).is_file():
-            shutil.copyfile(quoted, tmp_path / quoted.name)
+            (tmp_path / quoted).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(quoted, tmp_path / quoted)
     result = follow(page, tmp_path)
     assert result.returncode == 0, result.stderr
 
