@@ -211,9 +211,18 @@ PyRef NewOwner(State& state, const KrOp* op, PyObject* module_name) {
   return self;
 }
 
-const char* DocOf(const KrSchema& schema) {
-  if (schema.doc != nullptr) return schema.doc;
-  return schema.origin != nullptr ? DocOf(SchemaOf(schema.origin)) : "";
+// Broken into lines, since `help` prints it as it is.
+std::string DocOf(const KrSchema& schema) {
+  constexpr size_t kWidth = 80;
+  if (schema.doc == nullptr) return schema.origin != nullptr ? DocOf(SchemaOf(schema.origin)) : "";
+  std::string doc = schema.doc;
+  for (size_t start = 0; start + kWidth < doc.size();) {
+    const size_t space = doc.rfind(' ', start + kWidth);
+    if (space == std::string::npos || space < start) break;
+    doc[space] = '\n';
+    start = space + 1;
+  }
+  return doc;
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 import argparse
 import signal
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,17 +10,12 @@ import keyrail as kr
 from keyrail import _core
 from keyrail._commands import check
 from keyrail._commands.new_device import write_device
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+from keyrail._commands.ops import list_operators, print_table
 
 
 def _plugins(arguments: argparse.Namespace) -> int:
     rows = [(p.name, "loaded" if p.error is None else "refused", p.path) for p in kr.plugins()]
-    _print_table([("PLUGIN", "STATE", "PATH"), *rows])
+    print_table([("PLUGIN", "STATE", "PATH"), *rows])
     for plugin in kr.plugins():
         if plugin.error is not None:
             print(f"\n{plugin.path} was refused: {plugin.error}")
@@ -33,55 +27,6 @@ def _plugins(arguments: argparse.Namespace) -> int:
         except kr.DeviceError as error:
             print(f"{kind} cannot run here: {str(error).removeprefix('synchronize: ')}")
     print(f"Keys, outermost first: {', '.join(_core.list_keys()) or 'none'}")
-    return 0
-
-
-def _implementers(op: kr.Operator) -> str:
-    names = {
-        target or "every device" if role == "device" else target or role
-        for role, target, _ in op.kernels
-        if role != "rule"
-    }
-    return ", ".join(sorted(names)) or ("view" if op.is_view else "derived" if op.mutates else "")
-
-
-def _route(op: kr.Operator, kind: str) -> str:
-    """The first way in which a kind of device can run the operator."""
-    kernels = {(role, target) for role, target, _ in op.kernels}
-    if ("device", kind) in kernels:
-        return "native"
-    if op.is_view or ("device", None) in kernels:
-        return "needs no kernel"
-    if ("decomposition", None) in kernels:
-        return "decomposed"
-    return "fallback" if op.kernels else "derived"
-
-
-def _print_coverage(chosen: Sequence[kr.Operator], label: str) -> int:
-    kind, loaded = label.partition(":")[0], _core.list_device_types()
-    if kind not in loaded:
-        problem = f"no loaded plugin provides the device {kind!r} (loaded: {', '.join(loaded)})"
-        print(f"keyrail ops: {problem}", file=sys.stderr)
-        return 1
-    rows = [(_route(op, kind), op.schema) for op in chosen]
-    _print_table([(f"ON {kind.upper()}", "OPERATOR"), *rows])
-    counts = Counter(route for route, _ in rows)
-    print(f"\n{', '.join(f'{route}: {count}' for route, count in counts.most_common())}")
-    print("A native kernel may still leave some dtypes or layouts to the other ways.")
-    return 0
-
-
-def _ops(arguments: argparse.Namespace) -> int:
-    chosen = [op for op in kr.ops if arguments.pattern in op.name]
-    if not arguments.all:
-        chosen = [op for op in chosen if op.kernels and "service" not in op.tags]
-    if not chosen:
-        print(f"keyrail ops: no operator's name contains {arguments.pattern!r}", file=sys.stderr)
-        return 1
-    if arguments.device is not None:
-        return _print_coverage(chosen, arguments.device)
-    rows = [(op.plugin or "", _implementers(op), op.schema) for op in chosen]
-    _print_table([("PLUGIN", "IMPLEMENTED BY", "OPERATOR"), *rows])
     return 0
 
 
@@ -134,11 +79,11 @@ def run(argv: Sequence[str] | None = None) -> int:
     plugins = commands.add_parser("plugins", help="list plugins and devices, with any refusals")
     plugins.set_defaults(command=_plugins)
 
-    ops = commands.add_parser("ops", help="list operators and who implements them")
-    ops.add_argument("pattern", nargs="?", default="", help="only names that contain this")
+    ops = commands.add_parser("ops", help="list operators, or explain one")
+    ops.add_argument("pattern", nargs="?", default="", help="a name to explain, or part of one")
     ops.add_argument("--all", action="store_true", help="derived forms and services too")
     ops.add_argument("--device", help="show how this device runs each one")
-    ops.set_defaults(command=_ops)
+    ops.set_defaults(command=list_operators)
 
     include_dir = commands.add_parser("include-dir", help="print the folder to pass to -I")
     include_dir.set_defaults(command=_include_dir)

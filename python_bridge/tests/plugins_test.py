@@ -186,11 +186,37 @@ def test_the_ops_command(capsys):
         assert cli.run(["ops", *arguments]) == 0
         return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[1:]]
 
-    assert rows("subtract") == ["ops cpu, cuda, mtia subtract(Operand x1, Operand x2) -> Tensor"]
+    assert rows("subtrac") == ["ops cpu, cuda, mtia subtract(Operand x1, Operand x2) -> Tensor"]
     assert len(rows("subtract", "--all")) == 3
     assert len(rows("--all")) == len(list(kr.ops)) > len(rows()) > 50
     assert cli.run(["ops", "nonesuch"]) == 1
     assert "nonesuch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "present", "absent"),
+    [
+        (
+            "gather",
+            ["NumPy's `take(x, indices, axis)`", "Kind: primitive", "Kernels: cpu, cuda, mtia"],
+            ["Derived forms"],
+        ),
+        ("gather", ["in their names: PLUGIN", "strided_gather("], []),
+        ("abs", ["Derived forms: abs_, abs.out", "In Python: kr.abs, kr.absolute, x.abs"], []),
+        ("copy", ["Kind: generic"], ["Derived forms"]),
+        ("det", ["In Python: kr.linalg.det"], []),
+        ("count_nonzero", ["Kind: decomposed"], ["in their names"]),
+        ("reshape", ["Kind: composite", "Kernels: none"], []),
+        ("flip", ["Kind: view", "Derived forms: flip.pure"], []),
+        ("add.out", ["Kind: derived form"], ["Kernels"]),
+        ("ops::cost", ["Kind: service"], ["Kernels"]),
+    ],
+)
+def test_the_ops_command_explains_an_operator(capsys, name, present, absent):
+    assert cli.run(["ops", name]) == 0
+    output = " ".join(capsys.readouterr().out.split())
+    assert output.startswith(kr.ops[name].schema)
+    assert [text for text in present + absent if text in output] == present
 
 
 def test_the_ops_command_shows_one_devices_coverage():
