@@ -2,15 +2,15 @@
 //
 // It lies above `functional`, since decompositions write and take views like any program. It
 // notes each call that it replaces, so that the graph can keep its original: see rewrite.h.
+#include "plugins/proxy/decompose.h"
+
 #include <algorithm>
 #include <mutex>
 #include <vector>
 
 #include "keyrail/sdk/format.h"
 #include "libs/hash_table/hash_table.h"
-#include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/overrides.h"
-#include "plugins/graph/services/services.h"
 #include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {

@@ -5,6 +5,7 @@
 #include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/passes.h"
 #include "plugins/graph/passes/rewriter.h"
+#include "plugins/proxy/decompose.h"
 #include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {
@@ -49,8 +50,6 @@ void RecordNote(KrCall& call, const KrValue* args, KrValue* results) {
     graph.rewrite.notes.push_back(static_cast<int32_t>(graph.nodes.size() - 1));
   });
 }
-
-void DoNothing(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {}
 
 // Whether the copy's operand can take its place: it lies alike, and nothing else sees its memory.
 bool IsNeedless(const Graph& graph, std::span<const int32_t> uses, const Node& copy) {
@@ -173,13 +172,7 @@ Object SeparateDecomposed(const Graph& traced) {
 }
 
 void RegisterNotes(const Registrar& registrar) {
-  registrar.Define("proxy::note(Any what) -> ()",
-                   "Does nothing. Traces and graph files use it to record what a rewrite replaced.",
-                   KR_OP_CROSS_DEVICE);
-  const char* name = "proxy::note";
-  registrar.Register(KR_ROLE_RULE, name, nullptr, kKernel<DoNothing>);
-  registrar.Register(KR_ROLE_DECOMPOSITION, name, nullptr, kKernel<DoNothing>);
-  registrar.Register(KR_ROLE_MODE, name, "proxy", kKernel<RecordNote>);
+  registrar.Register(KR_ROLE_MODE, kNote.get()->name, "proxy", kKernel<RecordNote>);
 }
 
 }  // namespace keyrail::proxy

@@ -1,11 +1,8 @@
-// The proxy key, and the services through which programs trace and run graphs.
-#include "plugins/graph/passes/notes.h"
-#include "plugins/graph/run/autocast.h"
-#include "plugins/graph/run/executor.h"
+// The proxy key, and the services through which programs trace graphs.
 #include "plugins/graph/run/guards.h"
-#include "plugins/graph/run/opaque.h"
-#include "plugins/graph/run/original.h"
+#include "plugins/graph/run/tracer.h"
 #include "plugins/graph/services/services.h"
+#include "plugins/proxy/decompose.h"
 #include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {
@@ -87,19 +84,26 @@ void NoteMapped(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
   MarkAsMapped(args[0].as.tensor->storage);
 }
 
-Value Run(const Graph& graph, const KrValue* args) {
-  const std::span<const KrValue> inputs = ListArgument(args[0], "inputs");
-  const auto execute = graph.premises.is_opaque        ? ExecuteOpaque
-                       : graph.rewrite.changed.empty() ? Execute
-                                                       : ExecuteRewritten;
-  if (api->keys_active() == 0) return execute(graph, inputs);
-  MeetModes(graph, inputs);
-  const ExcludeScope cast_already(AutocastKey());
-  return execute(graph, inputs);
+Trace* CurrentTrace() {
+  static const KrKey* const proxy_key = GetKey("proxy");
+  return TryUnwrap<Trace>(api->mode_top(proxy_key));
+}
+
+void InheritGuards(const Graph& inner, std::span<const KrValue> inputs) {
+  if (Trace* trace = CurrentTrace()) trace->Inherit(inner, inputs);
+}
+
+void InheritRewrite(const Graph& inner) {
+  if (Trace* trace = CurrentTrace()) {
+    trace->Amend([&](Graph& traced) {
+      for (const ChangedCall& call : inner.rewrite.changed) AddOnce(traced.rewrite.changed, call);
+    });
+  }
 }
 
 void Register(const Registrar& registrar) {
   registrar.Mode("proxy", "fake", "functional", kKernel<Record>);
+  tracer = {InheritGuards, InheritRewrite};
 
   registrar.Service("proxy::new_trace(Object[] hidden_from) -> Object", kKernel<NewTrace>,
                     "An instance to push on the key proxy. Make it inside the fake mode, if any. "
@@ -142,22 +146,14 @@ void Register(const Registrar& registrar) {
                     "Declares the list of tensors and symbols that the function returned.");
   registrar.Service("proxy::finish(Object trace) -> Object", kOnTrace<Finish>,
                     "Ends the trace and gives its graph.");
-  registrar.Service("proxy::run(Object graph, Any inputs) -> Any", kOnGraph<Run>,
-                    "Checks the guards on a list of tensors and ints, replays the graph, and "
-                    "gives the list of its outputs.");
 
-  RegisterDecomposition(registrar);
+  RegisterRunning(registrar);
   RegisterGraphTools(registrar);
   RegisterInspection(registrar);
+  RegisterDecomposition(registrar);
 }
 
 }  // namespace
-
-void MeetModes(const Graph& graph, std::span<const KrValue> inputs) {
-  static const KrKey* const proxy_key = GetKey("proxy");
-  CheckAutocast(graph);
-  if (Trace* outer = TryUnwrap<Trace>(api->mode_top(proxy_key))) outer->Inherit(graph, inputs);
-}
 
 }  // namespace keyrail::proxy
 

@@ -5,6 +5,7 @@
 #include "keyrail/sdk/format.h"
 #include "plugins/graph/ir/placement.h"
 #include "plugins/proxy/free_strides.h"
+#include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {
 namespace {
@@ -189,6 +190,61 @@ void Questions::Answer(KrObject* trace, Graph& graph, std::span<const Origin> or
   read_only_.clear();
   sharing_.clear();
   kept_.clear();
+}
+
+// ---- The trace's side
+
+void Trace::NoteLayout(KrTensor* tensor) {
+  questions_.NoteLayout(self(), fake_mode_.get(), tensor);
+}
+
+void Trace::NoteStrides(KrTensor* tensor) {
+  NoteLayout(tensor);
+  questions_.NoteStrides(self(), tensor);
+  // With the lock taken, it is a subclass that answers the trace, and not the function, that asks.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || !graph_ || HasData(tensor)) return;
+  free_strides_.Settle(graph(), symbols_, tensor, AttachedValue(tensor, self()));
+}
+
+void Trace::NoteReadOnly(KrTensor* tensor) {
+  NoteLayout(tensor);
+  questions_.NoteReadOnly(self(), tensor);
+}
+
+void Trace::NoteSharing(KrTensor* a, KrTensor* b) {
+  NoteLayout(a);
+  NoteLayout(b);
+  questions_.NoteSharing(self(), a, b);
+}
+
+void Trace::NoteDefaultDevice() {
+  if (api->device_default() == default_device_) uses_default_device_ = true;
+}
+
+void Trace::Inherit(const Graph& inner, std::span<const KrValue> inputs) {
+  if (inputs.size() != inner.inputs.size()) return;  // The guards will say so.
+  std::vector<Tensor> tensors;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inner.inputs[i].tag != kReference) continue;
+    if (inputs[i].tag != KR_TENSOR) return;
+    tensors.push_back(Tensor::Share(inputs[i].as.tensor));
+  }
+  for (size_t i = 0; i < inner.sources.size(); ++i) {
+    const Source& source = inner.sources[i];
+    if (i == tensors.size())
+      tensors.push_back(source.tensor ? source.tensor : source.watched.Lock());
+    if (!tensors[i] || source.kind == Source::Kind::kLiteral) continue;
+    NoteLayout(tensors[i].get());
+    if (source.exact_strides) NoteStrides(tensors[i].get());
+    if (source.read_only) NoteReadOnly(tensors[i].get());
+  }
+  for (const Sharing& sharing : inner.premises.sharings) {
+    NoteSharing(tensors[sharing.first].get(), tensors[sharing.second].get());
+  }
+  if (inner.default_device != nullptr) NoteDefaultDevice();
+  if (inner.premises.is_opaque) is_opaque_ = true;
+  if (inner.premises.autocast_matters.value_or(false)) autocast_matters_ = true;
 }
 
 }  // namespace keyrail::proxy

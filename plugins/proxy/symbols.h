@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "libs/hash_table/hash_table.h"
-#include "plugins/graph/ir/graph.h"
+#include "plugins/proxy/graph_names.h"
 
 namespace keyrail::proxy {
 

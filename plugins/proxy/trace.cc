@@ -3,27 +3,18 @@
 #include <algorithm>
 #include <cstring>
 
-#include "absl/strings/ascii.h"
 #include "keyrail/sdk/format.h"
-#include "plugins/graph/ir/placement.h"
 #include "plugins/graph/passes/calls.h"
 #include "plugins/graph/run/autocast.h"
 
 namespace keyrail::proxy {
 namespace {
 
-constinit const Op kGuards("fake::guards");
 constinit const Op kOriginal("fake::original");
 constinit const Op kTwin("fake::twin");
 
 // On a storage, in place of a value: an inner trace made it, out of this one's sight.
 constexpr ValueId kUnseen = -2;
-
-template <typename Target>
-ValueId AttachedValue(Target* target, const KrObject* trace) {
-  const Value id = GetAttachment(target, trace);
-  return id->tag == KR_INT ? static_cast<ValueId>(id->as.i) : kNobody;
-}
 
 // The program may write to what it was handed.
 Tensor PrivateCopy(const KrTensor* read) {
@@ -48,33 +39,6 @@ bool DependsOnData(const Error& error, const KrCall& call, const KrValue* args) 
   Results unused(call.num_results);
   KrError* by_rule = api->infer(call.op, args, nullptr, unused.data());
   return by_rule == nullptr || Error(by_rule).code() != error.code();
-}
-
-// A captured tensor that only the graph still holds was not simply there before the call.
-void RefuseTemporaries(const Graph& graph) {
-  std::vector<bool> returned(graph.sources.size());
-  ForEachReference(graph.outputs, [&](ValueId output) {
-    if (graph.values[output].source != kNobody) returned[graph.values[output].source] = true;
-  });
-  for (size_t i = 0; i < graph.sources.size(); ++i) {
-    const Source& source = graph.sources[i];
-    const KrTensor* tensor = source.kind == Source::Kind::kCaptured ? source.tensor.get() : nullptr;
-    if (tensor == nullptr || kr_use_count(&tensor->object) > 1 ||
-        kr_use_count(&tensor->storage->object) > 1) {
-      continue;
-    }
-    if ((tensor->storage->flags & KR_STORAGE_IMPORTED) == 0) {
-      Fail(KR_ERROR_RUNTIME, "the function used ", FormatValue(Borrow(tensor)),
-           ", which no traced call made and nothing holds now: it came from another thread, or "
-           "from Python state that the function replaced; update such state in place");
-    }
-    // Nothing here can tell whether each call would import new memory or the same.
-    if (source.written || returned[i]) {
-      Fail(KR_ERROR_RUNTIME, "the function ", source.written ? "wrote to " : "returned ",
-           FormatValue(Borrow(tensor)),
-           ", whose memory it imported itself; import it outside the function, or use a copy");
-    }
-  }
 }
 
 }  // namespace
@@ -139,83 +103,8 @@ Source& Trace::AddSource(Source::Kind kind, KrTensor* original, const KrTensor* 
   return g.sources.back();
 }
 
-// A symbol that the example has too belongs to an outer trace.
-void Trace::DeclareSizes(const KrTensor* example, const KrTensor* stand_in) {
-  if (RankOf(example) != RankOf(stand_in)) {
-    Fail(KR_ERROR_VALUE, FormatValue(Borrow(stand_in)), " cannot stand for ",
-         FormatValue(Borrow(example)));
-  }
-  const auto declare = [&](Size was, Size is) {
-    if (was.raw() == is.raw() || !symbols_.IsNewVariable(is.AsValue())) return;
-    symbols_.Declare(is.AsValue(), Concat("s", num_sizes_++));
-  };
-  for (int i = 0; i < RankOf(example); ++i) declare(ShapeOf(example)[i], ShapeOf(stand_in)[i]);
-  for (int i = 0; i < RankOf(example); ++i) declare(StridesOf(example)[i], StridesOf(stand_in)[i]);
-  declare(example->layout.offset, stand_in->layout.offset);
-  declare(example->storage->nbytes, stand_in->storage->nbytes);
-}
-
 void Trace::DeclareIfUnknown(const KrValue& value) {
   if (symbols_.IsNewVariable(value)) symbols_.Declare(value, Concat("u", num_unknowns_++));
-}
-
-std::string Trace::UniqueName(std::string_view label) {
-  std::string name;
-  for (const char c : label) {
-    if (absl::ascii_isalnum(c) || c == '_' || !absl::ascii_isascii(c)) {
-      name += c;
-    } else if (!name.ends_with('_')) {
-      name += '_';
-    }
-  }
-  if (name.ends_with('_') && !label.ends_with('_')) name.pop_back();
-  // Constants are c0, c1, ..., sizes s0, unknowns u0, and results v0.
-  const bool reserved = name.size() > 1 && name.find_first_of("csuv") == 0 &&
-                        name.find_first_not_of("0123456789_", 1) == std::string::npos &&
-                        name[1] != '_';
-  if (reserved || name.empty() || absl::ascii_isdigit(name[0])) name = "in_" + name;
-  while (!names_.insert(name).second) name += '_';
-  return name;
-}
-
-void Trace::AddInput(KrTensor* tensor, KrTensor* stand_in, std::string_view label) {
-  const std::lock_guard lock(mutex_);
-  Graph& g = graph();
-  if (std::ssize(g.values) != g.num_inputs) Fail(KR_ERROR_RUNTIME, "inputs have to come first");
-  const ValueId earlier = AttachedValue(stand_in, self());
-  const Tensor seen = fake_mode_ ? kTwin(fake_mode_, stand_in) : Tensor::Share(stand_in);
-  DeclareSizes(tensor, seen.get());
-  Source& input = AddSource(Source::Kind::kInput, tensor, seen.get());
-  ++g.num_inputs;
-  g.inputs.push_back(Reference(input.value));
-  input.name = UniqueName(label);
-  input.label = label;
-  if (earlier != kNobody) {
-    input.same_as = g.values[earlier].source;
-    return;
-  }
-  SetAttachment(seen.get(), self(), kr_int(input.value));
-  SetAttachment(stand_in, self(), kr_int(input.value));
-  // Another tensor on a real input's storage was captured. One on a stand-in's has an original.
-  if (stand_in != tensor) SetAttachment(stand_in->storage, self(), kr_int(input.value));
-}
-
-void Trace::AddInteger(const KrValue& variable, std::string_view label) {
-  const std::lock_guard lock(mutex_);
-  Graph& g = graph();
-  if (!symbols_.IsNewVariable(variable)) {
-    Fail(KR_ERROR_VALUE, label, " has to be a new variable, not ", FormatValue(variable));
-  }
-  symbols_.Declare(variable, UniqueName(label));
-  g.inputs.push_back(symbols_.TermOf(variable));
-}
-
-void Trace::Tie(KrTensor* input) {
-  const std::lock_guard lock(mutex_);
-  const int32_t index = graph().values[Resolve(input)].source;
-  Source& captured = AddSource(Source::Kind::kCaptured, input, input);
-  captured.label = "the tensor that the function can also reach without its arguments";
-  captured.same_as = index;
 }
 
 bool Trace::WatchWrites(bool on) {
@@ -421,174 +310,6 @@ void Trace::Record(const KrCall& call, const KrValue* args, KrValue* results) {
   lock.lock();
   NoteWrites(call.op, args);
   AddNode(call.op, terms, results);
-}
-
-// ---- Questions
-
-void Trace::NoteLayout(KrTensor* tensor) {
-  questions_.NoteLayout(self(), fake_mode_.get(), tensor);
-}
-
-void Trace::NoteStrides(KrTensor* tensor) {
-  NoteLayout(tensor);
-  questions_.NoteStrides(self(), tensor);
-  // With the lock taken, it is a subclass that answers the trace, and not the function, that asks.
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || !graph_ || HasData(tensor)) return;
-  free_strides_.Settle(graph(), symbols_, tensor, AttachedValue(tensor, self()));
-}
-
-void Trace::NoteReadOnly(KrTensor* tensor) {
-  NoteLayout(tensor);
-  questions_.NoteReadOnly(self(), tensor);
-}
-
-void Trace::NoteSharing(KrTensor* a, KrTensor* b) {
-  NoteLayout(a);
-  NoteLayout(b);
-  questions_.NoteSharing(self(), a, b);
-}
-
-void Trace::NoteDefaultDevice() {
-  if (api->device_default() == default_device_) uses_default_device_ = true;
-}
-
-void Trace::Inherit(const Graph& inner, std::span<const KrValue> inputs) {
-  if (inputs.size() != inner.inputs.size()) return;  // The guards will say so.
-  std::vector<Tensor> tensors;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inner.inputs[i].tag != kReference) continue;
-    if (inputs[i].tag != KR_TENSOR) return;
-    tensors.push_back(Tensor::Share(inputs[i].as.tensor));
-  }
-  for (size_t i = 0; i < inner.sources.size(); ++i) {
-    const Source& source = inner.sources[i];
-    if (i == tensors.size())
-      tensors.push_back(source.tensor ? source.tensor : source.watched.Lock());
-    if (!tensors[i] || source.kind == Source::Kind::kLiteral) continue;
-    NoteLayout(tensors[i].get());
-    if (source.exact_strides) NoteStrides(tensors[i].get());
-    if (source.read_only) NoteReadOnly(tensors[i].get());
-  }
-  for (const Sharing& sharing : inner.premises.sharings) {
-    NoteSharing(tensors[sharing.first].get(), tensors[sharing.second].get());
-  }
-  if (inner.default_device != nullptr) NoteDefaultDevice();
-  if (inner.premises.is_opaque) is_opaque_ = true;
-  if (inner.premises.autocast_matters.value_or(false)) autocast_matters_ = true;
-}
-
-// ---- Finishing
-
-bool Trace::IsResult(KrTensor* tensor) {
-  const std::lock_guard lock(mutex_);
-  const ValueId id = AttachedValue(tensor, self());
-  if (id == kNobody) return false;
-  const int32_t source = graph().values[id].source;
-  return source == kNobody || origins_[source].original.get() != tensor;
-}
-
-void Trace::SetOutputs(std::span<const KrValue> outputs) {
-  const std::lock_guard lock(mutex_);
-  std::vector<KrValue> terms;
-  for (const KrValue& output : outputs) {
-    if (output.tag != KR_TENSOR && !IsSymbolic(output) &&
-        (output.tag < KR_BOOL || output.tag > KR_FLOAT)) {
-      Fail(KR_ERROR_TYPE, "an output is a tensor or a real number, not ", FormatValue(output));
-    }
-    terms.push_back(OperandTerm(nullptr, output));
-  }
-  graph().outputs = std::move(terms);
-  // The pieces of an operator do not show whether autocast would have cast it.
-  static const KrKey* const decompose_key = GetKey("decompose");
-  const auto is_float32 = [](const ValueInfo& x) { return x.layout.dtype == KR_DTYPE_FLOAT32; };
-  if (api->mode_top(decompose_key) != nullptr && std::ranges::any_of(graph().values, is_float32)) {
-    autocast_matters_ = true;
-  }
-}
-
-void Trace::AssumeGuards() {
-  if (graph().variables.empty()) return;
-  if (!fake_mode_) Fail(KR_ERROR_RUNTIME, "a trace with symbols has to begin in their fake mode");
-  const Value guards = kGuards.Invoke(fake_mode_);
-  for (const KrValue& guard : ItemsOf(*guards)) symbols_.Assume(guard);
-}
-
-void Trace::RecordPlacements() {
-  Graph& g = graph();
-  std::vector<Footprint> footprints(g.sources.size());
-  // Of the tensors that the function only asked about, a run looks at these like any other.
-  for (const Sharing& sharing : g.premises.sharings) {
-    for (const size_t i : {sharing.first, sharing.second}) {
-      if (i < origins_.size()) continue;
-      const Tensor& tensor = g.sources[i].tensor;
-      footprints[i] = Footprint((fake_mode_ ? kTwin(fake_mode_, tensor) : tensor).get(), false);
-    }
-  }
-  for (size_t i = 0; i < origins_.size(); ++i) {
-    const Source& source = g.sources[i];
-    if (!source.IsGuarded() || source.same_as != kNobody) continue;
-    footprints[i] = Footprint(origins_[i].as_found.get(), source.uses_offset);
-    // The storage may have grown since.
-    if (source.uses_offset) footprints[i].end = footprints[i].begin + origins_[i].storage_bytes;
-  }
-  const PerSource<Placement> placements = Place(footprints);
-  // Sharing memory that nobody writes to makes no difference, unless one is read through another.
-  std::vector<bool> group_matters(g.sources.size());
-  for (size_t i = 0; i < g.sources.size(); ++i) {
-    if (placements[i].leader != kNobody && (g.sources[i].written || g.sources[i].uses_offset)) {
-      group_matters[placements[i].leader] = true;
-    }
-  }
-  for (size_t i = 0; i < g.sources.size(); ++i) {
-    const int32_t leader = placements[i].leader;
-    if (leader != kNobody && group_matters[leader]) g.sources[i].placement = placements[i];
-  }
-}
-
-// A stand-in and a twin of one tensor are two fakes, so only one of them took the new layout.
-void Trace::RefuseSplitLayouts() {
-  const Graph& g = graph();
-  for (int32_t input = 0; input < g.num_inputs; ++input) {
-    if (!g.sources[input].relaid) continue;
-    for (const Source& captured : g.sources) {
-      if (captured.tensor.get() == origins_[input].original.get() && captured.same_as == kNobody) {
-        Fail(KR_ERROR_RUNTIME, "cannot trace a change to the layout of ", g.sources[input].label,
-             ", which the function has also captured");
-      }
-    }
-  }
-}
-
-void Trace::Detach() {
-  for (const Origin& origin : origins_) {
-    const KrValue none = kr_none();
-    api->error_free(api->attachment_set(AsObject(origin.original.get()), self(), &none));
-  }
-  origins_.clear();
-  watch_ = {};
-  fake_mode_ = nullptr;
-}
-
-Object Trace::Finish() {
-  const std::lock_guard lock(mutex_);
-  Graph& g = graph();
-  if (!data_error_.empty()) {
-    Fail(KR_ERROR_DATA_DEPENDENT, "the function caught an error that depends on data, so a graph ",
-         "would be wrong for other data: ", data_error_);
-  }
-  watch_.Finish();
-  AssumeGuards();
-  questions_.Answer(self(), g, origins_);
-  if (uses_default_device_) g.default_device = default_device_;
-  g.premises.is_opaque = is_opaque_;
-  if (autocast_matters_) g.premises.autocast_matters = true;
-  g.Seal();
-  RecordPlacements();
-  RefuseSplitLayouts();
-  Detach();
-  RefuseTemporaries(g);
-  return std::move(graph_);
 }
 
 }  // namespace keyrail::proxy

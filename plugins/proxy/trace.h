@@ -2,6 +2,9 @@
 //
 // A traced tensor carries the number of its present value as an attachment, and so does the storage
 // of one that the trace saw being made. The trace holds neither alive.
+//
+// inputs.cc declares the inputs, trace.cc records calls, questions.cc takes what the function asks
+// without a call, and finish.cc makes the graph.
 #pragma once
 
 #include <atomic>
@@ -11,13 +14,20 @@
 #include <vector>
 
 #include "libs/hash_table/hash_table.h"
-#include "plugins/graph/ir/graph.h"
 #include "plugins/proxy/free_strides.h"
+#include "plugins/proxy/graph_names.h"
 #include "plugins/proxy/questions.h"
 #include "plugins/proxy/symbols.h"
 #include "plugins/proxy/watch.h"
 
 namespace keyrail::proxy {
+
+// The value that a trace knows a tensor or a storage by, or kNobody.
+template <typename Target>
+ValueId AttachedValue(Target* target, const KrObject* trace) {
+  const Value id = GetAttachment(target, trace);
+  return id->tag == KR_INT ? static_cast<ValueId>(id->as.i) : kNobody;
+}
 
 class Trace {
  public:

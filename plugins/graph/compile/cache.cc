@@ -7,7 +7,7 @@
 #include "libs/per_thread/per_thread.h"
 #include "plugins/graph/compile/compiled_plan.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constexpr size_t kMostPlans = 32;
@@ -121,4 +121,4 @@ std::shared_ptr<const CompiledPlan> PlanCache::Search(const Graph& graph, const 
   return entries_.insert(entries_.begin(), made)->plan;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

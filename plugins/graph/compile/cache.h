@@ -8,7 +8,7 @@
 
 #include "plugins/graph/ir/expression.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 struct CompiledPlan;
 struct Schedule;
@@ -54,4 +54,4 @@ class PlanCache {
   std::vector<size_t> missed_;  // Hashes of the keys that were last turned away.
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

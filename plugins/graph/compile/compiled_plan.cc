@@ -6,7 +6,7 @@
 #include "plugins/graph/compile/offer.h"
 #include "plugins/graph/passes/calls.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 using Kind = Step::Kind;
@@ -101,4 +101,4 @@ std::shared_ptr<const CompiledPlan> Compile(const Graph& graph, const Schedule& 
   return plan;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

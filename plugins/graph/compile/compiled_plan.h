@@ -9,7 +9,7 @@
 #include "plugins/graph/ir/expression.h"
 #include "plugins/graph/run/plan.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 struct CompiledPlan {
   std::pmr::monotonic_buffer_resource arena;  // For the layouts in the parts.
@@ -21,4 +21,4 @@ struct CompiledPlan {
 std::shared_ptr<const CompiledPlan> Compile(const Graph& graph, const Schedule& plain,
                                             Bindings& bindings);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

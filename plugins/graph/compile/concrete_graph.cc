@@ -6,7 +6,7 @@
 #include "plugins/graph/passes/calls.h"
 #include "plugins/graph/passes/effects.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 static_assert(kReference == KR_GRAPH_VALUE);
@@ -198,4 +198,4 @@ bool ConcreteGraph::AgreesWithRule(int32_t index, const KrDevice* device) {
   return agrees && count == found.size();
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

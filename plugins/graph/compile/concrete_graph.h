@@ -8,7 +8,7 @@
 #include "keyrail/compile.h"
 #include "plugins/graph/ir/expression.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // It works out only what it is asked for, since a device looks no further at most nodes.
 class ConcreteGraph {
@@ -53,4 +53,4 @@ class ConcreteGraph {
   std::unordered_map<const KrOp*, bool> overridden_;  // On that device.
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -6,7 +6,7 @@
 
 #include "plugins/graph/passes/effects.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constexpr double kMostElements = 0x1p40;
@@ -213,4 +213,4 @@ std::deque<Part> OfferToDevices(ConcreteGraph& concrete) {
   return offer.Finish();
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

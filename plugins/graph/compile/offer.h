@@ -6,9 +6,9 @@
 #include "plugins/graph/compile/concrete_graph.h"
 #include "plugins/graph/compile/part.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // In the order in which they were taken. No result has a donor yet.
 std::deque<Part> OfferToDevices(ConcreteGraph& concrete);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

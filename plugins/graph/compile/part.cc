@@ -5,7 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "plugins/graph/passes/calls.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 // From this size on, an interpreter's other threads may work meanwhile.
@@ -71,4 +71,4 @@ bool Part::Run(std::span<Tensor> slots) const {
   return true;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -8,7 +8,7 @@
 #include "keyrail/compile.h"
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 struct Part {
   // A tensor that goes in or comes out, as the device was shown it.
@@ -40,4 +40,4 @@ struct Part {
   int64_t elements = 0;  // In the results of all its nodes, up to a limit.
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -5,7 +5,7 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/escaping.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 void Corrupted(std::string_view why) { Fail(KR_ERROR_VALUE, "the graph file is corrupted: ", why); }
 
@@ -81,4 +81,4 @@ uint32_t Decoder::Length() {
   return static_cast<uint32_t>(length);
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -7,7 +7,7 @@
 
 #include "keyrail/sdk/error.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 [[noreturn]] void Corrupted(std::string_view why);
 
@@ -56,4 +56,4 @@ class Decoder {
   size_t unclaimed_;
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -11,7 +11,7 @@
 
 #include "keyrail/sdk/error.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 [[noreturn]] void FailWith(int code, const char* action, const std::string& path) {
@@ -165,4 +165,4 @@ void AtomicFile::Commit() {
   if (folder) fsync(fileno(folder.get()));
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

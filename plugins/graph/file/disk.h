@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 struct FileCloser {
   void operator()(FILE* file) const { static_cast<void>(std::fclose(file)); }
@@ -51,4 +51,4 @@ class AtomicFile {
   std::unique_ptr<FILE, FileCloser> file_;
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

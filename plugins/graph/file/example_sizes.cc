@@ -5,7 +5,7 @@
 
 #include "libs/symbolic/arithmetic.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constexpr size_t kMaxGuesses = 32;
@@ -72,4 +72,4 @@ void ExampleSizes::Advance(int32_t node, Bounds bounds) {
   for (const ExpressionId id : fresh) known_[id] = kr_none();
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

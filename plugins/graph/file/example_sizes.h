@@ -9,7 +9,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 class ExampleSizes {
  public:
@@ -38,4 +38,4 @@ class ExampleSizes {
   std::vector<KrValue> known_;
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

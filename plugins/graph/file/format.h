@@ -9,7 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -61,4 +61,4 @@ using WriteBytes = absl::FunctionRef<void(std::string_view)>;
 // Fills the span with the next bytes of a file, or fails.
 using ReadBytes = absl::FunctionRef<void(std::span<char>)>;
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

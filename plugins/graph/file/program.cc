@@ -7,7 +7,7 @@
 #include "plugins/graph/file/coding.h"
 #include "plugins/graph/file/verify.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 // The host remembers each device's name for ever.
@@ -421,4 +421,4 @@ Program ParseProgram(std::string_view bytes, uint32_t version, uint64_t data_sta
   return Parser(bytes, options).Parse(version, data_start, data_end);
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

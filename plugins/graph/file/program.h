@@ -6,7 +6,7 @@
 
 #include "plugins/graph/file/reader.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 struct Program {
   LoadedGraph loaded;           // Not sealed yet.
@@ -17,4 +17,4 @@ struct Program {
 Program ParseProgram(std::string_view bytes, uint32_t version, uint64_t data_start,
                      uint64_t data_end, const ReadOptions& options);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

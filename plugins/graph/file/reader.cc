@@ -8,7 +8,7 @@
 #include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/passes.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 [[noreturn]] void Truncated(uint64_t file_bytes, const std::string& expected) {
@@ -103,4 +103,4 @@ LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& op
   return std::move(program.loaded);
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -6,7 +6,7 @@
 #include "plugins/graph/file/format.h"
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 struct ReadOptions {
   const KrDevice* device = nullptr;  // Where the graph goes, if not where it was.
@@ -21,4 +21,4 @@ struct LoadedGraph {
 // Its time and memory are in proportion to `file_bytes`, whatever the file claims.
 LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& options);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

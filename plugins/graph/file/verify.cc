@@ -7,7 +7,7 @@
 #include "plugins/graph/file/example_sizes.h"
 #include "plugins/graph/passes/calls.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 // For a storage whose size the graph does not rely on.
@@ -227,4 +227,4 @@ class Verifier {
 
 void Verify(const Graph& graph) { Verifier(graph).Run(); }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

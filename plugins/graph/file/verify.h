@@ -3,7 +3,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // No trace records such an operator, and through a service a file could do anything.
 inline constexpr uint64_t kTagsNotInFiles = KR_OP_SERVICE | KR_OP_SHARES_DATA;
@@ -13,4 +13,4 @@ inline constexpr uint64_t kTagsNotInFiles = KR_OP_SERVICE | KR_OP_SHARES_DATA;
 // allocates no data.
 void Verify(const Graph& graph);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -7,7 +7,7 @@
 #include "plugins/graph/file/verify.h"
 #include "plugins/graph/run/autocast.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 template <typename T>
@@ -271,4 +271,4 @@ void GraphWriter::Write(WriteBytes write) const {
   write(BytesOf(checksum));
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

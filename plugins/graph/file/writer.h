@@ -10,7 +10,7 @@
 #include "plugins/graph/ir/graph.h"
 #include "plugins/graph/passes/blocks.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 class GraphWriter {
  public:
@@ -59,4 +59,4 @@ class GraphWriter {
   Encoder program_;
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -5,7 +5,7 @@
 #include "keyrail/sdk/format.h"
 #include "libs/symbolic/arithmetic.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 // Shared parts can make an expression's text exponentially longer than the expression.
@@ -164,4 +164,4 @@ std::string FormatExpression(const Graph& graph, const KrValue& term,
   return Printer(graph, spelling).Print(term, kLoosest);
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

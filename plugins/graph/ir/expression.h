@@ -6,7 +6,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // What the variables stand for in one run. Under another trace that may be that trace's symbols.
 // Each expression is computed at most once, when it is first needed.
@@ -55,4 +55,4 @@ const char* SignOf(KrSymOp op);
 std::string FormatExpression(const Graph& graph, const KrValue& term,
                              std::string Variable::* spelling = &Variable::name);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

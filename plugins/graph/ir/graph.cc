@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <climits>
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 bool HasOnlyReferences(std::span<const KrValue> terms) {
@@ -203,4 +203,4 @@ void Graph::Visit(KrVisitor visitor, void* context) const {
   }
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

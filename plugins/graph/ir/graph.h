@@ -18,7 +18,7 @@
 #include "keyrail/sdk/call.h"
 #include "plugins/graph/ir/rewrite.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 using ValueId = int32_t;
 using ExpressionId = int32_t;
@@ -255,4 +255,4 @@ struct Graph {
 // For each expression, the node after which all its variables are bound; kNobody for the start.
 std::vector<int32_t> FindBindings(const Graph& graph);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -4,7 +4,7 @@
 #include <optional>
 #include <tuple>
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 namespace {
 
@@ -103,4 +103,4 @@ PerSource<Placement> Place(std::span<const Footprint> footprints) {
   return placements;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

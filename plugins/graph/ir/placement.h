@@ -6,7 +6,7 @@
 #include "absl/container/inlined_vector.h"
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // So that a call of a small graph allocates nothing for its guards.
 template <typename T>
@@ -35,4 +35,4 @@ PerSource<Placement> Place(std::span<const Footprint> footprints);
 // Has the owner of their symbols guard that two tensors stay apart, or stay at their distance.
 void GuardPlacement(const KrTensor* a, bool whole_a, const KrTensor* b, bool whole_b);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -12,7 +12,7 @@
 
 #include "keyrail/sdk/call.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // Calls that a rewrite has removed or added.
 struct ChangedCall {
@@ -43,4 +43,4 @@ struct Rewrite {
   std::vector<ChangedCall> noted;
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -7,7 +7,7 @@
 #include "keyrail/sdk/format.h"
 #include "plugins/graph/ir/expression.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constexpr int64_t kMaxElementsShown = 8;
@@ -138,4 +138,4 @@ std::string FormatGraph(const Graph& graph) {
                 FormatTerms(graph, graph.outputs));
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

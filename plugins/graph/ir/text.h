@@ -5,7 +5,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 std::string NameOf(const Graph& graph, ValueId id);
 
@@ -18,4 +18,4 @@ std::string FormatRead(const Graph& graph, const Node& node);
 
 std::string FormatGraph(const Graph& graph);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

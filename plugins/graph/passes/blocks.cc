@@ -7,7 +7,7 @@
 #include "plugins/graph/ir/placement.h"
 #include "plugins/graph/passes/calls.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constexpr int64_t kPageBytes = 4096;
@@ -101,4 +101,4 @@ KrLayout Blocks::LayoutInBlock(const KrTensor* tensor) const {
   return layout;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

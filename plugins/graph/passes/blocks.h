@@ -6,7 +6,7 @@
 #include "libs/hash_table/hash_table.h"
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // What becomes one storage in the copy. That is usually one storage's bytes, less whole pages at
 // either end that nothing reaches. Separate imports of overlapping memory make one block together.
@@ -54,4 +54,4 @@ class Blocks {
   HashMap<const KrStorage*, size_t> index_;
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -4,7 +4,7 @@
 
 #include "plugins/graph/passes/overrides.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 Value Resolve(const KrValue& term, absl::FunctionRef<Value(const KrValue&)> resolve, bool& known) {
@@ -62,4 +62,4 @@ bool SameLayout(const KrLayout& a, const KrLayout& b) {
   return a.offset == b.offset;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -4,7 +4,7 @@
 #include "absl/functional/function_ref.h"
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // Lets a mode object that holds newer values than the tensor's storage does.
 void AnnounceRead(const KrTensor* tensor);
@@ -32,4 +32,4 @@ bool IsOverridden(const KrOp* op, const KrDevice* device);
 // stepped along mean nothing, and neither does the offset of an empty tensor.
 bool SameLayout(const KrLayout& a, const KrLayout& b);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -3,7 +3,7 @@
 #include "plugins/graph/passes/passes.h"
 #include "plugins/graph/passes/rewriter.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 Object RemoveDeadNodes(const Graph& graph, std::span<const int32_t> pinned) {
   CustomCalls custom;
@@ -38,4 +38,4 @@ Object RemoveDeadNodes(const Graph& graph, std::span<const int32_t> pinned) {
   return rewriter.Finish();
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -6,7 +6,7 @@
 #include "plugins/graph/passes/calls.h"
 #include "plugins/graph/passes/overrides.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 bool HoldsObject(const KrValue& term) {
@@ -104,4 +104,4 @@ Effects::Effects(const Graph& graph)
   });
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -5,7 +5,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // Whether the node does something that its tensors do not show: it binds a variable, checks a
 // guard, or may use state that is kept elsewhere.
@@ -51,4 +51,4 @@ void ForEachWrittenValue(const Node& node, Visit&& visit) {
   }
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 bool IsSize(const KrValue& term) {
@@ -76,4 +76,4 @@ std::vector<KrSize> FindEqualSizes(const Graph& graph) {
   return sizes;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

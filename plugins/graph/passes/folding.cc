@@ -7,7 +7,7 @@
 #include "plugins/graph/passes/rewriter.h"
 #include "plugins/graph/run/guards.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 // A constant may be this large even if what it is made from is smaller.
@@ -175,4 +175,4 @@ class Folder {
 
 Object FoldConstants(const Graph& graph, bool freeze) { return Folder(graph, freeze).Run(); }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

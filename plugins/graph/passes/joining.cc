@@ -7,7 +7,7 @@
 #include "plugins/graph/passes/overrides.h"
 #include "plugins/graph/passes/rewriter.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constexpr std::string_view kWord = "rewritten";
@@ -130,4 +130,4 @@ Object SeparateOriginal(const Graph& joined, const KrDevice* device) {
   return rewritten.Finish(outputs);
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -4,7 +4,7 @@
 #include <string>
 #include <tuple>
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constinit const Op kBuiltInDerivative("autograd::derivative");
@@ -71,4 +71,4 @@ bool CustomCalls::Has(const KrOp* op, const KrDevice* device) {
   return is_custom;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -5,7 +5,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // How many of each kind a call on one device may reach.
 struct Overrides {
@@ -50,4 +50,4 @@ class CustomCalls {
   std::map<std::pair<const KrOp*, const KrDevice*>, bool> known_;
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -5,7 +5,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // Keeps what the outputs need, what changes a source, and what may raise, and the nodes in
 // `pinned`.
@@ -26,4 +26,4 @@ Object RecognizeLayers(const Graph& graph);
 // gradient that reaches a copy goes on to the tensor that was copied.
 Object Relocate(const Graph& graph, const KrDevice* device);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

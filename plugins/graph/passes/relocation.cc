@@ -7,7 +7,7 @@
 #include "plugins/graph/passes/rewriter.h"
 #include "plugins/graph/run/original.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 Storage CopyBlock(const Block& block, const KrDevice* device) {
@@ -106,4 +106,4 @@ Object Relocate(const Graph& graph, const KrDevice* device) {
   return rewriter.Finish();
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -7,7 +7,7 @@
 #include "plugins/graph/passes/passes.h"
 #include "plugins/graph/passes/rewriter.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 template <typename T>
@@ -134,4 +134,4 @@ class Merger {
 
 Object MergeRepeatedNodes(const Graph& graph) { return Merger(graph).Run(); }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

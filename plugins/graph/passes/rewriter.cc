@@ -3,7 +3,7 @@
 #include "plugins/graph/passes/overrides.h"
 #include "plugins/graph/run/autocast.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 Rewriter::Rewriter(const Graph& old)
     : old_(&old),
@@ -94,4 +94,4 @@ Object Rewriter::Finish(std::span<const KrValue> outputs) {
   return std::move(object_);
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -5,7 +5,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // Terms and ids that are passed in are the old graph's. Sources and expressions keep their numbers.
 class Rewriter {
@@ -43,4 +43,4 @@ class Rewriter {
   std::vector<ValueId> new_ids_;
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -6,7 +6,7 @@
 #include "libs/hash_table/hash_table.h"
 #include "plugins/graph/run/guard_text.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constinit const Op kCurrentDType("autocast::current_dtype");
@@ -62,4 +62,4 @@ void CheckAutocast(const Graph& graph) {
        DTypeName(now), "; trace the function under the same autocast");
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

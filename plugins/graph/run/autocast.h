@@ -3,7 +3,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 uint64_t AutocastKey();
 
@@ -16,4 +16,4 @@ bool AutocastMatters(const Graph& graph);
 // Fails with KR_ERROR_GUARD if this thread's autocast would have made another graph.
 void CheckAutocast(const Graph& graph);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

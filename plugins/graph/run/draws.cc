@@ -7,7 +7,7 @@
 #include "libs/hash_table/hash_table.h"
 #include "plugins/graph/passes/effects.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 bool IsDraw(const Node& node) {
@@ -188,4 +188,4 @@ TakenDraws::~TakenDraws() {
   }
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

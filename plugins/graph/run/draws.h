@@ -9,7 +9,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 inline bool MayBeGeneratorState(const Source& source, const KrTensor* tensor) {
   return source.written && DTypeOf(tensor) == KR_DTYPE_INT64 && tensor->numel == 2;
@@ -45,4 +45,4 @@ class TakenDraws {
   std::vector<Taken> taken_;
 };
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

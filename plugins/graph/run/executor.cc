@@ -9,7 +9,7 @@
 #include "plugins/graph/run/guards.h"
 #include "plugins/graph/run/plan.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 uint64_t KeysOf(const KrTensor* tensor) { return tensor->keys | tensor->storage->keys; }
@@ -336,4 +336,4 @@ Value Execute(const Graph& graph, std::span<const KrValue> inputs) {
   return Frame(graph, inputs).Run();
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

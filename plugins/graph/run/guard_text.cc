@@ -7,7 +7,7 @@
 #include "plugins/graph/ir/text.h"
 #include "plugins/graph/run/autocast.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 std::string SizeText(const Graph& graph, KrSize size) {
@@ -140,4 +140,4 @@ std::vector<std::string> DescribeGuards(const Graph& graph) {
   return lines;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -7,7 +7,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // One line for each assumption.
 std::vector<std::string> DescribeGuards(const Graph& graph);
@@ -31,4 +31,4 @@ std::string DistinctGuard(const Source& source);
 std::string DefaultDeviceGuard(const Graph& graph);
 std::string PlacementText(const Graph& graph, int32_t index, Placement placement);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -8,7 +8,7 @@
 #include "plugins/graph/ir/text.h"
 #include "plugins/graph/run/guard_text.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 // An estimate takes every tensor to be on its own device, whichever one the graph names.
@@ -302,4 +302,4 @@ void CheckResults(const Graph& graph, Bindings& bindings, int32_t index,
   CheckConditions(graph, bindings, index);
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

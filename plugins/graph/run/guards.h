@@ -6,7 +6,7 @@
 #include "plugins/graph/ir/expression.h"
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // What eager would say. In fake mode a tensor shares storage with its twin.
 bool SharesStorage(KrTensor* a, KrTensor* b);
@@ -18,4 +18,4 @@ void CheckGuards(const Graph& graph, Bindings& bindings, std::span<const KrValue
 void CheckResults(const Graph& graph, Bindings& bindings, int32_t index,
                   std::span<const KrValue> results);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -3,7 +3,7 @@
 #include "plugins/graph/run/executor.h"
 #include "plugins/graph/run/original.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 Value ExecuteOpaque(const Graph& graph, std::span<const KrValue> inputs) {
   static const KrKey* const autograd = GetKey("autograd");
@@ -34,4 +34,4 @@ Value ExecuteOpaque(const Graph& graph, std::span<const KrValue> inputs) {
   return outputs;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -3,9 +3,9 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // Like `Execute`, but autograd records no node, and refuses a gradient that has to pass through.
 Value ExecuteOpaque(const Graph& graph, std::span<const KrValue> inputs);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -5,9 +5,9 @@
 #include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/overrides.h"
 #include "plugins/graph/run/executor.h"
-#include "plugins/proxy/trace.h"
+#include "plugins/graph/run/tracer.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constinit const Op kRecordOpaque("autograd::record_opaque");
@@ -98,12 +98,7 @@ void BeginOwnNodes(const Graph& graph, std::span<const KrValue> inputs) {
     Fail(KR_ERROR_GUARD, "the graph assumes that ", call->op->name, " is not overridden, since it ",
          "was optimized or decomposed, but it is; make the graph again with the override in place");
   }
-  static const KrKey* const proxy_key = GetKey("proxy");
-  if (Trace* trace = TryUnwrap<Trace>(api->mode_top(proxy_key))) {
-    trace->Amend([&](Graph& traced) {
-      for (const ChangedCall& call : graph.rewrite.changed) AddOnce(traced.rewrite.changed, call);
-    });
-  }
+  tracer.before_rewritten_nodes(graph);
 }
 
 void EndOwnNodes(const Graph& graph, std::span<const KrValue> inputs,
@@ -143,4 +138,4 @@ Value ExecuteRewritten(const Graph& graph, std::span<const KrValue> inputs) {
   return is_plain ? Execute(graph, inputs) : ChooseAndExecute(graph, inputs);
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -5,7 +5,7 @@
 
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // Runs the graph's own nodes if nothing can tell them from the original's, and else the original.
 Value ExecuteRewritten(const Graph& graph, std::span<const KrValue> inputs);
@@ -25,4 +25,4 @@ bool IsRecorded(const KrTensor* tensor);
 void RefuseGradients(std::span<const KrValue> results, std::span<const KrValue> written,
                      std::span<const KrValue> inputs, const std::string& reason);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

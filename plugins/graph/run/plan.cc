@@ -6,7 +6,7 @@
 #include "libs/hash_table/hash_table.h"
 #include "plugins/graph/passes/calls.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 using Kind = Step::Kind;
@@ -246,4 +246,4 @@ const Plan& PlanOf(const Graph& graph) {
   return *graph.plan_owner;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

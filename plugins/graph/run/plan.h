@@ -9,7 +9,7 @@
 #include "plugins/graph/ir/graph.h"
 #include "plugins/graph/run/draws.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 struct Part;
 
@@ -65,4 +65,4 @@ struct Plan {
 // Works it out on first use, in time linear in the graph.
 const Plan& PlanOf(const Graph& graph);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -11,7 +11,7 @@
 #include "plugins/graph/run/guards.h"
 #include "plugins/graph/services/services.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 const Graph& GraphIn(const KrValue& value) { return Unwrap<Graph>(value.as.object); }
@@ -119,9 +119,17 @@ void AllowCompile(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   results[0] = kr_bool(AllowCompiling(args[0].as.i != 0));
 }
 
+void DoNothing(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {}
+
 }  // namespace
 
 void RegisterGraphTools(const Registrar& registrar) {
+  registrar.Define("proxy::note(Any what) -> ()",
+                   "Does nothing. Traces and graph files use it to record what a rewrite replaced.",
+                   KR_OP_CROSS_DEVICE);
+  for (const KrRole role : {KR_ROLE_RULE, KR_ROLE_DECOMPOSITION}) {
+    registrar.Register(role, kNote.get()->name, nullptr, kKernel<DoNothing>);
+  }
   registrar.Service("proxy::save(Object graph, str path, str interface=\"\") -> ()", kKernel<Save>,
                     "Writes a graph file, all or nothing. interface is kept for whoever loads it.");
   registrar.Service(
@@ -151,4 +159,4 @@ void RegisterGraphTools(const Registrar& registrar) {
                     "Whether this thread's runs use compiled parts. Gives the earlier setting.");
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

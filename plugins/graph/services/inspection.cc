@@ -1,23 +1,13 @@
-// The services through which a program looks inside a graph, or runs it node by node.
-#include <mutex>
+// The services through which a program looks inside a graph.
 #include <vector>
 
+#include "plugins/graph/ir/expression.h"
 #include "plugins/graph/ir/text.h"
 #include "plugins/graph/run/guard_text.h"
-#include "plugins/graph/run/guards.h"
-#include "plugins/graph/run/original.h"
 #include "plugins/graph/services/services.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
-
-template <typename Items>
-const auto& At(const Items& items, const KrValue& index, const char* what) {
-  if (index.as.i < 0 || index.as.i >= std::ssize(items)) {
-    Fail(KR_ERROR_INDEX, "there is no ", what, " ", index.as.i, " among ", items.size());
-  }
-  return items[index.as.i];
-}
 
 Value DescribeTerm(const KrValue& term) {
   if (IsPlain(term)) return Fields({Text("plain"), Value::Copy(term)});
@@ -92,57 +82,6 @@ Value Guards(const Graph& graph, const KrValue* /*args*/) {
 
 Value Print(const Graph& graph, const KrValue* /*args*/) { return Text(FormatGraph(graph)); }
 
-// A run whose calls the program makes itself.
-struct Interpretation {
-  static constexpr char kTypeName[] = "interpretation";
-
-  explicit Interpretation(KrObject* object)
-      : handle(Object::Share(object)), graph(Unwrap<Graph>(object)), bindings(graph) {}
-
-  const Object handle;
-  const Graph& graph;
-  std::mutex mutex;
-  Bindings bindings;
-};
-
-void Begin(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  Object object = MakeObject<Interpretation>(args[0].as.object);
-  auto& run = Unwrap<Interpretation>(object.get());
-  const std::span<const KrValue> inputs = ListArgument(args[1], "inputs");
-  MeetModes(run.graph, inputs);
-  CheckGuards(run.graph, run.bindings, inputs);
-  BeginOwnNodes(run.graph, inputs);
-  results[0] = kr_object(object.Release());
-}
-
-Value End(Interpretation& run, const KrValue* args) {
-  const std::span<const KrValue> inputs = ListArgument(args[0], "inputs");
-  if (std::ranges::count(inputs, KR_TENSOR, &KrValue::tag) != run.graph.num_inputs) {
-    Fail(KR_ERROR_VALUE, "the inputs are not those that the run began with");
-  }
-  EndOwnNodes(run.graph, inputs, ItemsOf(args[1]));
-  return {};
-}
-
-Value Evaluate(Interpretation& run, const KrValue* args) {
-  At(run.graph.expressions, args[0], "expression");
-  const std::lock_guard lock(run.mutex);
-  return Value::Copy(
-      run.bindings.Evaluate(ExpressionTerm(static_cast<ExpressionId>(args[0].as.i))));
-}
-
-Value CheckNode(Interpretation& run, const KrValue* args) {
-  const Node& node = At(run.graph.nodes, args[0], "node");
-  const std::span<const KrValue> results = ListArgument(args[1], "results");
-  if (results.size() != node.results.size()) {
-    Fail(KR_ERROR_VALUE, node.op->name, " has ", node.results.size(), " results, not ",
-         results.size());
-  }
-  const std::lock_guard lock(run.mutex);
-  CheckResults(run.graph, run.bindings, static_cast<int32_t>(args[0].as.i), results);
-  return {};
-}
-
 }  // namespace
 
 void RegisterInspection(const Registrar& registrar) {
@@ -163,19 +102,6 @@ void RegisterInspection(const Registrar& registrar) {
   registrar.Service("proxy::guards(Object graph) -> str[]", kOnGraph<Guards>,
                     "What the graph assumes.");
   registrar.Service("proxy::text(Object graph) -> str", kOnGraph<Print>, "The graph as text.");
-
-  registrar.Service("proxy::begin(Object graph, Any inputs) -> Object", kKernel<Begin>,
-                    "Checks the guards, and starts a run whose calls the caller makes.");
-  registrar.Service("proxy::end(Object run, Any inputs, Tensor[] outputs) -> ()",
-                    kKernel<Method<Interpretation, End>>,
-                    "Ends the run. If the nodes are a decomposition whose gradient may not be the "
-                    "function's, a gradient that reaches these outputs is then an error.");
-  registrar.Service("proxy::evaluate(Object run, int expression) -> Any",
-                    kKernel<Method<Interpretation, Evaluate>>,
-                    "The number that an expression stands for in the run.");
-  registrar.Service("proxy::check_results(Object run, int node, Any results) -> ()",
-                    kKernel<Method<Interpretation, CheckNode>>,
-                    "Binds the variables in a node's list of results, and checks its guards.");
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -1,4 +1,4 @@
-// What the plugin's services have in common.
+// What the services on graphs and traces have in common.
 #pragma once
 
 #include <initializer_list>
@@ -8,7 +8,7 @@
 #include "keyrail/sdk/plugin.h"
 #include "plugins/graph/ir/graph.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 // A kernel from a function of the object in the first argument and the arguments after it.
 template <typename Self, Value (*Function)(Self&, const KrValue*)>
@@ -35,11 +35,16 @@ inline std::span<const KrValue> ListArgument(const KrValue& list, const char* na
   return ItemsOf(list);
 }
 
-// Before a run: checks the guard on autocast, and hands the graph's guards to a trace around it.
-void MeetModes(const Graph& graph, std::span<const KrValue> inputs);
+template <typename Items>
+const auto& At(const Items& items, const KrValue& index, const char* what) {
+  if (index.as.i < 0 || index.as.i >= std::ssize(items)) {
+    Fail(KR_ERROR_INDEX, "there is no ", what, " ", index.as.i, " among ", items.size());
+  }
+  return items[index.as.i];
+}
 
-void RegisterDecomposition(const Registrar& registrar);
+void RegisterRunning(const Registrar& registrar);
 void RegisterGraphTools(const Registrar& registrar);
 void RegisterInspection(const Registrar& registrar);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -4,7 +4,7 @@
 
 #include "plugins/graph/passes/layers/matcher.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -347,4 +347,4 @@ class AttentionMatcher {
 
 bool MatchAttention(Matcher& m, const Term& root) { return AttentionMatcher(m, root).Replace(); }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -7,7 +7,7 @@
 
 #include "plugins/graph/passes/layers/matcher.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 constexpr std::string_view kArithmetic[] = {"add",      "subtract", "multiply", "divide",
@@ -189,4 +189,4 @@ bool MatchGelu(Matcher& m, const Term& root) {
                     [&](const Term& curve) { return Replace(m, root, curve); });
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -1,7 +1,7 @@
 // x @ w + b, and x @ w.T.
 #include "plugins/graph/passes/layers/matcher.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 bool Replace(Matcher& m, const Term& root, Term product, const Term& bias) {
@@ -30,4 +30,4 @@ bool MatchLinear(Matcher& m, const Term& root) {
   }) || Replace(m, root, root, kr_none());
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

@@ -9,7 +9,7 @@
 #include "plugins/graph/passes/equal_sizes.h"
 #include "plugins/graph/passes/passes.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 // How many casts and views may stand between a number and its use.
@@ -374,4 +374,4 @@ Object RecognizeLayers(const Graph& graph) {
   return latest;
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

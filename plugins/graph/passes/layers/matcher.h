@@ -11,7 +11,7 @@
 #include "plugins/graph/passes/overrides.h"
 #include "plugins/graph/passes/rewriter.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 
 using Term = KrValue;
 using Shape = std::vector<KrSize>;
@@ -160,4 +160,4 @@ bool MatchLayerNorm(Matcher& matcher, const Term& root);
 bool MatchGelu(Matcher& matcher, const Term& root);
 bool MatchLinear(Matcher& matcher, const Term& root);
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph

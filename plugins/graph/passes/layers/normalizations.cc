@@ -3,7 +3,7 @@
 
 #include "plugins/graph/passes/layers/matcher.h"
 
-namespace keyrail::proxy {
+namespace keyrail::graph {
 namespace {
 
 // The arguments of a reduction along the last axis that keeps it, or is given it back; or null.
@@ -202,4 +202,4 @@ bool MatchSoftmax(Matcher& m, const Term& root) {
          m.Finish("softmax"_op, {largest[0], kr_int(-1)});
 }
 
-}  // namespace keyrail::proxy
+}  // namespace keyrail::graph
