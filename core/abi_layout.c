@@ -2,6 +2,7 @@
 // Add a line for a new field, and never change one.
 
 #include "keyrail/compile.h"
+#include "keyrail/graph.h"
 #include "keyrail/keyrail.h"
 
 #define PIN(type, field, offset, size)                                                     \
@@ -317,6 +318,41 @@ PIN(KrCompilation, num_values, 12, 4);
 PIN(KrCompilation, node, 16, 8);
 PIN(KrCompilation, value, 24, 8);
 PIN(KrCompilation, take, 32, 8);
+
+PIN(KrValueInfo, size, 0, 8);
+PIN(KrValueInfo, layout, 8, 32);
+PIN(KrValueInfo, device, 40, 8);
+PIN(KrValueInfo, constant, 48, 8);
+PIN(KrValueInfo, producer, 56, 4);
+PIN(KrValueInfo, reserved, 60, 4);
+
+PIN(KrNodeInfo, size, 0, 8);
+PIN(KrNodeInfo, op, 8, 8);
+PIN(KrNodeInfo, args, 16, 8);
+PIN(KrNodeInfo, results, 24, 8);
+PIN(KrNodeInfo, last_uses, 32, 8);
+PIN(KrNodeInfo, num_last_uses, 40, 4);
+PIN(KrNodeInfo, reserved, 44, 4);
+
+PIN(KrExpressionInfo, size, 0, 8);
+PIN(KrExpressionInfo, a, 8, 16);
+PIN(KrExpressionInfo, b, 24, 16);
+PIN(KrExpressionInfo, op, 40, 4);
+PIN(KrExpressionInfo, reserved, 44, 4);
+
+PIN(KrGraphView, size, 0, 8);
+PIN(KrGraphView, inputs, 8, 8);
+PIN(KrGraphView, outputs, 16, 8);
+PIN(KrGraphView, num_inputs, 24, 4);
+PIN(KrGraphView, num_outputs, 28, 4);
+PIN(KrGraphView, num_nodes, 32, 4);
+PIN(KrGraphView, num_values, 36, 4);
+PIN(KrGraphView, num_expressions, 40, 4);
+PIN(KrGraphView, reserved, 44, 4);
+PIN(KrGraphView, node, 48, 8);
+PIN(KrGraphView, value, 56, 8);
+PIN(KrGraphView, expression, 64, 8);
+PIN(KrGraphView, text, 72, 8);
 
 _Static_assert(sizeof(KrObject) == 16, "KrObject is final");
 _Static_assert(sizeof(KrValue) == 16, "KrValue is final");

@@ -9,21 +9,13 @@
 #include <vector>
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/keys.h"
 #include "libs/hash_table/hash_table.h"
 #include "plugins/graph/passes/overrides.h"
 #include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {
 namespace {
-
-const KrKey* decompose_key = nullptr;
-
-bool HasKernel(const KrOp* op, KrRole role) {
-  Value kernels;
-  Check(api->op_kernels(op, kernels.Out()));
-  return std::ranges::any_of(
-      ItemsOf(*kernels), [&](const KrValue& kernel) { return kernel.as.items[0].as.i == role; });
-}
 
 bool IsPrimitive(const KrOp* op) {
   return !HasTag(op, KR_OP_SERVICE) && !HasKernel(PlainForm(op), KR_ROLE_DECOMPOSITION);
@@ -158,7 +150,7 @@ void ExpandPlain(const KrCall& call, const KrValue* args, const Results& planned
   }
 }
 
-bool IsFunctional() { return (api->keys_active() & GetKey("functional")->mask) != 0; }
+bool IsFunctional() { return (api->keys_active() & keys::kFunctional.mask()) != 0; }
 
 // The in-place and out= forms: the origin computes, and its result is written. The call that is
 // noted is this one if `inner` is given, and otherwise the origin's.
@@ -167,7 +159,7 @@ void ExpandWriting(const KrCall& call, const KrValue* args, KrObject* inner, KrV
   const int skipped = schema.form == KR_FORM_OUT ? 1 : 0;
   Value result;
   {
-    const ModeScope again(decompose_key, inner != nullptr ? inner : call.instance);
+    const ModeScope again(keys::kDecompose.get(), inner != nullptr ? inner : call.instance);
     Check(api->call(schema.origin, args + skipped, call.num_args - skipped, result.Out()));
   }
   if (inner != nullptr) NoteDecomposed(call.op, ArgsOf(call, args), {&*result, 1}, false);
@@ -233,14 +225,14 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   if (HasOtherKernel(call.op, overrides) || (overrides.mode_keys & api->keys_active()) != 0) {
     return Continue(call, args, results);
   }
-  Trace* trace = TryUnwrap<Trace>(api->mode_top(GetKey("proxy")));
+  Trace* trace = TryUnwrap<Trace>(keys::kProxy.top());
   KrObject* inner = trace != nullptr && CanNote(call.op) ? decomposer.inner() : nullptr;
   const KrForm form = call.op->schema->form;
   if (form == KR_FORM_IN_PLACE || form == KR_FORM_OUT) {
     return ExpandWriting(call, args, IsFunctional() ? nullptr : inner, results);
   }
   {
-    const ModeScope again(decompose_key, inner != nullptr ? inner : call.instance);
+    const ModeScope again(keys::kDecompose.get(), inner != nullptr ? inner : call.instance);
     form == KR_FORM_PURE ? ExpandPure(call, args, results)
                          : ExpandPlain(call, args, planned, results);
   }
@@ -269,9 +261,8 @@ void Primitives(KrCall& /*call*/, const KrValue* /*args*/, KrValue* results) {
 }  // namespace
 
 void RegisterDecomposition(const Registrar& registrar) {
-  decompose_key = registrar.Mode("decompose", "functional proxy fake",
-                                 "fake_twins autocast autograd python_modes python_subclasses",
-                                 kKernel<Handle>);
+  registrar.Mode("decompose", "functional proxy fake",
+                 "fake_twins autocast autograd python_modes python_subclasses", kKernel<Handle>);
   RegisterNotes(registrar);
   registrar.Service("proxy::new_decomposer(Op[] keep) -> Object", kKernel<NewDecomposer>,
                     "An instance to push on the key decompose. It spares the operators in keep.");

@@ -1,6 +1,7 @@
 // Notes each call that a trace decomposes, so that the trace also gives the graph of whole calls.
 #include <algorithm>
 
+#include "libs/contracts/keys.h"
 #include "plugins/graph/passes/calls.h"
 #include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/passes.h"
@@ -39,7 +40,7 @@ void RecordNote(KrCall& call, const KrValue* args, KrValue* results) {
     if (HasTag(op, KR_OP_MUTATES) || Known(Equal(StridesOf(result), strides))) {
       return Tensor::Share(result);
     }
-    const ModeScope recorded(GetKey("proxy"), call.instance);
+    const ModeScope recorded(keys::kProxy.get(), call.instance);
     return "restride"_op(result, SizeList(strides));
   });
   const KrValue items[] = {note[kOperator], note[kArgs], note[kResults], note[kAreCopies],

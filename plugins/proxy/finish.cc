@@ -2,6 +2,8 @@
 #include <algorithm>
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/autograd.h"
+#include "libs/contracts/fake.h"
 #include "plugins/graph/ir/placement.h"
 #include "plugins/proxy/trace.h"
 
@@ -56,18 +58,47 @@ void Trace::SetOutputs(std::span<const KrValue> outputs) {
     terms.push_back(OperandTerm(nullptr, output));
   }
   graph().outputs = std::move(terms);
+  NoteHistories(outputs);
   // The pieces of an operator do not show whether autocast would have cast it.
-  static const KrKey* const decompose_key = GetKey("decompose");
   const auto is_float32 = [](const ValueInfo& x) { return x.layout.dtype == KR_DTYPE_FLOAT32; };
-  if (api->mode_top(decompose_key) != nullptr && std::ranges::any_of(graph().values, is_float32)) {
+  if (keys::kDecompose.top() != nullptr && std::ranges::any_of(graph().values, is_float32)) {
     autocast_matters_ = true;
+  }
+}
+
+// In case the graph turns out to be opaque, when these tensors will be gone.
+void Trace::NoteHistories(std::span<const KrValue> outputs) {
+  std::vector<bool>& noted = graph().premises.histories.outputs;
+  noted.clear();
+  ForEachTensor(outputs, [&](const KrTensor* x) { noted.push_back(contracts::IsRecorded(x)); });
+  for (Origin& origin : origins_) {
+    const Tensor x = origin.seen.Lock();
+    origin.has_history = !x || (((x->keys | x->storage->keys) & keys::kAutograd.mask()) != 0 &&
+                                !contracts::kIsLeaf(x.get()));
+  }
+}
+
+void Trace::RecordHistories() {
+  Graph& g = graph();
+  Histories& histories = g.premises.histories;
+  if (!g.premises.is_opaque) {
+    histories = {};
+    return;
+  }
+  for (size_t i = 0; i < origins_.size(); ++i) {
+    const Source& source = g.sources[i];
+    const Origin& origin = origins_[i];
+    histories.sources.push_back(source.kind == Source::Kind::kInput
+                                    ? origin.had_history
+                                    : contracts::IsRecorded(origin.original.get()));
+    histories.writes |= (source.written || source.relaid) && origin.has_history;
   }
 }
 
 void Trace::AssumeGuards() {
   if (graph().variables.empty()) return;
   if (!fake_mode_) Fail(KR_ERROR_RUNTIME, "a trace with symbols has to begin in their fake mode");
-  const Value guards = "fake::guards"_op.Invoke(fake_mode_);
+  const Value guards = contracts::kSymbolGuards(fake_mode_.get(), 0);
   for (const KrValue& guard : ItemsOf(*guards)) symbols_.Assume(guard);
 }
 
@@ -79,8 +110,8 @@ void Trace::RecordPlacements() {
     for (const size_t i : {sharing.first, sharing.second}) {
       if (i < origins_.size()) continue;
       const Tensor& tensor = g.sources[i].tensor;
-      footprints[i] =
-          Footprint((fake_mode_ ? "fake::twin"_op(fake_mode_, tensor) : tensor).get(), false);
+      footprints[i] = Footprint(
+          (fake_mode_ ? contracts::kTwin(fake_mode_.get(), tensor.get()) : tensor).get(), false);
     }
   }
   for (size_t i = 0; i < origins_.size(); ++i) {
@@ -139,9 +170,10 @@ Object Trace::Finish() {
   AssumeGuards();
   questions_.Answer(self(), g, origins_);
   if (uses_default_device_) g.default_device = default_device_;
-  g.premises.is_opaque = is_opaque_;
+  g.premises.is_opaque = is_opaque_ || ran_opaque_graph_;
   if (autocast_matters_) g.premises.autocast_matters = true;
   g.Seal();
+  RecordHistories();
   RecordPlacements();
   RefuseSplitLayouts();
   Detach();

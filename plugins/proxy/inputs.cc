@@ -1,6 +1,8 @@
 // The start of a trace: its inputs, their names and their variables.
 #include "absl/strings/ascii.h"
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/autograd.h"
+#include "libs/contracts/fake.h"
 #include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {
@@ -41,13 +43,16 @@ std::string Trace::UniqueName(std::string_view label) {
 }
 
 void Trace::AddInput(KrTensor* tensor, KrTensor* stand_in, std::string_view label) {
+  const bool had_history = contracts::IsRecorded(stand_in);
   const std::lock_guard lock(mutex_);
   Graph& g = graph();
   if (std::ssize(g.values) != g.num_inputs) Fail(KR_ERROR_RUNTIME, "inputs have to come first");
   const ValueId earlier = AttachedValue(stand_in, self());
-  const Tensor seen = fake_mode_ ? "fake::twin"_op(fake_mode_, stand_in) : Tensor::Share(stand_in);
+  const Tensor seen =
+      fake_mode_ ? contracts::kTwin(fake_mode_.get(), stand_in) : Tensor::Share(stand_in);
   DeclareSizes(tensor, seen.get());
   Source& input = AddSource(Source::Kind::kInput, tensor, seen.get());
+  origins_.back().had_history = had_history;
   ++g.num_inputs;
   g.inputs.push_back(Reference(input.value));
   input.name = UniqueName(label);

@@ -1,4 +1,5 @@
 // The proxy key, and the services through which programs trace graphs.
+#include "libs/contracts/proxy.h"
 #include "plugins/graph/run/guards.h"
 #include "plugins/graph/run/tracer.h"
 #include "plugins/graph/services/services.h"
@@ -38,10 +39,7 @@ Value WatchWrites(Trace& trace, const KrValue* args) {
   return Value::Adopt(kr_bool(trace.WatchWrites(args[0].as.i != 0)));
 }
 
-Value SetOpaque(Trace& trace, const KrValue* args) {
-  trace.SetOpaque(args[0].as.i != 0);
-  return {};
-}
+void SetOpaque(KrObject* trace, bool is_opaque) { Unwrap<Trace>(trace).SetOpaque(is_opaque); }
 
 Value SetOutputs(Trace& trace, const KrValue* args) {
   trace.SetOutputs(ListArgument(args[0], "outputs"));
@@ -55,20 +53,16 @@ Value Finish(Trace& trace, const KrValue* /*args*/) {
 }
 
 template <void (Trace::*Note)(KrTensor*)>
-Value NoteQuestion(Trace& trace, const KrValue* args) {
-  (trace.*Note)(args[0].as.tensor);
-  return {};
+void NoteQuestion(KrObject* trace, KrTensor* x) {
+  (Unwrap<Trace>(trace).*Note)(x);
 }
 
-Value AskSharing(Trace& trace, const KrValue* args) {
-  trace.NoteSharing(args[0].as.tensor, args[1].as.tensor);
-  return Value::Adopt(kr_bool(SharesStorage(args[0].as.tensor, args[1].as.tensor)));
+bool AskSharing(KrObject* trace, KrTensor* a, KrTensor* b) {
+  Unwrap<Trace>(trace).NoteSharing(a, b);
+  return SharesStorage(a, b);
 }
 
-Value NoteDefaultDevice(Trace& trace, const KrValue* /*args*/) {
-  trace.NoteDefaultDevice();
-  return {};
-}
+void NoteDefaultDevice(KrObject* trace) { Unwrap<Trace>(trace).NoteDefaultDevice(); }
 
 Value IsComputed(Trace& trace, const KrValue* args) {
   KrTensor* x = args[0].as.tensor;
@@ -80,14 +74,9 @@ Value IsResult(Trace& trace, const KrValue* args) {
   return Value::Adopt(kr_bool(trace.IsResult(args[0].as.tensor)));
 }
 
-void NoteMapped(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
-  MarkAsMapped(args[0].as.tensor->storage);
-}
+void NoteMapped(const KrTensor* x) { MarkAsMapped(x->storage); }
 
-Trace* CurrentTrace() {
-  static const KrKey* const proxy_key = GetKey("proxy");
-  return TryUnwrap<Trace>(api->mode_top(proxy_key));
-}
+Trace* CurrentTrace() { return TryUnwrap<Trace>(keys::kProxy.top()); }
 
 void InheritGuards(const Graph& inner, std::span<const KrValue> inputs) {
   if (Trace* trace = CurrentTrace()) trace->Inherit(inner, inputs);
@@ -120,28 +109,17 @@ void Register(const Registrar& registrar) {
                     "Whether a write that no traced call made is an error; at first it is not. "
                     "Turn it off around a mode that counts writes itself, as functional does. "
                     "Gives the earlier setting.");
-  registrar.Service("proxy::note_layout(Object trace, Tensor x) -> ()",
-                    kOnTrace<NoteQuestion<&Trace::NoteLayout>>,
-                    "Says that the function has read x's dtype, device or shape.");
-  registrar.Service("proxy::note_strides(Object trace, Tensor x) -> ()",
-                    kOnTrace<NoteQuestion<&Trace::NoteStrides>>,
-                    "Says that the function has read x's strides.");
-  registrar.Service("proxy::note_read_only(Object trace, Tensor x) -> ()",
-                    kOnTrace<NoteQuestion<&Trace::NoteReadOnly>>,
-                    "Says that the function has read whether x is read-only.");
-  registrar.Service("proxy::note_default_device(Object trace) -> ()", kOnTrace<NoteDefaultDevice>,
-                    "Says that the function has read the default device.");
-  registrar.Service("proxy::shares_storage(Object trace, Tensor a, Tensor b) -> bool",
-                    kOnTrace<AskSharing>,
-                    "Whether they would share a storage in eager. The graph guards the answer.");
+  contracts::kNoteLayout.Provide<NoteQuestion<&Trace::NoteLayout>>(registrar);
+  contracts::kNoteStrides.Provide<NoteQuestion<&Trace::NoteStrides>>(registrar);
+  contracts::kNoteReadOnly.Provide<NoteQuestion<&Trace::NoteReadOnly>>(registrar);
+  contracts::kNoteDefaultDevice.Provide<NoteDefaultDevice>(registrar);
+  contracts::kSharesStorage.Provide<AskSharing>(registrar);
+  contracts::kNoteMapped.Provide<NoteMapped>(registrar);
+  contracts::kSetOpaque.Provide<SetOpaque>(registrar);
   registrar.Service("proxy::is_computed(Object trace, Tensor x) -> bool", kOnTrace<IsComputed>,
                     "Whether x has no data, or a storage that a traced call made.");
   registrar.Service("proxy::is_result(Object trace, Tensor x) -> bool", kOnTrace<IsResult>,
                     "Whether the trace has a value for x, and did not get x from outside.");
-  registrar.Service("proxy::note_mapped(Tensor x) -> ()", kKernel<NoteMapped>,
-                    "Says that x's memory is a read-only mapping, which no trace should page in.");
-  registrar.Service("proxy::set_opaque(Object trace, bool opaque) -> ()", kOnTrace<SetOpaque>,
-                    "Whether a run of the graph refuses gradients. Autograd's services set it.");
   registrar.Service("proxy::set_outputs(Object trace, Any outputs) -> ()", kOnTrace<SetOutputs>,
                     "Declares the list of tensors and symbols that the function returned.");
   registrar.Service("proxy::finish(Object trace) -> Object", kOnTrace<Finish>,

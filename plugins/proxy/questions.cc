@@ -3,14 +3,13 @@
 #include <algorithm>
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/fake.h"
 #include "plugins/graph/ir/placement.h"
 #include "plugins/proxy/free_strides.h"
 #include "plugins/proxy/trace.h"
 
 namespace keyrail::proxy {
 namespace {
-
-constinit const Op kOriginal("fake::original");
 
 template <typename Target>
 bool IsKnown(Target* target, const KrObject* trace) {
@@ -23,8 +22,7 @@ void Questions::NoteLayout(KrObject* trace, KrObject* fake_mode, KrTensor* tenso
   if (IsKnown(tensor, trace)) return;
   Tensor original = Tensor::Share(tensor);
   if (fake_mode != nullptr && !HasData(tensor)) {
-    Value found = kOriginal.Invoke(kr_object(fake_mode), tensor);
-    if (found->tag == KR_TENSOR) original = found.TakeTensor();
+    original = contracts::kOriginal(fake_mode, tensor).value_or(original);
   }
   if (!HasData(original.get())) return;
 
@@ -57,13 +55,12 @@ void Questions::NoteReadOnly(KrObject* trace, KrTensor* tensor) {
 }
 
 void Questions::NoteSharing(KrObject* trace, KrTensor* a, KrTensor* b) {
-  static const KrKey* const functional_key = GetKey("functional");
   const std::lock_guard lock(mutex_);
   sharing_.emplace_back(SubjectOf(trace, a), SubjectOf(trace, b));
   // Memory outlives an import that was made just for the question. Functional mode would take a
   // view that is kept for a result.
   for (KrTensor* tensor : {a, b}) {
-    if ((tensor->storage->flags & KR_STORAGE_IMPORTED) != 0 && !api->mode_top(functional_key)) {
+    if ((tensor->storage->flags & KR_STORAGE_IMPORTED) != 0 && !keys::kFunctional.top()) {
       kept_.push_back(Tensor::Share(tensor));
     }
   }
@@ -243,7 +240,7 @@ void Trace::Inherit(const Graph& inner, std::span<const KrValue> inputs) {
     NoteSharing(tensors[sharing.first].get(), tensors[sharing.second].get());
   }
   if (inner.default_device != nullptr) NoteDefaultDevice();
-  if (inner.premises.is_opaque) is_opaque_ = true;
+  if (inner.premises.is_opaque) ran_opaque_graph_ = true;
   if (inner.premises.autocast_matters.value_or(false)) autocast_matters_ = true;
 }
 

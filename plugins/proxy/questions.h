@@ -16,6 +16,9 @@ struct Origin {
   Tensor original;  // The program's tensor.
   Tensor as_found;  // A view like the one that calls see, which in fake mode is a twin.
   int64_t storage_bytes;
+  WeakRef<KrTensor> seen;    // The very tensor that calls see.
+  bool had_history = false;  // An input's, before the function.
+  bool has_history = false;  // After it, other than a leaf's.
 };
 
 // It has a lock of its own, since Python may ask while the trace holds its lock. It leaves the

@@ -4,14 +4,12 @@
 #include <cstring>
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/fake.h"
 #include "plugins/graph/passes/calls.h"
 #include "plugins/graph/run/autocast.h"
 
 namespace keyrail::proxy {
 namespace {
-
-constinit const Op kOriginal("fake::original");
-constinit const Op kTwin("fake::twin");
 
 // On a storage, in place of a value: an inner trace made it, out of this one's sight.
 constexpr ValueId kUnseen = -2;
@@ -46,7 +44,7 @@ bool DependsOnData(const Error& error, const KrCall& call, const KrValue* args) 
 Trace::Trace(std::span<const KrValue> hidden_from)
     : graph_(MakeObject<Graph>()),
       symbols_(Unwrap<Graph>(graph_.get())),
-      fake_mode_(Object::Share(api->mode_top(GetKey("fake")))) {
+      fake_mode_(Object::Share(keys::kFake.top())) {
   for (const KrValue& instance : hidden_from) hidden_from_.push_back(Value::Copy(instance));
   graph().premises.autocast = CurrentAutocast();
 }
@@ -77,7 +75,7 @@ ValueId Trace::AddValue(const KrTensor* tensor, int32_t source) {
   return id;
 }
 
-Source& Trace::AddSource(Source::Kind kind, KrTensor* original, const KrTensor* seen) {
+Source& Trace::AddSource(Source::Kind kind, KrTensor* original, KrTensor* seen) {
   Graph& g = graph();
   const auto index = static_cast<int32_t>(g.sources.size());
   // An input's stand-in has the variables. A twin's storage may have them too, by sharing it.
@@ -91,7 +89,7 @@ Source& Trace::AddSource(Source::Kind kind, KrTensor* original, const KrTensor* 
     source.tensor = Tensor::Share(original);
   }
   Origin origin = {Tensor::Share(original), NewView(seen, seen->layout),
-                   Size(original->storage->nbytes).Hint().value_or(0)};
+                   Size(original->storage->nbytes).Hint().value_or(0), WeakRef(seen)};
   if (source.kind != Source::Kind::kLiteral) {
     watch_.AddSource(original);
     watch_.Add(seen->storage);
@@ -138,10 +136,10 @@ ValueId Trace::ResolveStranger(KrTensor* tensor) {
   Tensor seen = original;
   bool is_twin = false;
   if (fake_mode_) {
-    Value found = kOriginal.Invoke(fake_mode_, tensor);
-    is_twin = found->tag == KR_TENSOR;
-    if (is_twin) original = found.TakeTensor();
-    seen = kTwin(fake_mode_, tensor);
+    std::optional<Tensor> found = contracts::kOriginal(fake_mode_.get(), tensor);
+    is_twin = found.has_value();
+    if (is_twin) original = std::move(*found);
+    seen = contracts::kTwin(fake_mode_.get(), tensor);
     is_twin |= seen.get() != tensor;
   }
   ValueId id = AttachedValue(seen.get(), self());
@@ -226,7 +224,7 @@ void Trace::NoteWrites(const KrOp* op, const KrValue* args) {
   ForEachWrittenTensor(*op->schema, args, [&](KrTensor* tensor) {
     watch_.AfterWrite(op, tensor);
     // A mode above may have brought a real tensor, whose twin took the write.
-    if (fake_mode_) watch_.AfterWrite(op, kTwin(fake_mode_, tensor).get());
+    if (fake_mode_) watch_.AfterWrite(op, contracts::kTwin(fake_mode_.get(), tensor).get());
   });
 }
 

@@ -76,7 +76,7 @@ class Trace {
   ValueId RecordAlias(KrTensor* alias, ValueId base);
   bool HasLayout(const KrTensor* tensor, const ValueInfo& info);
   ValueId AddValue(const KrTensor* tensor, int32_t source);
-  Source& AddSource(Source::Kind kind, KrTensor* original, const KrTensor* seen);
+  Source& AddSource(Source::Kind kind, KrTensor* original, KrTensor* seen);
   void DeclareSizes(const KrTensor* example, const KrTensor* stand_in);
   void DeclareIfUnknown(const KrValue& value);
   void MarkStorage(KrStorage* storage, ValueId id);
@@ -94,6 +94,8 @@ class Trace {
 
   std::span<const KrValue> SettleDevice(const KrOp* op, std::span<const KrValue> args);
 
+  void NoteHistories(std::span<const KrValue> outputs);
+  void RecordHistories();
   void AssumeGuards();
   void RefuseSplitLayouts();
   void RecordPlacements();
@@ -111,6 +113,7 @@ class Trace {
   const KrDevice* const default_device_ = api->device_default();
   std::atomic<bool> uses_default_device_ = false;
   std::atomic<bool> is_opaque_ = false;
+  std::atomic<bool> ran_opaque_graph_ = false;  // Which SetOpaque cannot undo.
   std::atomic<bool> autocast_matters_ = false;  // Even if the nodes do not show it.
   HashSet<std::string> names_;
   int32_t num_sizes_ = 0;

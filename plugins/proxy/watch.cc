@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/crc/crc32c.h"
 #include "plugins/graph/ir/placement.h"
 
 namespace keyrail::proxy {
@@ -26,11 +25,10 @@ uint64_t VersionOf(const KrStorage* storage) {
   return __atomic_load_n(&storage->version, __ATOMIC_RELAXED);
 }
 
-uint32_t ChecksumOf(const KrStorage* storage, int64_t nbytes, int64_t chunk) {
+Fingerprint ChecksumOf(const KrStorage* storage, int64_t nbytes, int64_t chunk) {
   const int64_t begin = chunk * kChunkBytes;
-  return static_cast<uint32_t>(
-      absl::ComputeCrc32c({static_cast<const char*>(storage->data) + begin,
-                           static_cast<size_t>(std::min(kChunkBytes, nbytes - begin))}));
+  return FingerprintOf(static_cast<const char*>(storage->data) + begin,
+                       std::min(kChunkBytes, nbytes - begin));
 }
 
 // Bytes from the start of a storage.

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "libs/fingerprint/fingerprint.h"
 #include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/graph_names.h"
 
@@ -32,7 +33,7 @@ class Watch {
  private:
   // Shared memory is summed in chunks, so that the work follows what the calls touch.
   struct Chunk {
-    uint32_t checksum = 0;
+    Fingerprint checksum = 0;
     uint8_t uses = 0;  // It has no checksum before the first.
   };
   struct Contents {

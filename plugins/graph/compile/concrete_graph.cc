@@ -9,8 +9,6 @@
 namespace keyrail::graph {
 namespace {
 
-static_assert(kReference == KR_GRAPH_VALUE);
-
 // Whether it says nothing about the graph.
 bool IsPassing(const Error& error) {
   return error.code() == KR_ERROR_MEMORY || error.code() == KR_ERROR_INTERRUPTED;
@@ -166,7 +164,7 @@ KrGraphNode ConcreteGraph::Describe(int32_t index, const KrDevice* device) {
 bool ConcreteGraph::AgreesWithRule(int32_t index, const KrDevice* device) {
   if (layouts_.empty()) return true;
   const Node& node = graph_.nodes[index];
-  const auto stand_in = [&](const KrValue& term) {
+  const auto without_data = [&](const KrValue& term) {
     if (term.tag != kReference) return Value::Adopt(bindings_.Evaluate(term));
     const auto id = static_cast<ValueId>(term.as.i);
     Storage room;
@@ -180,7 +178,7 @@ bool ConcreteGraph::AgreesWithRule(int32_t index, const KrDevice* device) {
   Results results(static_cast<int>(node.results.size()));
   try {
     Arguments args;
-    ResolveArguments(graph_, node, stand_in, args);
+    ResolveArguments(graph_, node, without_data, args);
     Check(api->infer(node.op, args.data(), nullptr, results.data()));
   } catch (const Error& error) {
     if (IsPassing(error)) throw;

@@ -1,29 +1,15 @@
 #include "plugins/graph/compile/offer.h"
 
 #include <algorithm>
-#include <cstring>
 #include <unordered_set>
 
+#include "plugins/graph/ir/fill.h"
 #include "plugins/graph/passes/effects.h"
 
 namespace keyrail::graph {
 namespace {
 
 constexpr double kMostElements = 0x1p40;
-
-// Fills as much of a struct of the device's as it has room for.
-template <typename T>
-void Fill(T* out, T filled) {
-  if (out == nullptr || out->size < sizeof(out->size)) {
-    Fail(KR_ERROR_VALUE, "set `size` in the struct that is to be filled");
-  }
-  filled.size = out->size;
-  if (out->size >= sizeof(T)) [[likely]] {
-    *out = filled;
-  } else {
-    std::memcpy(out, &filled, out->size);
-  }
-}
 
 class Offer : public KrCompilation {
  public:

@@ -398,9 +398,13 @@ class Parser {
     });
     const KrValue half = Term(SetOf(Code::kNone, Code::kDType));
     if (half.tag == KR_DTYPE) premises.autocast = static_cast<KrDType>(half.as.i);
-    const int32_t flags = in_.Index(4, "set of flags");
+    const int32_t flags = in_.Index(8, "set of flags");
     premises.autocast_matters = (flags & 1) != 0;
     premises.is_opaque = (flags & 2) != 0;
+    if ((flags & 4) == 0) return;
+    Repeat([&] { premises.histories.sources.push_back(in_.Flag()); });
+    Repeat([&] { premises.histories.outputs.push_back(in_.Flag()); });
+    premises.histories.writes = in_.Flag();
   }
 
   Decoder in_;

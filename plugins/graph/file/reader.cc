@@ -71,6 +71,25 @@ void ReadBlocks(ReadBytes read, uint64_t position, std::span<const Storage> bloc
   if (checksum != expected) Corrupted("its constants fail their checksum");
 }
 
+// Earlier files have the histories in the interface: `"opaque":[[inputs],[results],writes]`, where
+// a string could not hold those bare quotes. Each is a JSON boolean.
+void ReadOpaqueFromInterface(std::string_view interface, Graph& graph) {
+  const size_t start = interface.find("\"opaque\":[");
+  if (start == std::string_view::npos) return;
+  std::vector<bool> lists[3];
+  size_t list = 0;
+  for (size_t i = start; i < interface.size() && list < std::size(lists); ++i) {
+    if (interface[i] == ']') ++list;
+    if (interface[i] == 't' || interface[i] == 'f') lists[list].push_back(interface[i] == 't');
+  }
+  auto& [inputs, results, writes] = lists;
+  // The results there include those that are not tensors.
+  const size_t count = std::ranges::count(graph.outputs, kReference, &KrValue::tag);
+  if (results.size() != count) results.assign(count, std::ranges::count(results, true) > 0);
+  graph.premises.is_opaque = true;
+  graph.premises.histories = {inputs, results, writes != std::vector{false}};
+}
+
 }  // namespace
 
 LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& options) {
@@ -84,9 +103,8 @@ LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& op
       ParseProgram(bytes, header.version, data_start, file_bytes - sizeof(uint32_t), options);
   Graph& graph = Unwrap<Graph>(program.loaded.graph.get());
   Object separate;
-  // Version 1 has that in the interface alone, where a string could not hold these bare quotes.
-  if (header.version == 1) {
-    graph.premises.is_opaque = program.loaded.interface.find("\"opaque\":[") != std::string::npos;
+  if (header.version == 1 || graph.premises.is_opaque) {
+    ReadOpaqueFromInterface(program.loaded.interface, graph);
   }
   try {
     graph.Seal();

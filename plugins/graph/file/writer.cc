@@ -193,7 +193,16 @@ void GraphWriter::PutPremises(Encoder& out) {
     out.Number(sharing.shared ? 1 : 0);
   }
   PutTerm(out, premises.autocast != KR_DTYPE_NONE ? kr_dtype(premises.autocast) : kr_none());
-  out.Number((AutocastMatters(graph_) ? 1 : 0) | (premises.is_opaque ? 2 : 0));
+  const Histories& histories = premises.histories;
+  const bool has_histories = !histories.outputs.empty() || !histories.sources.empty();
+  out.Number((AutocastMatters(graph_) ? 1 : 0) | (premises.is_opaque ? 2 : 0) |
+             (has_histories ? 4 : 0));
+  if (!has_histories) return;
+  for (const std::vector<bool>* flags : {&histories.sources, &histories.outputs}) {
+    out.Number(flags->size());
+    for (const bool flag : *flags) out.Number(flag ? 1 : 0);
+  }
+  out.Number(histories.writes ? 1 : 0);
 }
 
 void GraphWriter::PutOperators(Encoder& out) {

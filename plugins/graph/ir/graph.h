@@ -15,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "keyrail/graph.h"
 #include "keyrail/sdk/call.h"
 #include "plugins/graph/ir/rewrite.h"
 
@@ -25,12 +26,12 @@ using ExpressionId = int32_t;
 inline constexpr int32_t kNobody = -1;
 
 // ---- Terms: borrowed values, in which each tensor has been replaced by a reference and each
-// symbol by an expression. These tags never leave the plugin.
+// symbol by an expression. keyrail/graph.h shows them to programs as they are.
 
-inline constexpr KrTag kReference = 1000;   // as.i is a ValueId.
-inline constexpr KrTag kExpression = 1001;  // as.i is an ExpressionId.
-inline constexpr KrTag kOpenList = 1002;    // A list that has one of those two somewhere inside.
-inline constexpr KrTag kOpenSlice = 1003;   // A slice that has an expression inside.
+inline constexpr KrTag kReference = KR_GRAPH_VALUE;        // as.i is a ValueId.
+inline constexpr KrTag kExpression = KR_GRAPH_EXPRESSION;  // as.i is an ExpressionId.
+inline constexpr KrTag kOpenList = KR_GRAPH_LIST;          // Has one of those two somewhere inside.
+inline constexpr KrTag kOpenSlice = KR_GRAPH_SLICE;        // Has an expression inside.
 
 inline KrValue Reference(ValueId id) { return {kReference, 0, {.i = id}}; }
 inline KrValue ExpressionTerm(ExpressionId id) { return {kExpression, 0, {.i = id}}; }
@@ -58,10 +59,7 @@ void ForEachExpression(std::span<const KrValue> terms, Visit&& visit) {
 // A size in a graph is a number, or else an ExpressionId with the sign bit set. That is not the
 // address of a symbol, so it must not be taken for a `Size`.
 inline KrSize ExpressionSize(ExpressionId id) { return INT64_MIN + id; }
-inline KrValue TermOfSize(KrSize size) {
-  return kr_size_is_symbolic(size) ? ExpressionTerm(static_cast<ExpressionId>(size - INT64_MIN))
-                                   : kr_int(size);
-}
+inline KrValue TermOfSize(KrSize size) { return kr_graph_size(size); }
 
 // ---- Expressions
 
@@ -173,6 +171,14 @@ struct Sharing {
   bool shared;
 };
 
+// Which tensors required a gradient when an opaque graph was traced. With nothing here, all that a
+// run makes or writes requires one as soon as any source does.
+struct Histories {
+  std::vector<bool> sources;
+  std::vector<bool> outputs;  // One for each tensor among them.
+  bool writes = false;        // Whether a source that was written ended up with a history.
+};
+
 // What a graph assumes beyond its sources and conditions. A pass hands it on as it is.
 struct Premises {
   std::vector<Sharing> sharings;
@@ -180,6 +186,7 @@ struct Premises {
   // Empty while the nodes are as they were traced, and so can tell. See AutocastMatters.
   std::optional<bool> autocast_matters;
   bool is_opaque = false;  // Gradients do not simply follow its nodes.
+  Histories histories;
 };
 
 struct Plan;

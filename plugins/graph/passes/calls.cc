@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "libs/contracts/keys.h"
 #include "plugins/graph/passes/overrides.h"
 
 namespace keyrail::graph {
@@ -26,7 +27,7 @@ Value Resolve(const KrValue& term, absl::FunctionRef<Value(const KrValue&)> reso
 void AnnounceRead(const KrTensor* tensor) {
   if (api->keys_active() == 0) return;
   // Fake mode never changes a real tensor.
-  const ExcludeScope real(GetKey("fake_twins")->mask | GetKey("fake")->mask);
+  const ExcludeScope real(keys::kFakeTwins.mask() | keys::kFake.mask());
   "share_data"_op.Invoke(tensor);
 }
 

@@ -1,54 +1,15 @@
 #include "plugins/graph/passes/overrides.h"
 
-#include <algorithm>
-#include <string>
-#include <tuple>
+#include "libs/contracts/autograd.h"
 
 namespace keyrail::graph {
-namespace {
-
-constinit const Op kBuiltInDerivative("autograd::derivative");
-
-}  // namespace
-
-Overrides FindOverrides(const KrOp* op, const KrDevice* device) {
-  Overrides found;
-  if (op->schema->origin != nullptr) found = FindOverrides(op->schema->origin, device);
-  Value kernels;
-  Check(api->op_kernels(op, kernels.Out()));
-  const KrValue* owner = nullptr;
-  int rules = 0;
-  int decompositions = 0;
-  for (const KrValue& kernel : ItemsOf(*kernels)) {
-    const KrValue* fields = kernel.as.items;
-    const auto& [role, target, plugin] = std::tie(fields[0].as.i, fields[1], fields[2]);
-    rules += role == KR_ROLE_RULE ? 1 : 0;
-    decompositions += role == KR_ROLE_DECOMPOSITION ? 1 : 0;
-    // Functional mode's kernel for copy_ is part of the mode, and changes no result.
-    if (role == KR_ROLE_MODE && !Identical(plugin, StringValue("functional"))) {
-      found.mode_keys |= GetKey(std::string(StringOf(target)).c_str())->mask;
-    }
-    if (role != KR_ROLE_DEVICE || device == nullptr ||
-        !Identical(target, StringValue(device->type))) {
-      continue;
-    }
-    if (plugin.tag == KR_NONE || (owner != nullptr && !Identical(*owner, plugin))) {
-      ++found.kernels;
-    } else {
-      owner = &plugin;
-    }
-  }
-  found.rules += std::max(rules - 1, 0);
-  if (owner == nullptr) found.composites += std::max(decompositions - 1, 0);
-  return found;
-}
 
 Derivative DerivativeOf(const KrOp* op) {
   Value service;
   Check(api->attribute_get(PlainForm(op), "derivative", service.Out()));
   if (service->tag == KR_NONE) return Derivative::kNone;
-  return Identical(*service, kr_op(kBuiltInDerivative.get())) ? Derivative::kBuiltIn
-                                                              : Derivative::kForeign;
+  return Identical(*service, kr_op(contracts::kBuiltInDerivative.op())) ? Derivative::kBuiltIn
+                                                                        : Derivative::kForeign;
 }
 
 const KrDevice* DeviceOf(const Graph& graph, const Node& node) {

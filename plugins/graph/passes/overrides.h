@@ -3,26 +3,10 @@
 
 #include <map>
 
+#include "libs/overrides/overrides.h"
 #include "plugins/graph/ir/graph.h"
 
 namespace keyrail::graph {
-
-// How many of each kind a call on one device may reach.
-struct Overrides {
-  int32_t kernels = 0;     // The program's, and one plugin's over another's.
-  int32_t composites = 0;  // Over the operator's own, where the device has no kernel.
-  int32_t rules = 0;
-  uint64_t mode_keys = 0;  // The keys that have a kernel for this operator alone.
-
-  int32_t count() const { return kernels + composites + rules; }
-};
-
-// A derived form has those of its origin too.
-Overrides FindOverrides(const KrOp* op, const KrDevice* device);
-
-inline const KrOp* PlainForm(const KrOp* op) {
-  return op->schema->origin != nullptr ? op->schema->origin : op;
-}
 
 enum class Derivative : uint8_t { kNone, kBuiltIn, kForeign };
 Derivative DerivativeOf(const KrOp* op);

@@ -1,11 +1,11 @@
 #include <algorithm>
 
+#include "libs/contracts/autograd.h"
 #include "plugins/graph/passes/blocks.h"
 #include "plugins/graph/passes/calls.h"
 #include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/passes.h"
 #include "plugins/graph/passes/rewriter.h"
-#include "plugins/graph/run/original.h"
 
 namespace keyrail::graph {
 namespace {
@@ -29,15 +29,18 @@ Tensor ViewLike(const KrTensor* like, const Storage& storage, const KrLayout& la
 
 // Copies it again, where autograd sees that.
 void PassOnGradients(const KrTensor* copy, const KrTensor* tensor) {
-  const ExcludeScope only_autograd(~(GetKey("autograd")->mask | GetKey("autograd_views")->mask));
-  if (!IsRecorded(tensor)) return;
+  const ExcludeScope only_autograd(~(keys::kAutograd.mask() | keys::kAutogradViews.mask()));
+  if (!contracts::IsRecorded(tensor)) return;
   if ((copy->flags & KR_TENSOR_READ_ONLY) == 0) {
     "copy_"_op.Invoke(copy, tensor);
     return;
   }
-  RefuseGradients({{Borrow(copy)}}, {}, {{Borrow(tensor)}},
-                  "cannot differentiate through the copy of a read-only tensor that a moved graph "
-                  "has captured; make the tensor an argument");
+  const KrValue made[] = {Borrow(copy)};
+  const KrValue from[] = {Borrow(tensor)};
+  contracts::kRecordOpaque(
+      {made}, {}, {from},
+      "cannot differentiate through the copy of a read-only tensor that a moved graph "
+      "has captured; make the tensor an argument");
 }
 
 // `old` keeps the tensors alive meanwhile.

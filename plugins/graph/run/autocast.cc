@@ -3,22 +3,13 @@
 #include <algorithm>
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/autocast.h"
 #include "libs/hash_table/hash_table.h"
+#include "libs/overrides/overrides.h"
 #include "plugins/graph/run/guard_text.h"
 
 namespace keyrail::graph {
 namespace {
-
-constinit const Op kCurrentDType("autocast::current_dtype");
-
-bool HasAutocastKernel(const KrOp* op) {
-  Value kernels;
-  Check(api->op_kernels(op, kernels.Out()));
-  return std::ranges::any_of(ItemsOf(*kernels), [](const KrValue& kernel) {
-    const KrValue* fields = kernel.as.items;
-    return fields[0].as.i == KR_ROLE_MODE && Identical(fields[1], StringValue("autocast"));
-  });
-}
 
 bool RunsInHalf(const KrOp* op) {
   Value policy;
@@ -28,15 +19,9 @@ bool RunsInHalf(const KrOp* op) {
 
 }  // namespace
 
-uint64_t AutocastKey() {
-  static const KrKey* const key = GetKey("autocast");
-  return key->mask;
-}
-
 KrDType CurrentAutocast() {
-  if ((api->keys_active() & AutocastKey()) == 0) return KR_DTYPE_NONE;
-  const Value dtype = kCurrentDType.Invoke();
-  return dtype->tag == KR_DTYPE ? static_cast<KrDType>(dtype->as.i) : KrDType{KR_DTYPE_NONE};
+  if ((api->keys_active() & keys::kAutocast.mask()) == 0) return KR_DTYPE_NONE;
+  return contracts::kAutocastDType().value_or(KR_DTYPE_NONE);
 }
 
 bool AutocastMatters(const Graph& graph) {
@@ -50,7 +35,8 @@ bool AutocastMatters(const Graph& graph) {
     ForEachReference(node.args, [&](ValueId id) {
       has_float32 |= graph.values[id].layout.dtype == KR_DTYPE_FLOAT32;
     });
-    return (seen.insert(node.op).second && HasAutocastKernel(node.op)) ||
+    return (seen.insert(node.op).second &&
+            HasKernel(node.op, KR_ROLE_MODE, keys::kAutocast.get()->name)) ||
            (has_float32 && seen_in_float32.insert(node.op).second && RunsInHalf(node.op));
   });
 }

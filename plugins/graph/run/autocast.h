@@ -5,8 +5,6 @@
 
 namespace keyrail::graph {
 
-uint64_t AutocastKey();
-
 // The half type of this thread's matrix products, or none.
 KrDType CurrentAutocast();
 

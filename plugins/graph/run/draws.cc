@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 
+#include "libs/contracts/keys.h"
 #include "libs/hash_table/hash_table.h"
 #include "plugins/graph/passes/effects.h"
 
@@ -143,7 +144,7 @@ class Counter {
 };
 
 // Only a functionalized function around the run has to know, since it may hold a newer state.
-uint64_t KeysThatSeeNothing() { return ~GetKey("functional")->mask; }
+uint64_t KeysThatSeeNothing() { return ~keys::kFunctional.mask(); }
 
 }  // namespace
 
@@ -163,8 +164,7 @@ std::vector<DrawCount> CountDraws(const Graph& graph) {
 
 void TakenDraws::Take(std::span<const DrawCount> counts, std::span<Tensor> slots) {
   // A trace records the nodes as they are, and fake mode changes no real tensor.
-  if (counts.empty() ||
-      (api->keys_active() & (GetKey("proxy")->mask | GetKey("fake")->mask)) != 0) {
+  if (counts.empty() || (api->keys_active() & (keys::kProxy.mask() | keys::kFake.mask())) != 0) {
     return;
   }
   const ExcludeScope unseen(KeysThatSeeNothing());

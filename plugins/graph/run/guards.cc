@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/fake.h"
 #include "plugins/graph/ir/placement.h"
 #include "plugins/graph/ir/text.h"
 #include "plugins/graph/run/guard_text.h"
@@ -12,9 +13,7 @@ namespace keyrail::graph {
 namespace {
 
 // An estimate takes every tensor to be on its own device, whichever one the graph names.
-bool IsEstimating() { return api->mode_top(GetKey("estimate")) != nullptr; }
-
-constinit const Op kTwin("fake::twin");
+bool IsEstimating() { return keys::kEstimate.top() != nullptr; }
 
 template <typename... Parts>
 [[noreturn]] void Violated(const std::string& guard, const Parts&... found) {
@@ -152,12 +151,12 @@ void GuardSymbolicPlacements(const Graph& graph, std::span<const Tensor> seen) {
 
 PerSource<Placement> FindPlacements(const Graph& graph, Bound bound) {
   // In fake mode an input may be a view of a captured tensor's twin.
-  static const KrKey* const fake_key = GetKey("fake");
-  const Object fake_mode = Object::Share(api->mode_top(fake_key));
+  KrObject* fake_mode = keys::kFake.top();
   std::vector<Tensor> twins;
   if (fake_mode || std::ranges::any_of(bound, [](KrTensor* x) { return x && !HasData(x); })) {
     for (KrTensor*& tensor : bound) {
-      twins.push_back(tensor && fake_mode ? kTwin(fake_mode, tensor) : Tensor::Share(tensor));
+      twins.push_back(tensor && fake_mode ? contracts::kTwin(fake_mode, tensor)
+                                          : Tensor::Share(tensor));
       tensor = twins.back().get();
     }
     GuardSymbolicPlacements(graph, twins);
@@ -259,10 +258,10 @@ void CheckResult(const Graph& graph, Bindings& bindings, const Node& node, const
 }  // namespace
 
 bool SharesStorage(KrTensor* a, KrTensor* b) {
-  static const KrKey* const fake_key = GetKey("fake");
-  const Object fake_mode = Object::Share(api->mode_top(fake_key));
+  KrObject* fake_mode = keys::kFake.top();
   if (!fake_mode) return StoragesMeet(a->storage, b->storage);
-  return StoragesMeet(kTwin(fake_mode, a)->storage, kTwin(fake_mode, b)->storage);
+  return StoragesMeet(contracts::kTwin(fake_mode, a)->storage,
+                      contracts::kTwin(fake_mode, b)->storage);
 }
 
 void CheckGuards(const Graph& graph, Bindings& bindings, std::span<const KrValue> inputs) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "libs/contracts/autograd.h"
 #include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/overrides.h"
 #include "plugins/graph/run/executor.h"
@@ -9,9 +10,6 @@
 
 namespace keyrail::graph {
 namespace {
-
-constinit const Op kRecordOpaque("autograd::record_opaque");
-constinit const Op kRequiresGrad("autograd::requires_grad");
 
 const Graph* OriginalOf(const Graph& graph) {
   return graph.rewrite.original ? &Unwrap<Graph>(graph.rewrite.original.get()) : nullptr;
@@ -39,7 +37,8 @@ void ForEachSource(const Graph& graph, std::span<const KrValue> inputs, const Vi
 
 bool HasRecordedSource(const Graph& graph, std::span<const KrValue> inputs) {
   bool found = false;
-  ForEachSource(graph, inputs, [&](const KrTensor* x) { found = found || IsRecorded(x); });
+  ForEachSource(graph, inputs,
+                [&](const KrTensor* x) { found = found || contracts::IsRecorded(x); });
   return found;
 }
 
@@ -80,18 +79,6 @@ bool HidesDerivative(const ChangedCall& call) {
 
 }  // namespace
 
-bool IsRecorded(const KrTensor* tensor) {
-  static const KrKey* const autograd_key = GetKey("autograd");
-  return (tensor->keys | tensor->storage->keys) != 0 &&
-         (autograd_key->mask & ~api->keys_exclude(0, 0)) != 0 &&
-         kRequiresGrad.Invoke(tensor)->as.i != 0;
-}
-
-void RefuseGradients(std::span<const KrValue> results, std::span<const KrValue> written,
-                     std::span<const KrValue> inputs, const std::string& reason) {
-  kRecordOpaque.Invoke(ListValue(results), ListValue(written), ListValue(inputs), reason.c_str());
-}
-
 void BeginOwnNodes(const Graph& graph, std::span<const KrValue> inputs) {
   if (graph.rewrite.changed.empty()) return;
   if (const ChangedCall* call = FindOverridden(graph, inputs)) {
@@ -115,16 +102,17 @@ void EndOwnNodes(const Graph& graph, std::span<const KrValue> inputs,
     const Source& source = graph.sources[i];
     if (!source.written) continue;
     const KrTensor* x = source.tensor ? source.tensor.get() : sources[i].as.tensor;
-    if (IsRecorded(x)) written.push_back(Borrow(x));
+    if (contracts::IsRecorded(x)) written.push_back(Borrow(x));
   }
   ForEachTensor(outputs, [&](KrTensor* x) {
-    if (IsRecorded(x)) results.push_back(kr_tensor(x));
+    if (contracts::IsRecorded(x)) results.push_back(kr_tensor(x));
   });
-  RefuseGradients(results, written, sources,
-                  Concat("cannot differentiate through this graph: its calls of ",
-                         hider->op != kNote.get() ? hider->op->name : "an operator",
-                         " were replaced by others, whose gradient may differ; trace the gradient ",
-                         "too, or call the graph that make_graph gave"));
+  contracts::kRecordOpaque(
+      {results}, {written}, {sources},
+      Concat("cannot differentiate through this graph: its calls of ",
+             hider->op != kNote.get() ? hider->op->name : "an operator",
+             " were replaced by others, whose gradient may differ; trace the gradient ",
+             "too, or call the graph that make_graph gave"));
 }
 
 Value ExecuteRewritten(const Graph& graph, std::span<const KrValue> inputs) {

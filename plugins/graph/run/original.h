@@ -18,11 +18,4 @@ void BeginOwnNodes(const Graph& graph, std::span<const KrValue> inputs);
 void EndOwnNodes(const Graph& graph, std::span<const KrValue> inputs,
                  std::span<const KrValue> outputs);
 
-// Whether autograd would record a call that takes the tensor.
-bool IsRecorded(const KrTensor* tensor);
-
-// Makes it an error for a gradient to pass from the results, or from what was written, to `inputs`.
-void RefuseGradients(std::span<const KrValue> results, std::span<const KrValue> written,
-                     std::span<const KrValue> inputs, const std::string& reason);
-
 }  // namespace keyrail::graph

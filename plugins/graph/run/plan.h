@@ -23,7 +23,7 @@ struct Step {
     kSkip,       // Such a view that nothing reads, or a node that a later step's part has.
     kCopy,       // Has nothing to do if both sides are the same elements.
     kWriteBack,  // The same, where the write has been made in place and counted already.
-    kInPlace,    // A scatter or a pure twin, whose base nothing will read again.
+    kInPlace,    // A scatter or a pure form, whose base nothing will read again.
     kPart,       // The last of the nodes that a device runs as one.
   };
 
@@ -36,7 +36,7 @@ struct Step {
   int32_t num_dying = 0;
   ValueId result = kNobody;
   const KrValue* args = nullptr;
-  const KrOp* op = nullptr;  // In place: the view that a scatter writes to, or the twin's origin.
+  const KrOp* op = nullptr;  // In place: the view that a scatter writes to, or the form's origin.
   KrLayout layout = {};      // Of a view, with the offset from its base's.
   const Part* part = nullptr;
 };

@@ -1,4 +1,7 @@
-// The services through which a program looks inside a graph.
+// The services through which a program looks inside a graph. Those that give lists repeat what the
+// view shows, for a language that cannot read C structs, such as Python.
+#include <functional>
+#include <utility>
 #include <vector>
 
 #include "plugins/graph/ir/expression.h"
@@ -20,16 +23,69 @@ Value DescribeTerm(const KrValue& term) {
 
 Value DescribeSize(KrSize size) { return DescribeTerm(TermOfSize(size)); }
 
-Value Outline(const Graph& graph, const KrValue* /*args*/) {
-  std::vector<const Source*> constants;
-  for (const Source& source : graph.sources) {
-    if (source.tensor) constants.push_back(&source);
+template <Value (*kDescribe)(const KrGraphView& view, int32_t index)>
+void ThroughView(KrCall& call, const KrValue* args, KrValue* results) {
+  const int64_t index = call.num_args > 1 ? args[1].as.i : 0;
+  if (!std::in_range<int32_t>(index)) Fail(KR_ERROR_INDEX, "no graph has an index ", index);
+  const Object view = NewGraphView(args[0].as.object);
+  results[0] = kDescribe(*kr_graph_view(view.get()), static_cast<int32_t>(index)).Release();
+}
+
+template <typename Info>
+Info InfoAt(const KrGraphView& view, KrError* (*entry)(const KrGraphView*, int32_t, Info*),
+            int32_t index) {
+  Info info = {.size = sizeof(Info)};
+  Check(entry(&view, index, &info));
+  return info;
+}
+
+Value TextAt(const KrGraphView& view, KrGraphText what, int32_t index) {
+  Value text;
+  Check(view.text(&view, what, index, text.Out()));
+  return text;
+}
+
+Value DescribeTerms(const KrValue* terms, int32_t count) {
+  return ListOf(std::span(terms, count), DescribeTerm);
+}
+
+Value Outline(const KrGraphView& view, int32_t /*index*/) {
+  std::vector<Value> constants;
+  for (int32_t i = 0; i < view.num_values; ++i) {
+    if (const KrTensor* constant = InfoAt(view, view.value, i).constant) {
+      constants.push_back(Fields({Number(i), Value::Copy(Borrow(constant))}));
+    }
   }
-  const auto describe = [](const Source* constant) {
-    return Fields({Number(constant->value), constant->tensor});
-  };
-  return Fields({Number(std::ssize(graph.nodes)), ListOf(graph.inputs, DescribeTerm),
-                 ListOf(constants, describe), ListOf(graph.outputs, DescribeTerm)});
+  return Fields({Number(view.num_nodes), DescribeTerms(view.inputs, view.num_inputs),
+                 ListOf(constants, std::identity()),
+                 DescribeTerms(view.outputs, view.num_outputs)});
+}
+
+Value DescribeNode(const KrGraphView& view, int32_t index) {
+  const KrNodeInfo node = InfoAt(view, view.node, index);
+  return Fields({Value::Adopt(kr_op(node.op)), DescribeTerms(node.args, node.op->schema->num_args),
+                 DescribeTerms(node.results, node.op->schema->num_results),
+                 ListOf(std::span(node.last_uses, node.num_last_uses), Number),
+                 TextAt(view, KR_TEXT_NODE, index)});
+}
+
+Value DescribeValue(const KrGraphView& view, int32_t index) {
+  const KrValueInfo info = InfoAt(view, view.value, index);
+  const auto& [ndim, dtype, shape, strides, offset] = info.layout;
+  return Fields({TextAt(view, KR_TEXT_VALUE, index), Value::Adopt(kr_dtype(dtype)),
+                 Value::Adopt(kr_device(info.device)), ListOf(std::span(shape, ndim), DescribeSize),
+                 ListOf(std::span(strides, ndim), DescribeSize), DescribeSize(offset)});
+}
+
+Value DescribeExpression(const KrGraphView& view, int32_t index) {
+  const KrExpressionInfo info = InfoAt(view, view.expression, index);
+  const KrValue operands[] = {info.a, info.b};
+  return Fields({Text(SignOf(info.op)), DescribeTerms(operands, info.op == KR_SYM_VARIABLE ? 0 : 2),
+                 TextAt(view, KR_TEXT_EXPRESSION, index), TextAt(view, KR_TEXT_SOURCE, index)});
+}
+
+void NewViewOf(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  results[0] = kr_object(NewGraphView(args[0].as.object).Release());
 }
 
 Value Sources(const Graph& graph, const KrValue* /*args*/) {
@@ -49,33 +105,6 @@ Value Sources(const Graph& graph, const KrValue* /*args*/) {
   });
 }
 
-Value DescribeNode(const Graph& graph, const KrValue* args) {
-  const Node& node = At(graph.nodes, args[0], "node");
-  return Fields({Value::Adopt(kr_op(node.op)), ListOf(node.args, DescribeTerm),
-                 ListOf(node.results, DescribeTerm), ListOf(node.last_uses, Number),
-                 Text(FormatCall(graph, node))});
-}
-
-Value DescribeValue(const Graph& graph, const KrValue* args) {
-  const ValueInfo& info = At(graph.values, args[0], "value");
-  if (info.producer == kNobody && info.source == kNobody) {
-    Fail(KR_ERROR_INDEX, "nothing defines the value ", args[0].as.i);
-  }
-  return Fields({Text(NameOf(graph, static_cast<ValueId>(args[0].as.i))),
-                 Value::Adopt(kr_dtype(info.layout.dtype)), Value::Adopt(kr_device(info.device)),
-                 ListOf(info.shape(), DescribeSize), ListOf(info.strides(), DescribeSize),
-                 DescribeSize(info.layout.offset)});
-}
-
-Value DescribeExpression(const Graph& graph, const KrValue* args) {
-  const auto& [op, a, b] = At(graph.expressions, args[0], "expression");
-  const KrValue term = ExpressionTerm(static_cast<ExpressionId>(args[0].as.i));
-  const bool is_variable = op == KR_SYM_VARIABLE;
-  return Fields(
-      {Text(SignOf(op)), is_variable ? Fields({}) : Fields({DescribeTerm(a), DescribeTerm(b)}),
-       Text(FormatExpression(graph, term)), Text(FormatExpression(graph, term, &Variable::label))});
-}
-
 Value Guards(const Graph& graph, const KrValue* /*args*/) {
   return ListOf(DescribeGuards(graph), Text);
 }
@@ -85,19 +114,23 @@ Value Print(const Graph& graph, const KrValue* /*args*/) { return Text(FormatGra
 }  // namespace
 
 void RegisterInspection(const Registrar& registrar) {
-  registrar.Service("proxy::outline(Object graph) -> Any", kOnGraph<Outline>,
+  registrar.Service("proxy::view(Object graph) -> Object", kKernel<NewViewOf>,
+                    "What a C program gives to kr_graph_view, of keyrail/graph.h.");
+  registrar.Service("proxy::outline(Object graph) -> Any", kKernel<ThroughView<Outline>>,
                     "[number of nodes, inputs, [[constant, its tensor], ...], outputs]. An input "
                     "or an output is a term: ['value', number], ['expression', number], "
                     "['list', terms], ['slice', terms] or ['plain', itself].");
   registrar.Service("proxy::sources(Object graph) -> Any", kOnGraph<Sources>,
                     "[none, whether a run changes it] for each tensor among the inputs, and then "
                     "[tensor, the same] for each that was captured.");
-  registrar.Service("proxy::node(Object graph, int index) -> Any", kOnGraph<DescribeNode>,
+  registrar.Service("proxy::node(Object graph, int index) -> Any",
+                    kKernel<ThroughView<DescribeNode>>,
                     "[operator, terms of the arguments, of the results, values last used, text]");
-  registrar.Service("proxy::value(Object graph, int number) -> Any", kOnGraph<DescribeValue>,
+  registrar.Service("proxy::value(Object graph, int number) -> Any",
+                    kKernel<ThroughView<DescribeValue>>,
                     "[name, dtype, device, shape, strides, offset], with a term for each size.");
   registrar.Service("proxy::expression(Object graph, int number) -> Any",
-                    kOnGraph<DescribeExpression>,
+                    kKernel<ThroughView<DescribeExpression>>,
                     "[sign, terms of the operands, text, text in terms of the arguments]");
   registrar.Service("proxy::guards(Object graph) -> str[]", kOnGraph<Guards>,
                     "What the graph assumes.");

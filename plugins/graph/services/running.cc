@@ -1,6 +1,7 @@
 // The services that run a graph, whole or node by node.
 #include <mutex>
 
+#include "libs/contracts/autograd.h"
 #include "plugins/graph/run/autocast.h"
 #include "plugins/graph/run/executor.h"
 #include "plugins/graph/run/guards.h"
@@ -24,8 +25,30 @@ Value Run(const Graph& graph, const KrValue* args) {
                                                        : ExecuteRewritten;
   if (api->keys_active() == 0) return execute(graph, inputs);
   MeetModes(graph, inputs);
-  const ExcludeScope cast_already(AutocastKey());
+  const ExcludeScope cast_already(keys::kAutocast.mask());
   return execute(graph, inputs);
+}
+
+// For a service that does not check the guards.
+std::span<const KrValue> InputsOf(const Graph& graph, const KrValue& list) {
+  const std::span<const KrValue> inputs = ListArgument(list, "inputs");
+  if (std::ranges::count(inputs, KR_TENSOR, &KrValue::tag) != graph.num_inputs) {
+    Fail(KR_ERROR_VALUE, "the inputs are not those that the run began with");
+  }
+  return inputs;
+}
+
+Value HasToBeHidden(const Graph& graph, const KrValue* args) {
+  return Value::Adopt(kr_bool(RefusesGradients(graph, InputsOf(graph, args[0]))));
+}
+
+Value EndHidden(const Graph& graph, const KrValue* args) {
+  std::vector<bool> given;
+  for (const KrValue& flag : ItemsOf(args[2])) given.push_back(Identical(flag, kr_bool(true)));
+  RefuseGradients(graph, {InputsOf(graph, args[0]), ItemsOf(args[1]),
+                          given.empty() ? graph.premises.histories.outputs : given,
+                          ItemsOf(args[3]), ItemsOf(args[4])});
+  return {};
 }
 
 // A run whose calls the program makes itself.
@@ -52,23 +75,30 @@ void Begin(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 }
 
 Value End(Interpretation& run, const KrValue* args) {
-  const std::span<const KrValue> inputs = ListArgument(args[0], "inputs");
-  if (std::ranges::count(inputs, KR_TENSOR, &KrValue::tag) != run.graph.num_inputs) {
-    Fail(KR_ERROR_VALUE, "the inputs are not those that the run began with");
+  const std::span<const KrValue> inputs = InputsOf(run.graph, args[0]);
+  const std::span<const KrValue> outputs = ItemsOf(args[1]);
+  if (!run.graph.premises.is_opaque) {
+    EndOwnNodes(run.graph, inputs, outputs);
+    return {};
   }
-  EndOwnNodes(run.graph, inputs, ItemsOf(args[1]));
+  // A caller that has let autograd record the nodes must not get a gradient through them.
+  std::vector<bool> had_history = run.graph.premises.histories.outputs;
+  for (size_t i = 0; i < std::min(had_history.size(), outputs.size()); ++i) {
+    if (contracts::IsRecorded(outputs[i].as.tensor)) had_history[i] = true;
+  }
+  RefuseGradients(run.graph, {inputs, outputs, had_history});
   return {};
 }
 
 Value Evaluate(Interpretation& run, const KrValue* args) {
-  At(run.graph.expressions, args[0], "expression");
+  At(run.graph.expressions, args[0].as.i, "expression");
   const std::lock_guard lock(run.mutex);
   return Value::Copy(
       run.bindings.Evaluate(ExpressionTerm(static_cast<ExpressionId>(args[0].as.i))));
 }
 
 Value CheckNode(Interpretation& run, const KrValue* args) {
-  const Node& node = At(run.graph.nodes, args[0], "node");
+  const Node& node = At(run.graph.nodes, args[0].as.i, "node");
   const std::span<const KrValue> results = ListArgument(args[1], "results");
   if (results.size() != node.results.size()) {
     Fail(KR_ERROR_VALUE, node.op->name, " has ", node.results.size(), " results, not ",
@@ -89,8 +119,18 @@ void RegisterRunning(const Registrar& registrar) {
                     "Checks the guards, and starts a run whose calls the caller makes.");
   registrar.Service("proxy::end(Object run, Any inputs, Tensor[] outputs) -> ()",
                     kKernel<Method<Interpretation, End>>,
-                    "Ends the run. If the nodes are a decomposition whose gradient may not be the "
-                    "function's, a gradient that reaches these outputs is then an error.");
+                    "Ends the run. If the graph is opaque, or its nodes are a decomposition whose "
+                    "gradient may differ, a gradient that reaches these outputs is then an error.");
+  registrar.Service(
+      "proxy::refuses_gradients(Object graph, Any inputs) -> bool", kOnGraph<HasToBeHidden>,
+      "Whether the graph is opaque, and autograd would record it. Then turn recording "
+      "off after begin, and on again before end.");
+  registrar.Service(
+      "proxy::end_hidden(Object graph, Any inputs, Tensor[] results, Any had_history, "
+      "Tensor[] wrappers, Tensor[] new_leaves) -> ()",
+      kOnGraph<EndHidden>,
+      "Treats a run with recording off as that of an opaque graph, with more sources. "
+      "Unless the results are the outputs, had_history has a bool for each.");
   registrar.Service("proxy::evaluate(Object run, int expression) -> Any",
                     kKernel<Method<Interpretation, Evaluate>>,
                     "The number that an expression stands for in the run.");

@@ -36,12 +36,15 @@ inline std::span<const KrValue> ListArgument(const KrValue& list, const char* na
 }
 
 template <typename Items>
-const auto& At(const Items& items, const KrValue& index, const char* what) {
-  if (index.as.i < 0 || index.as.i >= std::ssize(items)) {
-    Fail(KR_ERROR_INDEX, "there is no ", what, " ", index.as.i, " among ", items.size());
+const auto& At(const Items& items, int64_t index, const char* what) {
+  if (index < 0 || index >= std::ssize(items)) {
+    Fail(KR_ERROR_INDEX, "there is no ", what, " ", index, " among ", items.size());
   }
-  return items[index.as.i];
+  return items[index];
 }
+
+// An object whose payload is a KrGraphView.
+Object NewGraphView(KrObject* graph);
 
 void RegisterRunning(const Registrar& registrar);
 void RegisterGraphTools(const Registrar& registrar);

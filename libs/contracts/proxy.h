@@ -1,0 +1,37 @@
+// What other plugins tell a trace, which is `keys::kProxy.top()`, because no operator shows it.
+#pragma once
+
+#include "libs/contracts/contract.h"
+#include "libs/contracts/keys.h"
+
+namespace keyrail::contracts {
+
+using TensorNote = Contract<void(KrObject*, KrTensor*)>;
+
+inline constinit const TensorNote kNoteLayout(
+    "proxy::note_layout", {"trace", "x"},
+    "Says that the function has read x's dtype, device or shape.");
+
+inline constinit const TensorNote kNoteStrides("proxy::note_strides", {"trace", "x"},
+                                               "Says that the function has read x's strides.");
+
+inline constinit const TensorNote kNoteReadOnly(
+    "proxy::note_read_only", {"trace", "x"},
+    "Says that the function has read whether x is read-only.");
+
+inline constinit const Contract<void(KrObject*)> kNoteDefaultDevice(
+    "proxy::note_default_device", {"trace"}, "Says that the function has read the default device.");
+
+inline constinit const Contract<bool(KrObject*, KrTensor*, KrTensor*)> kSharesStorage(
+    "proxy::shares_storage", {"trace", "a", "b"},
+    "Whether they would share a storage in eager. The graph guards the answer.");
+
+inline constinit const Contract<void(const KrTensor*)> kNoteMapped(
+    "proxy::note_mapped", {"x"},
+    "Says that x's memory is a read-only mapping, which no trace should page in.");
+
+inline constinit const Contract<void(KrObject*, bool)> kSetOpaque(
+    "proxy::set_opaque", {"trace", "opaque"},
+    "Whether a run of the graph refuses gradients. Autograd's services set it.");
+
+}  // namespace keyrail::contracts
