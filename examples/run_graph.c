@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "keyrail/keyrail.h"
+#include "keyrail/graph.h"
 
 static const KrApi* api;
 
@@ -42,28 +42,27 @@ static KrValue parse_vector(char** words, KrSize count) {
 
 // Gives the vector the shape, device and dtype of the graph's input.
 static KrValue fit_to_input(KrValue graph, KrValue vector) {
-  KrValue outline;  // [number of nodes, inputs, constants, outputs]
-  call("proxy::outline", &graph, 1, &outline);
-  const KrValue inputs = outline.as.items[1];  // Each is [kind, number].
-  if (inputs.count != 1 || strcmp(inputs.as.items[0].as.items[0].as.chars, "value") != 0) {
+  KrValue object;
+  call("proxy::view", &graph, 1, &object);
+  const KrGraphView* view = kr_graph_view(object.as.object);
+  if (view->num_inputs != 1 || view->inputs[0].tag != KR_GRAPH_VALUE) {
     check(api->error_new(KR_ERROR_VALUE, "the graph has to take one tensor", NULL));
   }
-  KrValue input;  // [name, dtype, device, shape, strides, offset]
-  call("proxy::value", (KrValue[]){graph, inputs.as.items[0].as.items[1]}, 2, &input);
-  const KrValue* fields = input.as.items;
+  KrValueInfo input = {.size = sizeof(input)};
+  check(view->value(view, (int32_t)view->inputs[0].as.i, &input));
 
   KrValue sizes[KR_MAX_RANK];
-  for (uint32_t i = 0; i < fields[3].count; ++i) {
-    const KrValue* term = fields[3].as.items[i].as.items;
-    sizes[i] = strcmp(term[0].as.chars, "plain") == 0 ? term[1] : kr_int(-1);
+  for (int32_t i = 0; i < input.layout.ndim; ++i) {
+    const KrValue size = kr_graph_size(input.layout.shape[i]);
+    sizes[i] = size.tag == KR_INT ? size : kr_int(-1);
   }
   KrValue shaped;
   KrValue fitted;
-  call("reshape", (KrValue[]){vector, kr_list(sizes, fields[3].count)}, 2, &shaped);
-  call("to", (KrValue[]){shaped, fields[2], fields[1]}, 3, &fitted);
+  call("reshape", (KrValue[]){vector, kr_list(sizes, (uint32_t)input.layout.ndim)}, 2, &shaped);
+  call("to", (KrValue[]){shaped, kr_device(input.device), kr_dtype(input.layout.dtype)}, 3,
+       &fitted);
   api->value_release(&shaped);
-  api->value_release(&input);
-  api->value_release(&outline);
+  api->value_release(&object);
   return fitted;
 }
 

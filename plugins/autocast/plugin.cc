@@ -2,6 +2,7 @@
 #include "keyrail/sdk/plugin.h"
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/autocast.h"
 #include "libs/op_cache/op_cache.h"
 
 namespace keyrail::autocast {
@@ -65,10 +66,10 @@ void NewMode(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   results[0] = kr_object(MakeObject<Mode>(Mode{dtype}).Release());
 }
 
-void CurrentDType(KrCall& /*call*/, const KrValue* /*args*/, KrValue* results) {
+std::optional<KrDType> CurrentDType() {
   const Mode* mode = TryUnwrap<Mode>(api->mode_top(autocast_key));
   const bool is_on = mode != nullptr && (api->keys_active() & autocast_key->mask) != 0;
-  if (is_on && mode->half != KR_DTYPE_NONE) results[0] = kr_dtype(mode->half);
+  return is_on && mode->half != KR_DTYPE_NONE ? std::optional(mode->half) : std::nullopt;
 }
 
 }  // namespace
@@ -82,6 +83,5 @@ KEYRAIL_PLUGIN("autocast", registrar) {
       "fake_twins", kKernel<Handle>);
   registrar.Service("autocast::new_mode(DType? dtype) -> Object", kKernel<NewMode>,
                     "An instance to push on the key autocast. With no dtype it casts nothing.");
-  registrar.Service("autocast::current_dtype() -> DType?", kKernel<CurrentDType>,
-                    "The half type of this thread's matrix products, or none if it casts nothing.");
+  contracts::kAutocastDType.Provide<CurrentDType>(registrar);
 }

@@ -2,12 +2,11 @@
 
 #include <atomic>
 
+#include "libs/contracts/autograd.h"
 #include "plugins/autograd/formulas/formula.h"
 
 namespace keyrail::autograd {
 namespace {
-
-constinit const Op kOpaque("autograd::record_opaque");
 
 std::atomic<uint64_t> next_sequence = 0;
 
@@ -28,7 +27,7 @@ Node::Node(const KrOp* plain, Rule how)
     : op(plain),
       rule(how),
       sequence(next_sequence.fetch_add(1, std::memory_order_relaxed)),
-      trace(api->mode_top(proxy_key)) {}
+      trace(keys::kProxy.top()) {}
 
 Observers& Node::Observed() {
   if (!observers) observers = std::make_unique<Observers>();
@@ -85,7 +84,7 @@ Edge NewRelay(const Type& type, Edge next) {
 
 Opaque::Opaque(std::span<const Edge> from, std::string_view reason) {
   if (std::ranges::none_of(from, &Edge::operator bool)) return;
-  object_ = MakeObject<Node>(kOpaque.get(), Rule());
+  object_ = MakeObject<Node>(contracts::kRecordOpaque.op(), Rule());
   Node& node = Node::Of(object_.get());
   node.args = {Value::Copy(StringValue(reason))};
   for (const Edge& edge : from) {
@@ -102,7 +101,8 @@ Edge Opaque::Add(const Type& type) const {
 }
 
 void Opaque::Refuse(const Node& node) {
-  if (node.op == kOpaque.get()) Fail(KR_ERROR_NOT_IMPLEMENTED, StringOf(*node.args[0]));
+  if (node.op == contracts::kRecordOpaque.op())
+    Fail(KR_ERROR_NOT_IMPLEMENTED, StringOf(*node.args[0]));
 }
 
 }  // namespace keyrail::autograd

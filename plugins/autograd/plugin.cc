@@ -4,6 +4,8 @@
 #include <unordered_set>
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/autograd.h"
+#include "libs/contracts/fake.h"
 #include "plugins/autograd/captures.h"
 #include "plugins/autograd/derivative.h"
 #include "plugins/autograd/engine.h"
@@ -17,8 +19,6 @@
 
 namespace keyrail::autograd {
 namespace {
-
-const KrKey *fake_key = nullptr, *autocast_key = nullptr;
 
 // The tensor that a service is about to act on, once a trace has been told.
 Tensor Announced(const char* event, const KrValue& x) {
@@ -36,10 +36,10 @@ Edge RequiredHistory(const KrValue& x, std::string_view role = "the tensor") {
 // The thread's modes during a backward pass.
 class BackwardScope {
  public:
-  explicit BackwardScope(const KrValue& outputs) : no_autocast_(autocast_key->mask) {
+  explicit BackwardScope(const KrValue& outputs) : no_autocast_(keys::kAutocast.mask()) {
     // The factories that formulas call have to be fake too.
     ForEachTensor(outputs, [&](const KrTensor* x) { added_ |= x->keys; });
-    added_ &= twins_key->mask | fake_key->mask;
+    added_ &= keys::kFakeTwins.mask() | keys::kFake.mask();
     added_ &= ~api->keys_include(added_, 0);
   }
   BackwardScope(const BackwardScope&) = delete;
@@ -143,10 +143,10 @@ Value Differentiated(const KrValue* args) {
   return Value::Adopt(kr_bool(IsDifferentiated(args[0].as.tensor)));
 }
 
-void Exporting(const KrValue* args) { NoteExport(args[0].as.tensor->storage); }
+void Exporting(KrTensor* x) { NoteExport(x->storage); }
 
-Value RequiresGrad(const KrValue* args) {
-  return Value::Adopt(kr_bool(static_cast<bool>(HistoryOf(Subject(args[0]).get()))));
+bool RequiresGrad(const KrTensor* x) {
+  return static_cast<bool>(HistoryOf(Subject(Borrow(x)).get()));
 }
 
 Value GradFn(const KrValue* args) {
@@ -154,7 +154,10 @@ Value GradFn(const KrValue* args) {
   return history && !history.node().is_leaf() ? history.object : nullptr;
 }
 
-Value IsLeaf(const KrValue* args) { return Value::Adopt(kr_bool(GradFn(args)->tag == KR_NONE)); }
+bool IsLeaf(const KrTensor* x) {
+  const KrValue argument = Borrow(x);
+  return GradFn(&argument)->tag == KR_NONE;
+}
 
 void SetFlag(const KrValue* args) {
   SetRequiresGrad(Announced("require", args[0]).get(), args[1].as.i != 0);
@@ -202,14 +205,15 @@ Value RetainsGrad(const KrValue* args) {
   return Value::Adopt(kr_bool(variable && Variable::Of(variable).retains_grad));
 }
 
-void UpdateStandIn(const KrValue* args) { CopyFlags(args[0].as.tensor, args[1].as.tensor); }
-
-void NoteOpaque(const KrValue* args) {
-  std::vector<Tensor> lists[3];
-  for (int i = 0; i < 3; ++i) {
-    for (const KrValue& x : ItemsOf(args[i])) lists[i].push_back(Subject(x));
-  }
-  if (RecordingScope::IsOn()) RecordOpaque(lists[0], lists[1], lists[2], StringOf(args[3]));
+void NoteOpaque(contracts::TensorList results, contracts::TensorList written,
+                contracts::TensorList inputs, std::string_view reason) {
+  const auto subjects = [](contracts::TensorList list) {
+    std::vector<Tensor> tensors(list.items.size());
+    std::ranges::transform(list.items, tensors.begin(), Subject);
+    return tensors;
+  };
+  if (RecordingScope::IsOn())
+    RecordOpaque(subjects(results), subjects(written), subjects(inputs), reason);
 }
 
 Value HookTensor(const KrValue* args) {
@@ -288,10 +292,16 @@ void RegisterServices(const Registrar& registrar) {
   const auto serve = [&](std::string_view schema, KrKernel kernel, const char* doc) {
     registrar.Service(Concat("autograd::", schema).c_str(), kernel, doc);
   };
-  serve("requires_grad(Tensor x) -> bool", kServes<RequiresGrad>, "Whether x has a history.");
+  contracts::kRequiresGrad.Provide<RequiresGrad>(registrar);
+  contracts::kIsLeaf.Provide<IsLeaf>(registrar);
+  contracts::kRecordOpaque.Provide<NoteOpaque>(registrar);
+  contracts::kNoteExport.Provide<Exporting>(registrar);
+  contracts::ProvideFakeHook<CopyFlags>(
+      registrar, keys::kAutograd, "autograd::copy_flags",
+      "Gives a fake the requires_grad, is_leaf and grad of its original, and its hooks. "
+      "Another call copies what has changed. No gradient passes from it to the original.");
   serve("set_requires_grad(Tensor x, bool requires_grad) -> ()", kServes<SetFlag>,
         "Makes x a leaf that collects its gradient, or stops that.");
-  serve("is_leaf(Tensor x) -> bool", kServes<IsLeaf>, "Whether no recorded call gave x its value.");
   serve("get_grad(Tensor x) -> Tensor?", kServes<GetGrad>, "What backward passes have added up.");
   serve("set_grad(Tensor x, Tensor? grad) -> ()", kServes<SetGrad>, "Replaces that sum.");
   serve("add_grad(Tensor x, Tensor grad) -> ()", kServes<AddGrad>,
@@ -299,16 +309,6 @@ void RegisterServices(const Registrar& registrar) {
   serve("retain_grad(Tensor x) -> ()", kServes<Retain>, "Keeps such a sum for a non-leaf.");
   serve("retains_grad(Tensor x) -> bool", kServes<RetainsGrad>, "Whether it does.");
   serve("detach(Tensor x) -> Tensor", kServes<Detach>, "A view of x that has no history.");
-  serve("copy_flags(Tensor to, Tensor original) -> ()", kServes<UpdateStandIn>,
-        "Gives a stand-in the requires_grad, is_leaf and grad of its original, and its hooks. "
-        "Another call copies what has changed. No gradient passes from it to the original.");
-  serve("record_opaque(Tensor[] results, Tensor[] written, Tensor[] inputs, str reason) -> ()",
-        kServes<NoteOpaque>,
-        "Says that unrecorded work made the results and wrote to the others, from the inputs. A "
-        "gradient that has to pass through it is an error, with this reason.");
-  serve("note_export(Tensor x) -> ()", kServes<Exporting>,
-        "Says that another library is about to get x's memory. A backward pass then fails if it "
-        "needs elements that have changed.");
   serve("differentiating(Tensor[] inputs) -> Object", kServes<Differentiating>,
         "While the result lives, a recording thread may not read or share the values of a tensor "
         "whose history leads to one of the inputs.");
@@ -366,10 +366,7 @@ KEYRAIL_PLUGIN("autograd", registrar) {
   using namespace keyrail;
   using namespace keyrail::autograd;
   StartVariables();
-  twins_key = GetKey("fake_twins");
-  fake_key = GetKey("fake");
-  proxy_key = GetKey("proxy");
-  autocast_key = GetKey("autocast");
+  proxy_key = keys::kProxy.get();
   autograd_key =
       registrar.Mode("autograd", "python_modes python_subclasses decompose functional proxy fake",
                      "fake_twins autocast", kKernel<Record>);
@@ -378,7 +375,7 @@ KEYRAIL_PLUGIN("autograd", registrar) {
   captures_key = registrar.Mode("autograd_captures", "fake_twins autocast autograd_views autograd",
                                 nullptr, kKernel<WatchCaptures>);
   RegisterServices(registrar);
-  const KrValue built_in = kr_op(Op("autograd::derivative").get());
+  const KrValue built_in = kr_op(contracts::kBuiltInDerivative.op());
   for (const auto& [op, formula] : AllFormulas())
     registrar.Attribute(op.c_str(), "derivative", built_in);
 }

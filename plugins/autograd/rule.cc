@@ -2,22 +2,15 @@
 
 #include "absl/strings/str_split.h"
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/autograd.h"
 #include "libs/op_cache/op_cache.h"
+#include "libs/overrides/overrides.h"
 #include "plugins/autograd/formulas/formula.h"
 
 namespace keyrail::autograd {
 namespace {
 
-constinit const Op kBuiltIn("autograd::derivative");
 constexpr Rule kByDecomposition = {Rule::kDecomposition, ~kResults};
-
-bool HasDecomposition(const KrOp* op) {
-  Value kernels;
-  Check(api->op_kernels(op, kernels.Out()));
-  return std::ranges::any_of(ItemsOf(*kernels), [](const KrValue& kernel) {
-    return kernel.as.items[0].as.i == KR_ROLE_DECOMPOSITION;
-  });
-}
 
 ReadSet DeclaredReads(const KrOp* op) {
   Value names;
@@ -42,12 +35,14 @@ ReadSet DeclaredReads(const KrOp* op) {
 Rule LookUp(const KrOp* op) {
   Value given;
   Check(api->attribute_get(op, "derivative", given.Out()));
-  if (given->tag == KR_NONE) return HasDecomposition(op) ? kByDecomposition : Rule();
+  if (given->tag == KR_NONE)
+    return HasKernel(op, KR_ROLE_DECOMPOSITION) ? kByDecomposition : Rule();
   if (given->tag != KR_OP) {
     Fail(KR_ERROR_TYPE, "its attribute derivative must be a service, not ", FormatValue(*given));
   }
   // Calling the formula directly saves packing the arguments, and keeps fewer tensors.
-  const Formula* formula = given->as.op == kBuiltIn.get() ? FindFormula(op->name) : nullptr;
+  const Formula* formula =
+      given->as.op == contracts::kBuiltInDerivative.op() ? FindFormula(op->name) : nullptr;
   if (formula != nullptr) return {Rule::kFormula, 0, formula};
   return {Rule::kService, DeclaredReads(op), nullptr, given->as.op};
 }

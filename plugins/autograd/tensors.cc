@@ -1,6 +1,7 @@
 #include "plugins/autograd/tensors.h"
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/keys.h"
 
 namespace keyrail::autograd {
 namespace {
@@ -70,9 +71,9 @@ Tensor Alias(KrTensor* x) {
 }
 
 Tensor Owned(Tensor x) {
-  static const KrKey* const subclasses = GetKey("python_subclasses");  // Hides what it shares.
+  // A subclass hides what it shares.
   const bool alone = kr_use_count(&x->object) == 1 && kr_use_count(&x->storage->object) == 1 &&
-                     (x->keys & subclasses->mask) == 0 &&
+                     (x->keys & keys::kPythonSubclasses.mask()) == 0 &&
                      (x->storage->flags & KR_STORAGE_IMPORTED) == 0;
   const bool usable = (x->flags & KR_TENSOR_READ_ONLY) == 0 && Known(Contiguity(x.get()));
   return alone && usable ? std::move(x) : "copy"_op(x);

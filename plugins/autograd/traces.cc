@@ -1,5 +1,6 @@
 #include "plugins/autograd/traces.h"
 
+#include "libs/contracts/proxy.h"
 #include "plugins/autograd/engine.h"
 #include "plugins/autograd/hooks.h"
 #include "plugins/autograd/variable.h"
@@ -32,7 +33,7 @@ Object Listen(const KrObject* trace, const KrOp* function, Object state) {
 }
 
 void Announce(const char* event, KrTensor* x) {
-  const KrObject* trace = api->mode_top(proxy_key);
+  const KrObject* trace = keys::kProxy.top();
   if (trace == nullptr) return;
   std::vector<Object> listeners;
   {
@@ -50,8 +51,7 @@ void Announce(const char* event, KrTensor* x) {
 }
 
 void NoteSteering() {
-  static constinit const Op set_opaque("proxy::set_opaque");
-  if (KrObject* trace = api->mode_top(proxy_key)) set_opaque.Invoke(kr_object(trace), true);
+  if (KrObject* trace = keys::kProxy.top()) contracts::kSetOpaque(trace, true);
 }
 
 std::vector<int64_t> StatesOf(std::span<const Tensor> tensors, std::span<const KrValue> targets) {

@@ -1,15 +1,15 @@
 #include "plugins/autograd/twin_histories.h"
 
+#include <mutex>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "libs/contracts/fake.h"
 #include "plugins/autograd/hooks.h"
 #include "plugins/autograd/variable.h"
 
 namespace keyrail::autograd {
 namespace {
-
-constinit const Op kTwin("fake::twin");
 
 bool Retains(KrTensor* x) {
   const Object variable = FindVariable(x);
@@ -130,11 +130,15 @@ class Boundary {
 }  // namespace
 
 Tensor Subject(const KrValue& x) {
-  KrObject* fake_mode = api->mode_top(twins_key);
-  return fake_mode != nullptr ? kTwin(kr_object(fake_mode), x) : Tensor::Share(x.as.tensor);
+  KrObject* fake_mode = keys::kFakeTwins.top();
+  return fake_mode != nullptr ? contracts::kTwin(fake_mode, x.as.tensor)
+                              : Tensor::Share(x.as.tensor);
 }
 
-void CopyFlags(KrTensor* to, KrTensor* original) {
+void CopyFlags(KrTensor* to, KrTensor* original, std::optional<KrObject*> /*mode*/) {
+  // Threads that share a fake mode must not each give one twin a history of its own.
+  static constinit std::mutex mutex;
+  const std::lock_guard one_at_a_time(mutex);
   const Edge history = HistoryOf(original);
   const Tensor grad = GradOf(original);
   const Object known = FindVariable(to);
@@ -154,7 +158,7 @@ void CopyFlags(KrTensor* to, KrTensor* original) {
 }
 
 void CheckTraceable(const Pass& pass) {
-  if (const KrObject* trace = api->mode_top(proxy_key)) Boundary(pass, trace).Check();
+  if (const KrObject* trace = keys::kProxy.top()) Boundary(pass, trace).Check();
 }
 
 }  // namespace keyrail::autograd

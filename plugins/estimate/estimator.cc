@@ -1,15 +1,12 @@
 #include "plugins/estimate/estimator.h"
 
 #include <string_view>
+#include "libs/contracts/keys.h"
+#include "libs/overrides/overrides.h"
 #include "libs/per_thread/per_thread.h"
 
 namespace keyrail::estimate {
 namespace {
-
-const KrKey* FakeKey() {
-  static const KrKey* const key = GetKey("fake");
-  return key;
-}
 
 // A rule that knows no bound on a size gives about the largest that there can be.
 constexpr int64_t kNoBound = int64_t{1} << 60;
@@ -62,9 +59,7 @@ Value ListOfEntries(const Map& map, Make&& make) {
 Estimator::Tally*& Estimator::Enclosing() { return PerThread<Tally*>(); }
 
 Estimator::Estimator(const KrDevice* device)
-    : device_(device),
-      fake_mode_(Object::Share(api->mode_top(FakeKey()))),
-      memory_(self(), device) {
+    : device_(device), fake_mode_(Object::Share(keys::kFake.top())), memory_(self(), device) {
   if (!fake_mode_) Fail(KR_ERROR_RUNTIME, "an estimate has to be made inside a fake mode");
 }
 
@@ -76,7 +71,7 @@ Tensor Estimator::AddArgument(KrTensor* fake) {
 
 void Estimator::Handle(const KrCall& call, const KrValue* args, KrValue* results) {
   // What the function itself runs in a fake mode or a fake trace is no work for a device.
-  if (api->mode_top(FakeKey()) != fake_mode_.get()) return Continue(call, args, results);
+  if (keys::kFake.top() != fake_mode_.get()) return Continue(call, args, results);
 
   const auto place = [&](KrTensor* tensor) {
     // Such as the data of a literal, which is not an operand.
@@ -182,18 +177,9 @@ bool Estimator::DeviceDecomposes(const KrOp* op) {
   const std::lock_guard lock(mutex_);
   const auto [entry, added] = decomposes_.try_emplace(op, false);
   if (!added || api->device_def(device_->type) == nullptr) return entry->second;
-  Value kernels;
-  Check(api->op_kernels(op, kernels.Out()));
-  bool has_kernel = false;
-  bool has_decomposition = false;
-  for (const KrValue& kernel : ItemsOf(*kernels)) {
-    const KrValue& role = kernel.as.items[0];
-    const KrValue& target = kernel.as.items[1];
-    has_decomposition |= role.as.i == KR_ROLE_DECOMPOSITION;
-    has_kernel |=
-        role.as.i == KR_ROLE_DEVICE && (target.tag == KR_NONE || StringOf(target) == device_->type);
-  }
-  return entry->second = has_decomposition && !has_kernel;
+  const bool has_kernel =
+      HasKernel(op, KR_ROLE_DEVICE, device_->type) || FindOverrides(op, nullptr).generic > 0;
+  return entry->second = HasKernel(op, KR_ROLE_DECOMPOSITION) && !has_kernel;
 }
 
 Value Estimator::Totals() {

@@ -22,7 +22,7 @@ struct Memory::Entry {
     const std::lock_guard lock(ledger->mutex);
     MemoryTotals& totals = ledger->totals;
     if (size <= bytes || use == Use::kUncounted) return;
-    if (use == Use::kMade || use == Use::kStandIn || bytes > 0) {
+    if (use == Use::kMade || use == Use::kCopy || bytes > 0) {
       // A storage that grows has its old block and its new one for a moment.
       totals.peak = std::max(totals.peak, totals.live + size);
       totals.live += size - bytes;
@@ -58,7 +58,7 @@ Tensor Memory::OnDevice(KrTensor* fake) {
   if (!storage || storage->nbytes != fake->storage->nbytes) {
     const Tensor bytes = EmptyFake(device_, KR_DTYPE_UINT8, SizeVector{fake->storage->nbytes});
     // The original is counted already, so only growth is left.
-    const Use use = entry.use == Use::kUncounted ? Use::kUncounted : Use::kStandIn;
+    const Use use = entry.use == Use::kUncounted ? Use::kUncounted : Use::kCopy;
     const Value share = MakeObject<Entry>(
         ledger_, use, static_cast<double>(Size(fake->storage->nbytes).Specialize()));
     SetAttachment(bytes->storage, owner_, *share);

@@ -18,7 +18,7 @@ struct MemoryTotals {
 
 class Memory {
  public:
-  enum class Use : uint8_t { kArgument, kCaptured, kMade, kStandIn, kUncounted };
+  enum class Use : uint8_t { kArgument, kCaptured, kMade, kCopy, kUncounted };
 
   // Its notes on storages are attachments of `owner`.
   Memory(KrObject* owner, const KrDevice* device) : owner_(owner), device_(device) {}

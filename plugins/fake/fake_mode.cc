@@ -1,19 +1,48 @@
 #include "plugins/fake/fake_mode.h"
 
 #include "absl/base/no_destructor.h"
+#include "absl/container/inlined_vector.h"
+#include "libs/contracts/fake.h"
+#include "libs/op_cache/op_cache.h"
 #include "plugins/fake/symbolic_layouts.h"
 
 namespace keyrail::fake {
 namespace {
 
-constinit const Op kDressTwin("python::dress_twin");
+struct KeyHook {
+  uint64_t key;
+  const KrOp* service;
+};
 
-void CopyFlags(const KrTensor* fake, const KrTensor* original) {
-  static const KrKey* const autograd_key = GetKey("autograd");
-  static constinit const Op copy_flags("autograd::copy_flags");
-  if (((original->keys | original->storage->keys) & autograd_key->mask) != 0) {
-    copy_flags.Invoke(fake, original);
+// Outermost first.
+absl::InlinedVector<KeyHook, 4> FindHooks(const KrOp* holder) {
+  absl::InlinedVector<KeyHook, 4> hooks;
+  Value names;
+  Check(api->key_list(names.Out()));
+  for (const KrValue& name : ItemsOf(*names)) {
+    Value hook;
+    Check(api->attribute_get(holder, name.as.chars, hook.Out()));
+    if (hook->tag == KR_NONE) continue;
+    if (hook->tag != KR_OP) {
+      Fail(KR_ERROR_PLUGIN, "the hook of the key ", StringOf(name), " for fakes is not a service");
+    }
+    hooks.push_back({GetKey(name.as.chars)->mask, hook->as.op});
   }
+  return hooks;
+}
+
+// Lets each of the original's modes copy its state. A hook may ask for more twins, so the caller
+// holds no lock.
+Tensor RunHooks(Tensor fake, KrTensor* original, std::optional<KrObject*> mode_of_twin = {}) {
+  const uint64_t keys = original->keys | original->storage->keys;
+  if ((keys & ~(twins_key->mask | fake_key->mask)) == 0) return fake;
+  const auto args = contracts::FakeHook::Pack(fake.get(), original, mode_of_twin);
+  for (const auto& [key, service] : CachedFor<FindHooks>(contracts::kTwin.op())) {
+    if ((keys & key) == 0) continue;
+    Results unused(KR_MAX_RESULTS);
+    Check(api->call(service, args.data(), args.size(), unused.data()));
+  }
+  return fake;
 }
 
 // An in-place view operator may have changed either tensor since the twin was made.
@@ -52,31 +81,24 @@ void FakeMode::Adopt(KrTensor* tensor) {
 
 Tensor FakeMode::Twin(KrTensor* tensor) {
   if (Owns(tensor)) return Tensor::Share(tensor);
-  Tensor twin;
-  {
-    const std::lock_guard lock(mutex_);
-    KrStorage* storage = TwinStorage(tensor->storage);
-    Tensor& known = tensors_[tensor];
-    if (!known || known->storage != storage || !StillMatches(known.get(), tensor)) {
-      known = NewFake(storage, tensor, tensor->layout);
-      if (isolated_) twins_and_originals_[known.get()] = {known, Tensor::Share(tensor)};
-    } else {
-      CopyFlags(known.get(), tensor);
-    }
-    twin = known;
+  std::unique_lock lock(mutex_);
+  KrStorage* storage = TwinStorage(tensor->storage);
+  Tensor& known = tensors_[tensor];
+  if (!known || known->storage != storage || !StillMatches(known.get(), tensor)) {
+    known = NewFake(storage, tensor, tensor->layout);
+    if (isolated_) twins_and_originals_[known.get()] = {known, Tensor::Share(tensor)};
   }
-  // A subclass's twin has to dispatch as it does now. That runs Python, which asks for more twins.
-  static const KrKey* const subclasses = GetKey("python_subclasses");
-  if ((tensor->keys & subclasses->mask) != 0) {
-    kDressTwin.Invoke(kr_object(ObjectOf(this)), twin, tensor);
-  }
-  return twin;
+  Tensor twin = known;
+  lock.unlock();
+  return RunHooks(std::move(twin), tensor, ObjectOf(this));
 }
 
 Tensor FakeMode::Alias(KrTensor* tensor) {
-  const std::lock_guard lock(mutex_);
-  return NewFake(Owns(tensor) ? tensor->storage : TwinStorage(tensor->storage), tensor,
-                 tensor->layout);
+  std::unique_lock lock(mutex_);
+  Tensor alias = NewFake(Owns(tensor) ? tensor->storage : TwinStorage(tensor->storage), tensor,
+                         tensor->layout);
+  lock.unlock();
+  return RunHooks(std::move(alias), tensor);
 }
 
 Tensor FakeMode::Original(KrTensor* twin) {
@@ -117,7 +139,7 @@ Tensor FakeMode::Symbolic(KrTensor* tensor, std::string_view source, const KrVal
                           int64_t min_size) {
   Symbols& owner = MakeSymbols(/*own=*/true);
   const SymbolicLayout layout = Generalize(owner, tensor, source, axes, min_size);
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   // The storage's size is about to change, and other modes may be using the example.
   KrStorage* storage = isolated_ && Owns(tensor) ? tensor->storage : TwinStorage(tensor->storage);
   const bool varies = std::ranges::any_of(Sizes(layout.shape), &Size::is_symbolic);
@@ -131,8 +153,10 @@ Tensor FakeMode::Symbolic(KrTensor* tensor, std::string_view source, const KrVal
     Check(api->storage_new(storage->device, nbytes.raw(), KR_STORAGE_NO_DATA, sized.Out()));
     std::swap(storage->nbytes, sized->nbytes);
   }
-  return NewFake(storage, tensor,
-                 MakeLayout(DTypeOf(tensor), layout.shape, layout.strides, layout.offset));
+  Tensor fake = NewFake(storage, tensor,
+                        MakeLayout(DTypeOf(tensor), layout.shape, layout.strides, layout.offset));
+  lock.unlock();
+  return RunHooks(std::move(fake), tensor);
 }
 
 Size FakeMode::Symbol(const KrValue& example, std::string_view source) {
@@ -153,7 +177,6 @@ Tensor FakeMode::NewFake(KrStorage* storage, const KrTensor* like, const KrLayou
   Tensor fake;
   Check(api->tensor_view(storage, &layout, like->flags & KR_TENSOR_READ_ONLY, fake.Out()));
   Adopt(fake.get());
-  CopyFlags(fake.get(), like);
   return fake;
 }
 

@@ -5,6 +5,7 @@
 #include "keyrail/sdk/plugin.h"
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/fake.h"
 #include "plugins/fake/fake_mode.h"
 #include "plugins/fake/known_values.h"
 
@@ -165,19 +166,29 @@ void RunRule(KrCall& call, const KrValue* args, KrValue* results) {
             [&](const KrValue* twins) { Pretend(fake, call, twins, results); });
 }
 
-void NewMode(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  results[0] = kr_object(MakeObject<FakeMode>(args[0].as.i != 0).Release());
+Object NewMode(bool isolated) { return MakeObject<FakeMode>(isolated); }
+
+Tensor TwinIn(KrObject* mode, KrTensor* x) { return Unwrap<FakeMode>(mode).Twin(x); }
+
+std::optional<Tensor> OriginalIn(KrObject* mode, KrTensor* twin) {
+  Tensor original = Unwrap<FakeMode>(mode).Original(twin);
+  return original ? std::optional(std::move(original)) : std::nullopt;
+}
+
+void Adopt(KrObject* mode, KrTensor* x) {
+  if (!HasData(x)) Unwrap<FakeMode>(mode).Adopt(x);
+}
+
+Value Guards(KrObject* mode, int64_t start) {
+  if (start < 0) Fail(KR_ERROR_VALUE, "guards start from 0, not ", start);
+  Symbols* symbols = Unwrap<FakeMode>(mode).symbols();
+  return symbols ? symbols->Guards(start) : Value::Copy(ListValue({}));
 }
 
 FakeMode& ModeIn(const KrValue* args) { return Unwrap<FakeMode>(args[0].as.object); }
 
-template <Tensor (FakeMode::*Convert)(KrTensor*)>
-void Conversion(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  results[0] = Value((ModeIn(args).*Convert)(args[1].as.tensor)).Release();
-}
-
-void Adopt(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
-  if (!HasData(args[1].as.tensor)) ModeIn(args).Adopt(args[1].as.tensor);
+void Alias(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  results[0] = kr_tensor(ModeIn(args).Alias(args[1].as.tensor).Release());
 }
 
 void Originals(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -192,12 +203,6 @@ void Symbolic(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 
 void Symbol(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   results[0] = Value::Copy(ModeIn(args).Symbol(args[1], StringOf(args[2])).AsValue()).Release();
-}
-
-void Guards(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  if (args[1].as.i < 0) Fail(KR_ERROR_VALUE, "guards start from 0, not ", args[1].as.i);
-  Symbols* symbols = ModeIn(args).symbols();
-  results[0] = (symbols ? symbols->Guards(args[1].as.i) : Value::Copy(ListValue({}))).Release();
 }
 
 void GuardCount(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -217,22 +222,13 @@ KEYRAIL_PLUGIN("fake", registrar) {
   fake_key = registrar.Mode("fake", nullptr,
                             "autocast autograd python_modes python_subclasses functional proxy",
                             kKernel<RunRule>, KR_KEY_SPREADS);
-  registrar.Service("fake::new_mode(bool isolated=False) -> Object", kKernel<NewMode>,
-                    "An instance to push on the keys fake_twins and fake. An isolated one treats "
-                    "other modes' fakes as real.");
-  registrar.Service("fake::twin(Object mode, Tensor x) -> Tensor",
-                    kKernel<Conversion<&FakeMode::Twin>>,
-                    "The fake that operators see in place of x.");
-  registrar.Service("fake::alias(Object mode, Tensor x) -> Tensor",
-                    kKernel<Conversion<&FakeMode::Alias>>,
+  contracts::kNewFakeMode.Provide<NewMode>(registrar);
+  contracts::kTwin.Provide<TwinIn>(registrar);
+  contracts::kOriginal.Provide<OriginalIn>(registrar);
+  contracts::kAdoptFake.Provide<Adopt>(registrar);
+  contracts::kSymbolGuards.Provide<Guards>(registrar);
+  registrar.Service("fake::alias(Object mode, Tensor x) -> Tensor", kKernel<Alias>,
                     "A new fake with the layout and the storage of x's twin.");
-  registrar.Service(
-      "fake::adopt(Object mode, Tensor x) -> ()", kKernel<Adopt>,
-      "Makes x one of the mode's fakes, if it has no data. For a mode between the two "
-      "keys that makes results itself, which a mode above it may keep.");
-  registrar.Service("fake::original(Object mode, Tensor twin) -> Tensor?",
-                    kKernel<Conversion<&FakeMode::Original>>,
-                    "The tensor that an isolated mode replaced by this twin, if any.");
   registrar.Service("fake::originals(Object mode) -> Tensor[]", kKernel<Originals>,
                     "Every tensor that an isolated mode has replaced, in no order.");
   registrar.Service(
@@ -243,8 +239,6 @@ KEYRAIL_PLUGIN("fake", registrar) {
       "which is assumed to be at least min_size.");
   registrar.Service("fake::symbol(Object mode, SymInt value, str source) -> SymInt",
                     kKernel<Symbol>, "A variable of any sign that has this value for now.");
-  registrar.Service("fake::guards(Object mode, int start=0) -> Any", kKernel<Guards>,
-                    "The conditions on the mode's symbols that have been assumed, in order.");
   registrar.Service("fake::guard_count(Object mode) -> int", kKernel<GuardCount>,
                     "How many guards there are so far.");
 }

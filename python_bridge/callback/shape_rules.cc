@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
+#include "libs/contracts/fake.h"
 #include "python_bridge/call/arguments.h"
 #include "python_bridge/callback/kernels.h"
 
 namespace keyrail::python {
 namespace {
-
-constinit const Op kNewFakeMode("fake::new_mode");
 
 bool HasSymbols(const KrValue& value) {
   if (value.tag == KR_TENSOR) return (value.as.tensor->flags & KR_TENSOR_SYMBOLIC) != 0;
@@ -36,7 +35,7 @@ class RunningRule {
     Tensor fake;
     Check(api->tensor_view(storage.get(), &tensor->layout, tensor->flags & KR_TENSOR_READ_ONLY,
                            fake.Out()));
-    fake->keys = TwinsKey()->mask | FakeKey()->mask;
+    fake->keys = keys::kFakeTwins.mask() | keys::kFake.mask();
     return fake;
   }
 
@@ -55,19 +54,10 @@ class RunningRule {
   }
 
  private:
-  static const KrKey* TwinsKey() {
-    static const KrKey* const key = GetKey("fake_twins");
-    return key;
-  }
-  static const KrKey* FakeKey() {
-    static const KrKey* const key = GetKey("fake");
-    return key;
-  }
-
-  const Value mode_ = kNewFakeMode.Invoke();
+  const Object mode_ = contracts::kNewFakeMode(false);
   const ExcludeScope no_other_modes_{~uint64_t{0}};
-  const ModeScope twins_{TwinsKey(), mode_->as.object};
-  const ModeScope fake_{FakeKey(), mode_->as.object};
+  const ModeScope twins_{keys::kFakeTwins.get(), mode_.get()};
+  const ModeScope fake_{keys::kFake.get(), mode_.get()};
   KrCall& call_;
   bool symbolic_;
   RunningRule* const outer_;

@@ -1,12 +1,13 @@
 #include "python_bridge/interop/bytes.h"
 
+#include "libs/contracts/keys.h"
 #include "python_bridge/call/call.h"
 #include "python_bridge/interop/asarray.h"
 
 namespace keyrail::python {
 
 PyRef RowMajorBytes(State& state, PyObject* tensor, PyObject* may_share) {
-  static const uint64_t autograd = GetKey("autograd")->mask | GetKey("autograd_views")->mask;
+  const uint64_t autograd = keys::kAutograd.mask() | keys::kAutogradViews.mask();
   if (!IsTensor(state, tensor)) Fail(KR_ERROR_TYPE, "expected a tensor, not ", Quote(tensor));
   const KrTensor* x = TensorIn(tensor);
   PyRef read;

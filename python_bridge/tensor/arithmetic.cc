@@ -1,6 +1,7 @@
 // Python's operators on tensors, and the conversions of a tensor to a number.
 #include <cmath>
 
+#include "libs/contracts/keys.h"
 #include "python_bridge/call/call.h"
 #include "python_bridge/interop/asarray.h"
 #include "python_bridge/tensor/tensor_slots.h"
@@ -122,8 +123,7 @@ template <typename Read>
 PyRef Unrecorded(PyObject* self, const Read& read) {
   const KrTensor* tensor = TensorIn(self);
   if ((tensor->keys | tensor->storage->keys) == 0) return read();
-  static const KrKey* const autograd = GetKey("autograd");
-  const ExcludeScope off(autograd->mask);
+  const ExcludeScope off(keys::kAutograd.mask());
   return read();
 }
 

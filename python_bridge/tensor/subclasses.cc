@@ -5,6 +5,7 @@
 
 #include "keyrail/sdk/format.h"
 #include "keyrail/sdk/plugin.h"
+#include "libs/contracts/fake.h"
 #include "python_bridge/call/arguments.h"
 #include "python_bridge/callback/kernels.h"
 #include "python_bridge/tensor/tensor_object.h"
@@ -13,11 +14,6 @@ namespace keyrail::python {
 namespace {
 
 constexpr uint32_t kClassTraits = kWrapper | kDispatches | kOwnLayout;
-
-uint64_t SubclassKey() {
-  static const KrKey* const key = GetKey("python_subclasses");
-  return key->mask;
-}
 
 TensorObject& ToTensorObject(const State& state, PyObject* object) {
   if (!IsTensor(state, object)) Fail(KR_ERROR_TYPE, "expected a tensor, not ", Quote(object));
@@ -152,16 +148,18 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   bool handled = false;
   RunInPython([&](State& state) { handled = OfferToClasses(state, call, args, results); });
   if (handled) return;
-  const ExcludeScope plainly(SubclassKey());
+  const ExcludeScope plainly(keys::kPythonSubclasses.mask());
   Continue(call, args, results);
 }
 
-void DressTwin(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
+// A subclass's twin has to dispatch as it does now. Whoever asks for another fake dresses that.
+void DressTwin(KrTensor* fake, KrTensor* real, std::optional<KrObject*> fake_mode) {
+  if (!fake_mode) return;
   RunInPython([&](State& state) {
-    if (TraitsIn(state, args[2].as.tensor) == 0) return;
-    const PyRef mode = ToPython(state, args[0]);
-    const PyRef twin = ToPython(state, args[1]);
-    const PyRef original = ToPython(state, args[2]);
+    if (TraitsIn(state, real) == 0) return;
+    const PyRef mode = ToPython(state, kr_object(*fake_mode));
+    const PyRef twin = ToPython(state, kr_tensor(fake));
+    const PyRef original = ToPython(state, kr_tensor(real));
     AdoptFromPython([&] {
       return PyObject_CallMethod(original.get(), "_keyrail_dress", "OO", twin.get(), mode.get());
     });
@@ -195,13 +193,13 @@ void AddSubclasses(State& state) {
   state.subclass_dispatch_name =
       PyRef::Adopt(PyUnicode_InternFromString("__keyrail_dispatch__")).Release();
   state.subclass_read_name = PyRef::Adopt(PyUnicode_InternFromString("_keyrail_read")).Release();
-  if (SubclassKey() != 0) return;
+  if (keys::kPythonSubclasses.mask() != 0) return;
   const Registrar registrar;
   registrar.Mode("python_subclasses", "decompose functional proxy estimate fake",
                  "fake_twins autocast autograd python_modes", kKernel<Handle>, KR_KEY_REENTRANT);
-  registrar.Service("python::dress_twin(Object fake_mode, Tensor twin, Tensor original) -> ()",
-                    kKernel<DressTwin>,
-                    "Gives a fake twin the Python class and attributes that its original has now.");
+  contracts::ProvideFakeHook<DressTwin>(
+      registrar, keys::kPythonSubclasses, "python::dress_twin",
+      "Gives a fake twin the Python class and attributes that its original has now.");
 }
 
 PyRef NewShell(State& state, PyObject* shape, PyObject* strides, PyObject* offset, PyObject* dtype,
@@ -232,7 +230,7 @@ PyRef BindSubclass(State& state, PyObject* type, PyObject* tensor, PyObject* tra
   KrTensor* bare = ToTensorObject(state, tensor).tensor;
   const auto bits = static_cast<uint32_t>(Checked(PyLong_AsLong(traits))) & kClassTraits;
   PyRef object = NewSubclassObject(state, subclass, bare, bits);
-  if ((bits & kDispatches) != 0) bare->keys |= SubclassKey();
+  if ((bits & kDispatches) != 0) bare->keys |= keys::kPythonSubclasses.mask();
   return object;
 }
 
@@ -261,7 +259,7 @@ void TakeLayout(State& state, PyObject* tensor, PyObject* shell) {
 
 PyRef CallPlainly(State& /*state*/, PyObject* function, PyObject* args) {
   const PyRef tuple = PyRef::Adopt(PySequence_Tuple(args));
-  const ExcludeScope plainly(SubclassKey());
+  const ExcludeScope plainly(keys::kPythonSubclasses.mask());
   return AdoptFromPython([&] { return PyObject_CallObject(function, tuple.get()); });
 }
 

@@ -107,6 +107,41 @@ TEST(FakeTest, AStrangersOperatorNeedsOnlyItsRule) {
   EXPECT_FALSE(HasData(result.get()));
 }
 
+TEST(FakeTest, AStrangersModeCopiesItsStateThroughTheHookOfItsKey) {
+  const Registrar registrar;
+  const KrKey* key = registrar.Mode("units", "fake", "fake_twins", nullptr);
+  const Object owner = NewToken();
+  std::vector<bool> was_twin;
+  registrar.Define("units::copy(Tensor fake, Tensor original, Object? mode) -> ()", nullptr,
+                   KR_OP_SERVICE);
+  RegisterBody(KR_ROLE_DECOMPOSITION, "units::copy", nullptr,
+               [&](KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
+                 args[0].as.tensor->keys |= key->mask;
+                 SetAttachment(args[0].as.tensor, owner.get(),
+                               *GetAttachment(args[1].as.tensor, owner.get()));
+                 was_twin.push_back(args[2].tag == KR_OBJECT);
+               });
+  registrar.Attribute("fake::twin", "units", kr_op("units::copy"_op.get()));
+  const auto unit_of = [&](const Tensor& x) { return GetAttachment(x.get(), owner.get())->as.i; };
+
+  const Value mode = kNewMode.Invoke();
+  const Tensor real = Ones({});
+  kTwin(mode, real);
+  EXPECT_TRUE(was_twin.empty());
+  real->keys |= key->mask;
+  for (const int unit : {1, 2}) {
+    SetAttachment(real.get(), owner.get(), kr_int(unit));
+    EXPECT_EQ(unit_of(kTwin(mode, real)), unit);
+  }
+  EXPECT_EQ(unit_of("fake::alias"_op(mode, real)), 2);
+  EXPECT_EQ(unit_of("fake::symbolic"_op(mode, real, "x")), 2);
+  EXPECT_THAT(was_twin, testing::ElementsAre(true, true, false, false));
+
+  registrar.Attribute("fake::twin", "units", kr_int(1));
+  EXPECT_THAT(ErrorOf(KR_ERROR_PLUGIN, [&] { kTwin(mode, real); }), HasSubstr("not a service"));
+  registrar.Attribute("fake::twin", "units", kr_none());
+}
+
 // Why fake mode could not tell the device of this operator's results; empty if it can.
 std::string MissingDeviceTag(const KrOp* op) {
   const std::span params(op->schema->args, op->schema->num_args);
