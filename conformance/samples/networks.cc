@@ -1,4 +1,5 @@
 // Convolution, pooling, and the layers that take labels.
+#include <algorithm>
 #include <string_view>
 
 #include "conformance/samples/families.h"
@@ -41,6 +42,122 @@ void Conv2d(Draw& d) {
     d.Invalid(KR_ERROR_VALUE, {x, weight, Named(name, Ints{Pow2(62)})}, {name, Pow2(62)});
   }
   d.Invalid(KR_ERROR_TYPE, {d.Input(x.shape, kComplex64), weight}, {kComplex64});
+}
+
+// A batch, channels, and `rank` more axes. A batch may be missing or empty.
+Array Signals(Draw& d, int rank, int64_t channels, DType dtype, Spread spread = kUsual) {
+  Shape shape = d.Pick<Shape>({{}, {1}, {2}, {2}, {0}}) + Shape{channels};
+  for (int i = 0; i < rank; ++i) shape.push_back(d.Pick({1, 2, 3, 5, rank == 1 ? 67 : 8}));
+  return d.Input(shape, dtype, spread);
+}
+
+Ints Settings(Draw& d, int rank, int64_t low, int64_t high) {
+  return d.SeveralInts(d.Flag() ? rank : 1, low, high);
+}
+
+Ints Paddings(Draw& d, int rank) { return d.SeveralInts(d.Pick({1, rank, 2 * rank}), 0, 2); }
+
+template <int kRank>
+void Convolution(Draw& d) {
+  for (int i = 0; i < 80; ++i) {
+    const DType dtype = d.Pick(kFloats);
+    const int64_t groups = d.Pick({1, 1, 2, 3}), inputs = d.Pick({0, 1, 1, 2, 3});
+    const int64_t outputs = groups * d.Pick({0, 1, 1, 2, 3});
+    d.Call({Signals(d, kRank, groups * inputs, dtype),
+            d.Input(Shape{outputs, inputs} + d.SeveralInts(kRank, 1, 3), dtype),
+            d.Maybe(d.Input({outputs}, dtype)), Settings(d, kRank, 1, 3), Paddings(d, kRank),
+            Settings(d, kRank, 1, 2), groups});
+  }
+  const Array x = d.Input(Shape(kRank + 2, 4)), weight = d.Input(Shape{2, 4} + Shape(kRank, 3));
+  d.Invalid(KR_ERROR_VALUE, {x, weight, Named("groups", 2)}, {x.shape, weight.shape});
+  d.Invalid(KR_ERROR_VALUE, {x, weight.At(0)}, {weight.At(0).shape});
+  d.Invalid(KR_ERROR_VALUE, {x, weight, Named("stride", Ints{1, 1})}, {"stride", "[1, 1]"});
+  d.Invalid(KR_ERROR_VALUE, {x, weight, Named("dilation", Ints{2})}, {x.shape});
+}
+
+void Transposed(Draw& d) {
+  for (int i = 0; i < 200; ++i) {
+    const DType dtype = d.Pick(kFloats);
+    const int rank = d.Pick({1, 2, 2, 3});
+    const int64_t groups = d.Pick({1, 1, 2, 3}), outputs = d.Pick({0, 1, 1, 2, 3});
+    const int64_t inputs = groups * d.Pick({0, 1, 1, 2, 3});
+    const Ints stride = Settings(d, rank, 1, rank == 1 ? 4 : 3);
+    const Ints dilation = Settings(d, rank, 1, 2);
+    d.Call(
+        {Signals(d, rank, inputs, dtype),
+         d.Input(Shape{inputs, outputs} + d.SeveralInts(rank, 1, rank == 3 ? 3 : 5), dtype),
+         d.Maybe(d.Input({groups * outputs}, dtype)), stride, Paddings(d, rank),
+         Settings(d, rank, 0, std::max(std::ranges::min(stride), std::ranges::min(dilation)) - 1),
+         groups, dilation});
+  }
+  const Array x = d.Input({2, 4, 5}), weight = d.Input({4, 3, 2});
+  d.Invalid(KR_ERROR_VALUE, {x, weight, Named("groups", 3)}, {x.shape, weight.shape});
+  d.Invalid(KR_ERROR_VALUE, {x, weight.At(0)}, {"(3, 2)"});
+  d.Invalid(KR_ERROR_VALUE, {x, weight, d.Input({4})}, {"(4,)"});
+  d.Invalid(KR_ERROR_VALUE, {x, weight, Named("padding", Ints{3})}, {x.shape, "[3]"});
+  d.Invalid(KR_ERROR_VALUE, {x, weight, Named("output_padding", Ints{1})}, {"output_padding"});
+}
+
+void WeightGradient(Draw& d) {
+  for (int i = 0; i < 100; ++i) {
+    const DType dtype = d.Pick(kFloats);
+    const int rank = d.Pick({1, 2, 2, 3});
+    const int64_t groups = d.Pick({1, 1, 2}), inputs = d.Pick({1, 2, 3});
+    const Ints stride = d.SeveralInts(rank, 1, 3), padding = d.SeveralInts(rank, 1, 2);
+    const Ints dilation = d.SeveralInts(rank, 1, 2);
+    const Array x = Signals(d, rank, groups * inputs, dtype);
+    Shape weight = {groups * d.Int(1, 3), inputs};
+    Shape gradient = WithExtent(x.shape, x.ndim - rank - 1, weight[0]);
+    for (int axis = 0; axis < rank; ++axis) {
+      weight.push_back(d.Int(1, dilation[axis] == 1 ? 3 : 2));
+      int64_t& size = gradient[x.ndim - rank + axis];
+      size += 2 * padding[axis] - (weight.back() - 1) * dilation[axis] - 1;
+      size = std::max<int64_t>(size / stride[axis] + d.Pick({1, 1, 0}), 1);
+    }
+    d.Call({x, d.Input(gradient, dtype), weight, stride, padding, dilation, groups});
+  }
+  const Array x = d.Input({2, 4, 5}), gradient = d.Input({2, 3, 4});
+  d.Invalid(KR_ERROR_VALUE, {x, gradient, Ints{3, 4, 3}}, {gradient.shape});
+  d.Invalid(KR_ERROR_VALUE, {x, gradient, Ints{2, 4, 2}}, {gradient.shape});
+  d.Invalid(KR_ERROR_VALUE, {x, gradient, Ints{3, -4, 2}}, {"(3, -4, 2)"});
+  d.Invalid(KR_ERROR_VALUE, {x, gradient, Ints{3, 4}}, {"(3, 4)"});
+}
+
+// The arguments start with an input and the new sizes of its last axes.
+void Resampled(Draw& d, Spread spread, Args (*options)(Draw&, int rank)) {
+  for (int i = 0; i < 120; ++i) {
+    const int rank = d.Pick({1, 2, 2, 3});
+    const int64_t channels = d.Pick({1, 2, 3});
+    const Args args = {Signals(d, rank, channels, d.Pick(kFloats), spread),
+                       d.SeveralInts(rank, 1, d.Pick({2, 9}))};
+    d.Call(args + options(d, rank));
+  }
+  const Array x = d.Input({2, 6, 6});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{2, 2, 2}}, {x.shape});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{-1}}, {"(-1,)"});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints()}, {"()"});
+  d.Invalid(KR_ERROR_VALUE, {d.Input({2, 0}), Ints{0}}, {"(2, 0)"});
+}
+
+template <Spread kSpread>
+void AdaptivePool(Draw& d) {
+  Resampled(d, kSpread, [](Draw&, int) { return Args(); });
+  d.Call({d.Input({2, 3, 8, 6}), Ints{4, 3}});
+  d.Call({d.Input({2, 3, 4}), Ints{0, 3}});
+}
+
+void Interpolation(Draw& d) {
+  Resampled(d, kUsual, [](Draw& draw, int rank) -> Args {
+    const Arg factors = draw.Maybe(List(Args(rank, draw.Pick({0.6, 1.5, 2.0}))));
+    if (draw.Flag()) return {draw.Pick({"linear", "cubic"}), draw.Flag(), factors};
+    return {draw.Pick({"nearest", "nearest-exact", "area"}), false, factors};
+  });
+  const Array x = d.Input({2, 6});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{3}, "bilinear"}, {"bilinear"});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{3}, "nearest", true}, {"align_corners"});
+  for (const Args& factors : {Args{0.0}, Args{kNan}, Args{2.0, 2.0}}) {
+    d.Invalid(KR_ERROR_VALUE, {x, Ints{3}, "linear", false, List(factors)}, {"scale_factor"});
+  }
 }
 
 void Pools(Draw& d, Spread spread, Args (*options)(Draw&)) {
@@ -138,6 +255,13 @@ void CrossEntropy(Draw& d) {
 Sources Networks() {
   return {
       {"conv2d", Conv2d, {.ulps = 16, .floor = 16}},
+      {"conv1d", Convolution<1>, {.ulps = 16, .floor = 16}},
+      {"conv3d", Convolution<3>, {.ulps = 16, .floor = 32}},
+      {"conv_transpose", Transposed, {.ulps = 16, .floor = 16}},
+      {"conv_weight_gradient", WeightGradient, {.ulps = 16, .floor = 64}},
+      {"adaptive_avg_pool", AdaptivePool<kUsual>, {.ulps = 8, .floor = 2}},
+      {"adaptive_max_pool", AdaptivePool<kExtreme>},
+      {"interpolate interpolate_gradient", Interpolation, {.ulps = 64, .floor = 16}},
       {"max_pool2d max_pool2d_indices", MaxPool},
       {"avg_pool2d", AveragePool, {.ulps = 8, .floor = 2}},
       {"embedding_bag", EmbeddingBag, {.ulps = 16, .floor = 8}},

@@ -4,6 +4,7 @@ Sizes and guards are read back from their text, which Python evaluates. Set KEYR
 check more than a few samples of each operator.
 """
 
+import math
 import os
 import random
 from types import SimpleNamespace
@@ -97,13 +98,16 @@ class SymbolicCall:
         if any(type(size) is kr.SymInt and size.hint is None for size in x.shape):
             return x.dtype, x.ndim
         shape, strides, offset = eval(repr(layout_of(x)), {}, names)
+        strides = strides or [math.prod(shape[axis + 1 :]) for axis in range(x.ndim)]
         steps = [stride for stride, size in zip(strides, shape, strict=True) if size > 1]
         place = None if 0 in shape else (steps, offset * x.itemsize + moved)
         return x.dtype, x.device, x.readonly, shape, place
 
 
 def layout_of(x):
-    return x.shape, x.stride(), x.storage_offset()
+    """Row-major strides that are too long to be shown are None: the shape implies them."""
+    is_implied = "..." in repr(x.stride()) and x.is_contiguous()
+    return x.shape, None if is_implied else x.stride(), x.storage_offset()
 
 
 def resized(x, resize):

@@ -48,20 +48,62 @@ Tensor CrossEntropy(const Step& s) {
   return Where(counted, ("softmax"_op(Widened(s.x()), axis) - chosen) * scale, 0.0);
 }
 
-// The first largest element of a window gets its gradient.
-Tensor MaxPool(const Step& s) {
+// The first largest element of a window gets its gradient. `indices` count over the last axes.
+Tensor ToLargest(const Step& s, const Tensor& indices, int axes) {
   const Sizes shape = s.shape();
-  const Size area = Product(shape.last(2));
-  SizeVector planes(shape.first(shape.size() - 2));
+  const Size area = Product(shape.last(axes));
+  SizeVector planes(shape.first(shape.size() - axes));
   const Size count = Product(planes);
-  planes.Append(SizeVector{1, 1});
+  planes.Append(SizeVector::Filled(axes, 1));
   // A window of nothing but padding has the index `area`.
-  const Tensor places =
-      "max_pool2d_indices"_op(s.arg(0), s.arg(1), s.arg(2), s.arg(3), s.arg(4), s.arg(5)) +
-      Positions(s.g, planes) * (area + 1).AsValue();
+  const Tensor places = indices + Positions(s.g, planes) * (area + 1).AsValue();
   const Tensor sums =
       Reshaped("scatter_add"_op(s.g, places, 0, count * (area + 1)), SizeVector{count, area + 1});
   return Reshaped(Part(sums, 1, kr_none(), area.AsValue()), shape);
+}
+
+Tensor MaxPool(const Step& s) {
+  return ToLargest(
+      s, "max_pool2d_indices"_op(s.arg(0), s.arg(1), s.arg(2), s.arg(3), s.arg(4), s.arg(5)), 2);
+}
+
+Tensor AdaptiveMaxPool(const Step& s) {
+  return ToLargest(s, s.result(1), static_cast<int>(s.arg(1).count));
+}
+
+template <bool kIsPool>
+Tensor Resampling(const Step& s) {
+  const SizeList sizes(s.shape().last(static_cast<int>(s.arg(1).count)));
+  return kIsPool ? "interpolate_gradient"_op(s.g, sizes, "area")
+                 : "interpolate_gradient"_op(s.g, sizes, s.arg(2), s.arg(3), s.arg(4));
+}
+
+// A convolution and its transpose each give the other's gradient.
+template <bool kTransposed>
+Tensor Convolution(const Step& s) {
+  const int rank = s.shape(1).size() - 2;
+  const KrValue& stride = s.arg(3);
+  const KrValue& dilation = s.arg(kTransposed ? 7 : 5);
+  if (s.wrt() == 2) return "swapaxes"_op(s.g, -1 - rank, -1);
+  if (s.wrt() == 1) {
+    return "conv_weight_gradient"_op(kTransposed ? s.g : s.x(), kTransposed ? s.x() : s.g,
+                                     SizeList(s.shape()), stride, s.arg(4), dilation, s.arg(6));
+  }
+  Tensor y;
+  if (kTransposed) {
+    const Op& convolve = rank == 1 ? "conv1d"_op : (rank == 2 ? "conv2d"_op : "conv3d"_op);
+    y = convolve(s.g, s.x(1), kr_none(), stride, s.arg(4), dilation, s.arg(6));
+  } else {
+    SizeVector unread;  // The most that may follow the last window.
+    for (const KrValue& step : ItemsOf(stride)) unread.push_back(step.as.i - 1);
+    y = "conv_transpose"_op(s.g, s.x(1), kr_none(), stride, s.arg(4), SizeList(unread), s.arg(6),
+                            dilation);
+  }
+  for (int axis = s.shape().size() - rank; axis < s.shape().size(); ++axis) {
+    if (Known(ShapeOf(y.get())[axis] == s.shape()[axis])) continue;
+    y = Part(y, axis, kr_none(), s.shape()[axis].AsValue());
+  }
+  return y;
 }
 
 }  // namespace
@@ -72,6 +114,13 @@ void AddLayers(Formulas& f) {
   f["layer_norm"] = {LayerNorm, {kBoth, kFirst}};
   f["cross_entropy"] = {.gradient = CrossEntropy, .reads = {kBoth}, .suits = HasPlainLabels};
   f["max_pool2d"] = {MaxPool, {kFirst}};
+  f["adaptive_max_pool"] = {AdaptiveMaxPool, {kResults}};
+  f["adaptive_avg_pool"] = {Resampling<true>};
+  f["interpolate"] = {Resampling<false>};
+  for (const char* op : {"conv1d", "conv2d", "conv3d"}) {
+    f[op] = {Convolution<false>, {kSecond, kFirst}};
+  }
+  f["conv_transpose"] = {Convolution<true>, {kSecond, kFirst}};
   f["dropout"] = {[](const Step& s) { return "dropout"_op(s.g, s.arg(1), s.arg(2)); }, {kSecond}};
 }
 

@@ -1,9 +1,8 @@
-"""Pooling. What Keyrail has no operator for is done one axis at a time."""
+"""Pooling. Sliding windows over three axes, or over integers, are taken one axis at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keyrail as kr
@@ -26,22 +25,6 @@ class _Windows(NamedTuple):
         return x.reshape((*x.shape, *[1] * (-1 - self.axis)))
 
 
-def _windows(axis: int, first: Tensor, last: Tensor, taps: Tensor, counts: Tensor) -> _Windows:
-    first, last = first.unsqueeze(-1), last.unsqueeze(-1)
-    return _Windows(axis, ops.clip(taps, first, last), (taps >= first) & (taps <= last), counts)
-
-
-def _adaptive(x: Tensor, sizes: tuple[int, ...] | list[int]) -> list[_Windows]:
-    found = []
-    for axis, count in enumerate(sizes, -len(sizes)):
-        size, numbers = x.shape[axis], positions(count, x.device)
-        first, last = numbers * size // count, ((numbers + 1) * size - 1) // count
-        longest = (size + 2 * count - 2) // count
-        taps = first.unsqueeze(-1) + positions(longest, x.device)
-        found.append(_windows(axis, first, last, taps, last - first + 1))
-    return found
-
-
 def _sliding(
     x: Tensor, rank: int, settings: tuple[Any, ...], ceil_mode: bool, counts_padding: bool = True
 ) -> list[_Windows]:
@@ -60,11 +43,13 @@ def _sliding(
         last = starts + ops.minimum(size - 1 - starts, reach) // gap * gap
         counts = ops.minimum(size + side - starts, length) if counts_padding else last - first + 1
         taps = starts.unsqueeze(-1) + positions(length, x.device) * gap
-        found.append(_windows(axis, first, last, taps, counts))
+        first, last = first.unsqueeze(-1), last.unsqueeze(-1)
+        inside = (taps >= first) & (taps <= last)
+        found.append(_Windows(axis, ops.clip(taps, first, last), inside, counts))
     return found
 
 
-def _average(x: Tensor, windows: list[_Windows], divisor: int | None = None) -> Tensor:
+def _average(x: Tensor, windows: list[_Windows], divisor: int | None) -> Tensor:
     x = widen(x)
     for w in windows:
         x = ops.sum(ops.where(w.aligned(w.inside), ops.gather(x, w.taps, w.axis), False), [w.axis])
@@ -76,16 +61,6 @@ def _divided(x: Tensor, windows: list[_Windows], divisor: int | None) -> Tensor:
     if x.dtype.kind != "f":
         return ops.sign(x) * (abs(x) // counts)
     return x / (divisor or counts.to(x.dtype))
-
-
-def _average_backward(
-    gradient: Tensor, x: Tensor, windows: list[_Windows], divisor: int | None = None
-) -> Tensor:
-    gradient = _divided(widen(gradient), windows, divisor)
-    for w in windows:
-        spread = ops.where(w.aligned(w.inside), gradient.unsqueeze(w.axis), 0.0)
-        gradient = ops.scatter_add(spread, w.taps, w.axis, x.shape[w.axis])
-    return gradient
 
 
 def _largest(x: Tensor, windows: list[_Windows]) -> tuple[Tensor, Tensor]:
@@ -104,25 +79,17 @@ def _largest(x: Tensor, windows: list[_Windows]) -> tuple[Tensor, Tensor]:
 
 @lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_average(call: Call, x: Tensor, sizes: list[int]) -> Tensor:
-    pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
-    if len(sizes) == 2 and all(type(n) is type(k) is int and k and n % k == 0 for n, k in pairs):
-        return ops.avg_pool2d(x, [n // k for n, k in pairs])
-    return _average(x, _adaptive(x, sizes))
+    return ops.adaptive_avg_pool(x, sizes)
 
 
-def _adaptive_average_backward(rank: int) -> Callable[..., Tensor]:
-    return lambda call, gradient, x: _average_backward(
-        gradient, x, _adaptive(x, gradient.shape[-rank:])
-    )
-
-
-lowers("_adaptive_avg_pool2d_backward")(_adaptive_average_backward(2))
-lowers("_adaptive_avg_pool3d_backward")(_adaptive_average_backward(3))
+@lowers("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
+def adaptive_average_backward(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
+    return ops.interpolate_gradient(gradient, x.shape[-_rank(call) :], "area")
 
 
 @lowers("adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_largest(call: Call, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
-    return _largest(x, _adaptive(x, sizes))
+    return ops.adaptive_max_pool(x, sizes)
 
 
 def _rank(call: Call) -> int:
@@ -142,7 +109,11 @@ def average(call: Call, x: Tensor, kernel: Any, stride: Any, padding: Any, *opti
 def average_backward(call: Call, gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
     *settings, ceil_mode, counts_padding, divisor = options
     windows = _sliding(x, _rank(call), (*settings, 1), ceil_mode, counts_padding)
-    return _average_backward(gradient, x, windows, divisor)
+    gradient = _divided(widen(gradient), windows, divisor)
+    for w in windows:
+        spread = ops.where(w.aligned(w.inside), gradient.unsqueeze(w.axis), 0.0)
+        gradient = ops.scatter_add(spread, w.taps, w.axis, x.shape[w.axis])
+    return gradient
 
 
 @lowers("max_pool2d_with_indices", "max_pool3d_with_indices")
