@@ -77,13 +77,13 @@ void MapBlocks(void* out, const void* const* in, uint32_t repeated, int64_t coun
 }
 
 template <typename Op, int... k>
-void AddBlockMap(Loops& loops, Map op) {
+void AddBlockMap(Loops& loops, const char* op) {
   loops.map(op, KR_DTYPE_FLOAT32) = MapBlocks<Op, float, k...>;
   loops.map(op, KR_DTYPE_FLOAT64) = MapBlocks<Op, double, k...>;
 }
 
 template <typename Op>
-void AddFloating(Loops& loops, Map op) {
+void AddFloating(Loops& loops, const char* op) {
   AddBlockMap<Op, 0, 1>(loops, op);
 #if HWY_TARGET != HWY_SSE2  // Highway's emulation of float16 there has no infinities.
   loops.map(op, KR_DTYPE_FLOAT16) = MapHalves<Op, hwy::float16_t>;
@@ -92,38 +92,42 @@ void AddFloating(Loops& loops, Map op) {
 }
 
 template <typename Op>
-void AddBitwise(Loops& loops, Map op) {
+void AddBitwise(Loops& loops, const char* op) {
   AddIntegerMap<Op>(loops, op);
   AddBoolMap<Op>(loops, op);
 }
 
 template <typename Op>
-void AddWrapping(Loops& loops, Map op) {
+void AddWrapping(Loops& loops, const char* op) {
   AddIntegerMap<Op>(loops, op);
   AddFloating<Op>(loops, op);
 }
 
 void AddLoops(Loops& loops) {
-  AddWrapping<Add>(loops, Map::kAdd);
-  AddBoolMap<Or>(loops, Map::kAdd);
-  AddWrapping<Subtract>(loops, Map::kSubtract);
-  AddWrapping<Multiply>(loops, Map::kMultiply);
-  AddBoolMap<And>(loops, Map::kMultiply);
-  AddFloating<Divide>(loops, Map::kDivide);
+  AddWrapping<Add>(loops, "add");
+  AddBoolMap<Or>(loops, "add");
+  AddWrapping<Subtract>(loops, "subtract");
+  AddWrapping<Multiply>(loops, "multiply");
+  AddBoolMap<And>(loops, "multiply");
+  AddFloating<Divide>(loops, "divide");
 
-  AddBitwise<And>(loops, Map::kAnd);
-  AddBitwise<Or>(loops, Map::kOr);
-  AddBitwise<Xor>(loops, Map::kXor);
-  AddIntegerMap<Invert>(loops, Map::kInvert);
-  AddBoolMap<LogicalNot>(loops, Map::kInvert);
+  AddBitwise<And>(loops, "bitwise_and");
+  AddBitwise<Or>(loops, "bitwise_or");
+  AddBitwise<Xor>(loops, "bitwise_xor");
+  AddIntegerMap<Invert>(loops, "bitwise_invert");
+  AddBoolMap<LogicalNot>(loops, "bitwise_invert");
+  AddBoolMap<And>(loops, "logical_and");
+  AddBoolMap<Or>(loops, "logical_or");
+  AddBoolMap<Xor>(loops, "logical_xor");
+  AddBoolMap<LogicalNot>(loops, "logical_not");
 
-  AddIntegerMap<FromZero>(loops, Map::kNegative);
-  AddBlockMap<FlipSign, 0>(loops, Map::kNegative);
-  AddBlockMap<Abs, 0>(loops, Map::kAbs);
-  AddMap<WrappingAbs>(loops, Map::kAbs, Signed());
-  AddBlockMap<Relu, 0>(loops, Map::kRelu);
-  AddMap<Relu>(loops, Map::kRelu, Signed());
-  for (const Map op : {Map::kAbs, Map::kRelu}) {
+  AddIntegerMap<FromZero>(loops, "negative");
+  AddBlockMap<FlipSign, 0>(loops, "negative");
+  AddBlockMap<Abs, 0>(loops, "abs");
+  AddMap<WrappingAbs>(loops, "abs", Signed());
+  AddBlockMap<Relu, 0>(loops, "relu");
+  AddMap<Relu>(loops, "relu", Signed());
+  for (const char* op : {"abs", "relu"}) {
     AddMap<Same>(loops, op, Unsigned());
     AddBoolMap<Same>(loops, op);
   }

@@ -35,20 +35,20 @@ void Where(void* out, const void* const* in, uint32_t repeated, int64_t count) {
 template <typename... T>
 void AddWhere(Loops& loops, Types<T...>) {
   for (KrDType dtype = 1; dtype < kNumDTypes; ++dtype) {
-    MapLoop& loop = loops.map(Map::kWhere, dtype);
+    MapLoop& loop = loops.map("where", dtype);
     ((loop = ItemSize(dtype) == sizeof(T) ? Where<T> : loop), ...);
   }
 }
 
 template <typename Op>
-void AddEquality(Loops& loops, Map op) {
+void AddEquality(Loops& loops, const char* op) {
   AddBoolMap<Op>(loops, op);
   AddIntegerMap<Op>(loops, op);
   AddMap<Op>(loops, op, Floats());
 }
 
 template <typename Op>
-void AddOrdering(Loops& loops, Map op) {
+void AddOrdering(Loops& loops, const char* op) {
   AddBoolMap<Op>(loops, op);
   AddMap<Op>(loops, op, Signed());
   AddMap<Op>(loops, op, Unsigned());
@@ -56,13 +56,13 @@ void AddOrdering(Loops& loops, Map op) {
 }
 
 void AddLoops(Loops& loops) {
-  AddEquality<Equal>(loops, Map::kEqual);
-  AddEquality<NotEqual>(loops, Map::kNotEqual);
-  AddOrdering<Less>(loops, Map::kLess);
-  AddOrdering<LessEqual>(loops, Map::kLessEqual);
-  AddOrdering<Maximum>(loops, Map::kMaximum);
-  AddOrdering<Minimum>(loops, Map::kMinimum);
-  AddMap<IsNan>(loops, Map::kIsNan, Floats());
+  AddEquality<Equal>(loops, "equal");
+  AddEquality<NotEqual>(loops, "not_equal");
+  AddOrdering<Less>(loops, "less");
+  AddOrdering<LessEqual>(loops, "less_equal");
+  AddOrdering<Maximum>(loops, "maximum");
+  AddOrdering<Minimum>(loops, "minimum");
+  AddMap<IsNan>(loops, "isnan", Floats());
   AddWhere(loops, Unsigned());
 }
 

@@ -30,9 +30,9 @@ void MapParts(void* out, const void* const* in, uint32_t repeated, int64_t count
 template <typename T>
 void AddLoopsOf(Loops& loops) {
   constexpr KrDType kDType = kDTypeOf<std::complex<T>>;
-  loops.map(Map::kAdd, kDType) = MapParts<Add, T>;
-  loops.map(Map::kSubtract, kDType) = MapParts<Subtract, T>;
-  loops.map(Map::kMultiply, kDType) = MapParts<Multiply, T>;
+  loops.map("add", kDType) = MapParts<Add, T>;
+  loops.map("subtract", kDType) = MapParts<Subtract, T>;
+  loops.map("multiply", kDType) = MapParts<Multiply, T>;
 }
 
 void AddLoops(Loops& loops) {

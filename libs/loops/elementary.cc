@@ -229,18 +229,18 @@ void Power(void* out, const void* const* in, uint32_t repeated, int64_t count) {
 }
 
 void AddLoops(Loops& loops) {
-  AddMap<Exp>(loops, Map::kExp, Floats());
-  AddMap<FloatLog>(loops, Map::kLog, Types<float>());
-  AddMap<Log>(loops, Map::kLog, Types<double>());
-  AddMap<Sqrt>(loops, Map::kSqrt, Floats());
-  AddMap<Tanh>(loops, Map::kTanh, Floats());
-  AddMap<Erf>(loops, Map::kErf, Floats());
-  AddMap<Sigmoid>(loops, Map::kSigmoid, Floats());
-  AddMap<Silu>(loops, Map::kSilu, Floats());
-  AddMap<Gelu>(loops, Map::kGelu, Floats());
-  AddMap<GeluTanh>(loops, Map::kGeluTanh, Floats());
-  loops.map(Map::kPow, KR_DTYPE_FLOAT32) = Power<float>;
-  loops.map(Map::kPow, KR_DTYPE_FLOAT64) = Power<double>;
+  AddMap<Exp>(loops, "exp", Floats());
+  AddMap<FloatLog>(loops, "log", Types<float>());
+  AddMap<Log>(loops, "log", Types<double>());
+  AddMap<Sqrt>(loops, "sqrt", Floats());
+  AddMap<Tanh>(loops, "tanh", Floats());
+  AddMap<Erf>(loops, "erf", Floats());
+  AddMap<Sigmoid>(loops, "sigmoid", Floats());
+  AddMap<Silu>(loops, "silu", Floats());
+  AddMap<Gelu>(loops, "gelu", Floats());
+  AddMap<GeluTanh>(loops, "gelu_tanh", Floats());
+  loops.map("pow", KR_DTYPE_FLOAT32) = Power<float>;
+  loops.map("pow", KR_DTYPE_FLOAT64) = Power<double>;
 }
 
 }  // namespace

@@ -4,81 +4,23 @@
 
 #include <atomic>
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "libs/loops/matrix.h"
+
+// libs/pointwise/operators.h has the enumerators. The vector loops go by names instead, so that a
+// change to that table does not compile them again.
+namespace keyrail::pointwise {
+enum class Map : uint8_t;
+}  // namespace keyrail::pointwise
 
 namespace keyrail::loops {
 
 // The dtype in which arithmetic on `dtype` is done.
 constexpr KrDType ComputeDType(KrDType dtype) { return IsHalf(dtype) ? KR_DTYPE_FLOAT32 : dtype; }
 
-enum class Map {
-  kAdd,
-  kSubtract,
-  kMultiply,
-  kDivide,
-  kPow,
-  kMaximum,
-  kMinimum,
-  kAnd,
-  kOr,
-  kXor,
-  kEqual,
-  kNotEqual,
-  kLess,
-  kLessEqual,
-  kNegative,
-  kAbs,
-  kInvert,
-  kIsNan,
-  kRelu,
-  kExp,
-  kLog,
-  kSqrt,
-  kTanh,
-  kErf,
-  kSigmoid,
-  kSilu,
-  kGelu,
-  kGeluTanh,
-  kWhere,
-  kSin,
-  kCos,
-  kTan,
-  kAsin,
-  kAcos,
-  kAtan,
-  kAtan2,
-  kSinh,
-  kCosh,
-  kAsinh,
-  kAcosh,
-  kAtanh,
-  kExpm1,
-  kLog1p,
-  kLog2,
-  kLog10,
-  kLogAddExp,
-  kHypot,
-  kFloor,
-  kCeil,
-  kTrunc,
-  kRound,
-  kSign,
-  kSignBit,
-  kCopySign,
-  kIsInf,
-  kIsFinite,
-  kClip,
-  kShiftLeft,
-  kShiftRight,
-  kFloorDivide,
-  kRemainder,
-  kNextAfter,
-  kConj,
-  kCount,
-};
+using pointwise::Map;
 
 // out[i] = f(in[0][i], in[1][i], ...). If bit k of `repeated` is set, in[k] is one element that
 // stands for them all. `out` may be one of the inputs.
@@ -149,13 +91,14 @@ inline constexpr int64_t kPhiloxBatch = 16;
 
 // The loops for one instruction set, by the dtype in which they compute. Null where there is none.
 struct Loops {
-  MapLoop& map(Map op, KrDType dtype) { return maps[static_cast<int>(op)][dtype]; }
+  MapLoop& map(std::string_view op, KrDType dtype) { return maps[row_named(op)][dtype]; }
   MapLoop map(Map op, KrDType dtype) const { return maps[static_cast<int>(op)][dtype]; }
   FoldLoops& fold(Fold op, KrDType dtype) { return folds[static_cast<int>(op)][dtype]; }
   const FoldLoops& fold(Fold op, KrDType dtype) const { return folds[static_cast<int>(op)][dtype]; }
 
   const char* target;
-  MapLoop maps[static_cast<int>(Map::kCount)][kNumDTypes];
+  int (*row_named)(std::string_view op);
+  MapLoop maps[UINT8_MAX + 1][kNumDTypes];
   FoldLoops folds[static_cast<int>(Fold::kCount)][kNumDTypes];
   ConvertLoop convert[kNumDTypes][kNumDTypes];  // To, from; for two different dtypes.
   CopyLoop copy[kNumDTypes];
@@ -179,7 +122,6 @@ void FillWithZeros(const Matrix& to);
 
 // Each file of loops fills in its own. `target` is one of Highway's.
 void AddScalarLoops(Loops& loops);
-void AddScalarMathLoops(Loops& loops);
 
 void AddArithmeticLoops(int64_t target, Loops& loops);
 void AddComparisonLoops(int64_t target, Loops& loops);

@@ -64,13 +64,13 @@ constexpr MapLoop LoopOf() {
 }
 
 template <typename Op, typename... T>
-void AddMap(Loops& loops, Map op, Types<T...>) {
+void AddMap(Loops& loops, const char* op, Types<T...>) {
   ((loops.map(op, kDTypeOf<T>) = LoopOf<Op, T>()), ...);
 }
 
 // For an Op that treats signed and unsigned integers alike, so that they can share loops.
 template <typename Op>
-void AddIntegerMap(Loops& loops, Map op) {
+void AddIntegerMap(Loops& loops, const char* op) {
   AddMap<Op>(loops, op, Unsigned());
   for (int i = 0; i < 4; ++i) loops.map(op, KR_DTYPE_INT8 + i) = loops.map(op, KR_DTYPE_UINT8 + i);
 }
@@ -85,7 +85,7 @@ struct OnBools {
 };
 
 template <typename Op>
-void AddBoolMap(Loops& loops, Map op) {
+void AddBoolMap(Loops& loops, const char* op) {
   loops.map(op, KR_DTYPE_BOOL) = LoopOf<OnBools<Op>, uint8_t>();
 }
 

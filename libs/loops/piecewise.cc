@@ -52,25 +52,26 @@ struct Shift {
 
 template <typename... T>
 void AddClipAndSign(Loops& loops, Types<T...> types) {
-  ((loops.map(Map::kClip, kDTypeOf<T>) = MapVectors<Clip, T, 0, 1, 2>), ...);
-  AddMap<Sign>(loops, Map::kSign, types);
+  ((loops.map("clip", kDTypeOf<T>) = MapVectors<Clip, T, 0, 1, 2>), ...);
+  AddMap<Sign>(loops, "sign", types);
 }
 
 void AddLoops(Loops& loops) {
-  AddMap<Floor>(loops, Map::kFloor, Floats());
-  AddMap<Ceil>(loops, Map::kCeil, Floats());
-  AddMap<Trunc>(loops, Map::kTrunc, Floats());
-  AddMap<Round>(loops, Map::kRound, Floats());
-  AddMap<IsInf>(loops, Map::kIsInf, Floats());
-  AddMap<IsFinite>(loops, Map::kIsFinite, Floats());
-  AddMap<SignBit>(loops, Map::kSignBit, Floats());
-  AddMap<CopySign>(loops, Map::kCopySign, Floats());
+  AddMap<Floor>(loops, "floor", Floats());
+  AddMap<Ceil>(loops, "ceil", Floats());
+  AddMap<Trunc>(loops, "trunc", Floats());
+  AddMap<Round>(loops, "round", Floats());
+  AddMap<IsInf>(loops, "isinf", Floats());
+  AddMap<IsFinite>(loops, "isfinite", Floats());
+  AddMap<SignBit>(loops, "signbit", Signed());
+  AddMap<SignBit>(loops, "signbit", Floats());
+  AddMap<CopySign>(loops, "copysign", Floats());
   AddClipAndSign(loops, Signed());
   AddClipAndSign(loops, Unsigned());
   AddClipAndSign(loops, Floats());
-  AddIntegerMap<Shift<true>>(loops, Map::kShiftLeft);
-  AddMap<Shift<false>>(loops, Map::kShiftRight, Signed());
-  AddMap<Shift<false>>(loops, Map::kShiftRight, Unsigned());
+  AddIntegerMap<Shift<true>>(loops, "bitwise_left_shift");
+  AddMap<Shift<false>>(loops, "bitwise_right_shift", Signed());
+  AddMap<Shift<false>>(loops, "bitwise_right_shift", Unsigned());
 }
 
 }  // namespace

@@ -34,17 +34,8 @@ void SumRows(const Matrix& in, int64_t /*first*/, Partials out) {
 
 template <typename C>
 void AddLoopsOfComplex(Loops& loops) {
-  const auto map = [&](Map op) -> MapLoop& { return loops.map(op, kDTypeOf<C>); };
-  map(Map::kDivide) = kScalarMap<scalar::ComplexDivide<C>>;
-  map(Map::kPow) = kScalarMap<scalar::ComplexPower<C>>;
-  map(Map::kEqual) = kScalarMap<[](C a, C b) { return a == b; }>;
-  map(Map::kNotEqual) = kScalarMap<[](C a, C b) { return a != b; }>;
-  map(Map::kNegative) = kScalarMap<[](C x) { return -x; }>;
-  map(Map::kAbs) = kScalarMap<[](C x) { return std::abs(x); }>;
-  map(Map::kExp) = kScalarMap<[](C x) { return std::exp(x); }>;
-  map(Map::kLog) = kScalarMap<[](C x) { return std::log(x); }>;
-  map(Map::kSqrt) = kScalarMap<[](C x) { return std::sqrt(x); }>;
-  map(Map::kWhere) = kScalarMap<[](uint8_t truth, C a, C b) { return truth != 0 ? a : b; }>;
+  loops.map("where", kDTypeOf<C>) =
+      kScalarMap<[](uint8_t truth, C a, C b) { return truth != 0 ? a : b; }>;
   loops.fold(Fold::kSum, kDTypeOf<C>) = {SumRows<C>,
                                          [](const Matrix& in, int64_t first, Partials out) {
                                            SumRows<C>(in.Transposed(), first, out);
@@ -55,18 +46,6 @@ void AddLoopsOfComplex(Loops& loops) {
                                                  static_cast<const C*>(later.values)[i];
                                            }
                                          }};
-}
-
-template <typename T>
-T WrappingPower(T base, T exponent) {
-  return static_cast<T>(scalar::IntegerPower(base, exponent));
-}
-
-template <typename... T>
-void AddIntegerPowers(Loops& loops, Types<T...>) {
-  ((loops.map(Map::kPow, kDTypeOf<T>) = loops.map(Map::kPow, kDTypeOf<std::make_signed_t<T>>) =
-        kScalarMap<WrappingPower<T>>),
-   ...);
 }
 
 void MultiplyIntegers(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
@@ -94,7 +73,8 @@ void AddScalarLoops(Loops& loops) {
   }
   AddLoopsOfComplex<std::complex<float>>(loops);
   AddLoopsOfComplex<std::complex<double>>(loops);
-  AddIntegerPowers(loops, Unsigned());
+  loops.map("nextafter", KR_DTYPE_FLOAT16) = kScalarMap<scalar::NextAfter<uint16_t, 0x7C00>>;
+  loops.map("nextafter", KR_DTYPE_BFLOAT16) = kScalarMap<scalar::NextAfter<uint16_t, 0x7F80>>;
   loops.product[KR_DTYPE_INT64].general = MultiplyIntegers;
   loops.product[KR_DTYPE_UINT64].general = MultiplyIntegers;
 }

@@ -130,24 +130,24 @@ struct LogAddExp {
 };
 
 void AddLoops(Loops& loops) {
-  AddMap<Sin>(loops, Map::kSin, Floats());
-  AddMap<Cos>(loops, Map::kCos, Floats());
-  AddMap<Tan>(loops, Map::kTan, Floats());
-  AddMap<Asin>(loops, Map::kAsin, Floats());
-  AddMap<Acos>(loops, Map::kAcos, Floats());
-  AddMap<Atan>(loops, Map::kAtan, Floats());
-  AddMap<Atan2>(loops, Map::kAtan2, Floats());
-  AddMap<Sinh>(loops, Map::kSinh, Floats());
-  AddMap<Cosh>(loops, Map::kCosh, Floats());
-  AddMap<Asinh>(loops, Map::kAsinh, Floats());
-  AddMap<Acosh>(loops, Map::kAcosh, Floats());
-  AddMap<Atanh>(loops, Map::kAtanh, Floats());
-  AddMap<Expm1>(loops, Map::kExpm1, Floats());
-  AddMap<Log1p>(loops, Map::kLog1p, Floats());
-  AddMap<Log2>(loops, Map::kLog2, Floats());
-  AddMap<Log10>(loops, Map::kLog10, Floats());
-  AddMap<LogAddExp>(loops, Map::kLogAddExp, Floats());
-  AddMap<Hypot>(loops, Map::kHypot, Floats());
+  AddMap<Sin>(loops, "sin", Floats());
+  AddMap<Cos>(loops, "cos", Floats());
+  AddMap<Tan>(loops, "tan", Floats());
+  AddMap<Asin>(loops, "asin", Floats());
+  AddMap<Acos>(loops, "acos", Floats());
+  AddMap<Atan>(loops, "atan", Floats());
+  AddMap<Atan2>(loops, "atan2", Floats());
+  AddMap<Sinh>(loops, "sinh", Floats());
+  AddMap<Cosh>(loops, "cosh", Floats());
+  AddMap<Asinh>(loops, "asinh", Floats());
+  AddMap<Acosh>(loops, "acosh", Floats());
+  AddMap<Atanh>(loops, "atanh", Floats());
+  AddMap<Expm1>(loops, "expm1", Floats());
+  AddMap<Log1p>(loops, "log1p", Floats());
+  AddMap<Log2>(loops, "log2", Floats());
+  AddMap<Log10>(loops, "log10", Floats());
+  AddMap<LogAddExp>(loops, "logaddexp", Floats());
+  AddMap<Hypot>(loops, "hypot", Floats());
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 // Pointwise operators and `strided_copy`: one kernel for each operation, dtypes and kind of layout.
+#include "libs/pointwise/operators.h"
 #include "plugins/cuda/launch.h"
 
 namespace keyrail::cuda {
@@ -116,9 +117,10 @@ void RunMap(const KrCall& call, Operation operation, std::span<const KrValue> op
   mapper.Run();
 }
 
-template <Operation kOperation, int kArity>
+// The kernel of an operator that only applies its formula.
 void Plain(KrCall& call, const KrValue* args, KrValue* results) {
-  RunMap(call, kOperation, std::span(args, kArity), results);
+  const auto& row = *static_cast<const pointwise::Row*>(call.data);
+  RunMap(call, static_cast<Operation>(row.map), std::span(args, row.arity), results);
 }
 
 bool IsWhole(const KrValue& operand) {
@@ -142,15 +144,15 @@ void Pow(KrCall& call, const KrValue* args, KrValue* results) {
   if (IsInteger(call.promoted_dtype) && args[1].tag == KR_INT && args[1].as.i < 0) {
     Fail(KR_ERROR_VALUE, "integers cannot be raised to a negative power such as ", args[1].as.i);
   }
-  Plain<kPow, 2>(call, args, results);
+  Plain(call, args, results);
 }
 
 // The rule promotes only the bounds that can have an effect.
 void Clip(KrCall& call, const KrValue* args, KrValue* results) {
-  if (call.promoted_args == 0b001) return Plain<kCopy, 1>(call, args, results);
-  if (call.promoted_args == 0b011) return Plain<kMaximum, 2>(call, args, results);
+  if (call.promoted_args == 0b001) return RunMap(call, kCopy, {args, 1}, results);
+  if (call.promoted_args == 0b011) return RunMap(call, kMaximum, {args, 2}, results);
   if (call.promoted_args == 0b101) return RunMap(call, kMinimum, {{args[0], args[2]}}, results);
-  Plain<kClip, 3>(call, args, results);
+  Plain(call, args, results);
 }
 
 void Gelu(KrCall& call, const KrValue* args, KrValue* results) {
@@ -169,56 +171,32 @@ void StridedCopy(KrCall& call, const KrValue* args, KrValue* /*results*/) {
   mapper.Run();
 }
 
-struct Entry {
-  const char* op;
-  int num_args;
-  KrKernel kernel;
-};
-
-template <Operation kOperation, int kArity = 1>
-constexpr Entry Of(const char* op) {
-  return {op, kArity, kKernel<Plain<kOperation, kArity>>};
-}
-
 // clang-format off
-constexpr Entry kEntries[] = {
-    Of<kAdd, 2>("add"), Of<kSubtract, 2>("subtract"), Of<kMultiply, 2>("multiply"),
-    Of<kDivide, 2>("divide"), Of<kFloorDivide, 2>("floor_divide"), Of<kRemainder, 2>("remainder"),
-    Of<kMaximum, 2>("maximum"), Of<kMinimum, 2>("minimum"), Of<kWhere, 3>("where"),
-    Of<kAnd, 2>("bitwise_and"), Of<kOr, 2>("bitwise_or"), Of<kXor, 2>("bitwise_xor"),
-    Of<kAnd, 2>("logical_and"), Of<kOr, 2>("logical_or"), Of<kXor, 2>("logical_xor"),
-    Of<kInvert>("bitwise_invert"), Of<kInvert>("logical_not"),
-    Of<kShiftLeft, 2>("bitwise_left_shift"), Of<kShiftRight, 2>("bitwise_right_shift"),
-    Of<kNegative>("negative"), Of<kCopy>("positive"), Of<kAbs>("abs"), Of<kSign>("sign"),
-    Of<kConj>("conj"), Of<kSquare>("square"), Of<kReciprocal>("reciprocal"),
-    Of<kRelu>("relu"), Of<kSigmoid>("sigmoid"), Of<kSilu>("silu"), Of<kErf>("erf"),
-    Of<kExp>("exp"), Of<kExpm1>("expm1"), Of<kLog>("log"), Of<kLog1p>("log1p"), Of<kLog2>("log2"),
-    Of<kLog10>("log10"), Of<kLogAddExp, 2>("logaddexp"), Of<kSqrt>("sqrt"), Of<kHypot, 2>("hypot"),
-    Of<kSin>("sin"), Of<kCos>("cos"), Of<kTan>("tan"), Of<kAsin>("asin"), Of<kAcos>("acos"),
-    Of<kAtan>("atan"), Of<kAtan2, 2>("atan2"), Of<kSinh>("sinh"), Of<kCosh>("cosh"),
-    Of<kTanh>("tanh"), Of<kAsinh>("asinh"), Of<kAcosh>("acosh"), Of<kAtanh>("atanh"),
-    Of<kFloor>("floor"), Of<kCeil>("ceil"), Of<kTrunc>("trunc"),
-    Of<kRound>("round"),  // Declines `decimals`.
-    Of<kSignBit>("signbit"), Of<kCopySign, 2>("copysign"), Of<kNextAfter, 2>("nextafter"),
-    Of<kIsNan>("isnan"), Of<kIsInf>("isinf"), Of<kIsFinite>("isfinite"),
-    {"equal", 2, kKernel<Compare<kEqual>>},
-    {"not_equal", 2, kKernel<Compare<kNotEqual>>},
-    {"less", 2, kKernel<Compare<kLess>>},
-    {"less_equal", 2, kKernel<Compare<kLessEqual>>},
-    {"greater", 2, kKernel<Compare<kLess, /*kSwapped=*/true>>},
-    {"greater_equal", 2, kKernel<Compare<kLessEqual, /*kSwapped=*/true>>},
-    {"pow", 2, kKernel<Pow>},
-    {"clip", 3, kKernel<Clip>},
-    {"gelu", 2, kKernel<Gelu>},
-};
+KrKernel KernelOf(Operation operation) {
+  switch (operation) {
+    case kEqual: return kKernel<Compare<kEqual>>;
+    case kNotEqual: return kKernel<Compare<kNotEqual>>;
+    case kLess: return kKernel<Compare<kLess>>;
+    case kLessEqual: return kKernel<Compare<kLessEqual>>;
+    case kGreater: return kKernel<Compare<kLess, /*kSwapped=*/true>>;
+    case kGreaterEqual: return kKernel<Compare<kLessEqual, /*kSwapped=*/true>>;
+    case kPow: return kKernel<Pow>;
+    case kClip: return kKernel<Clip>;
+    case kGelu: return kKernel<Gelu>;
+    default: return kKernel<Plain>;
+  }
+}
 // clang-format on
 
 }  // namespace
 
 void RegisterPointwise(const Registrar& registrar) {
   constexpr uint32_t kAnyOperands = KR_KERNEL_RAW_OPERANDS | KR_KERNEL_STRIDED_RESULTS;
-  for (const auto& [op, num_args, kernel] : kEntries) {
-    registrar.DeviceKernel(op, kDevice, num_args, kernel, kAnyOperands | KR_KERNEL_IN_PLACE);
+  for (const pointwise::Row& row : pointwise::kRows) {
+    if (!row.IsOperator()) continue;
+    registrar.DeviceKernel(row.name, kDevice, row.NumArgs(),
+                           KernelOf(static_cast<Operation>(row.map)),
+                           kAnyOperands | KR_KERNEL_IN_PLACE, 0, const_cast<pointwise::Row*>(&row));
   }
   registrar.DeviceKernel("strided_copy", kDevice, 2, kKernel<StridedCopy>, kAnyOperands);
 }

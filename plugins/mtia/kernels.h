@@ -4,6 +4,7 @@
 
 #include "keyrail/sdk/plugin.h"
 #include "libs/loops/loops.h"
+#include "libs/pointwise/operators.h"
 #include "plugins/mtia/driver.h"
 
 namespace keyrail::mtia {

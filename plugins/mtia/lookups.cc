@@ -46,61 +46,61 @@ class Indices {
   bool is_signed_;
 };
 
-struct Gather {
-  Buffer table;
+// What `gather` and its transpose share: indices that pick slices along an axis of a table.
+struct Picking {
+  Buffer in;
   Buffer indices;
   Buffer out;
-  Factors shape;
+  Factors shape;  // Of the table.
   int64_t axis;
 
-  void Run(Chip& chip) const {
+  Indices CheckedPicks(Chip& chip) const {
     Indices picks(chip, indices);
     picks.Wrap(shape.middle, axis);
-    if (out.count == 0) return;
-    const Matrix source = table.Read(chip, out.count);
-    const Matrix target = out.Write(chip);
-    chip.Spread(shape.outer * indices.count, 1, 1, [&](int64_t slice, int64_t /*count*/) {
-      const int64_t picked = slice / indices.count * shape.middle + picks[slice % indices.count];
-      std::memcpy(target.At(0, slice * shape.inner), source.At(0, picked * shape.inner),
-                  shape.inner * source.col_stride);
+    return picks;
+  }
+
+  // `visit` gets where each slice starts among those that are picked, and where in the table.
+  template <typename Visit>
+  void ForEachSlice(Chip& chip, const Indices& picks, int64_t work, const Visit& visit) const {
+    chip.Spread(shape.outer * indices.count, 1, work, [&](int64_t slice, int64_t /*count*/) {
+      const int64_t place = slice / indices.count * shape.middle + picks[slice % indices.count];
+      visit(slice * shape.inner, place * shape.inner);
     });
   }
 };
 
-void LaunchGather(KrCall& call, const KrValue* args, KrValue* results) {
-  const KrTensor* x = args[0].as.tensor;
-  Launch(call, Gather{Buffer::Of(x), Buffer::Of(args[1]), Buffer::Of(results[0]),
-                      Factors::Around(x, args[2]), AxisOf(args[2], x)});
-}
-
-struct ScatterAdd {
-  Buffer values;
-  Buffer indices;
-  Buffer out;
-  Factors shape;
-  int64_t axis;
-
+struct Gather : Picking {
   void Run(Chip& chip) const {
-    Indices picks(chip, indices);
-    picks.Wrap(shape.middle, axis);
+    const Indices picks = CheckedPicks(chip);
     if (out.count == 0) return;
-    std::vector<float> terms(values.count);
+    const Matrix source = in.Read(chip, out.count);
+    const Matrix target = out.Write(chip);
+    ForEachSlice(chip, picks, 1, [&](int64_t picked, int64_t place) {
+      std::memcpy(target.At(0, picked), source.At(0, place), shape.inner * source.col_stride);
+    });
+  }
+};
+
+struct ScatterAdd : Picking {
+  void Run(Chip& chip) const {
+    const Indices picks = CheckedPicks(chip);
+    if (out.count == 0) return;
+    std::vector<float> terms(in.count);
     std::vector<float> sums(out.count);
-    CopyMatrix(Matrix::Dense(terms.data(), KR_DTYPE_FLOAT32, 1, values.count), values.Read(chip));
-    chip.Spread(shape.outer * indices.count, 1, shape.inner, [&](int64_t slice, int64_t /*count*/) {
-      const int64_t place = slice / indices.count * shape.middle + picks[slice % indices.count];
-      for (int64_t i = 0; i < shape.inner; ++i) {
-        sums[place * shape.inner + i] += terms[slice * shape.inner + i];
-      }
+    CopyMatrix(Matrix::Dense(terms.data(), KR_DTYPE_FLOAT32, 1, in.count), in.Read(chip));
+    ForEachSlice(chip, picks, shape.inner, [&](int64_t picked, int64_t place) {
+      for (int64_t i = 0; i < shape.inner; ++i) sums[place + i] += terms[picked + i];
     });
     CopyMatrix(out.Write(chip), Matrix::Dense(sums.data(), KR_DTYPE_FLOAT32, 1, out.count));
   }
 };
 
-void LaunchScatterAdd(KrCall& call, const KrValue* args, KrValue* results) {
-  const KrTensor* out = results[0].as.tensor;
-  Launch(call, ScatterAdd{Buffer::Of(args[0]), Buffer::Of(args[1]), Buffer::Of(out),
-                          Factors::Around(out, args[2]), AxisOf(args[2], out)});
+template <typename Command>
+void LaunchPicking(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrTensor* table = (std::is_same_v<Command, Gather> ? args : results)->as.tensor;
+  Launch(call, Command{{Buffer::Of(args[0]), Buffer::Of(args[1]), Buffer::Of(results[0]),
+                        Factors::Around(table, args[2]), AxisOf(args[2], table)}});
 }
 
 struct IndexedAxis {
@@ -337,9 +337,9 @@ void LaunchCheckAll(KrCall& call, const KrValue* args, KrValue* /*results*/) {
 
 void RegisterLookups(const Registrar& registrar) {
   // Raw, so that a huge uint64 is not taken for a negative index.
-  registrar.DeviceKernel("gather", kDevice, 3, kKernel<LaunchGather>,
+  registrar.DeviceKernel("gather", kDevice, 3, kKernel<LaunchPicking<Gather>>,
                          KR_KERNEL_CONTIGUOUS | KR_KERNEL_RAW_OPERANDS);
-  registrar.DeviceKernel("scatter_add", kDevice, 4, kKernel<LaunchScatterAdd>,
+  registrar.DeviceKernel("scatter_add", kDevice, 4, kKernel<LaunchPicking<ScatterAdd>>,
                          KR_KERNEL_CONTIGUOUS);
   registrar.DeviceKernel("index_put_", kDevice, 4, kKernel<LaunchPut>, KR_KERNEL_CONTIGUOUS);
   registrar.DeviceKernel("embedding_bag", kDevice, 7, kKernel<LaunchEmbeddingBag>,

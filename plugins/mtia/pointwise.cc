@@ -103,72 +103,35 @@ void QueueMap(const KrCall& call, Map op, std::span<const KrValue> args, const K
   Launch(call, command, std::span(&nest[0], nest.rank()));
 }
 
-struct Entry {
-  const char* op;
-  int num_args;
-  Map map;
-  bool swapped = false;
-};
-
-constexpr Entry kEntries[] = {
-    {"add", 2, Map::kAdd},
-    {"subtract", 2, Map::kSubtract},
-    {"multiply", 2, Map::kMultiply},
-    {"divide", 2, Map::kDivide},
-    {"floor_divide", 2, Map::kFloorDivide},
-    {"remainder", 2, Map::kRemainder},
-    {"maximum", 2, Map::kMaximum},
-    {"minimum", 2, Map::kMinimum},
-    {"bitwise_and", 2, Map::kAnd},
-    {"bitwise_or", 2, Map::kOr},
-    {"bitwise_xor", 2, Map::kXor},
-    {"equal", 2, Map::kEqual},
-    {"not_equal", 2, Map::kNotEqual},
-    {"less", 2, Map::kLess},
-    {"less_equal", 2, Map::kLessEqual},
-    {"greater", 2, Map::kLess, true},
-    {"greater_equal", 2, Map::kLessEqual, true},
-    {"where", 3, Map::kWhere},
-    {"negative", 1, Map::kNegative},
-    {"abs", 1, Map::kAbs},
-    {"bitwise_invert", 1, Map::kInvert},
-    {"relu", 1, Map::kRelu},
-    {"exp", 1, Map::kExp},
-    {"log", 1, Map::kLog},
-    {"sqrt", 1, Map::kSqrt},
-    {"sin", 1, Map::kSin},
-    {"cos", 1, Map::kCos},
-    {"tanh", 1, Map::kTanh},
-    {"erf", 1, Map::kErf},
-    {"sigmoid", 1, Map::kSigmoid},
-    {"silu", 1, Map::kSilu},
-};
-constexpr Entry kPow = {"pow", 2, Map::kPow};
-constexpr Entry kFloor = {"floor", 1, Map::kFloor};
-
-void LaunchEntry(KrCall& call, const KrValue* args, KrValue* results) {
-  const auto& entry = *static_cast<const Entry*>(call.data);
-  if (entry.swapped) return QueueMap(call, entry.map, {{args[1], args[0]}}, results[0].as.tensor);
-  QueueMap(call, entry.map, std::span(args, entry.num_args), results[0].as.tensor);
-}
-
-void LaunchGelu(KrCall& call, const KrValue* args, KrValue* results) {
-  const Map op = StringOf(args[1]) == "tanh" ? Map::kGeluTanh : Map::kGelu;
-  QueueMap(call, op, std::span(args, 1), results[0].as.tensor);
+void LaunchRow(KrCall& call, const KrValue* args, KrValue* results) {
+  const auto& row = *static_cast<const pointwise::Row*>(call.data);
+  const KrTensor* result = results[0].as.tensor;
+  if (row.map == Map::kGreater || row.map == Map::kGreaterEqual) {
+    const Map mirrored = row.map == Map::kGreater ? Map::kLess : Map::kLessEqual;
+    return QueueMap(call, mirrored, {{args[1], args[0]}}, result);
+  }
+  const bool approximates = row.map == Map::kGelu && StringOf(args[1]) == "tanh";
+  QueueMap(call, approximates ? Map::kGeluTanh : row.map, std::span(args, row.arity), result);
 }
 
 }  // namespace
 
 void RegisterPointwise(const Registrar& registrar) {
   constexpr uint32_t kFlags = KR_KERNEL_CONTIGUOUS | KR_KERNEL_RAW_OPERANDS | KR_KERNEL_IN_PLACE;
-  const auto add = [&](const Entry& entry, uint64_t dtypes) {
-    registrar.DeviceKernel(entry.op, kDevice, entry.num_args, kKernel<LaunchEntry>, kFlags, dtypes,
-                           const_cast<Entry*>(&entry));
+  const auto add = [&](std::initializer_list<Map> ops, uint64_t dtypes = 0) {
+    for (const Map op : ops) {
+      const pointwise::Row& row = pointwise::RowOf(op);
+      registrar.DeviceKernel(row.name, kDevice, row.NumArgs(), kKernel<LaunchRow>, kFlags, dtypes,
+                             const_cast<pointwise::Row*>(&row));
+    }
   };
-  for (const Entry& entry : kEntries) add(entry, 0);
-  add(kPow, kFloatDTypes);
-  add(kFloor, kFloatDTypes);
-  registrar.DeviceKernel("gelu", kDevice, 2, kKernel<LaunchGelu>, kFlags);
+  // What the engines have instructions for.
+  using enum Map;
+  add({kAdd, kSubtract, kMultiply, kDivide, kFloorDivide, kRemainder, kNegative, kAbs});
+  add({kEqual, kNotEqual, kLess, kLessEqual, kGreater, kGreaterEqual, kMaximum, kMinimum, kWhere});
+  add({kBitwiseAnd, kBitwiseOr, kBitwiseXor, kBitwiseInvert});
+  add({kExp, kLog, kSqrt, kSin, kCos, kTanh, kErf, kRelu, kSigmoid, kSilu, kGelu});
+  add({kPow, kFloor}, kFloatDTypes);
 }
 
 }  // namespace keyrail::mtia

@@ -9,6 +9,7 @@
 #include "gtest/gtest.h"
 #include "keyrail/sdk/element.h"
 #include "libs/loops/loops.h"
+#include "libs/pointwise/operators.h"
 
 namespace keyrail::loops {
 namespace {

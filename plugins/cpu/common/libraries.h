@@ -2,6 +2,7 @@
 #pragma once
 
 #include "libs/loops/loops.h"
+#include "libs/pointwise/operators.h"
 #include "libs/threads/thread_pool.h"
 
 namespace keyrail::cpu {

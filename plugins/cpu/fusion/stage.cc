@@ -11,10 +11,6 @@ namespace {
 // Fusing smaller nodes would save less than it costs to compile them.
 constexpr int64_t kFewestElements = 4096;
 
-bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::ranges::find(names, name) != names.end();
-}
-
 template <KrDType kDType>
 void Standardize(void* out, const void* const* in, uint32_t repeated, int64_t count) {
   ActiveLoops().layer[kDType].standardize(out, in[0], in + 1, repeated != 0, count);
@@ -26,19 +22,20 @@ Tensor StandIn(KrDType dtype) {
 }
 
 // What the rule would say, or none if it takes more than the dtypes to tell.
-KrDType PromotedDType(std::string_view op, const KrValue* args, KrDType result) {
-  if (IsOneOf(op, {"isnan", "isinf", "isfinite", "signbit"})) return DTypeOf(args[0].as.tensor);
-  if (IsOneOf(op, {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})) {
+KrDType PromotedDType(const pointwise::Row& row, const KrValue* args, KrDType result) {
+  if (row.typing == pointwise::kPredicate) {
+    if (row.arity == 1) return DTypeOf(args[0].as.tensor);
     Value common;
     api->error_free(api->infer("maximum"_op.get(), args, nullptr, common.Out()));
     return common->tag == KR_TENSOR ? DTypeOf(common->as.tensor) : KR_DTYPE_NONE;
   }
   // An integer power checks its data, and a float one picks its method by how the exponents lie.
-  if (op == "pow" && (IsInteger(result) || args[1].tag == KR_TENSOR)) return KR_DTYPE_NONE;
+  if (row.map == Map::kPow && (IsInteger(result) || args[1].tag == KR_TENSOR)) return KR_DTYPE_NONE;
   const auto is_out_of_range = [&](const KrValue& bound) {
     return (bound.tag == KR_INT || bound.tag == KR_UINT) && !IntegerFits(bound, result);
   };
-  if (op == "clip" && IsInteger(result) && std::any_of(args + 1, args + 3, is_out_of_range)) {
+  if (row.map == Map::kClip && IsInteger(result) &&
+      std::any_of(args + 1, args + 3, is_out_of_range)) {
     return KR_DTYPE_NONE;
   }
   return result;
@@ -56,7 +53,7 @@ int64_t CountElements(const KrLayout& layout) {
 
 StageMaker::Known StageMaker::Classify(const KrOp* op) {
   const std::string_view name = op->name;
-  if (IsOneOf(name, {"cast", "copy", "restride"})) {
+  if (name == "cast" || name == "copy" || name == "restride") {
     // The host withholds most overridden nodes, but knows neither whose compiler this is nor that a
     // cast ends in `strided_copy`.
     const bool is_ours = CountOwnKernels(op) == 0 && CountOwnKernels("strided_copy"_op.get()) > 0;
@@ -64,7 +61,7 @@ StageMaker::Known StageMaker::Classify(const KrOp* op) {
   }
   if (name == "batch_norm") return {CountOwnKernels(op) > 0 ? Form::kBatchNorm : Form::kOther};
   for (const PointwiseKernel& kernel : PointwiseKernels()) {
-    if (name == kernel.op && CountOwnKernels(op) > 0) return {Form::kPointwise, &kernel};
+    if (name == kernel.row.name && CountOwnKernels(op) > 0) return {Form::kPointwise, &kernel};
   }
   return {};
 }
@@ -76,7 +73,7 @@ bool StageMaker::FillFromKernel(const PointwiseKernel& kernel, const KrGraphNode
   uint32_t given = 0;
   for (int i = 0; i < schema.num_args; ++i) {
     const KrValue& arg = node.args[i];
-    if (i >= kernel.num_args && !Identical(arg, schema.args[i].default_value)) return false;
+    if (i >= kernel.row.NumArgs() && !Identical(arg, schema.args[i].default_value)) return false;
     args.Append(arg.tag == KR_GRAPH_VALUE ? Value(StandIn(graph_.ValueAt(arg.as.i).layout.dtype))
                                           : Value::Copy(arg));
     given |= (arg.tag != KR_NONE ? 1U : 0U) << i;
@@ -87,7 +84,7 @@ bool StageMaker::FillFromKernel(const PointwiseKernel& kernel, const KrGraphNode
   KrCall call = {.op = node.op,
                  .data = &recipe,
                  .promoted_args = given,
-                 .promoted_dtype = PromotedDType(kernel.op, args.data(), stage.computed)};
+                 .promoted_dtype = PromotedDType(kernel.row, args.data(), stage.computed)};
   if (call.promoted_dtype == KR_DTYPE_NONE) return false;
   if (KrError* failure = kernel.kernel(&call, args.data(), results)) {
     Error error(failure);

@@ -1,4 +1,4 @@
-// Kernels of the pointwise operators. A new one needs a line in kKernels, and its loops.
+// Kernels of the pointwise operators. Each row of their table has one.
 #include "plugins/cpu/pointwise/pointwise.h"
 
 #include <utility>
@@ -12,9 +12,9 @@
 namespace keyrail::cpu {
 namespace {
 
-// The work for one element, which decides when threads are worth their while.
-constexpr int kCheap = 1;
-constexpr int kCostly = 6;
+using pointwise::kCheap;
+using pointwise::kCostly;
+using pointwise::RowOf;
 
 MapLoop FindLoop(Map op, KrDType dtype) {
   const MapLoop loop = ActiveLoops().map(op, dtype);
@@ -61,11 +61,6 @@ void RunUnary(const KrCall& call, Map op, int cost, const KrValue& x, const KrVa
   Compute<2>(call, FindLoop(op, ComputeDType(dtype)), cost, {Result(results), Input(x, dtype)});
 }
 
-template <Map kOp, int kCost = kCheap>
-void Unary(KrCall& call, const KrValue* args, KrValue* results) {
-  RunUnary(call, kOp, kCost, args[0], results);
-}
-
 void RunBinary(const KrCall& call, Map op, int cost, KrDType dtype, const KrValue& a,
                const KrValue& b, const KrValue* results) {
   // Half types are widened for a loop unless they have one of their own.
@@ -76,9 +71,20 @@ void RunBinary(const KrCall& call, Map op, int cost, KrDType dtype, const KrValu
               Operand(a, dtype, wanted), Operand(b, dtype, wanted)});
 }
 
-template <Map kOp, int kCost = kCheap>
-void Binary(KrCall& call, const KrValue* args, KrValue* results) {
-  RunBinary(call, kOp, kCost, call.promoted_dtype, args[0], args[1], results);
+// The kernel of an operator that only runs its loop.
+template <Map kOp>
+void Plain(KrCall& call, const KrValue* args, KrValue* results) {
+  constexpr int kCost = RowOf(kOp).cost;
+  const KrDType dtype = call.promoted_dtype;
+  if constexpr (RowOf(kOp).arity == 1) {
+    RunUnary(call, kOp, kCost, args[0], results);
+  } else if constexpr (RowOf(kOp).arity == 2) {
+    RunBinary(call, kOp, kCost, dtype, args[0], args[1], results);
+  } else {
+    Compute<4>(
+        call, FindLoop(kOp, ComputeDType(dtype)), kCost,
+        {Result(results), Input(args[0], dtype), Input(args[1], dtype), Input(args[2], dtype)});
+  }
 }
 
 void Positive(KrCall& call, const KrValue* args, KrValue* results) {
@@ -89,13 +95,13 @@ void Positive(KrCall& call, const KrValue* args, KrValue* results) {
 template <Map kOp, Kind kFirst>
 void UnaryFrom(KrCall& call, const KrValue* args, KrValue* results) {
   if (KindOf(call.promoted_dtype) < kFirst) return Positive(call, args, results);
-  Unary<kOp>(call, args, results);
+  Plain<kOp>(call, args, results);
 }
 
 // For a test that has the same answer for every integer.
 template <Map kOp, bool kOfIntegers>
 void Classify(KrCall& call, const KrValue* args, KrValue* results) {
-  if (IsInexact(call.promoted_dtype)) return Unary<kOp>(call, args, results);
+  if (IsInexact(call.promoted_dtype)) return Plain<kOp>(call, args, results);
   Assign(call, kr_bool(kOfIntegers), results);
 }
 
@@ -118,9 +124,7 @@ void Clip(KrCall& call, const KrValue* args, KrValue* results) {
     case 0b101:
       return RunBinary(call, Map::kMinimum, kCheap, dtype, args[0], args[2], results);
     default:
-      Compute<4>(
-          call, FindLoop(Map::kClip, ComputeDType(dtype)), kCheap,
-          {Result(results), Input(args[0], dtype), Input(args[1], dtype), Input(args[2], dtype)});
+      Plain<Map::kClip>(call, args, results);
   }
 }
 
@@ -157,7 +161,7 @@ void RefuseNegativeExponent(const KrValue& exponent) {
 
 void Pow(KrCall& call, const KrValue* args, KrValue* results) {
   if (IsInteger(call.promoted_dtype)) RefuseNegativeExponent(args[1]);
-  RunBinary(call, Map::kPow, kCostly, call.promoted_dtype, args[0], args[1], results);
+  Plain<Map::kPow>(call, args, results);
 }
 
 void Where(KrCall& call, const KrValue* args, KrValue* results) {
@@ -168,86 +172,48 @@ void Where(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 void Gelu(KrCall& call, const KrValue* args, KrValue* results) {
-  if (StringOf(args[1]) == "tanh") return Unary<Map::kGeluTanh, kCostly>(call, args, results);
-  Unary<Map::kGelu, kCostly>(call, args, results);
+  if (StringOf(args[1]) == "tanh") return Plain<Map::kGeluTanh>(call, args, results);
+  Plain<Map::kGelu>(call, args, results);
 }
 
 void StridedCopy(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
   CopyTensor(args[0].as.tensor, args[1]);
 }
 
+// clang-format off
+constexpr KrKernel KernelOr(KrKernel plain, Map op) {
+  using enum Map;
+  switch (op) {
+    case kEqual: return kKernel<Compare<kEqual>>;
+    case kNotEqual: return kKernel<Compare<kNotEqual>>;
+    case kLess: return kKernel<Compare<kLess>>;
+    case kLessEqual: return kKernel<Compare<kLessEqual>>;
+    case kGreater: return kKernel<Compare<kLess, /*kSwapped=*/true>>;
+    case kGreaterEqual: return kKernel<Compare<kLessEqual, /*kSwapped=*/true>>;
+    case kIsNan: return kKernel<Classify<kIsNan, false>>;
+    case kIsInf: return kKernel<Classify<kIsInf, false>>;
+    case kIsFinite: return kKernel<Classify<kIsFinite, true>>;
+    case kFloor: return kKernel<UnaryFrom<kFloor, Kind::kFloat>>;
+    case kCeil: return kKernel<UnaryFrom<kCeil, Kind::kFloat>>;
+    case kTrunc: return kKernel<UnaryFrom<kTrunc, Kind::kFloat>>;
+    case kRound: return kKernel<UnaryFrom<kRound, Kind::kFloat>>;
+    case kConj: return kKernel<UnaryFrom<kConj, Kind::kComplex>>;
+    case kPositive: return kKernel<Positive>;
+    case kSquare: return kKernel<Square>;
+    case kReciprocal: return kKernel<Reciprocal>;
+    case kPow: return kKernel<Pow>;
+    case kClip: return kKernel<Clip>;
+    case kWhere: return kKernel<Where>;
+    case kGelu: return kKernel<Gelu>;
+    default: return plain;
+  }
+}
+// clang-format on
+
 constexpr PointwiseKernel kKernels[] = {
-    {"add", 2, kKernel<Binary<Map::kAdd>>},
-    {"subtract", 2, kKernel<Binary<Map::kSubtract>>},
-    {"multiply", 2, kKernel<Binary<Map::kMultiply>>},
-    {"divide", 2, kKernel<Binary<Map::kDivide>>},
-    {"pow", 2, kKernel<Pow>},
-    {"maximum", 2, kKernel<Binary<Map::kMaximum>>},
-    {"minimum", 2, kKernel<Binary<Map::kMinimum>>},
-    {"bitwise_and", 2, kKernel<Binary<Map::kAnd>>},
-    {"bitwise_or", 2, kKernel<Binary<Map::kOr>>},
-    {"bitwise_xor", 2, kKernel<Binary<Map::kXor>>},
-    {"equal", 2, kKernel<Compare<Map::kEqual>>},
-    {"not_equal", 2, kKernel<Compare<Map::kNotEqual>>},
-    {"less", 2, kKernel<Compare<Map::kLess>>},
-    {"less_equal", 2, kKernel<Compare<Map::kLessEqual>>},
-    {"greater", 2, kKernel<Compare<Map::kLess, /*kSwapped=*/true>>},
-    {"greater_equal", 2, kKernel<Compare<Map::kLessEqual, /*kSwapped=*/true>>},
-    {"negative", 1, kKernel<Unary<Map::kNegative>>},
-    {"abs", 1, kKernel<Unary<Map::kAbs>>},
-    {"bitwise_invert", 1, kKernel<Unary<Map::kInvert>>},
-    {"isnan", 1, kKernel<Classify<Map::kIsNan, false>>},
-    {"relu", 1, kKernel<Unary<Map::kRelu>>},
-    {"exp", 1, kKernel<Unary<Map::kExp, kCostly>>},
-    {"log", 1, kKernel<Unary<Map::kLog, kCostly>>},
-    {"sqrt", 1, kKernel<Unary<Map::kSqrt, kCostly>>},
-    {"tanh", 1, kKernel<Unary<Map::kTanh, kCostly>>},
-    {"erf", 1, kKernel<Unary<Map::kErf, kCostly>>},
-    {"sigmoid", 1, kKernel<Unary<Map::kSigmoid, kCostly>>},
-    {"silu", 1, kKernel<Unary<Map::kSilu, kCostly>>},
-    {"gelu", 2, kKernel<Gelu>},
-    {"where", 3, kKernel<Where>},
-    {"floor_divide", 2, kKernel<Binary<Map::kFloorDivide, kCostly>>},
-    {"remainder", 2, kKernel<Binary<Map::kRemainder, kCostly>>},
-    {"bitwise_left_shift", 2, kKernel<Binary<Map::kShiftLeft>>},
-    {"bitwise_right_shift", 2, kKernel<Binary<Map::kShiftRight>>},
-    {"logical_and", 2, kKernel<Binary<Map::kAnd>>},
-    {"logical_or", 2, kKernel<Binary<Map::kOr>>},
-    {"logical_xor", 2, kKernel<Binary<Map::kXor>>},
-    {"logical_not", 1, kKernel<Unary<Map::kInvert>>},
-    {"positive", 1, kKernel<Positive>},
-    {"square", 1, kKernel<Square>},
-    {"reciprocal", 1, kKernel<Reciprocal>},
-    {"sin", 1, kKernel<Unary<Map::kSin, kCostly>>},
-    {"cos", 1, kKernel<Unary<Map::kCos, kCostly>>},
-    {"tan", 1, kKernel<Unary<Map::kTan, kCostly>>},
-    {"asin", 1, kKernel<Unary<Map::kAsin, kCostly>>},
-    {"acos", 1, kKernel<Unary<Map::kAcos, kCostly>>},
-    {"atan", 1, kKernel<Unary<Map::kAtan, kCostly>>},
-    {"sinh", 1, kKernel<Unary<Map::kSinh, kCostly>>},
-    {"cosh", 1, kKernel<Unary<Map::kCosh, kCostly>>},
-    {"asinh", 1, kKernel<Unary<Map::kAsinh, kCostly>>},
-    {"acosh", 1, kKernel<Unary<Map::kAcosh, kCostly>>},
-    {"atanh", 1, kKernel<Unary<Map::kAtanh, kCostly>>},
-    {"expm1", 1, kKernel<Unary<Map::kExpm1, kCostly>>},
-    {"log1p", 1, kKernel<Unary<Map::kLog1p, kCostly>>},
-    {"log2", 1, kKernel<Unary<Map::kLog2, kCostly>>},
-    {"log10", 1, kKernel<Unary<Map::kLog10, kCostly>>},
-    {"atan2", 2, kKernel<Binary<Map::kAtan2, kCostly>>},
-    {"hypot", 2, kKernel<Binary<Map::kHypot, kCostly>>},
-    {"logaddexp", 2, kKernel<Binary<Map::kLogAddExp, kCostly>>},
-    {"floor", 1, kKernel<UnaryFrom<Map::kFloor, Kind::kFloat>>},
-    {"ceil", 1, kKernel<UnaryFrom<Map::kCeil, Kind::kFloat>>},
-    {"trunc", 1, kKernel<UnaryFrom<Map::kTrunc, Kind::kFloat>>},
-    {"round", 1, kKernel<UnaryFrom<Map::kRound, Kind::kFloat>>},  // Declines `decimals`.
-    {"conj", 1, kKernel<UnaryFrom<Map::kConj, Kind::kComplex>>},
-    {"sign", 1, kKernel<Unary<Map::kSign>>},
-    {"signbit", 1, kKernel<Unary<Map::kSignBit>>},
-    {"copysign", 2, kKernel<Binary<Map::kCopySign>>},
-    {"isinf", 1, kKernel<Classify<Map::kIsInf, false>>},
-    {"isfinite", 1, kKernel<Classify<Map::kIsFinite, true>>},
-    {"nextafter", 2, kKernel<Binary<Map::kNextAfter, kCostly>>},
-    {"clip", 3, kKernel<Clip>},
+#define KEYRAIL_ROW(Name, ...) \
+  {RowOf(Map::k##Name), KernelOr(kKernel<Plain<Map::k##Name>>, Map::k##Name)},
+#include "libs/pointwise/table.h"
 };
 
 }  // namespace
@@ -256,8 +222,10 @@ std::span<const PointwiseKernel> PointwiseKernels() { return kKernels; }
 
 void RegisterPointwise(const Registrar& registrar) {
   constexpr uint32_t kAnyOperands = KR_KERNEL_RAW_OPERANDS | KR_KERNEL_STRIDED_RESULTS;
-  for (const auto& [op, num_args, kernel] : kKernels) {
-    registrar.DeviceKernel(op, kDevice, num_args, kernel, kAnyOperands | KR_KERNEL_IN_PLACE);
+  for (const auto& [row, kernel] : kKernels) {
+    if (!row.IsOperator()) continue;
+    registrar.DeviceKernel(row.name, kDevice, row.NumArgs(), kernel,
+                           kAnyOperands | KR_KERNEL_IN_PLACE);
   }
   registrar.DeviceKernel("strided_copy", kDevice, 2, kKernel<StridedCopy>, kAnyOperands);
 }

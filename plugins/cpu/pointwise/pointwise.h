@@ -17,8 +17,7 @@ struct Recipe {
 };
 
 struct PointwiseKernel {
-  const char* op;
-  int num_args;
+  const pointwise::Row& row;
   KrKernel kernel;
 };
 

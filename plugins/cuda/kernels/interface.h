@@ -33,18 +33,14 @@ enum DType : uint8_t {
 };
 
 enum Operation : uint8_t {
-  // Of Map. Reduce and Scan take the first ones too.
-  kAdd, kMultiply, kMaximum, kMinimum,
-  kCopy, kWhere, kClip, kSubtract, kDivide, kFloorDivide, kRemainder, kPow, kSquare, kReciprocal,
-  kEqual, kNotEqual, kLess, kLessEqual, kAnd, kOr, kXor, kInvert, kShiftLeft, kShiftRight,
-  kNegative, kAbs, kSign, kConj, kRelu, kSigmoid, kSilu, kGelu, kGeluTanh, kErf,
-  kExp, kExpm1, kLog, kLog1p, kLog2, kLog10, kLogAddExp, kSqrt, kHypot,
-  kSin, kCos, kTan, kAsin, kAcos, kAtan, kAtan2, kSinh, kCosh, kTanh, kAsinh, kAcosh, kAtanh,
-  kFloor, kCeil, kTrunc, kRound, kSignBit, kCopySign, kNextAfter, kIsNan, kIsInf, kIsFinite,
-  kNumMapOperations,
-  kMean = kNumMapOperations, kArgMax, kArgMin,
+  // Of Map. Reduce and Scan take kAdd, kMultiply, kMaximum and kMinimum too.
+#define KEYRAIL_ROW(Name, ...) k##Name,
+#include "libs/pointwise/table.h"
+  kEveryFormula,  // Compiles them all and runs none, for a test.
+  kMean, kArgMax, kArgMin,
   kSoftmax, kLogSoftmax, kLayerNorm, kRmsNorm,
   kUniform, kNormal, kIntegers,
+  kCopy = kPositive,
 };
 // clang-format on
 

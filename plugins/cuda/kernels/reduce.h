@@ -15,7 +15,8 @@ KEYRAIL_INLINE T IdentityOf(int operation) {
       if constexpr (std::is_floating_point_v<T>) {
         return seeks_most ? -INFINITY : INFINITY;
       } else {
-        const Wrapping<T> lowest = std::is_signed_v<T> ? Wrapping<T>(1) << (8 * sizeof(T) - 1) : 0;
+        const auto lowest =
+            std::is_signed_v<T> ? pointwise::Wrapping(T(1)) << (8 * sizeof(T) - 1) : 0;
         return T(seeks_most ? lowest : ~lowest);
       }
     }

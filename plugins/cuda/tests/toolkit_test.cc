@@ -49,10 +49,12 @@ TEST(Libraries, ExportEveryEntryUnderItsVersionedName) {
   EXPECT_EQ(reinterpret_cast<void*>(Driver::From(stub).cuMemAlloc), stub.Find("cuMemAlloc_v2"));
 }
 
-// The compiler checks all of a template, whichever operation the settings choose.
+// The compiler checks all of a template, whichever operation the settings choose, except the
+// pointwise formulas.
 TEST(Nvrtc, CompilesEachFamilyInEachType) {
   for (const uint8_t type : kComputeTypes) {
     ExpectMachineCode(Variant(kMapFamily, type, kPow, type));
+    ExpectMachineCode(Variant(kMapFamily, type, kEveryFormula, type));
     ExpectMachineCode(Variant(kReduceFamily, type, type < kComplex64 ? kArgMax : kMean, type));
     ExpectMachineCode(Variant(kScanFamily, type, kMultiply, type));
   }

@@ -146,39 +146,33 @@ Tensor Imag(const KrValue* args) {
 
 }  // namespace
 
+void AddPiecewise(TableDefinitions& table) {
+  table[Map::kCeil].decomposition = kReturns<Ceil>;
+  table[Map::kCeil].attributes.push_back(KeepsGradient());
+  table[Map::kTrunc].decomposition = kReturns<Trunc>;
+  table[Map::kRound].schema = "round(Tensor x, int decimals=0) -> Tensor";
+  table[Map::kRound].decomposition = kReturns<Round>;
+  table[Map::kClip].schema = "clip(Tensor x, Operand? min=None, Operand? max=None) -> Tensor";
+  table[Map::kClip].rule = kKernel<ClipRule>;
+  table[Map::kClip].decomposition = kReturns<Clip>;
+  table[Map::kSign].decomposition = kReturns<Sign>;
+  table[Map::kSignBit].decomposition = kReturns<SignBit>;
+  table[Map::kCopySign].decomposition = kReturns<CopySign>;
+  table[Map::kIsNan].decomposition = kReturns<IsNan>;
+  table[Map::kIsInf].decomposition = kReturns<IsInf>;
+  table[Map::kIsFinite].decomposition = kReturns<IsFinite>;
+  table[Map::kConj].decomposition = kReturns<Conj>;
+}
+
 void DefinePiecewise(const Registrar& registrar) {
-  const PointwiseDefiner define{registrar};
-  using enum Typing;
-
-  define(Unary("floor"), "x rounded down.", kPointwise<1, kReals>);
-  define(Unary("ceil"), "x rounded up.", kPointwise<1, kReals>, kReturns<Ceil>, {KeepsGradient()});
-  define(Unary("trunc"), "x rounded toward zero.", kPointwise<1, kReals>, kReturns<Trunc>);
-  define("round(Tensor x, int decimals=0) -> Tensor",
-         "x rounded to so many decimals, with ties to even.", kPointwise<1, kAnyKind>,
-         kReturns<Round>);
-  define("clip(Tensor x, Operand? min=None, Operand? max=None) -> Tensor",
-         "minimum(maximum(x, min), max).", kKernel<ClipRule>, kReturns<Clip>);
-  define(Binary("nextafter"), "The float next to x1 in the direction of x2.",
-         kPointwise<2, kReals, kInexact>);
-
-  define(Unary("sign"), "x / |x|, or 0.", kPointwise<1, kNumbers>, kReturns<Sign>);
-  define(Unary("signbit"), "Whether the sign bit is set, as it is in -0.",
-         kPointwise<1, kReals, kPredicate>, kReturns<SignBit>);
-  define(Binary("copysign"), "The magnitude of x1 with the sign bit of x2.",
-         kPointwise<2, kReals, kInexact>, kReturns<CopySign>);
-
-  constexpr KrKernel kTest = kPointwise<1, kAnyKind, kPredicate>;
-  define(Unary("isnan"), "Whether x is NaN.", kTest, kReturns<IsNan>);
-  define(Unary("isinf"), "Whether x is infinite.", kTest, kReturns<IsInf>);
-  define(Unary("isfinite"), "Whether x is neither infinite nor NaN.", kTest, kReturns<IsFinite>);
-
-  define(Unary("conj"), "The complex conjugate.", kPointwise<1, kAnyKind>, kReturns<Conj>);
   Define(registrar, {.schema = "real(Tensor x) -> Tensor",
-                     .doc = "A view of the real parts.",
-                     .decomposition = kReturns<Real>});
+                     .doc = "A view of the real parts; `x` itself for a real dtype.",
+                     .decomposition = kReturns<Real>,
+                     .python = "kr"});
   Define(registrar, {.schema = "imag(Tensor x) -> Tensor",
                      .doc = "A view of the imaginary parts; read-only zeros for a real dtype.",
-                     .decomposition = kReturns<Imag>});
+                     .decomposition = kReturns<Imag>,
+                     .python = "kr"});
 }
 
 }  // namespace keyrail::ops

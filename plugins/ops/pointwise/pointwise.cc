@@ -1,4 +1,5 @@
-// Elementwise arithmetic, comparisons, logic and activations.
+// Defines the operators of libs/pointwise/table.h, and adds what a row cannot say: decompositions,
+// and the schemas and rules of the few that are irregular.
 
 #include "plugins/ops/pointwise/pointwise.h"
 
@@ -52,6 +53,24 @@ Tensor Logical(const KrValue* args) {
 Tensor LogicalNot(const KrValue* args) { return "equal"_op(args[0], false); }
 Tensor Relu(const KrValue* args) { return "maximum"_op(args[0], false); }
 
+template <int kBase>
+Tensor LogToBase(const KrValue* args) {
+  return InFloatingPoint(args[0], [](const Tensor& x) {
+    return OnParts("log"_op(x),
+                   [](const Tensor& part) { return "divide"_op(part, std::log(kBase)); });
+  });
+}
+
+Tensor LogAddExp(const KrValue* args) {
+  const KrDType dtype = ToInexact(ResultType({args, 2}));
+  const auto [x1, x2] = BothAs(dtype, args);
+  const Tensor a = CastTo(x1.get(), Widened(dtype));
+  // Equal infinities have no difference.
+  const Tensor gap =
+      "where"_op("equal"_op(a, x2), 0.0, "negative"_op("abs"_op("subtract"_op(a, x2))));
+  return CastTo("add"_op("maximum"_op(a, x2), "log1p"_op("exp"_op(gap))).get(), dtype);
+}
+
 Tensor Sigmoid(const KrValue* args) {
   return InFloatingPoint(args[0], [](const Tensor& x) {
     // exp(-|x|) cannot overflow, so the smallest results keep their digits.
@@ -95,26 +114,23 @@ void AllClose(KrCall&, const KrValue* args, KrValue* results) {
           .Release();
 }
 
+Definition DefinitionOf(const pointwise::Row& row, KrKernel rule) {
+  constexpr const char* kOperands[] = {"Tensor x", "Operand x1, Operand x2",
+                                       "Operand x1, Operand x2, Operand x3"};
+  return {.schema = Concat(row.name, "(", kOperands[row.arity - 1], ") -> Tensor"),
+          .doc = row.doc,
+          .tags = KR_OP_POINTWISE | KR_OP_HOST_SCALARS,
+          .derive = KR_DERIVE_IN_PLACE | KR_DERIVE_OUT,
+          .rule = rule,
+          .python = row.python};
+}
+
 }  // namespace
 
 KrValue BroadcastResult(const KrCall& call, std::span<const KrValue> operands, KrDType dtype) {
   const SizeVector shape = BroadcastOperands(operands);
   return NewResult(call, dtype, shape, StridesLike(operands, shape));
 }
-
-void PointwiseDefiner::operator()(const std::string& schema, const char* doc, KrKernel rule,
-                                  KrKernel decomposition, const Attributes& attributes) const {
-  Define(registrar, {.schema = schema,
-                     .doc = doc,
-                     .tags = KR_OP_POINTWISE | KR_OP_HOST_SCALARS,
-                     .derive = KR_DERIVE_IN_PLACE | KR_DERIVE_OUT,
-                     .rule = rule,
-                     .decomposition = decomposition,
-                     .attributes = attributes});
-}
-
-std::string Unary(const char* name) { return Concat(name, "(Tensor x) -> Tensor"); }
-std::string Binary(const char* name) { return Concat(name, "(Operand x1, Operand x2) -> Tensor"); }
 
 std::pair<Tensor, Tensor> BothAs(KrDType dtype, const KrValue* args) {
   const KrDevice* device = nullptr;
@@ -130,66 +146,45 @@ std::pair<Tensor, Tensor> BothAs(KrDType dtype, const KrValue* args) {
 }
 
 void DefinePointwise(const Registrar& registrar) {
-  const PointwiseDefiner define{registrar};
-  using enum Typing;
+  using enum Map;
+  TableDefinitions table = {{
+#define KEYRAIL_ROW(Name, name, arity, kinds, typing, ...) \
+  DefinitionOf(pointwise::RowOf(k##Name), kKernel<PointwiseRule<arity, kinds, Typing::typing>>),
+#include "libs/pointwise/table.h"
+  }};
+  table[kPow].rule = kKernel<PowRule>;
+  table[kPow].attributes.push_back(MayRaiseForIntegers("x2"));
+  table[kWhere].schema = "where(Tensor condition, Operand x1, Operand x2) -> Tensor";
+  table[kWhere].derive = KR_DERIVE_OUT;
+  table[kWhere].rule = kKernel<WhereRule>;
+  table[kGelu].schema = R"(gelu(Tensor x, str approximate="none") -> Tensor)";
+  table[kGelu].rule = kKernel<GeluRule>;
 
-  define(Binary("add"), "x1 + x2.", kPointwise<2, kAnyKind>);
-  define(Binary("subtract"), "x1 - x2.", kPointwise<2, kNumbers>);
-  define(Binary("multiply"), "x1 * x2.", kPointwise<2, kAnyKind>);
-  define(Binary("divide"), "x1 / x2. Integers give float64.", kPointwise<2, kAnyKind, kQuotient>);
-  define(Binary("pow"), "x1 ** x2.", kKernel<PowRule>, nullptr, {MayRaiseForIntegers("x2")});
-  define(Binary("floor_divide"), "x1 // x2. An integer divided by zero is 0.",
-         kPointwise<2, kReals, kNumeric>);
-  define(Binary("remainder"), "x1 % x2, which has the sign of x2. An integer modulo zero is 0.",
-         kPointwise<2, kReals, kNumeric>);
-  define(Binary("maximum"), "The larger of x1 and x2, or NaN.", kPointwise<2, kReals>);
-  define(Binary("minimum"), "The smaller of x1 and x2, or NaN.", kPointwise<2, kReals>);
-  define(Binary("bitwise_and"), "x1 & x2.", kPointwise<2, kBits>);
-  define(Binary("bitwise_or"), "x1 | x2.", kPointwise<2, kBits>);
-  define(Binary("bitwise_xor"), "x1 ^ x2.", kPointwise<2, kBits>);
-  define(Binary("bitwise_left_shift"), "x1 << x2. A count out of range shifts every bit out.",
-         kPointwise<2, kBits, kNumeric>);
-  define(Binary("bitwise_right_shift"), "x1 >> x2. A count out of range shifts every bit out.",
-         kPointwise<2, kBits, kNumeric>);
-  define(Binary("logical_and"), "Whether both are nonzero.", kPointwise<2, kAnyKind, kLogical>,
-         kReturns<Logical<"bitwise_and"_op>>);
-  define(Binary("logical_or"), "Whether either is nonzero.", kPointwise<2, kAnyKind, kLogical>,
-         kReturns<Logical<"bitwise_or"_op>>);
-  define(Binary("logical_xor"), "Whether just one is nonzero.", kPointwise<2, kAnyKind, kLogical>,
-         kReturns<Logical<"bitwise_xor"_op>>);
-  define(Binary("equal"), "x1 == x2.", kPointwise<2, kAnyKind, kPredicate>);
-  define(Binary("not_equal"), "x1 != x2.", kPointwise<2, kAnyKind, kPredicate>);
-  define(Binary("less"), "x1 < x2.", kPointwise<2, kReals, kPredicate>);
-  define(Binary("less_equal"), "x1 <= x2.", kPointwise<2, kReals, kPredicate>);
-  define(Binary("greater"), "x1 > x2.", kPointwise<2, kReals, kPredicate>);
-  define(Binary("greater_equal"), "x1 >= x2.", kPointwise<2, kReals, kPredicate>);
+  table[kPositive].decomposition = kReturns<Positive>;
+  table[kSquare].decomposition = kReturns<Square>;
+  table[kReciprocal].decomposition = kReturns<Reciprocal>;
+  table[kLogicalAnd].decomposition = kReturns<Logical<"bitwise_and"_op>>;
+  table[kLogicalOr].decomposition = kReturns<Logical<"bitwise_or"_op>>;
+  table[kLogicalXor].decomposition = kReturns<Logical<"bitwise_xor"_op>>;
+  table[kLogicalNot].decomposition = kReturns<LogicalNot>;
+  table[kLog2].decomposition = kReturns<LogToBase<2>>;
+  table[kLog10].decomposition = kReturns<LogToBase<10>>;
+  table[kLogAddExp].decomposition = kReturns<LogAddExp>;
+  table[kRelu].decomposition = kReturns<Relu>;
+  table[kSigmoid].decomposition = kReturns<Sigmoid>;
+  table[kSilu].decomposition = kReturns<Silu>;
+  table[kGelu].decomposition = kReturns<Gelu>;
+  for (const Map op : {kPositive, kLog2, kLog10}) table[op].attributes.push_back(KeepsGradient());
+  AddPiecewise(table);
 
-  define(Unary("negative"), "-x.", kPointwise<1, kNumbers>);
-  define(Unary("positive"), "+x.", kPointwise<1, kNumbers>, kReturns<Positive>, {KeepsGradient()});
-  define(Unary("square"), "x * x.", kPointwise<1, kAnyKind, kNumeric>, kReturns<Square>);
-  define(Unary("reciprocal"), "1 / x. Integers give float64.", kPointwise<1, kAnyKind, kQuotient>,
-         kReturns<Reciprocal>);
-  define(Unary("logical_not"), "Whether x is zero.", kPointwise<1, kAnyKind, kLogical>,
-         kReturns<LogicalNot>);
-  define(Unary("abs"), "The magnitude of x.", kPointwise<1, kAnyKind, kMagnitude>);
-  define(Unary("bitwise_invert"), "~x.", kPointwise<1, kBits>);
-  define(Unary("relu"), "maximum(x, 0).", kPointwise<1, kReals>, kReturns<Relu>);
-  define(Unary("sigmoid"), "1 / (1 + exp(-x)).", kPointwise<1, kReals, kInexact>,
-         kReturns<Sigmoid>);
-  define(Unary("silu"), "x * sigmoid(x).", kPointwise<1, kReals, kInexact>, kReturns<Silu>);
-  define(R"(gelu(Tensor x, str approximate="none") -> Tensor)",
-         "x times the normal distribution function of x, or its 'tanh' approximation.",
-         kKernel<GeluRule>, kReturns<Gelu>);
-
-  Define(registrar, {.schema = "where(Tensor condition, Operand x1, Operand x2) -> Tensor",
-                     .doc = "x1 where the condition holds, and x2 elsewhere.",
-                     .tags = KR_OP_POINTWISE | KR_OP_HOST_SCALARS,
-                     .derive = KR_DERIVE_OUT,
-                     .rule = kKernel<WhereRule>});
+  for (const pointwise::Row& row : pointwise::kRows) {
+    if (row.IsOperator()) Define(registrar, table[row.map]);
+  }
   Define(registrar,
          {.schema = "allclose(Operand a, Operand b, float rtol=1e-5, float atol=1e-8) -> bool",
-          .doc = "Whether |a - b| <= atol + rtol * |b| everywhere.",
-          .decomposition = kKernel<AllClose>});
+          .doc = "Whether `abs(a - b) <= atol + rtol * abs(b)` everywhere.",
+          .decomposition = kKernel<AllClose>,
+          .python = "kr"});
 }
 
 }  // namespace keyrail::ops

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "keyrail/sdk/element.h"
+#include "libs/pointwise/operators.h"
 #include "plugins/ops/common/calls.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
@@ -12,16 +13,8 @@ namespace keyrail::ops {
 inline constexpr Kinds kNumbers = kAnyKind & ~kBools;
 inline constexpr Kinds kBits = kBools | kIntegers;
 
-// How the dtypes of the arithmetic and of the result follow from the operands' common dtype.
-enum class Typing : uint8_t {
-  kSame,
-  kInexact,    // Integers become the smallest float that holds them.
-  kQuotient,   // Integers become float64.
-  kNumeric,    // Bools become int8.
-  kMagnitude,  // The result is real.
-  kPredicate,  // The result is bool.
-  kLogical,    // Everything becomes bool.
-};
+using pointwise::Map;
+using pointwise::Typing;
 
 KrValue BroadcastResult(const KrCall& call, std::span<const KrValue> operands, KrDType dtype);
 
@@ -50,10 +43,11 @@ inline KrDType ComparisonType(KrDType dtype, const KrValue& operand) {
   return Promote(dtype, DefaultDType(operand));
 }
 
-template <int kArity, Kinds kKinds, Typing kTyping = Typing::kSame>
+template <int kArity, Kinds kKinds, Typing kTyping>
 void PointwiseRule(KrCall& call, const KrValue* args, KrValue* results) {
   const std::span<const KrValue, kArity> operands(args, kArity);
-  const bool all_tensors = args[0].tag == KR_TENSOR && args[kArity - 1].tag == KR_TENSOR;
+  const bool all_tensors =
+      kArity <= 2 && args[0].tag == KR_TENSOR && args[kArity - 1].tag == KR_TENSOR;
   KrDType dtype = all_tensors
                       ? Promote(DTypeOf(args[0].as.tensor), DTypeOf(args[kArity - 1].as.tensor))
                       : ResultType(operands);
@@ -74,18 +68,15 @@ void PointwiseRule(KrCall& call, const KrValue* args, KrValue* results) {
       PointwiseResult(call, operands, kTyping == Typing::kPredicate ? KR_DTYPE_BOOL : dtype);
 }
 
-template <int kArity, Kinds kKinds, Typing kTyping = Typing::kSame>
-inline constexpr KrKernel kPointwise = kKernel<PointwiseRule<kArity, kKinds, kTyping>>;
+// A definition for each row of libs/pointwise/table.h, to which a file here may add.
+struct TableDefinitions {
+  Definition& operator[](Map op) { return rows[static_cast<int>(op)]; }
 
-// Defines an elementwise operator with its in-place and out= forms.
-struct PointwiseDefiner {
-  void operator()(const std::string& schema, const char* doc, KrKernel rule,
-                  KrKernel decomposition = nullptr, const Attributes& attributes = {}) const;
-
-  const Registrar& registrar;
+  std::vector<Definition> rows;
 };
-std::string Unary(const char* name);
-std::string Binary(const char* name);
+
+// In piecewise.cc.
+void AddPiecewise(TableDefinitions& table);
 
 // The two operands of a binary operator, which may be numbers, as tensors on one device.
 std::pair<Tensor, Tensor> BothAs(KrDType dtype, const KrValue* args);

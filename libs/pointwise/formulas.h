@@ -1,0 +1,86 @@
+// The formulas of table.h as functions of single numbers: `Hypot::Of(3.0, 4.0)`. NVRTC compiles
+// this too, so of C++'s library it can use only what plugins/cuda/kernels/standard.h has.
+//
+// A formula has a clause for each kind of number, as in `FLOAT(tan(x)) COMPLEX(ComplexTan(x))`. The
+// operands are x, y and z, of type T, and the caller converts the result. Half types compute in
+// float. What needs more than an expression is a function in this file.
+#pragma once
+
+#include <bit>
+
+#include "libs/scalar/arithmetic.h"
+#include "libs/scalar/complex.h"
+
+namespace keyrail::pointwise {
+
+// Signed overflow is undefined, so integers add and multiply as unsigned.
+template <typename T>
+auto Wrapping(T x) {
+  using Unsigned = std::conditional_t<sizeof(T) <= 4, uint32_t, uint64_t>;
+  return static_cast<std::conditional_t<std::is_integral_v<T>, Unsigned, T>>(x);
+}
+
+template <typename T>
+bool IsNegative(T integer) {
+  return std::is_signed_v<T> && static_cast<int64_t>(integer) < 0;
+}
+
+template <typename T>
+bool ShiftsOut(T count) {
+  return Wrapping(count) >= 8 * sizeof(T);
+}
+
+template <typename T>
+T NextFloat(T from, T to) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  constexpr Bits kInfinity = sizeof(T) == 4 ? 0x7F80'0000 : 0x7FF0'0000'0000'0000;
+  return std::bit_cast<T>(
+      scalar::NextAfter<Bits, kInfinity>(std::bit_cast<Bits>(from), std::bit_cast<Bits>(to)));
+}
+
+template <typename T>
+T Logistic(T x) {
+  const T small = std::exp(-std::fabs(x));  // It cannot overflow.
+  return (x < 0 ? small : T(1)) / (1 + small);
+}
+
+template <typename T>
+T GeluByTanh(T x) {
+  constexpr T kScale = -1.5957691216057308;  // -2 sqrt(2 / pi)
+  return x / (1 + std::exp(x * std::fma(x * x, kScale * T(0.044715), kScale)));
+}
+
+// clang-format off
+#define KEYRAIL_CLAUSE(condition, ...) if constexpr (condition) { return __VA_ARGS__; }
+#define INTEGER(...) KEYRAIL_CLAUSE(is_integral_v<T>, __VA_ARGS__)
+#define FLOAT(...) KEYRAIL_CLAUSE(is_floating_point_v<T>, __VA_ARGS__)
+#define COMPLEX(...) KEYRAIL_CLAUSE(!is_integral_v<T> && !is_floating_point_v<T>, __VA_ARGS__)
+#define REAL(...) INTEGER(__VA_ARGS__) FLOAT(__VA_ARGS__)
+#define INEXACT(...) FLOAT(__VA_ARGS__) COMPLEX(__VA_ARGS__)
+#define ANY(...) return __VA_ARGS__;
+// clang-format on
+
+// `Of` returns void for a kind of number that the formula has no clause for.
+#define KEYRAIL_ROW(Name, name, arity, kinds, typing, cost, python, doc, ...)                    \
+  struct Name {                                                                                  \
+    template <typename T>                                                                        \
+    static auto Of([[maybe_unused]] T x, [[maybe_unused]] T y = {}, [[maybe_unused]] T z = {}) { \
+      using namespace std;                                                                       \
+      using namespace scalar;                                                                    \
+      __VA_ARGS__                                                                                \
+    }                                                                                            \
+  };
+#include "libs/pointwise/table.h"
+
+#undef KEYRAIL_CLAUSE
+#undef INTEGER
+#undef FLOAT
+#undef COMPLEX
+#undef REAL
+#undef INEXACT
+#undef ANY
+
+template <typename Formula, typename T>
+inline constexpr bool kHasClause = !std::is_same_v<decltype(Formula::Of(T())), void>;
+
+}  // namespace keyrail::pointwise
