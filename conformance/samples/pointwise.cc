@@ -68,6 +68,16 @@ void Gelu(Draw& d) {
   d.Invalid(KR_ERROR_VALUE, {d.Input({3}), "cubic"}, {"cubic"});
 }
 
+// Most of its range comes from arguments that are very near -1 and 1.
+void InverseErf(Draw& d) {
+  Unary(d);
+  for (const DType dtype : kFloats) {
+    d.Call({Tabulate({81}, dtype, [](int64_t i) { return (i - 40) / 44.0; })});
+    d.Call({Tabulate({108}, dtype,
+                     [](int64_t i) { return (1 - std::exp2(-0.5 * i)) * (i % 2 == 0 ? 1 : -1); })});
+  }
+}
+
 void Where(Draw& d) {
   for (const Array& x : Join({d.Inputs(kAll, kExtreme), d.Large()})) {
     const Array y = d.Input(d.Broadcastable(x.shape), x.dtype);
@@ -121,6 +131,7 @@ Sources Pointwise() {
       {"pow", TameIfComplex, {.ulps = 16}},
       {"negative bitwise_invert isnan relu", Unary},
       {"abs exp log sqrt tanh erf", Unary, {.ulps = 6}},
+      {"erfinv", InverseErf, {.ulps = 6}},
       {"sigmoid silu", Activations, {.ulps = 6, .floor = 0.01}},
       {"gelu", Gelu, {.ulps = 6, .floor = 1}},
       {"where", Where},

@@ -50,6 +50,23 @@ T GeluByTanh(T x) {
   return x / (1 + std::exp(x * std::fma(x * x, kScale * T(0.044715), kScale)));
 }
 
+// Winitzki's closed form, which has three digits, and then Halley's steps, which each triple them.
+template <typename T>
+T InverseErf(T x) {
+  const T size = std::fabs(x);
+  if (!(size < 1)) return size == 1 ? x * T(INFINITY) : T(NAN);
+  const T log = -std::log1p(-size * size);
+  const T middle = T(4.33) - log / 2;
+  T root = std::sqrt(T(6.8) * log / (std::sqrt(middle * middle + T(6.8) * log) + middle));
+  for (int step = 0; step < (sizeof(T) == 4 ? 2 : 3); ++step) {
+    // Near 1, only the complements have enough digits.
+    const T excess = size < T(0.5) ? std::erf(root) - size : (1 - size) - std::erfc(root);
+    const T newton = excess * T(0.886226925452758) * std::exp(root * root);  // sqrt(pi) / 2
+    root -= newton / (1 + root * newton);
+  }
+  return std::copysign(root, x);
+}
+
 // clang-format off
 #define KEYRAIL_CLAUSE(condition, ...) if constexpr (condition) { return __VA_ARGS__; }
 #define INTEGER(...) KEYRAIL_CLAUSE(is_integral_v<T>, __VA_ARGS__)

@@ -184,5 +184,7 @@ KEYRAIL_ROW(GeluTanh, "gelu_tanh", 1, kReals, kInexact, kCostly, nullptr,
 // Special functions.
 KEYRAIL_ROW(Erf, "erf", 1, kReals, kInexact, kCostly, "nn torch",
   "The error function of `x`.", FLOAT(erf(x)))
+KEYRAIL_ROW(Erfinv, "erfinv", 1, kReals, kInexact, kCostly, "nn torch",
+  "The inverse of `erf`. It is infinite at -1 and 1, and NaN beyond them.", FLOAT(InverseErf(x)))
 
 #undef KEYRAIL_ROW

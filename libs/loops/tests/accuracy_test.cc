@@ -115,6 +115,26 @@ TYPED_TEST(Elementary, IsWithinFourUlp) {
   check("sigmoid", Map::kSigmoid, [](Exact a, Exact) { return 1 / (1 + std::exp(-a)); });
 }
 
+// By bisection. The result is between 0.88 and 6 times the argument.
+Exact InverseErf(Exact x, Exact /*unused*/) {
+  const Exact size = std::abs(x);
+  if (!(size < 1)) return size == 1 ? x * INFINITY : NAN;
+  Exact low = 0.8 * size;
+  Exact high = 6 * size;
+  for (int i = 0; i < 66; ++i) {
+    const Exact middle = (low + high) / 2;
+    const bool is_low = size < 0.5 ? std::erf(middle) < size : std::erfc(middle) > 1 - size;
+    (is_low ? low : high) = middle;
+  }
+  return std::copysign(high, x);
+}
+
+TYPED_TEST(Elementary, InverseErfIsWithinFourUlpRightUpToOne) {
+  std::vector<TypeParam> x = Arguments<TypeParam>(8);
+  for (int i = 0; i < 5500; ++i) x.push_back(1 - std::exp2(-0.01 * i));
+  ExpectAccurate<TypeParam>("erfinv", Map::kErfinv, InverseErf, x, {0});
+}
+
 TYPED_TEST(Elementary, PowerIsWithinFourUlp) {
   const auto power = [](Exact a, Exact b) { return std::pow(a, b); };
   std::vector<TypeParam> bases = Arguments<TypeParam>(2);

@@ -126,6 +126,10 @@ void AddElementary(Formulas& f) {
   f["atanh"] = {[](const Step& s) { return s.g / OneLessSquare(s.x()); }, {kFirst}};
   f["erf"] = {[](const Step& s) { return s.g * ("exp"_op(-Square(s.x())) * (2 * inv_sqrtpi)); },
               {kFirst}};
+  f["erfinv"] = {[](const Step& s) {
+                   return s.g * ("exp"_op(Square(Widened(s.result()))) / (2 * inv_sqrtpi));
+                 },
+                 {kResults}};
   f["atan2"] = {Angle, {kBoth, kBoth}};
   f["hypot"] = {Hypotenuse, {kFirst | kResults, kSecond | kResults}};
   f["logaddexp"] = {LogAddExp, {kBoth, kBoth}};

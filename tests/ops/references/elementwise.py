@@ -1,6 +1,7 @@
 """Operators that work element by element."""
 
 import math
+from statistics import NormalDist
 
 import numpy as np
 
@@ -60,6 +61,16 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+def erfinv(x):
+    """The normal quantile, and one of Newton's steps for the digits that 1 - x loses."""
+    size = abs(x)
+    if not size < 1:
+        return x * math.inf if size == 1 else math.nan
+    root = -NormalDist().inv_cdf((1 - size) / 2) / math.sqrt(2)
+    excess = math.erf(root) - size if size < 0.5 else 1 - size - math.erfc(root)
+    return math.copysign(root - excess * math.sqrt(math.pi) / 2 * math.exp(root**2), x)
+
+
 def gelu(x, approximate="none"):
     if approximate == "tanh":
         return x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
@@ -99,6 +110,7 @@ REFERENCES = {
     "clip": clip,
     "conj": lambda x: np.conj(x).astype(x.dtype),
     "erf": in_float64(erf),
+    "erfinv": in_float64(np.vectorize(erfinv, otypes=[float])),
     "floor_divide": floor_divide,
     "gelu": in_float64(gelu),
     "pow": power,
