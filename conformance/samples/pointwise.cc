@@ -132,6 +132,7 @@ Sources Pointwise() {
       {"negative bitwise_invert isnan relu", Unary},
       {"abs exp log sqrt tanh erf", Unary, {.ulps = 6}},
       {"erfinv", InverseErf, {.ulps = 6}},
+      {"lgamma digamma", Unary, {.ulps = 16, .floor = 1}},
       {"sigmoid silu", Activations, {.ulps = 6, .floor = 0.01}},
       {"gelu", Gelu, {.ulps = 6, .floor = 1}},
       {"where", Where},

@@ -67,6 +67,36 @@ T InverseErf(T x) {
   return std::copysign(root, x);
 }
 
+// In double, since float would lose its digits near the zeros at negative arguments.
+template <typename T>
+T LogGamma(T x) {
+#ifdef __CUDACC_RTC__
+  return static_cast<T>(lgamma(double{x}));
+#else
+  int sign = 0;  // std::lgamma would put it in a global variable, on which threads race.
+  return static_cast<T>(lgamma_r(x, &sign));
+#endif
+}
+
+// By reflection and recurrence, up to where Stirling's series has all the digits.
+inline double LogGammaSlope(double x) {
+  if (x == 0) return -1 / x;
+  double sum = 0;
+  if (x < 0) {
+    const double offset = x - std::rint(x);
+    if (offset == 0) return NAN;
+    sum = -std::numbers::pi / std::tan(std::numbers::pi * offset);
+    x = 1 - x;
+  }
+  while (x < 10) sum -= 1 / x++;
+  // The Bernoulli numbers from B14 down to B2, each over its index.
+  constexpr double kTerms[] = {1. / 12,  -691. / 32760, 1. / 132, -1. / 240,
+                               1. / 252, -1. / 120,     1. / 12};
+  double series = 0;
+  for (const double term : kTerms) series = (series + term) / (x * x);
+  return sum + (std::log(x) - 0.5 / x - series);
+}
+
 // clang-format off
 #define KEYRAIL_CLAUSE(condition, ...) if constexpr (condition) { return __VA_ARGS__; }
 #define INTEGER(...) KEYRAIL_CLAUSE(is_integral_v<T>, __VA_ARGS__)

@@ -186,5 +186,9 @@ KEYRAIL_ROW(Erf, "erf", 1, kReals, kInexact, kCostly, "nn torch",
   "The error function of `x`.", FLOAT(erf(x)))
 KEYRAIL_ROW(Erfinv, "erfinv", 1, kReals, kInexact, kCostly, "nn torch",
   "The inverse of `erf`. It is infinite at -1 and 1, and NaN beyond them.", FLOAT(InverseErf(x)))
+KEYRAIL_ROW(Lgamma, "lgamma", 1, kReals, kInexact, kCostly, "nn torch",
+  "`log(abs(gamma(x)))`. It is infinite at 0 and the negative integers.", FLOAT(LogGamma(x)))
+KEYRAIL_ROW(Digamma, "digamma", 1, kReals, kInexact, kCostly, "nn torch",
+  "The derivative of `lgamma`. It is NaN at the negative integers.", FLOAT(T(LogGammaSlope(x))))
 
 #undef KEYRAIL_ROW

@@ -103,6 +103,23 @@ Tensor Silu(const Step& s) {
   return s.g * gate * (x * (1 - gate) + 1);
 }
 
+// By reflection and recurrence, up to where a series in the Bernoulli numbers has all the digits.
+Tensor Trigamma(const Tensor& x) {
+  constexpr int kSteps = 8;
+  const Tensor reflects = Apply("less"_op, x, 0.0);
+  const Tensor z = Where(reflects, 1 - x, x);
+  const Tensor inverse = "reciprocal"_op(z + kSteps);
+  const Tensor square = Square(inverse);
+  Tensor sum = square * (7. / 6);
+  for (const double bernoulli : {-691. / 2730, 5. / 66, -1. / 30, 1. / 42, -1. / 30, 1. / 6}) {
+    sum = (sum + bernoulli) * square;
+  }
+  sum = (sum + inverse * 0.5 + 1) * inverse;
+  for (int k = kSteps - 1; k >= 0; --k) sum = sum + "reciprocal"_op(Square(z + k));
+  const Tensor angle = Where(reflects, x - "round"_op(x), 0.5) * std::numbers::pi;
+  return Where(reflects, "reciprocal"_op(Square("sin"_op(angle) / std::numbers::pi)) - sum, sum);
+}
+
 void AddElementary(Formulas& f) {
   f["sqrt"] = {[](const Step& s) { return s.g / (s.result() * 2); }, {kResults}};
   f["exp"] = {[](const Step& s) { return s.g * s.result(); }, {kResults}};
@@ -130,6 +147,8 @@ void AddElementary(Formulas& f) {
                    return s.g * ("exp"_op(Square(Widened(s.result()))) / (2 * inv_sqrtpi));
                  },
                  {kResults}};
+  f["lgamma"] = {[](const Step& s) { return s.g * "digamma"_op(s.x()); }, {kFirst}};
+  f["digamma"] = {[](const Step& s) { return s.g * Trigamma(Widened(s.x())); }, {kFirst}};
   f["atan2"] = {Angle, {kBoth, kBoth}};
   f["hypot"] = {Hypotenuse, {kFirst | kResults, kSecond | kResults}};
   f["logaddexp"] = {LogAddExp, {kBoth, kBoth}};

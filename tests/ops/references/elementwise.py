@@ -71,6 +71,25 @@ def erfinv(x):
     return math.copysign(root - excess * math.sqrt(math.pi) / 2 * math.exp(root**2), x)
 
 
+def lgamma(x):
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
+def digamma(x):
+    """In extended precision, from so far up that four terms of Stirling's series are enough."""
+    x, pi = x.astype(np.longdouble), np.arccos(np.longdouble(-1))
+    z = np.where(x < 0, 1 - x, np.abs(x))
+    far = z + 30
+    w = 1 / (far * far)
+    y = np.log(far) - 1 / (2 * far) - np.polyval([-1 / 240, 1 / 252, -1 / 120, 1 / 12, 0], w)
+    y = y - sum(1 / (z + k) for k in range(30))
+    reflected = np.where(x == np.rint(x), np.nan, y - pi / np.tan(pi * (x - np.rint(x))))
+    return np.where(x == 0, -1 / x, np.where(x < 0, reflected, y))
+
+
 def gelu(x, approximate="none"):
     if approximate == "tanh":
         return x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
@@ -109,10 +128,12 @@ REFERENCES = {
     **numpy_functions("logical_and logical_or logical_xor", logical),
     "clip": clip,
     "conj": lambda x: np.conj(x).astype(x.dtype),
+    "digamma": in_float64(digamma),
     "erf": in_float64(erf),
     "erfinv": in_float64(np.vectorize(erfinv, otypes=[float])),
     "floor_divide": floor_divide,
     "gelu": in_float64(gelu),
+    "lgamma": in_float64(np.vectorize(lgamma, otypes=[float])),
     "pow": power,
     "reciprocal": lambda x: 1 / x,
     "relu": real_only(lambda x: np.maximum(x, x.dtype.type(0))),
