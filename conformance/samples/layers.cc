@@ -69,6 +69,38 @@ void Linear(Draw& d) {
   d.Invalid(KR_ERROR_VALUE, {x, d.Input({2, 4, 3})}, {"(2, 4, 3)"});
 }
 
+void Einsum(Draw& d) {
+  const std::pair<const char*, Shapes> cases[] = {
+      {"ij,jk->ik", {{2, 3}, {3, 4}}},
+      {"bqhd, bkhd -> bhqk", {{2, 5, 3, 7}, {2, 4, 3, 7}}},
+      {"...ij,...jk", {{5, 1, 2, 3}, {4, 3, 2}}},
+      {"bij,bjk,kl->lbi", {{2, 3, 4}, {2, 4, 5}, {5, 6}}},
+      {"ij,ij,ij->j", {{2, 3}, {1, 3}, {2, 1}}},
+      {"iij,kj->ki", {{3, 3, 2}, {4, 2}}},
+      {"b,A", {{2}, {3}}},
+      {"ij,k->", {{2, 3}, {4}}},
+      {",i->i", {{}, {3}}},
+      {"ij,jk", {{2, 0}, {0, 3}}},
+      {"ij,jk", {{0, 2}, {2, 3}}},
+      {"ba", {{2, 3}}},
+      {"i...->...", {{2, 3, 4}}},
+      {"iii", {{2, 2, 2}}}};
+  for (const auto& [subscripts, shapes] : cases) {
+    for (const DType dtype : {kFloat32, kFloat64, kComplex64, kInt32, kBool}) {
+      Arrays operands;
+      for (const Shape& shape : shapes) operands.push_back(d.Input(shape, dtype));
+      d.Call({subscripts, operands});
+    }
+  }
+  const Array x = d.Input({2, 3});
+  for (const DType dtype : kAll) d.Call({"ij,kj", Arrays{d.Input({2, 3}, dtype), x}});
+  d.Invalid(KR_ERROR_VALUE, {"ij,jk", Arrays{x, x}}, {"'j'", 3, 2});
+  d.Invalid(KR_ERROR_VALUE, {"ii", Arrays{x}}, {"(2, 3)"});
+  for (const char* bad : {"i", "ijk...", "i1", "i,j", "ij->k", "ij->ii", "...j->j", "i......"}) {
+    d.Invalid(KR_ERROR_VALUE, {bad, Arrays{x}});
+  }
+}
+
 // The bytes of each element, along a new last axis.
 Array BytesOf(const Array& x) {
   const int64_t size = ItemSize(x.dtype);
@@ -151,6 +183,19 @@ void BatchNorm(Draw& d) {
   d.Invalid(KR_ERROR_VALUE, {d.Input({2, 3}), row, d.Input({4})}, {"(4,)"});
 }
 
+void BatchNormTraining(Draw& d) {
+  for (const Array& x : FloatsWithAxes(d)) {
+    if (x.ndim < 2 || (x.size > 0 && x.size == x.shape[1])) continue;  // One value has no spread.
+    const auto vector = [&] { return PerhapsRow(d, x.shape[1], x.dtype); };
+    d.Call({x, vector(), vector(), vector(), vector(), 0.25, 0.5});
+  }
+  d.Call({Full({7, 2, 3}, 1000.1, kFloat32)});
+  const Array x = d.Input({2, 3});
+  d.Invalid(KR_ERROR_VALUE, {d.Input({3})}, {"(3,)"});
+  d.Invalid(KR_ERROR_VALUE, {x, kNone, d.Input({4})}, {"(4,)"});
+  d.Invalid(KR_ERROR_TYPE, {x, d.Input({3}, kInt64)}, {kInt64});
+}
+
 struct AttentionSizes {
   Shape batch;
   int64_t queries, keys, key_width, value_width;
@@ -183,6 +228,38 @@ void AttentionOf(Draw& d, const AttentionSizes& s, DType dtype) {
   }
 }
 
+// Six heads of queries, in groups for the heads of keys and values. `more` follows those three.
+void AttentionInGroups(Draw& d, const Args& more) {
+  const Arg grouped = Named("enable_gqa", true);
+  const auto operands = [&](int64_t groups, DType dtype) {
+    return Args{d.Input({2, 6, 3, 4}, dtype), d.Input({2, groups, 5, 4}, dtype),
+                d.Input({groups, 5, 2}, dtype)} +
+           more;
+  };
+  for (const DType dtype : kFloats) {
+    for (const Shape& mask : Shapes{{3, 5}, {6, 3, 5}, {2, 1, 1, 5}}) {
+      const Args given = operands(d.Pick({1, 2, 3, 6}), dtype);
+      d.Call(given + Args{d.Input(mask, d.Pick({kBool, dtype})), grouped});
+    }
+    d.Call(operands(2, dtype) + Args{Named("is_causal", true), grouped});
+  }
+  d.Invalid(KR_ERROR_VALUE, operands(4, kFloat32) + Args{grouped}, {"(4, 5, 2)"});
+  const Array x = d.Input({3, 4});
+  d.Invalid(KR_ERROR_VALUE, Args{x, x, x} + more + Args{grouped}, {"(3, 4)"});
+}
+
+void DropoutAttention(Draw& d) {
+  const Array state = Vector({7, 1});
+  AttentionInGroups(d, {state, 0.25});
+  for (const Shape& s : Shapes{{3, 5}, {0, 3}, {3, 0}, {33, 70}}) {
+    d.Call({d.Input({s[0], 4}), d.Input({s[1], 4}), d.Input({2, s[1], 3}), state,
+            d.Pick({0.0, 0.5}), Named("scale", d.Maybe(0.25))});
+  }
+  const Array x = d.Input({3, 4});
+  d.Invalid(KR_ERROR_VALUE, {x, x, x, state, 1.5}, {1.5});
+  d.Invalid(KR_ERROR_VALUE, {x, x, x, x}, {"float32[3, 4]"});
+}
+
 void Attention(Draw& d) {
   const AttentionSizes sizes[] = {{{}, 3, 5, 4, 6},     {{2}, 5, 3, 7, 2},     {{2, 3}, 4, 4, 8, 8},
                                   {{3}, 1, 37, 64, 64}, {{2}, 0, 3, 4, 4},     {{2}, 3, 0, 4, 4},
@@ -190,6 +267,7 @@ void Attention(Draw& d) {
   for (const AttentionSizes& s : sizes) {
     for (const DType dtype : DTypes{kFloat32} + kFloats) AttentionOf(d, s, dtype);
   }
+  AttentionInGroups(d, {});
   const Array x = d.Input({2, 3, 4}), row = d.Input({4});
   d.Invalid(KR_ERROR_VALUE, {x, d.Input({2, 3, 5}), x}, {"(2, 3, 5)"});
   d.Invalid(KR_ERROR_VALUE, {x, x, d.Input({2, 6, 4})}, {"(2, 6, 4)"});
@@ -204,11 +282,14 @@ Sources Layers() {
       {"matmul", Matmul, {.ulps = 16, .floor = 64}},
       {"linear", Linear, {.ulps = 16, .floor = 64}},
       {"cpu::matmul_of_bytes", MatmulOfBytes, {.ulps = 16, .floor = 64}},
+      {"einsum", Einsum, {.ulps = 16, .floor = 64}},
       {"softmax", Softmax, {.ulps = 32}},
       {"log_softmax", Softmax, {.ulps = 16, .floor = 1}},
       {"layer_norm", LayerNorm, {.ulps = 64, .floor = 4}},
       {"rms_norm", RmsNorm, {.ulps = 16}},
       {"batch_norm", BatchNorm, {.ulps = 8, .floor = 8}},
+      {"batch_norm_training", BatchNormTraining, {.ulps = 64, .floor = 8}},
+      {"dropout_attention", DropoutAttention, {.ulps = 32, .floor = 2}},
       {"scaled_dot_product_attention", Attention, {.ulps = 32, .floor = 2}},
   };
 }

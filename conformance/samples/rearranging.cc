@@ -1,4 +1,4 @@
-// Operators that move axes about, repeat or rotate elements, or resize a tensor in place.
+// Operators that move axes about, repeat, rotate or pad elements, or resize a tensor in place.
 #include "conformance/samples/families.h"
 
 namespace keyrail::samples {
@@ -57,6 +57,23 @@ void Roll(Draw& d) {
   d.Invalid(KR_ERROR_AXIS, {x, Ints{1}, Ints{2}}, {2});
 }
 
+void Pad(Draw& d) {
+  for (const Array& x : d.Inputs()) {
+    const Ints widths = d.SeveralInts(2 * x.ndim, 0, 4);
+    Args values;
+    for (const int64_t value : d.SeveralInts(2 * x.ndim, 0, 9)) values.emplace_back(value);
+    d.Call({x, widths, "constant",
+            d.OneOf({kNone, List({1}), List(values), List({d.Input({}, x.dtype)})})});
+    d.Call({x, widths, d.Pick({"edge", "reflect", "symmetric", "wrap"})});
+  }
+  const Array x = d.Input({3}, kInt8);
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{1, -1}}, {-1});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{1}}, {"(3,)"});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{1, 1}, "mean"}, {"mean"});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{1, 1}, "constant", Ints{1, 2, 3}});
+  d.Invalid(KR_ERROR_OVERFLOW, {x, Ints{1, 1}, "constant", Ints{300}}, {300});
+}
+
 // One that fits the storage, since the elements that a storage gains mean nothing.
 Shape NewShape(Draw& d, const Array& x) {
   const int64_t room = x.StorageSize() - x.offset;
@@ -84,7 +101,7 @@ void Set(Draw& d) {
 Sources Rearranging() {
   return {
       {"moveaxis", MoveAxis}, {"repeat", Repeat},       {"tile", Tile}, {"roll", Roll},
-      {"resize_", Resize},    {"resize_as_", ResizeAs}, {"set_", Set},
+      {"resize_", Resize},    {"resize_as_", ResizeAs}, {"set_", Set},  {"pad", Pad},
   };
 }
 

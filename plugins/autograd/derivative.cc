@@ -2,6 +2,7 @@
 
 #include "keyrail/sdk/format.h"
 #include "plugins/autograd/captures.h"
+#include "plugins/autograd/decomposed.h"
 #include "plugins/autograd/engine.h"
 #include "plugins/autograd/formulas/formula.h"
 #include "plugins/autograd/variable.h"
@@ -217,7 +218,8 @@ void CheckDifferentiable(const Node& node) {
     Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot differentiate ", node.name(),
          " here: a mode or a subclass answered a call that its shape rule rejects");
   }
-  if (node.rule.kind == Rule::kDecomposition && HasTag(node.op, KR_OP_RANDOM)) {
+  if (node.rule.kind == Rule::kDecomposition && HasTag(node.op, KR_OP_RANDOM) &&
+      !IsRecordedInParts(node.op)) {
     Fail(KR_ERROR_NOT_IMPLEMENTED, "cannot differentiate ", node.name(),
          ": its decomposition could draw other numbers a second time; give it a derivative");
   }

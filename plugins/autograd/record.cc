@@ -1,5 +1,6 @@
 #include "plugins/autograd/record.h"
 
+#include "plugins/autograd/decomposed.h"
 #include "plugins/autograd/formulas/formula.h"
 #include "plugins/autograd/reads.h"
 #include "plugins/autograd/variable.h"
@@ -134,6 +135,7 @@ const KrOp* PlainFormOf(const KrOp* op) {
 }
 
 void RecordPure(const KrCall& call, const KrValue* args, KrValue* results) {
+  if (RecordParts(call, args, results)) return;
   Continue(call, args, results);
   const std::span made(results, call.num_results);
   if (!HasInexact(made)) return;

@@ -34,12 +34,36 @@ void Define(const Registrar& registrar, const Definition& definition) {
   }
 }
 
+namespace {
+
+void Decompose(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrOp* op = args[0].as.op;
+  if (op->schema == nullptr || args[1].tag != KR_LIST ||
+      std::ssize(ItemsOf(args[1])) != op->schema->num_args) {
+    Fail(KR_ERROR_TYPE, "needs a list of all the arguments of ", op->name);
+  }
+  // Decompositions trust their arguments, so the rule has to see them first.
+  Results planned(op->schema->num_results);
+  Check(api->infer(op, args[1].as.items, nullptr, planned.data()));
+  Results made(op->schema->num_results);
+  Check(api->decompose(op, args[1].as.items, made.data()));
+  results[0] =
+      Value::List(made.size(), [&](size_t i) { return made.Take(static_cast<int>(i)); }).Release();
+}
+
+}  // namespace
 }  // namespace keyrail::ops
 
 KEYRAIL_PLUGIN("ops", registrar) {
   using namespace keyrail::ops;
   DefineCostService(registrar);
+  registrar.Service(
+      "ops::decompose(Op op, Any args) -> Any", keyrail::kKernel<Decompose>,
+      "Checks a call by its shape rule, and then makes the calls of its decomposition "
+      "in its place. Gives a list of the results, which may be views.");
+  DefineAttention(registrar);
   DefineCopies(registrar);
+  DefineEinsum(registrar);
   DefineElementary(registrar);
   DefineFactories(registrar);
   DefineFactorizations(registrar);
@@ -49,6 +73,7 @@ KEYRAIL_PLUGIN("ops", registrar) {
   DefineJoining(registrar);
   DefineLayers(registrar);
   DefineLookups(registrar);
+  DefinePadding(registrar);
   DefinePiecewise(registrar);
   DefinePointwise(registrar);
   DefineProducts(registrar);

@@ -4,7 +4,6 @@
 from __future__ import annotations
 
 from keyrail._core import Tensor
-from keyrail._nn.attention import scaled_dot_product_attention
 from keyrail._nn.embeddings import embedding, embedding_bag
 from keyrail._nn.layers import (
     avg_pool2d,
@@ -14,6 +13,7 @@ from keyrail._nn.layers import (
     dropout,
     max_pool2d,
     rms_norm,
+    scaled_dot_product_attention,
 )
 from keyrail._runtime.ops import operator
 from keyrail.typing import ArrayLike

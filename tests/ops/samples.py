@@ -17,6 +17,7 @@ SIZED = [f"{kind}{bits}" for kind in ["int", "uint"] for bits in (8, 16, 32, 64)
 DTYPES = [*map(np.dtype, ["bool", *SIZED, "float16", "float32", "float64", "c8", "c16"])]
 # Their results keep an operand's order of axes.
 KEEP_ORDER = {*elementwise.REFERENCES, "cast", "astype", "to", "type_as", "restride", "diff"}
+KEEP_ORDER |= {"einsum"}
 
 
 @dataclass

@@ -15,17 +15,32 @@ PARAMETER = re.compile(r"(\w+)(\([^)]*\))?(\[\])?(\?)? (\w+)(=.*)?")
 # Each is used most of the time. A tuple is a tensor's dtype and shape.
 _STATE = ("int64", 2)
 _POOL = {"input": ("float32", 2, 4, 5), "kernel_size": [2], "stride": [1, 2], "padding": [1, 0]}
+_STEPS = {"bias": None, "stride": [2], "padding": [1], "dilation": [1], "groups": 1}
 SUITABLE = {
     "avg_pool2d": _POOL,
     "batch_norm": {"x": ("float32", 2, 3)}
     | dict.fromkeys(["mean", "variance", "weight", "bias"], ("float32", 3)),
+    "batch_norm_training": {"x": ("float32", 2, 3)}
+    | dict.fromkeys(["running_mean", "running_var", "weight", "bias"], ("float32", 3)),
+    "conv1d": {"input": ("float32", 2, 2, 5), "weight": ("float32", 4, 2, 3)} | _STEPS,
     "conv2d": {"input": ("float32", 2, 2, 4, 5), "weight": ("float32", 4, 1, 2, 3), "groups": 2}
     | {"bias": ("float32", 4), "stride": [1, 2], "padding": [1], "dilation": [2, 1]},
+    "conv3d": {"input": ("float32", 2, 3, 3, 4), "weight": ("float32", 2, 2, 2, 1, 2)} | _STEPS,
+    "conv_transpose": {"input": ("float32", 2, 2, 3), "weight": ("float32", 2, 4, 3)}
+    | {"output_padding": [1]}
+    | _STEPS,
+    "conv_weight_gradient": {"input": ("float32", 2, 2, 5), "gradient": ("float32", 2, 4, 3)}
+    | {"weight_shape": [4, 2, 3]}
+    | _STEPS,
     "cross_entropy": {"input": ("float32", 2, 3), "target": ("int64", 2), "weight": None},
     "dropout": {"out": ("float32", 2, 3), "x": ("float32", 2, 3), "state": _STATE},
+    "dropout_attention": dict.fromkeys(["query", "key", "value"], ("float32", 2, 3, 3))
+    | {"state": _STATE, "attn_mask": None},
+    "einsum": {"subscripts": "...i,...i", "operands": [("float32", 2, 3), ("float32", 3)]},
     "embedding_bag": {"input": ("int64", 2, 3), "weight": ("float32", 3, 2), "offsets": None},
     "max_pool2d": _POOL | {"dilation": [1]},
     "max_pool2d_indices": _POOL | {"dilation": [1]},
+    "pad": {"x": ("float32", 2, 3), "widths": [1, 0, 2, 1], "values": [0.5]},
     "random_integers": {"out": ("int64", 3), "state": _STATE, "shape": [3], "low": 0, "high": 9},
     "random_normal": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
     "random_uniform": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
@@ -57,12 +72,11 @@ class Sample:
     def _parameter(self, text):
         kind, _, is_list, optional, name, default = PARAMETER.fullmatch(text).groups()
         if name in self._suitable and self._chance(0.85):
-            value = self._suitable[name]
-            return self._tensor_of(value[0], value[1:]) if isinstance(value, tuple) else value
+            return self._described(self._suitable[name])
         if optional and self._chance(0.5):
             return None
         make = getattr(self, f"_make_{kind.lower()}")
-        if kind == "str" and self._chance(0.8):
+        if kind == "str" and default and self._chance(0.8):
             return default.strip('="')
         if not is_list:
             return make()
@@ -70,6 +84,11 @@ class Sample:
             return self._random.sample(self._shape, len(self._shape))
         count = len(self._shape) if self._chance(0.5) else self._random.randint(0, 2)
         return [make() for _ in range(count)]
+
+    def _described(self, value):
+        if isinstance(value, list):
+            return [self._described(item) for item in value]
+        return self._tensor_of(value[0], value[1:]) if isinstance(value, tuple) else value
 
     def _make_tensor(self):
         if self.tensors and self._chance(0.1):

@@ -32,6 +32,8 @@ inline Attribute MayRaise() { return {"may_raise", kr_bool(true)}; }
 inline Attribute MayRaiseForIntegers(const char* arg) { return {"may_raise", StringValue(arg)}; }
 // The decomposition has the gradient of the operator's own formula, even at ties and infinities.
 inline Attribute KeepsGradient() { return {"decomposition_keeps_gradient", kr_bool(true)}; }
+// Unless the device has a kernel, autograd records the decomposition's calls in place of this one.
+inline Attribute RecordedInParts() { return {"recorded_in_parts", kr_bool(true)}; }
 // A wider out= makes the operator accumulate in that dtype.
 inline Attribute WidensForOut() { return {"dtype_for_out", kr_op("ops::dtype_for_out"_op.get())}; }
 
@@ -68,7 +70,9 @@ inline constexpr KrKernel kReturns = kKernel<ReturnTensor<Function>>;
 inline void DoNothing(KrCall&, const KrValue*, KrValue*) {}
 
 // One for each family, in the file of the same name.
+void DefineAttention(const Registrar& registrar);
 void DefineCopies(const Registrar& registrar);
+void DefineEinsum(const Registrar& registrar);
 void DefineElementary(const Registrar& registrar);
 void DefineFactories(const Registrar& registrar);
 void DefineFactorizations(const Registrar& registrar);
@@ -78,6 +82,7 @@ void DefineIndexing(const Registrar& registrar);
 void DefineJoining(const Registrar& registrar);
 void DefineLayers(const Registrar& registrar);
 void DefineLookups(const Registrar& registrar);
+void DefinePadding(const Registrar& registrar);
 void DefinePiecewise(const Registrar& registrar);
 void DefinePointwise(const Registrar& registrar);
 void DefineProducts(const Registrar& registrar);

@@ -70,19 +70,25 @@ Cost LinearCost(const KrValue* args, const KrValue* results) {
 }  // namespace
 
 void DefineProducts(const Registrar& registrar) {
-  Define(registrar, {.schema = "matmul(Tensor x1, Tensor x2) -> Tensor",
-                     .doc = "The matrix product x1 @ x2, with broadcast batches.",
-                     .derive = KR_DERIVE_OUT,
-                     .rule = kKernel<MatmulRule>,
-                     .cost = MatmulCost,
-                     .autocast = Autocast::kHalf});
-  Define(registrar, {.schema = "linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
-                     .doc = "input @ weight.T + bias.",
-                     .rule = kKernel<LinearRule>,
-                     .decomposition = kReturns<Linear>,
-                     .cost = LinearCost,
-                     .autocast = Autocast::kHalf,
-                     .attributes = {KeepsGradient()}});
+  Define(registrar,
+         {.schema = "matmul(Tensor x1, Tensor x2) -> Tensor",
+          .doc = "The matrix product `x1 @ x2`, as in NumPy. Leading axes are batches, which "
+                 "broadcast. A vector is a row on the left and a column on the right.",
+          .derive = KR_DERIVE_OUT,
+          .rule = kKernel<MatmulRule>,
+          .cost = MatmulCost,
+          .autocast = Autocast::kHalf,
+          .python = "kr linalg"});
+  Define(registrar,
+         {.schema = "linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
+          .doc = "`input @ weight.T + bias`, for a `weight` of shape `(outputs, inputs)` and a "
+                 "`bias` of shape `(outputs,)`. `input` may have any leading axes.",
+          .rule = kKernel<LinearRule>,
+          .decomposition = kReturns<Linear>,
+          .cost = LinearCost,
+          .autocast = Autocast::kHalf,
+          .attributes = {KeepsGradient()},
+          .python = "nn"});
 }
 
 }  // namespace keyrail::ops

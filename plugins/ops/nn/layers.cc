@@ -1,31 +1,13 @@
-// Layers of neural networks: normalisation and attention.
+// Layers of neural networks: softmax and the normalisations.
 
-#include <cmath>
-
+#include "plugins/ops/nn/layers.h"
 #include "plugins/ops/common/calls.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/common/promotion.h"
 #include "plugins/ops/common/shapes.h"
-#include "plugins/ops/nn/layers.h"
 
 namespace keyrail::ops {
 namespace {
-
-Tensor MaxAlong(const Tensor& x, const KrValue& axis) {
-  return "max"_op(x, kr_list(&axis, 1), true);
-}
-
-bool IsEmptyAlong(const Tensor& x, int64_t axis) {
-  return !Require(ShapeOf(x.get())[NormalizeAxis(axis, RankOf(x.get()))] != 0);
-}
-
-// 1 / sqrt(width)
-KrValue DefaultScale(Size width) {
-  if (!width.is_symbolic()) return kr_float(1 / std::sqrt(static_cast<double>(width.raw())));
-  const KrValue root = internal::ApplySymbolic(KR_SYM_POWER, width.AsValue(), kr_float(0.5));
-  return IsSymbolic(root) ? internal::ApplySymbolic(KR_SYM_DIVIDE, kr_int(1), root)
-                          : kr_float(1 / root.as.f);
-}
 
 void SoftmaxRule(KrCall& call, const KrValue* args, KrValue* results) {
   NormalizeAxis(args[1].as.i, RankOf(args[0].as.tensor));
@@ -113,163 +95,134 @@ Tensor BatchNorm(const KrValue* args) {
   return CastTo(y.get(), dtype);
 }
 
-struct AttentionArguments {
-  KrValue query, key, value, mask, causal, scale, fill, adds_fill, bias, is_safe;
+KrDType StatisticsType(const KrTensor* x) {
+  return IsInexact(DTypeOf(x)) ? Widened(DTypeOf(x)) : KR_DTYPE_FLOAT64;
+}
 
-  static AttentionArguments Of(const KrValue* a) {
-    return {a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]};
+// Of the new value of the running statistic at `index`.
+KrDType RunningType(const KrValue* args, int index) {
+  const KrTensor* running = TensorOf(args[index]);
+  if (running != nullptr && KindOf(DTypeOf(running)) != Kind::kFloat) {
+    Fail(KR_ERROR_TYPE, "running statistics must be floats, not ", DTypeName(DTypeOf(running)));
   }
-};
+  return Promote(StatisticsType(args[0].as.tensor),
+                 running != nullptr ? DTypeOf(running) : KrDType{KR_DTYPE_NONE});
+}
 
-void CheckLikeScores(const char* name, const KrValue& given, bool may_be_bool, Sizes scores) {
-  const KrTensor* x = TensorOf(given);
-  if (x == nullptr) return;
-  if (KindOf(DTypeOf(x)) != Kind::kFloat && (!may_be_bool || DTypeOf(x) != KR_DTYPE_BOOL)) {
-    Fail(KR_ERROR_TYPE, name, " must be ", may_be_bool ? "bool or " : "", "floating-point, not ",
-         DTypeName(DTypeOf(x)));
-  }
-  if (!BroadcastsTo(ShapeOf(x), scores)) {
-    Fail(KR_ERROR_VALUE, name, " of shape ", ShapeOf(x),
-         " does not broadcast to the scores' shape ", scores);
+void BatchNormTrainingRule(KrCall& call, const KrValue* args, KrValue* results) {
+  BatchNormRule(call, args, results);
+  const SizeVector channels = {ShapeOf(args[0].as.tensor)[1]};
+  for (int i = 1; i <= 2; ++i) {
+    results[i] = NewResult(call, StatisticsType(args[0].as.tensor), channels);
+    results[i + 2] = NewResult(call, RunningType(args, i), channels);
   }
 }
 
-void AttentionRule(KrCall& call, const KrValue* args, KrValue* results) {
-  const auto given = AttentionArguments::Of(args);
-  const Sizes q = ShapeOf(given.query.as.tensor);
-  const Sizes k = ShapeOf(given.key.as.tensor);
-  const Sizes v = ShapeOf(given.value.as.tensor);
-  const auto reject = [&](const char* why) {
-    Fail(KR_ERROR_VALUE, "query, key and value have shapes ", q, ", ", k, " and ", v, ": ", why);
+// The same numbers, with no gradient: none passes through integers.
+Tensor AsConstant(const Tensor& x) {
+  const KrDType dtype = DTypeOf(x.get());
+  const KrDType bits = dtype == KR_DTYPE_FLOAT64 ? KR_DTYPE_INT64 : KR_DTYPE_INT32;
+  return "view_dtype"_op("copy"_op("view_dtype"_op(x, kr_dtype(bits))), kr_dtype(dtype));
+}
+
+void BatchNormTraining(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* x = args[0].as.tensor;
+  SizeVector others = {0};
+  for (int axis = 2; axis < RankOf(x); ++axis) others.push_back(axis);
+  const SizeList axes(others);
+  const KrValue wide = kr_dtype(StatisticsType(x));
+  const Size count = ShapeOf(x)[0] * Product(ShapeOf(x).last(RankOf(x) - 2));
+  const bool has_elements = Require(count > 0);
+
+  Tensor mean = "mean"_op(x, axes, wide);
+  Tensor variance = "var"_op(x, axes, 0.0, false, wide);
+  if (has_elements) {
+    // Normalising would magnify what rounding took from the mean of equal elements.
+    const KrValue everything[] = {kr_none(), kr_none(), kr_none()};
+    KrValue first[KR_MAX_RANK];
+    std::fill_n(first, RankOf(x), kr_int(0));
+    first[1] = kr_slice(everything);
+    const Tensor error = "subtract"_op("slice"_op(x, kr_list(first, RankOf(x))), mean);
+    mean = "add"_op(mean, AsConstant("where"_op("equal"_op(variance, 0), error, 0.0)));
+  }
+  const auto moved = [&](int index, const Tensor& target) {
+    if (args[index].tag == KR_NONE) return "copy"_op(target);
+    const Tensor old = CastTo(args[index].as.tensor, RunningType(args, index));
+    const double momentum = args[5].as.f;
+    return has_elements
+               ? "add"_op("multiply"_op(old, 1 - momentum), "multiply"_op(target, momentum))
+               : old;
   };
-  if (q.size() < 2 || k.size() < 2 || v.size() < 2) reject("each needs at least two dimensions");
-  if (!Require(q.last(2)[1] == k.last(2)[1])) reject("query and key differ in their last size");
-  if (!Require(k.last(2)[0] == v.last(2)[0])) reject("key and value differ in length");
-  SizeVector shape(q.first(q.size() - 2));
-  if (!BroadcastWith(shape, k.first(k.size() - 2)) ||
-      !BroadcastWith(shape, v.first(v.size() - 2))) {
-    reject("the batch dimensions do not broadcast");
-  }
-  shape.push_back(q.last(2)[0]);
-  shape.push_back(k.last(2)[0]);
-
-  CheckLikeScores("attn_mask", given.mask, /*may_be_bool=*/true, shape);
-  CheckLikeScores("bias", given.bias, /*may_be_bool=*/false, shape);
-  shape[shape.size() - 1] = v.last(2)[1];
-  MarkPromoted(call, 0b111, LayerType(args, 3));
-  results[0] = NewResult(call, call.promoted_dtype, shape);
-}
-
-Tensor Attention(const KrValue* args) {
-  const auto given = AttentionArguments::Of(args);
-  const KrDType dtype = LayerType(args, 3);
-  const auto widen = [&](const KrValue& x) { return CastTo(x.as.tensor, Widened(dtype)); };
-  const Size width = Max(ShapeOf(given.query.as.tensor).last(1)[0], 1);
-  const KrValue scale = given.scale.tag == KR_FLOAT ? given.scale : DefaultScale(width);
-
-  Tensor scores = "multiply"_op(
-      "matmul"_op(widen(given.query), "swapaxes"_op(widen(given.key), -1, -2)), scale);
-  const double fill = given.fill.tag == KR_FLOAT ? given.fill.as.f : -kInfinity;
-  Tensor seen;
-  if (KrTensor* mask = TensorOf(given.mask); mask != nullptr && DTypeOf(mask) == KR_DTYPE_BOOL) {
-    seen = Tensor::Share(mask);
-  } else if (mask != nullptr) {
-    scores = "add"_op(scores, widen(given.mask));
-  }
-  if (given.causal.as.i != 0) {
-    const Tensor triangle = OffDiagonal(scores.get(), "less_equal"_op, 0);
-    seen = seen ? "bitwise_and"_op(seen, triangle) : triangle;
-  }
-  if (seen && given.adds_fill.as.i != 0) {
-    const Tensor zero = "zeros"_op(ListValue({}), kr_dtype(Widened(dtype)), scores->device);
-    scores = "add"_op(scores, "where"_op(seen, zero, fill));
-  } else if (seen) {
-    scores = "where"_op(seen, scores, fill);
-  }
-  if (given.bias.tag != KR_NONE) scores = "add"_op(scores, widen(given.bias));
-
-  const Tensor value = widen(given.value);
-  if (given.is_safe.as.i == 0 || IsEmptyAlong(scores, -1)) {
-    return CastTo("matmul"_op("softmax"_op(scores, -1), value).get(), dtype);
-  }
-  const Tensor blind = "equal"_op(MaxAlong(scores, kr_int(-1)), -kInfinity);
-  if (given.mask.tag != KR_NONE || given.bias.tag != KR_NONE) {
-    // The inner `where` keeps NaN out of the gradient.
-    const Tensor weights = "where"_op(blind, 0.0, "softmax"_op("where"_op(blind, 0.0, scores), -1));
-    return CastTo("matmul"_op(weights, value).get(), dtype);
-  }
-  // Here only an infinite query or key blinds a row, so the gradient is NaN in any case. To mend
-  // the result, with what weights of zero would give, saves two passes over the scores.
-  const Tensor product = "matmul"_op("softmax"_op(scores, -1), value);
-  return CastTo("where"_op(blind, SumAlong("multiply"_op(value, 0.0), kr_int(-2)), product).get(),
-                dtype);
-}
-
-// Two products and a softmax, over the scores that is_causal leaves.
-Cost AttentionCost(const KrValue* args, const KrValue* results) {
-  const auto given = AttentionArguments::Of(args);
-  const double queries = SizeAlong(given.query, -2);
-  const double keys = SizeAlong(given.key, -2);
-  const double diagonal = given.causal.as.i != 0 ? std::min(queries, keys) : 0;
-  const double hidden = diagonal * keys - diagonal * (diagonal + 1) / 2;
-  const Sizes shape = ShapeOf(results[0].as.tensor);
-  const auto heads = static_cast<double>(Product(shape.first(shape.size() - 2)).Specialize());
-  const double scores = heads * (queries * keys - hidden);
-  return {.flops = 6 * scores,
-          .matrix_flops = 2 * scores * (SizeAlong(given.query, -1) + SizeAlong(given.value, -1))};
+  const Tensor unbiased = "divide"_op("multiply"_op(variance, count), count - 1);
+  results[3] = kr_tensor(moved(1, mean).Release());
+  results[4] = kr_tensor(moved(2, unbiased).Release());
+  results[0] = kr_tensor("batch_norm"_op(x, mean, variance, args[3], args[4], args[6]).Release());
+  results[1] = kr_tensor(mean.Release());
+  results[2] = kr_tensor(variance.Release());
 }
 
 }  // namespace
 
 void DefineLayers(const Registrar& registrar) {
   Define(registrar, {.schema = "softmax(Tensor x, int axis=-1) -> Tensor",
-                     .doc = "exp(x) / sum(exp(x)) along an axis, with no overflow.",
+                     .doc = "`exp(x) / sum(exp(x))` along `axis`, with no overflow.",
                      .rule = kKernel<SoftmaxRule>,
                      .decomposition = kReturns<Softmax<false>>,
                      .autocast = Autocast::kFloat32,
-                     .attributes = {KeepsGradient()}});
+                     .attributes = {KeepsGradient()},
+                     .python = "nn"});
   Define(registrar, {.schema = "log_softmax(Tensor x, int axis=-1) -> Tensor",
-                     .doc = "log(softmax(x)), with no underflow.",
+                     .doc = "`log(softmax(x, axis))`, without its underflow.",
                      .rule = kKernel<SoftmaxRule>,
                      .decomposition = kReturns<Softmax<true>>,
                      .autocast = Autocast::kFloat32,
-                     .attributes = {KeepsGradient()}});
+                     .attributes = {KeepsGradient()},
+                     .python = "nn"});
   Define(
       registrar,
       {.schema =
            "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor",
-       .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis.",
+       .doc = "`(x - mean) / sqrt(variance + eps) * weight + bias`, with the mean and the "
+              "uncorrected variance of each line along the last axis. `weight` and `bias` are "
+              "vectors as long as that axis.",
        .rule = kKernel<LastAxisNormRule<3>>,
        .decomposition = kReturns<LayerNorm>,
        .autocast = Autocast::kFloat32,
-       .attributes = {KeepsGradient()}});
-  Define(registrar,
-         {.schema = "rms_norm(Tensor x, Tensor? weight=None, float? eps=None) -> Tensor",
-          .doc = "x / sqrt(mean(x * x) + eps) * weight, over the last axis. eps is by default the "
-                 "epsilon of float32, or of float64 for that dtype.",
-          .rule = kKernel<LastAxisNormRule<2>>,
-          .decomposition = kReturns<RmsNorm>,
-          .autocast = Autocast::kFloat32});
-  Define(registrar,
-         {.schema = "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, "
-                    "Tensor? bias=None, float eps=1e-5) -> Tensor",
-          .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, with vectors along axis 1.",
-          .rule = kKernel<BatchNormRule>,
-          .decomposition = kReturns<BatchNorm>});
+       .attributes = {KeepsGradient()},
+       .python = "nn"});
   Define(
       registrar,
-      {.schema = "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
-                 "Tensor? attn_mask=None, bool is_causal=False, *, "
-                 "float? scale=None, float? fill=None, bool add_fill=False, Tensor? bias=None, "
-                 "bool safe_softmax=True) -> Tensor",
-       .doc = "softmax(query @ key.mT * scale + attn_mask) @ value. A bool mask says what may be "
-              "seen; with is_causal, query i sees keys 0 to i. fill, by default -inf, takes the "
-              "place of each hidden score, or is added to it with add_fill. bias is added last. A "
-              "row of nothing but -inf has weights of zero, or without safe_softmax of NaN.",
-       .rule = kKernel<AttentionRule>,
-       .decomposition = kReturns<Attention>,
-       .cost = AttentionCost,
-       .autocast = Autocast::kHalf});
+      {.schema = "rms_norm(Tensor x, Tensor? weight=None, float? eps=None) -> Tensor",
+       .doc = "`x / sqrt(mean(x * x) + eps) * weight`, with the mean of each line along the last "
+              "axis. `weight` is a vector as long as that axis. `eps` defaults to the epsilon of "
+              "`float32`, or of `float64` for that dtype.",
+       .rule = kKernel<LastAxisNormRule<2>>,
+       .decomposition = kReturns<RmsNorm>,
+       .autocast = Autocast::kFloat32});
+  Define(
+      registrar,
+      {.schema = "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, "
+                 "Tensor? bias=None, float eps=1e-5) -> Tensor",
+       .doc = "`(x - mean) / sqrt(variance + eps) * weight + bias`, where each of the four vectors "
+              "has an element for each channel, along axis 1 of `x`. The dtypes of `mean` and "
+              "`variance` do not affect the result's.",
+       .rule = kKernel<BatchNormRule>,
+       .decomposition = kReturns<BatchNorm>});
+  Define(
+      registrar,
+      {.schema = "batch_norm_training(Tensor x, Tensor? running_mean=None, "
+                 "Tensor? running_var=None, Tensor? weight=None, Tensor? bias=None, "
+                 "float momentum=0.1, float eps=1e-5) -> (Tensor y, Tensor mean, "
+                 "Tensor variance, Tensor new_mean, Tensor new_var)",
+       .doc = "`y` is `batch_norm` with the batch's own `mean` and uncorrected `variance`, over "
+              "every axis but axis 1. Those are at least `float32`, and the mean of equal elements "
+              "is exact. `new_mean` is `running_mean * (1 - momentum) + mean * momentum`, and "
+              "`new_var` is the same for `running_var` and the variance with a correction of 1. "
+              "Where a running statistic is `None`, the new one is the batch's. An empty batch "
+              "leaves them as they are. No argument is written.",
+       .rule = kKernel<BatchNormTrainingRule>,
+       .decomposition = kKernel<BatchNormTraining>,
+       .attributes = {RecordedInParts()}});
 }
 
 }  // namespace keyrail::ops

@@ -5,6 +5,7 @@
 
 #include "plugins/ops/common/calls.h"
 #include "plugins/ops/common/promotion.h"
+#include "plugins/ops/common/shapes.h"
 
 namespace keyrail::ops {
 
@@ -19,6 +20,14 @@ inline KrDType LayerType(const KrValue* args, size_t count) {
 
 inline Tensor SumAlong(const Tensor& x, const KrValue& axis) {
   return "sum"_op(x, kr_list(&axis, 1), kr_none(), true);
+}
+
+inline Tensor MaxAlong(const Tensor& x, const KrValue& axis) {
+  return "max"_op(x, kr_list(&axis, 1), true);
+}
+
+inline bool IsEmptyAlong(const Tensor& x, int64_t axis) {
+  return !Require(ShapeOf(x.get())[NormalizeAxis(axis, RankOf(x.get()))] != 0);
 }
 
 // Fails unless the argument at `index` is none or has the shape that the first argument needs.

@@ -130,7 +130,7 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
     Check(api->op_kernels(op.as.op, kernels.Out()));
     std::set<int64_t> roles;
     for (const KrValue& kernel : ItemsOf(*kernels)) roles.insert(kernel.as.items[0].as.i);
-    if (roles.contains(KR_ROLE_RULE) && roles.contains(KR_ROLE_DECOMPOSITION)) {
+    if (roles.contains(KR_ROLE_DEVICE) && roles.contains(KR_ROLE_DECOMPOSITION)) {
       EXPECT_THAT(compared_, testing::Contains(op.as.op->name));
     }
   }

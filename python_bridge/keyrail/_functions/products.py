@@ -3,16 +3,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from operator import eq, index
 from typing import SupportsIndex, cast
 
 from keyrail._core import AxisError, Tensor, asarray, assume
-from keyrail._functions.dtypes import isdtype, result_type
+from keyrail._functions.dtypes import isdtype
 from keyrail._runtime.ops import operator, ops
-from keyrail._tensors.symbolic_numbers import common_size, holds_now
 from keyrail.typing import ArrayLike, Axes
 
 
@@ -76,106 +75,20 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     return (conjugate(a)[..., None, :] @ b[..., None]).squeeze((-2, -1))
 
 
-class _Term:
-    """An operand of einsum, with one label for each axis."""
-
-    def __init__(self, tensor: Tensor, labels: Iterable[str]):
-        self.tensor, self.labels = tensor, list(labels)
-
-    def take_diagonals(self) -> None:
-        for label, count in Counter(self.labels).items():
-            for _ in range(count - 1):
-                first, second, *_rest = (i for i, name in enumerate(self.labels) if name == label)
-                if self.tensor.shape[first] != self.tensor.shape[second]:
-                    raise ValueError(
-                        f"einsum: the axes '{label}' of shape {self.tensor.shape} differ"
-                    )
-                self.tensor = self.tensor.diagonal(0, first, second)
-                del self.labels[second], self.labels[first]
-                self.labels.append(label)
-
-    def keep(self, needed: Iterable[str]) -> None:
-        """Sums over all other axes."""
-        needed = set(needed)
-        if axes := [axis for axis, label in enumerate(self.labels) if label not in needed]:
-            self.tensor = self.tensor.sum(axes, dtype=self.tensor.dtype)
-            self.labels = [label for label in self.labels if label in needed]
-
-    def arranged(self, labels: Iterable[str]) -> Tensor:
-        return self.tensor.transpose([self.labels.index(label) for label in labels])
-
-
-def _contract(a: _Term, b: _Term, needed: set[str], sizes: dict[str, int]) -> _Term:
-    a.keep(needed.union(b.labels))
-    b.keep(needed.union(a.labels))
-    batch = [label for label in a.labels if label in b.labels and label in needed]
-    summed = [label for label in a.labels if label in b.labels and label not in needed]
-    rows = [label for label in a.labels if label not in b.labels]
-    columns = [label for label in b.labels if label not in a.labels]
-
-    def matrices(term: _Term, *groups: list[str]) -> Tensor:
-        tensor = term.arranged(label for group in groups for label in group)
-        return tensor.reshape([prod(sizes[label] for label in group) for group in groups])
-
-    left, right = matrices(a, batch, rows, summed), matrices(b, batch, summed, columns)
-    labels = batch + rows + columns
-    product = left @ right if summed else left * right
-    return _Term(product.reshape([sizes[label] for label in labels]), labels)
-
-
-def _labels(term: str, dots: int) -> list[str]:
-    """An ellipsis stands for `dots` axes, numbered from the end so that they broadcast."""
-    before, ellipsis, after = term.partition("...")
-    if not all(letter.isascii() and letter.isalpha() for letter in before + after):
-        raise ValueError(f"einsum: '{term}' must be letters, with at most one '...'")
-    return [*before, *(f"...{i}" for i in range(dots if ellipsis else 0, 0, -1)), *after]
-
-
-def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[_Term], list[str]]:
-    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    written = inputs.split(",")
-    if len(written) != len(tensors):
-        raise ValueError(
-            f"einsum: '{subscripts}' needs {len(written)} operands, not {len(tensors)}"
-        )
-    terms, most_dots = [], 0
-    for term, tensor in zip(written, tensors, strict=True):
-        dots = tensor.ndim - len(term.replace("...", ""))
-        terms.append(_Term(tensor, _labels(term, dots)))
-        if len(terms[-1].labels) != tensor.ndim:
-            raise ValueError(f"einsum: '{term}' does not match shape {tensor.shape}")
-        most_dots = max(most_dots, dots)
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    result = _labels(output, most_dots)
-    known = {label for term in terms for label in term.labels}
-    if len(set(result) & known) < len(result) or (most_dots and "..." not in output):
-        raise ValueError(f"einsum: the result '{output}' does not follow from '{inputs}'")
-    return terms, result
-
-
 def einsum(subscripts: str, /, *operands: ArrayLike) -> Tensor:
     """Sums products as NumPy's `einsum` does: `einsum("...ij,jk->...ik", a, b)`.
 
     Operands are multiplied from left to right, so put small intermediate results first.
     """
-    terms, result = _parse(subscripts, [asarray(operand) for operand in operands])
-    dtype = result_type(*(term.tensor for term in terms))
-    sizes: dict[str, int] = {}
-    for term in terms:
-        term.take_diagonals()
-        for label, size in zip(term.labels, term.tensor.shape, strict=True):
-            if (common := common_size(sizes.get(label, 1), size)) is None:
-                raise ValueError(f"einsum: the axis '{label}' has sizes {sizes[label]} and {size}")
-            sizes[label] = common
-    for term in terms:
-        term.tensor = term.tensor.to(dtype)
-        shape = tuple(sizes[label] for label in term.labels)
-        if not all(map(holds_now, map(eq, shape, term.tensor.shape))):
-            term.tensor = ops.broadcast_to(term.tensor, shape)
-    total = terms.pop(0)
-    while terms:
-        term = terms.pop(0)
-        total = _contract(total, term, set(result).union(*(t.labels for t in terms)), sizes)
-    total.keep(result)
-    return total.arranged(result)
+    tensors = [asarray(operand) for operand in operands]
+    if _has_matrix_product(subscripts):
+        return cast(Tensor, ops.einsum(subscripts, tensors))
+    # The rest may be a view, as in NumPy, and is nothing for autocast to narrow.
+    return cast(Tensor, ops.ops.decompose(ops.einsum, [subscripts, tensors])[0])
+
+
+@lru_cache(256)
+def _has_matrix_product(subscripts: str) -> bool:
+    inputs, _, output = subscripts.partition("->")
+    letters = [c for term in inputs.split(",") for c in set(term) - set(output) if c.isalpha()]
+    return len(set(letters)) < len(letters)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias, overload
 
 from keyrail._core import Tensor, asarray
-from keyrail._functions.dtypes import widened
 from keyrail._runtime.ops import ops
 from keyrail.random import Generator, draw_like
 from keyrail.typing import ArrayLike
@@ -67,46 +66,19 @@ def batch_norm(
         return y
 
     x = asarray(input)
-    count = math.prod(x.shape[:1] + x.shape[2:])
-    if x.ndim < 2 or count == 1:
+    if math.prod(x.shape[:1] + x.shape[2:]) == 1:
         raise ValueError(f"batch_norm: shape {x.shape} does not have several values per channel")
-    running = [_running_statistic(each, x) for each in (running_mean, running_var)]
-    wide = widened(x.dtype) if x.dtype.kind == "f" else None
-    axes = (0, *range(2, x.ndim))
-    mean, variance = ops.mean(x, axes, dtype=wide), ops.var(x, axes, dtype=wide)
-    if count > 0:
-        mean = mean + error_of_mean(x, axes, mean, variance).detach()
-    y = ops.batch_norm(x, mean, variance, weight, bias, eps)
-    if count > 0:
-        mean, variance = mean.detach(), variance.detach()
-        for old, new in zip(running, (mean, variance * count / (count - 1)), strict=True):
-            if old is not None:
-                old.copy_(old.type_as(new) * (1 - momentum) + new * momentum)
-    return y
-
-
-def error_of_mean(x: Tensor, axes: Sequence[int], mean: Tensor, variance: Tensor) -> Tensor:
-    """What rounding took from the mean of equal elements, which normalising would magnify."""
-    first = x[tuple(0 if axis in axes else slice(None) for axis in range(x.ndim))]
-    error: Tensor = ops.where(variance == 0, first - mean, 0.0)
-    return error
-
-
-def _running_statistic(given: ArrayLike | None, x: Tensor) -> Tensor | None:
-    """Checked before either one is written."""
-    if given is None:
-        return None
-    running = asarray(given, copy=False)
-    if running.dtype.kind != "f":
-        raise TypeError(f"batch_norm: running statistics must be floats, not {running.dtype}")
-    if running.shape != x.shape[1:2] or running.device != x.device:
-        raise ValueError(
-            f"batch_norm: an input of shape {x.shape} on {x.device} cannot have running "
-            f"statistics of shape {running.shape} on {running.device}"
-        )
-    if running.readonly:
+    running = [
+        old if old is None else asarray(old, copy=False) for old in (running_mean, running_var)
+    ]
+    if any(old is not None and old.readonly for old in running):
         raise ValueError("batch_norm: training writes the running statistics, which are read-only")
-    return running
+    copies = [old if old is None else old.copy() for old in running]  # Autograd may save them.
+    y, _, _, *moved = ops.batch_norm_training(x, *copies, weight, bias, momentum, eps)
+    for old, new in zip(running, moved, strict=True):
+        if old is not None:
+            old.copy_(new.detach())
+    return y
 
 
 def conv2d(
@@ -229,6 +201,40 @@ def dropout(
         return y
 
     return draw_like("dropout", given, generator, drop)
+
+
+def scaled_dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    generator: Generator | None = None,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale + attn_mask) @ value`.
+
+    A bool mask is true where a query may attend. `is_causal` lets query i see keys 0 to i.
+    `scale` defaults to `1 / sqrt(query.shape[-1])`. `dropout_p` drops weights after the softmax,
+    and needs a `generator`. With `enable_gqa`, each head of `key` and `value`, along axis -3,
+    serves a group of consecutive heads of `query`.
+    """
+    y: Tensor
+    if dropout_p == 0:
+        y = ops.scaled_dot_product_attention(
+            query, key, value, attn_mask, is_causal, scale, enable_gqa=enable_gqa
+        )
+        return y
+    q, options = asarray(query), (dropout_p, attn_mask, is_causal, scale, enable_gqa)
+    return draw_like(
+        "scaled_dot_product_attention",
+        q,
+        generator,
+        lambda state: ops.dropout_attention(q, key, value, state, *options),
+    )
 
 
 def cross_entropy(

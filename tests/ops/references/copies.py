@@ -34,6 +34,15 @@ def strided_scatter(base, source, *region):
     return result.reshape(base.shape)
 
 
+def pad(x, widths, mode="constant", values=None):
+    if x.ndim == 0:
+        return x.copy()
+    options = {}
+    if values is not None:
+        options["constant_values"] = np.resize(np.array(values, x.dtype), (x.ndim, 2))
+    return np.pad(x, np.reshape(widths, (-1, 2)), mode, **options)
+
+
 REFERENCES = {
     **numpy_functions("empty zeros ones full empty_like zeros_like ones_like full_like"),
     **numpy_functions("arange eye concat stack tril triu repeat roll"),
@@ -45,6 +54,7 @@ REFERENCES = {
     "contiguous": lambda x: np.asarray(x, order="C"),
     "item": lambda x: x.item(),
     "linspace": lambda *args: np.linspace(*args[:4], dtype=args[4] if args[4:] else None),
+    "pad": pad,
     "restride": lambda x, strides: x.copy(),
     "slice_scatter": slice_scatter,
     "strided_copy": lambda to, source: (assign(to, source), None)[1],

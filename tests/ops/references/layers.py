@@ -5,6 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from .streams import dropout
+
 
 def in_double_precision(function):
     """Computes with float64 or complex128 in place of narrower floats, and rounds once."""
@@ -29,6 +31,12 @@ def matmul_of_bytes(x1, x2, bias, dtype):
     if bias is None:
         return in_double_precision(np.matmul)(x1, x2)
     return in_double_precision(linear)(x1, x2.T, bias)
+
+
+def einsum(subscripts, operands):
+    dtype = np.result_type(*operands)
+    wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
+    return np.array(np.einsum(subscripts, *(x.astype(wide) for x in operands)), dtype)
 
 
 def log_softmax(x, axis=-1):
@@ -58,7 +66,31 @@ def batch_norm(x, mean, variance, weight=None, bias=None, eps=1e-5):
     return np.moveaxis(y, -1, 1).astype(x.dtype)
 
 
+def batch_norm_training(
+    x, old_mean=None, old_var=None, weight=None, bias=None, momentum=0.1, eps=1e-5
+):
+    lines = np.moveaxis(x, 1, 0).reshape(x.shape[1], math.prod(x.shape[:1] + x.shape[2:]))
+    lines = lines.astype(np.float64)
+    mean, variance = lines.mean(1), lines.var(1)
+    moved = [
+        new if old is None else old + (new - old) * momentum if lines.size else old
+        for old, new in [(old_mean, mean), (old_var, lines.var(1, ddof=1))]
+    ]
+    statistics = [each.astype(np.result_type(x, np.float32)) for each in (mean, variance, *moved)]
+    return [batch_norm(x, mean, variance, weight, bias, eps), *statistics]
+
+
+def dropout_attention(query, key, value, state, p=0.5, *args, **options):
+    def drop(weights, value):
+        batch = np.broadcast_shapes(weights.shape[:-2], value.shape[:-2])
+        return dropout(np.broadcast_to(weights, batch + weights.shape[-2:]), state, p) @ value
+
+    return attention(query, key, value, *args, **options, weigh=drop)
+
+
 def attention(query, key, value, mask=None, is_causal=False, *, scale=None, **options):
+    if options.get("enable_gqa"):
+        key, value = (x.repeat(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     fill = -np.inf if options.get("fill") is None else options["fill"]
     if is_causal:
@@ -69,7 +101,7 @@ def attention(query, key, value, mask=None, is_causal=False, *, scale=None, **op
     if options.get("bias") is not None:
         scores = scores + options["bias"]
     sees_nothing = (scores == -np.inf).all(-1, keepdims=True) & options.get("safe_softmax", True)
-    return np.where(sees_nothing, 0, softmax(scores)) @ value
+    return options.get("weigh", np.matmul)(np.where(sees_nothing, 0, softmax(scores)), value)
 
 
 def pair(setting):
@@ -157,9 +189,12 @@ def cross_entropy(x, target, weight=None, ignored=-100, reduction="mean", smooth
 REFERENCES = {
     "avg_pool2d": in_double_precision(avg_pool2d),
     "batch_norm": batch_norm,
+    "batch_norm_training": batch_norm_training,
     "conv2d": in_double_precision(conv2d),
     "cpu::matmul_of_bytes": matmul_of_bytes,
     "cross_entropy": cross_entropy,
+    "dropout_attention": in_double_precision(dropout_attention),
+    "einsum": einsum,
     "embedding_bag": embedding_bag,
     "layer_norm": in_double_precision(layer_norm),
     "linear": in_double_precision(linear),

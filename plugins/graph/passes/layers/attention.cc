@@ -326,10 +326,11 @@ class AttentionMatcher {
       bias = EmitBias();
     }
     const Term fill = fill_ == -kInfinity ? kr_none() : kr_float(fill_);
-    return m_.FinishAs("scaled_dot_product_attention"_op,
-                       {query, key, value, mask, kr_bool(is_causal), scale, fill,
-                        /*add_fill=*/kr_bool(false), bias, kr_bool(is_safe_)},
-                       shape);
+    return m_.FinishAs(
+        "scaled_dot_product_attention"_op,
+        {query, key, value, mask, kr_bool(is_causal), scale, fill,
+         /*add_fill=*/kr_bool(false), bias, kr_bool(is_safe_), /*enable_gqa=*/kr_bool(false)},
+        shape);
   }
 
   Matcher& m_;

@@ -11,7 +11,6 @@ from torch.fx.node import map_arg
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail._nn.attention import in_groups
 from keyrail.torch._lowerings.common import check_same_dtype, widen
 from keyrail.torch._table import Call, lowers
 
@@ -39,13 +38,13 @@ def attention(
         if known is not None and _is_causal(known, query.shape[-2], key.shape[-2]):
             # A mask is added, so it does not hide a NaN score as is_causal alone would.
             attn_mask, is_causal, add_fill = None, True, not is_causal
-        shape = (*query.shape[:-1], value.shape[-1])
-        if query.shape[1] != key.shape[1]:
-            query, key, value, attn_mask = in_groups(query, key, value, attn_mask)
-        y = ops.scaled_dot_product_attention(
-            query, key, value, attn_mask, is_causal, scale=scale, add_fill=add_fill
-        )
-        return (y if y.ndim == len(shape) else y.reshape(shape)), None
+        options = {
+            "scale": scale,
+            "add_fill": add_fill,
+            "enable_gqa": query.shape[1] != key.shape[1],
+        }
+        y = ops.scaled_dot_product_attention(query, key, value, attn_mask, is_causal, **options)
+        return y, None
     key, value = _for_each_head(key, query), _for_each_head(value, query)
     scores = _scores(query, key, attn_mask, is_causal, scale)
     largest = ops.max(scores, [-1], keepdims=True)

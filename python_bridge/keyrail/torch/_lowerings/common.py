@@ -117,19 +117,16 @@ def per_axis(setting: int | Sequence[int], rank: int) -> list[int]:
 
 def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
     """Adds (before, after) to each of the last axes. A negative width takes elements away."""
-    shape, kept, inside = list(x.shape[: x.ndim - len(widths)]), [], []
-    for size, (before, after) in zip(x.shape[len(shape) :], widths, strict=True):
+    sides, kept = [side for pair in widths for side in pair], []
+    for size, (before, after) in zip(x.shape[x.ndim - len(widths) :], widths, strict=True):
         start = kr.sym_min(kr.sym_max(-before, 0), size)
-        stop = kr.sym_max(size + kr.sym_min(after, 0), start)
-        kept.append(slice(start, stop))
-        inside.append(slice(kr.sym_max(before, 0), kr.sym_max(before, 0) + stop - start))
-        shape.append(size + before + after)
-    sides = [side for pair in widths for side in pair]
+        kept.append(slice(start, kr.sym_max(size + kr.sym_min(after, 0), start)))
     if not all(type(side) is int and side >= 0 for side in sides):
         x = ops.slice(x, [..., *kept])
     if all(type(side) is int and side <= 0 for side in sides):
         return x
-    return ops.slice_scatter(filled(shape, value, x.dtype, x.device), x, [..., *inside])
+    added = [0, 0] * (x.ndim - len(widths)) + [kr.sym_max(side, 0) for side in sides]
+    return ops.pad(x, added, values=[operand(value, x.dtype)])
 
 
 def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:

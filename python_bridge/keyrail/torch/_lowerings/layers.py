@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from keyrail import Tensor, ops
-from keyrail._nn.layers import error_of_mean
 from keyrail.torch._lowerings.common import filled, vector, widen
 from keyrail.torch._table import Call, lowers
 
@@ -28,20 +27,14 @@ def safe_softmax(call: Call, x: Tensor, dim: int, dtype: Any) -> Tensor:
     return ops.where(ops.all(x == -math.inf, [dim], keepdims=True), 0.0, ops.softmax(x, dim))
 
 
-def _moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
-    """The mean and the variance, which are exact for equal elements."""
-    x, axes = widen(x), [axis % x.ndim for axis in axes]
-    mean, variance = ops.mean(x, axes), ops.var(x, axes)
-    if all(x.shape[axis] > 0 for axis in axes):
-        mean = mean + error_of_mean(x, axes, mean, variance)
-    return mean, variance
-
-
-def _statistics(call: Call, x: Tensor, axes: list[int], eps: float) -> list[Tensor | None]:
-    """The mean and 1 / deviation, which only a backward pass uses."""
+def _statistics(call: Call, rows: Tensor, eps: float) -> list[Tensor | None]:
+    """Each row's mean and 1 / deviation, which only a backward pass uses."""
     if not (call.uses(1) or call.uses(2)):
         return [None, None]
-    mean, variance = _moments(x, axes)
+    rows = widen(rows)
+    mean, variance = ops.mean(rows, [-1]), ops.var(rows, [-1])
+    if rows.shape[-1] > 0:  # Normalising would magnify any error in the mean of equal elements.
+        mean = ops.where(variance == 0, rows[..., 0], mean)
     statistics = mean, 1 / ops.sqrt(variance + eps)
     return [
         y.reshape(list(map(call.interpreter.evaluate, call.example[1].shape))) for y in statistics
@@ -55,7 +48,7 @@ def layer_norm(
     rows = x.reshape((*x.shape[: -len(shape)], math.prod(shape))) if len(shape) > 1 else x
     weight, bias = (p if p is None or p.ndim == 1 else p.reshape(-1) for p in (weight, bias))
     y = ops.layer_norm(rows, weight, bias, eps)
-    return [y.reshape(x.shape) if len(shape) > 1 else y, *_statistics(call, rows, [-1], eps)]
+    return [y.reshape(x.shape) if len(shape) > 1 else y, *_statistics(call, rows, eps)]
 
 
 @lowers("native_group_norm")
@@ -76,7 +69,7 @@ def group_norm(
         y = y * weight.unsqueeze(-1)
     if bias is not None:
         y = y + bias.unsqueeze(-1)
-    return [y.reshape(x.shape), *_statistics(call, rows, [-1], eps)]
+    return [y.reshape(x.shape), *_statistics(call, rows, eps)]
 
 
 @lowers("_native_batch_norm_legit_functional")
@@ -96,16 +89,11 @@ def batch_norm(
         y = ops.batch_norm(x, running_mean, running_var, weight, bias, eps)
         nothing = filled([0], 0, x.dtype, x.device)
         return [y, nothing, nothing, running_mean, running_var]
-    axes = [0, *range(2, x.ndim)]
-    mean, variance = _moments(x, axes)
-    if running_mean is not None and running_var is not None:
-        count = math.prod(x.shape[axis] for axis in axes)
-        running_mean = widen(running_mean) * (1 - momentum) + mean * momentum
-        running_var = (
-            widen(running_var) * (1 - momentum) + variance * count / (count - 1) * momentum
-        )
-    y = ops.batch_norm(x, mean, variance, weight, bias, eps)
-    return [y, mean, 1 / ops.sqrt(variance + eps), running_mean, running_var]
+    op = ops.batch_norm_training
+    args = [x, running_mean, running_var, weight, bias, float(momentum), float(eps)]
+    # The CPU fuses the last step of the decomposition with the calls that follow.
+    y, mean, variance, *running = ops.ops.decompose(op, args) if x.device == "cpu" else op(*args)
+    return [y, mean, 1 / ops.sqrt(variance + eps), *running]
 
 
 @lowers("_native_batch_norm_legit_no_training")
