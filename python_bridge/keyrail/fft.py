@@ -4,7 +4,6 @@
 divided by the number of points: "backward" or "forward", or "ortho" for both by its square root.
 None is "backward".
 """
-# mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
@@ -12,27 +11,23 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from keyrail._core import Tensor, asarray, float64
-from keyrail._functions.creation import arange
 from keyrail._functions.dtypes import isdtype
-from keyrail._functions.manipulation import concat, split
+from keyrail._functions.manipulation import split
 from keyrail._functions.products import axes_from_start, conjugate
-from keyrail._runtime.ops import operator
+from keyrail._operators import arange, concat, fft, ifft, irfft, rfft
 from keyrail._tensors.symbolic_numbers import as_size
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike
 
+# Importing keyrail adds the operators whose definitions say "fft".
 __all__ = [
-    "fft",
     "fftfreq",
     "fftn",
     "fftshift",
     "hfft",
-    "ifft",
     "ifftn",
     "ifftshift",
     "ihfft",
-    "irfft",
     "irfftn",
-    "rfft",
     "rfftfreq",
     "rfftn",
 ]
@@ -41,26 +36,6 @@ Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Numbers: TypeAlias = Sequence[int] | None
 
 _OPPOSITE: dict[Norm, Norm] = {None: "forward", "backward": "forward", "forward": "backward"}
-
-
-@operator
-def fft(x: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The Fourier transform along an axis."""
-
-
-@operator
-def ifft(x: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The inverse of `fft`."""
-
-
-@operator
-def rfft(x: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The first `n // 2 + 1` terms of `fft`, which say everything about real input."""
-
-
-@operator
-def irfft(x: ArrayLike, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """The inverse of `rfft`: `n` real points, by default `2 * (x.shape[axis] - 1)`."""
 
 
 def hfft(x: ArrayLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:

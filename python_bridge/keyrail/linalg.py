@@ -1,5 +1,4 @@
 """Linear algebra. Matrices are the last two axes, and the others are batches."""
-# mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
@@ -9,46 +8,30 @@ from operator import index
 from typing import Literal, NamedTuple
 
 from keyrail._core import LinAlgError, Tensor, asarray, assume, float64, sym_max
-from keyrail._functions.creation import arange
 from keyrail._functions.dtypes import finfo, isdtype, widened
-from keyrail._functions.elementwise import where
-from keyrail._functions.manipulation import broadcast_to, matrix_transpose, stack
-from keyrail._functions.products import (
-    axes_from_start,
-    conjugate,
-    matmul,
-    move_last,
-    tensordot,
-    vecdot,
-)
+from keyrail._functions.products import axes_from_start, conjugate, move_last, tensordot, vecdot
+from keyrail._functions.selection import where
 from keyrail._gradients.grad_mode import autocast, is_autocasting
-from keyrail._runtime.ops import operator, ops
+from keyrail._operators import arange, broadcast_to, inv, stack, svdvals
+from keyrail._runtime.ops import ops
 from keyrail.typing import ArrayLike, Axes, DTypeLike
 
+# Importing keyrail adds the operators whose definitions say "linalg".
 __all__ = [
     "LinAlgError",
-    "cholesky",
     "cross",
-    "det",
     "diagonal",
     "eig",
     "eigh",
-    "eigvals",
-    "eigvalsh",
-    "inv",
-    "matmul",
     "matrix_norm",
     "matrix_power",
     "matrix_rank",
-    "matrix_transpose",
     "norm",
     "outer",
     "pinv",
     "qr",
     "slogdet",
-    "solve",
     "svd",
-    "svdvals",
     "tensordot",
     "trace",
     "vecdot",
@@ -75,41 +58,6 @@ class SVDResult(NamedTuple):
     U: Tensor
     S: Tensor
     Vh: Tensor
-
-
-@operator
-def cholesky(x: ArrayLike, *, upper: bool = False) -> Tensor:
-    """The lower triangle `L` with `L @ conj(L).mT == x`, or with `upper`, `conj(L).mT`."""
-
-
-@operator
-def det(x: ArrayLike) -> Tensor:
-    """The determinant."""
-
-
-@operator
-def eigvals(x: ArrayLike) -> Tensor:
-    """The eigenvalues of any square matrix, as complex numbers."""
-
-
-@operator
-def eigvalsh(x: ArrayLike) -> Tensor:
-    """The eigenvalues of a Hermitian matrix, from its lower triangle, in ascending order."""
-
-
-@operator
-def inv(x: ArrayLike) -> Tensor:
-    """The inverse. A singular matrix is a `LinAlgError`."""
-
-
-@operator
-def solve(x1: ArrayLike, x2: ArrayLike) -> Tensor:
-    """The solution of `x1 @ result == x2`. `x2` is a vector only if it has one dimension."""
-
-
-@operator
-def svdvals(x: ArrayLike) -> Tensor:
-    """The singular values, in descending order."""
 
 
 def eig(x: ArrayLike, /) -> EigResult:

@@ -1,12 +1,8 @@
 """Calling any plugin's operators: conversion by schema, results and errors."""
 
-import ast
 import copy
-import importlib
-import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -212,48 +208,3 @@ def test_dtypes_and_devices():
         assert pickle.loads(pickle.dumps(value)) is copy.deepcopy(value) is value
     with pytest.raises(ValueError, match="cuda:x"):
         kr.Device("cuda:x")
-
-
-def declarations(module, inside=None):
-    tree = ast.parse((Path(kr.__file__).parent / module).read_text())
-    if inside:
-        [tree] = (node for node in tree.body if getattr(node, "name", "") == inside)
-    return {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-
-
-def assert_matches(declaration, function):
-    """Each parameter has the same name, kind and default."""
-    for node in ast.walk(declaration.args):
-        if isinstance(node, ast.arg):
-            node.annotation = None
-    declared = inspect.signature(eval(f"lambda {ast.unparse(declaration.args)}: 0"))
-
-    def summary(signature):
-        parameters = signature.parameters.values()
-        return [(p.name, p.kind, p.default) for p in parameters if p.name != "self"]
-
-    assert summary(declared) == summary(inspect.signature(function)), declaration.name
-
-
-@pytest.mark.parametrize(
-    "path", sorted(Path(kr.__file__).parent.glob("*.py")), ids=lambda path: path.stem
-)
-def test_declared_functions_match_their_schemas(path):
-    for name, declaration in declarations(path.name).items():
-        if "operator" in map(ast.unparse, declaration.decorator_list):
-            function = getattr(importlib.import_module(f"keyrail.{path.stem}"), name)
-            assert function in [
-                getattr(space, name, None) for space in (kr, kr.nn, kr.linalg, kr.fft)
-            ]
-            assert_matches(declaration, function)
-            assert inspect.getdoc(function) == ast.get_docstring(declaration)
-
-
-def test_the_stub_matches_the_tensor_type():
-    declared = declarations("_core.pyi", "Tensor")
-    public = {name for name in vars(kr.Tensor) if not name.startswith("_")} - {"is_toy"}
-    assert {name for name in declared if not name.startswith("_")} == public
-    for name in public:
-        assert getattr(kr.Tensor, name).__doc__, name
-        if not declared[name].decorator_list:
-            assert_matches(declared[name], getattr(kr.zeros(1), name))

@@ -82,6 +82,7 @@ def test_is_one_abi3_wheel_with_no_dependencies(installed):
     assert set(installed.package.parent.glob("*.dist-info")) == {installed.dist_info}
     assert (installed.package / "py.typed").exists()
     assert (installed.package / "_core.pyi").exists()
+    assert "def add(" in (installed.package / "_operators.pyi").read_text()
 
 
 def test_computes(installed):

@@ -21,10 +21,11 @@ def _stage(ctx, layout):
             use_default_shell_env = True,
         )
         staged.append(copy)
-    return DefaultInfo(files = depset(staged), runfiles = ctx.runfiles(staged))
+    return staged
 
 def _plugin_folder_impl(ctx):
-    return [_stage(ctx, {ctx.label.name + "/" + f.basename: f for f in ctx.files.plugins})]
+    staged = _stage(ctx, {ctx.label.name + "/" + f.basename: f for f in ctx.files.plugins})
+    return [DefaultInfo(files = depset(staged), runfiles = ctx.runfiles(staged))]
 
 plugin_folder = rule(
     doc = "A folder with the target's name that holds `plugins`.",
@@ -40,6 +41,21 @@ def _after(file, folders):
             return rest
     fail("%s is not under a folder named %s" % (file.short_path, " or ".join(folders)))
 
+def _write_stubs(ctx, root, staged):
+    """Imports the staged package, to declare the functions that it gets from the registry."""
+    modules = ["__init__", "_operators", "fft", "linalg", "nn"]
+    stubs = [ctx.actions.declare_file("%s/keyrail/%s.pyi" % (root, name)) for name in modules]
+    ctx.actions.run(
+        executable = ctx.file._python,
+        arguments = ["-BPs", ctx.file._stubs.path] + [stub.path for stub in stubs],
+        inputs = staged + [ctx.file._stubs],
+        outputs = stubs,
+        env = {"PYTHONPATH": stubs[0].dirname.removesuffix("/keyrail")},
+        mnemonic = "PythonStubs",
+        execution_requirements = {"no-sandbox": ""},
+    )
+    return stubs
+
 def _python_package_impl(ctx):
     layout = {_after(file, ["keyrail"]): file for file in ctx.files.srcs}
     layout[ctx.file.extension.basename] = ctx.file.extension
@@ -52,8 +68,12 @@ def _python_package_impl(ctx):
         layout["include/" + _after(file, ["include", "sdk"])] = file
 
     root = ctx.label.name + ".site"
+    staged = _stage(ctx, {"%s/keyrail/%s" % (root, path): file for path, file in layout.items()})
+
+    # Running needs no stubs, and Python could not import a sanitizer's build to write them.
+    files = depset(staged + _write_stubs(ctx, root, staged))
     return [
-        _stage(ctx, {"%s/keyrail/%s" % (root, path): file for path, file in layout.items()}),
+        DefaultInfo(files = files, runfiles = ctx.runfiles(staged)),
         PythonPackageInfo(import_root = ctx.label.package + "/" + root),
     ]
 
@@ -72,5 +92,7 @@ keyrail_python_package = rule(
         "plugins": attr.label_list(default = ["//plugins:builtin"], allow_files = True),
         "samples": attr.label(default = "//conformance/samples", allow_single_file = True),
         "srcs": attr.label_list(allow_files = True, doc = "The files under keyrail/."),
+        "_python": attr.label(default = "@toolchain//:python", allow_single_file = True),
+        "_stubs": attr.label(default = ":python_stubs.py", allow_single_file = True),
     },
 )

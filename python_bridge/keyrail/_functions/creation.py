@@ -1,5 +1,4 @@
 """Functions that make tensors."""
-# mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
@@ -9,7 +8,8 @@ from typing import Any, Literal, cast
 
 from keyrail._core import SymBool, SymFloat, SymInt, Tensor, asarray, assume, sym_max
 from keyrail._functions.dtypes import isdtype, widened
-from keyrail._runtime.ops import operator, ops
+from keyrail._operators import arange
+from keyrail._runtime.ops import ops
 from keyrail._tensors.symbolic_numbers import as_size
 from keyrail.typing import ArrayLike, DeviceLike, DTypeLike, Shape
 
@@ -25,27 +25,6 @@ def array(
     return asarray(obj, dtype, device=device, copy=copy)
 
 
-@operator
-def empty(
-    shape: Shape, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
-) -> Tensor:
-    """A tensor whose elements are not set, float64 by default."""
-
-
-@operator
-def zeros(
-    shape: Shape, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
-) -> Tensor:
-    """A tensor of zeros, float64 by default."""
-
-
-@operator
-def ones(
-    shape: Shape, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
-) -> Tensor:
-    """A tensor of ones, float64 by default."""
-
-
 def full(
     shape: Shape,
     fill_value: ArrayLike,
@@ -59,50 +38,6 @@ def full(
     else:
         result = ops.broadcast_to(asarray(fill_value, dtype, device=device), shape).copy()
     return result
-
-
-@operator
-def empty_like(
-    x: ArrayLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
-) -> Tensor:
-    """`empty` with the shape of `x`, and by default its dtype and device."""
-
-
-@operator
-def zeros_like(
-    x: ArrayLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
-) -> Tensor:
-    """`zeros` with the shape of `x`, and by default its dtype and device."""
-
-
-@operator
-def ones_like(
-    x: ArrayLike, dtype: DTypeLike | None = None, *, device: DeviceLike | None = None
-) -> Tensor:
-    """`ones` with the shape of `x`, and by default its dtype and device."""
-
-
-@operator
-def full_like(
-    x: ArrayLike,
-    fill_value: complex,
-    dtype: DTypeLike | None = None,
-    *,
-    device: DeviceLike | None = None,
-) -> Tensor:
-    """`full` with the shape of `x`, and by default its dtype and device."""
-
-
-@operator
-def arange(
-    start: float,
-    stop: float | None = None,
-    step: float = 1,
-    dtype: DTypeLike | None = None,
-    *,
-    device: DeviceLike | None = None,
-) -> Tensor:
-    """Evenly spaced values from `start` up to, but not including, `stop`; or from 0 to `start`."""
 
 
 def eye(

@@ -1,5 +1,4 @@
 """Sums of products. Each comes down to matrix products."""
-# mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
@@ -11,7 +10,7 @@ from typing import SupportsIndex, cast
 
 from keyrail._core import AxisError, Tensor, asarray, assume
 from keyrail._functions.dtypes import isdtype
-from keyrail._runtime.ops import operator, ops
+from keyrail._runtime.ops import ops
 from keyrail.typing import ArrayLike, Axes
 
 
@@ -36,11 +35,6 @@ def conjugate(x: Tensor) -> Tensor:
 
 def move_last(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x.transpose([*(axis for axis in range(x.ndim) if axis not in axes), *axes])
-
-
-@operator
-def matmul(x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None) -> Tensor:
-    """`x1 @ x2`: the matrix product, with leading axes as a batch."""
 
 
 def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: SupportsIndex | Sequence[Axes] = 2) -> Tensor:

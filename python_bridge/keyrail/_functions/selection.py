@@ -1,21 +1,29 @@
-"""Functions that pick elements by their indices, or find indices."""
-# mypy: disable-error-code="empty-body"
+"""Functions that choose elements by a condition, or find their indices."""
 
 from __future__ import annotations
 
+from typing import Any, overload
+
 from keyrail._core import Tensor
-from keyrail._runtime.ops import operator, ops
+from keyrail._runtime.ops import function_of, ops
 from keyrail.typing import ArrayLike
 
-
-@operator
-def take(x: ArrayLike, indices: ArrayLike, axis: int | None = None) -> Tensor:
-    """The elements at `indices` along the axis, or in row-major order."""
+_choose = function_of("where")
 
 
-@operator
-def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Tensor:
-    """From each line of `x` along the axis, what the same line of `indices` picks."""
+@overload
+def where(condition: ArrayLike) -> tuple[Tensor, ...]: ...
+@overload
+def where(
+    condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, *, out: Tensor | None = None
+) -> Tensor: ...
+def where(condition: Any, x1: Any = None, x2: Any = None, *, out: Any = None) -> Any:
+    """`x1` where `condition` is true, and `x2` elsewhere. With neither, `nonzero(condition)`."""
+    if out is not None:
+        return _choose(condition, x1, x2, out=out)
+    if x1 is None and x2 is None:
+        return tuple(ops.nonzero(condition))
+    return _choose(condition, x1, x2)
 
 
 def nonzero(x: ArrayLike, /) -> tuple[Tensor, ...]:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from keyrail._core import Tensor, asarray
-from keyrail._functions.creation import eye, zeros
+from keyrail._functions.creation import eye
 from keyrail._functions.dtypes import finfo, isdtype, result_type, widened
-from keyrail._functions.elementwise import isfinite, isnan, where
-from keyrail._functions.manipulation import concat, stack
 from keyrail._functions.products import tensordot
-from keyrail._functions.sorting import unique_all, unique_values
+from keyrail._functions.selection import where
+from keyrail._functions.sorting import unique_all
+from keyrail._operators import concat, isfinite, isnan, stack, unique_values, zeros
 from keyrail.typing import ArrayLike, DeviceLike, DTypeLike
 
 _NUMBERS = (bool, int, float, complex)

@@ -1,12 +1,11 @@
 """Sorting, searching in what is sorted, and sets."""
-# mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from keyrail._core import Tensor
-from keyrail._runtime.ops import function_of, operator, ops
+from keyrail._runtime.ops import function_of, ops
 from keyrail.typing import ArrayLike
 
 _sort, _argsort = function_of("sort"), function_of("argsort")
@@ -42,28 +41,6 @@ def argsort(
     return result
 
 
-@operator
-def searchsorted(
-    x1: ArrayLike,
-    x2: ArrayLike,
-    side: Literal["left", "right"] = "left",
-    sorter: ArrayLike | None = None,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Where each element of `x2` would go in the vector `x1`, on that side of any equal ones.
-
-    `x1` is in ascending order, or else the indices in `sorter` put it so.
-    """
-
-
-@operator
-def isin(
-    x1: ArrayLike, x2: ArrayLike, *, invert: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """Whether each element of `x1` equals some element of `x2`; or none, with `invert`."""
-
-
 class UniqueAllResult(NamedTuple):
     values: Tensor
     indices: Tensor
@@ -79,11 +56,6 @@ class UniqueCountsResult(NamedTuple):
 class UniqueInverseResult(NamedTuple):
     values: Tensor
     inverse_indices: Tensor
-
-
-@operator
-def unique_values(x: ArrayLike) -> Tensor:
-    """The distinct values, in ascending order. Each NaN is distinct, and -0 is the same as 0."""
 
 
 def unique_counts(x: ArrayLike, /) -> UniqueCountsResult:

@@ -58,12 +58,6 @@ _ASSOCIATIVE = {
     *_REDUCTIONS,
     *("bitwise_and", "bitwise_or", "bitwise_xor", "hypot", "logaddexp", "logical_xor"),
 }
-# Their `dtype=` is that of the answer, and says nothing of the operands.
-_PREDICATES = {
-    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("logical_and", "logical_or", "logical_xor", "logical_not"),
-    *("isfinite", "isinf", "isnan", "signbit"),
-}
 
 
 @cache
@@ -94,7 +88,8 @@ def _call(
 ) -> Any:
     if casting not in ("safe", "same_kind", "unsafe"):
         raise Unsupported
-    if dtype is not None and ufunc.__name__ not in _PREDICATES:
+    # The `dtype=` of a ufunc that gives bools says nothing of the operands.
+    if dtype is not None and not all(types.endswith(("?", "O")) for types in ufunc.types):
         inputs = tuple(
             cast(x, dtype, casting) if _is_number(x) else cast(tensor, dtype, casting)
             for x, tensor in zip(inputs, tensors(*inputs), strict=True)

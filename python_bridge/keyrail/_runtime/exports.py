@@ -36,9 +36,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 def add_operators(module: ModuleType) -> None:
     """Adds the functions to a public module, and to its `__all__`.
 
-    With no `__all__` of its own, a module exports each of its names that has no underscore first.
+    With no `__all__` of its own, a module exports every name that is not private.
     """
     members = vars(module)
     functions = {name: FUNCTIONS[op] for name, op in PLACES[MODULES[module.__name__]].items()}
-    others = members.get("__all__") or [name for name in members if not name.startswith("_")]
-    members.update(functions, __all__=sorted({*others, *functions}))
+    others = members.get("__all__") or [x for x in members if x[0] != "_" or x[:7] == "__array"]
+    # With `typing` among them, `import *` would hide the standard library's.
+    members.update(functions, __all__=sorted({*others, *functions} - {"typing"}))

@@ -1,12 +1,10 @@
-"""`keyrail.ops`, and the functions that are made from its operators."""
+"""`keyrail.ops`: every operator, by name."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from keyrail import _core
 from keyrail._core import Operator
-
-_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 class Namespace:
@@ -51,16 +49,6 @@ class Namespace:
 
 
 ops = Namespace()
-
-
-def operator(declaration: _Function) -> _Function:
-    """Replaces a declaration by a built-in function that calls the operator of the same name.
-
-    The declaration is what editors and type checkers see. The call runs no Python code.
-    """
-    name = declaration.__name__
-    module = declaration.__module__.partition("._")[0]
-    return cast(_Function, _core.make_function(name, name, declaration.__doc__, module))
 
 
 def function_of(name: str) -> Callable[..., Any]:

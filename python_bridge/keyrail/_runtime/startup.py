@@ -4,9 +4,9 @@ import atexit
 import os
 
 import keyrail
-from keyrail import _core, _pickling
+from keyrail import _core, _pickling, autograd, fft, library, linalg, nn, random, typing
 from keyrail._gradients import history
-from keyrail._runtime import plugins
+from keyrail._runtime import exports, plugins
 from keyrail._tensors import methods, subclasses, symbolic_numbers
 
 
@@ -18,7 +18,12 @@ def start() -> None:
     subclasses.add_methods()
     history.add_methods()
     methods.add_device_tests()
-    _pickling.keep_names(keyrail, keyrail.autograd, keyrail.nn)
+    for module in (keyrail, fft, linalg, nn):
+        exports.add_operators(module)
+    for module in (autograd, fft, library, linalg, nn, random, typing):
+        # What a module imports for itself is no part of its interface.
+        vars(module)["__dir__"] = module.__all__.copy
+    _pickling.keep_names(keyrail, autograd, nn)
     plugins.load_entry_points()
     if device := os.environ.get("KEYRAIL_DEFAULT_DEVICE"):
         try:

@@ -12,6 +12,7 @@ import torch._inductor.inductor_prims  # It defines fma, which Dynamo writes for
 import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail._functions.dtypes import widened
+from keyrail._runtime.exports import PLACES
 from keyrail.torch._lowerings.common import (
     check_fits,
     convert,
@@ -170,12 +171,7 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
 
 
-_SAME_NAME = (
-    "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor hypot log log10 "
-    "log1p log2 logaddexp maximum minimum reciprocal relu round sigmoid silu sin sinh sqrt tan "
-    "tanh trunc"
-)
-for _name in _SAME_NAME.split():
+for _name in PLACES["torch"]:  # Their definitions say that PyTorch's are the same.
     _arithmetic(_name, ops[_name])
 for _name in "and", "or", "xor":
     _arithmetic(
