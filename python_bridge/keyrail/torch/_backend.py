@@ -16,6 +16,7 @@ from keyrail.torch._decompositions import decompositions
 from keyrail.torch._integer_results import replace_interpolations
 from keyrail.torch._overlap import guard_overlap, needs_fixed_sizes
 from keyrail.torch._program import Program
+from keyrail.torch._rehearsal import check_margin_targets
 
 _OPTIONS = ("device", "on_graph")
 
@@ -52,6 +53,7 @@ def backend(
         return Program(graph, device, (), on_graph)
 
     replace_interpolations(module)
+    check_margin_targets(module)
     compile_module = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=compile_backward,

@@ -40,7 +40,7 @@ _ANY_SIZE = """
 _REAL_SIZE = """
     roll channel_shuffle native_group_norm put diagonal_scatter linspace logspace
     multinomial randperm constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d
+    replication_pad1d replication_pad2d replication_pad3d sort topk
 """
 _SHRUNK, _UNSHRUNK = frozenset(_ANY_SIZE.split()), frozenset(_REAL_SIZE.split())
 _NOT_AT_SIZE_ONE = _UNSHRUNK | {"linalg_cross", "grid_sampler_2d"}
@@ -76,6 +76,16 @@ def rehearsed(
         return _in_order_of(models[0], results[0]), *results[1:]
 
     return decompose
+
+
+def check_margin_targets(module: torch.fx.GraphModule) -> None:
+    """For Dynamo's graph. PyTorch decomposes these losses before any table is consulted."""
+    losses = (torch.nn.functional.multi_margin_loss, torch.nn.functional.multilabel_margin_loss)
+    graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes if node.target in losses):
+        target = node.args[1] if len(node.args) > 1 else node.kwargs["target"]
+        if (dtype := target.meta["example_value"].dtype) != torch.int64:
+            raise EagerValueError(f"{node.target.__name__}: the target must be int64, not {dtype}")
 
 
 def _rehearse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

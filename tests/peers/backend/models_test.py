@@ -96,3 +96,11 @@ def test_a_causal_mask_that_is_spelled_out_is_still_added(junk):
     torch.testing.assert_close(compiled(f, "cpu", graphs)(q, k, v), f(q, k, v), equal_nan=True)
     [call] = [node for node in graphs[0].nodes if node.op == kr.ops.scaled_dot_product_attention]
     assert call.args[3:5] == (None, True)
+
+
+@pytest.mark.parametrize("loss", [torch.nn.MultiMarginLoss(), torch.nn.MultiLabelMarginLoss()])
+def test_a_margin_loss_needs_int64_targets_as_in_eager(loss):
+    x, target = torch.ones(3), torch.zeros(3 if type(loss) is torch.nn.MultiLabelMarginLoss else 1)
+    assert_same(compiled(loss)(x, target.long()), loss(x, target.long()))
+    with pytest.raises(RuntimeError, match="must be int64"):
+        compiled(loss)(x, target.int())

@@ -273,6 +273,7 @@ FORWARD_ONLY = lines("""
 
 # Eager raises an error for each of these.
 REFUSED = lines("""
+    flags.topk(2)
     i // (j - 1)
     i % (j - 1)
     i.fmod(j - 1)
