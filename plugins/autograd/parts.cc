@@ -68,6 +68,16 @@ bool RuleAccepts(const KrOp* op, const KrValue* args) {
   return accepts;
 }
 
+// The node's call with another first argument. Null if that has strides which `view` refuses.
+Tensor CalledOn(const Tensor& base, const Node& node) {
+  KrValue args[KR_MAX_ARGS] = {Borrow(base)};
+  for (size_t i = 1; i < node.args.size(); ++i) args[i] = *node.args[i];
+  if (node.op == "view"_op.get() && !RuleAccepts(node.op, args)) return nullptr;
+  Value view;
+  Check(api->call(node.op, args, static_cast<int32_t>(node.args.size()), view.Out()));
+  return view.TakeTensor();
+}
+
 }  // namespace
 
 Tensor ThroughView(Node& view, Tensor gradient) {
@@ -81,13 +91,7 @@ Tensor RegionIn(const Tensor& base, const Node& node) {
   if (node.op == "strided_gather"_op.get()) return StridedRegion(base, &node.args[1], true);
   if (node.op == "strided_scatter"_op.get()) return StridedRegion(base, &node.args[2], false);
   if (node.op == "slice_scatter"_op.get()) return "slice"_op(base, node.args[2]);
-  KrValue args[KR_MAX_ARGS] = {Borrow(base)};
-  for (size_t i = 1; i < node.args.size(); ++i) args[i] = *node.args[i];
-  // The forward pass had other strides.
-  if (node.op == "view"_op.get() && !RuleAccepts(node.op, args)) return nullptr;
-  Value view;
-  Check(api->call(node.op, args, static_cast<int32_t>(node.args.size()), view.Out()));
-  return view.TakeTensor();
+  return CalledOn(base, node);
 }
 
 bool IsOfSubclass(const Tensor& x) {
@@ -99,12 +103,13 @@ Tensor Parts::Keep(Tensor gradient) {
   const int64_t numel = Size(gradient->numel).Hint().value_or(0);
   const int64_t held = Size(gradient->storage->nbytes).Hint().value_or(0) / gradient->itemsize;
   elements_ += numel;
-  has_subclass_ |= IsOfSubclass(gradient);
+  may_write_ &= !IsOfSubclass(gradient);
   return held / kMostlyOthers > numel ? "copy"_op(gradient) : std::move(gradient);
 }
 
 void Parts::AddView(Node& view, Tensor gradient, Parts of_view) {
   if (view.rule.formula->reach == Reach::kSome) ++count_;
+  may_write_ &= view.rule.formula->reach != Reach::kRepeats;
   entries_.push_back(
       {Entry::kStartOfView, &view, {{}, gradient ? Keep(std::move(gradient)) : nullptr}});
   Add(std::move(of_view));
@@ -114,7 +119,7 @@ void Parts::AddView(Node& view, Tensor gradient, Parts of_view) {
 void Parts::AddPick(Pick pick) {
   ++count_;
   pick.values = Keep(std::move(pick.values));
-  has_subclass_ |= IsOfSubclass(pick.places.indices);
+  may_write_ &= !IsOfSubclass(pick.places.indices);
   entries_.push_back({Entry::kPick, nullptr, std::move(pick)});
 }
 
@@ -122,7 +127,7 @@ void Parts::Add(Parts others) {
   entries_.splice(entries_.end(), others.entries_);
   count_ += others.count_;
   elements_ += others.elements_;
-  has_subclass_ |= others.has_subclass_;
+  may_write_ &= others.may_write_;
 }
 
 Tensor Parts::Joined(const Type& type) const {
@@ -193,6 +198,31 @@ Tensor Parts::ByFormulas(const Type& type) const {
     }
   }
   return std::move(sums[0].second);
+}
+
+// The same views and picks of a tensor of positions say where each element of a gradient belongs.
+Tensor Parts::Scattered(const Type& type) const {
+  const Size numel = Product(type.shape());
+  const Tensor all = "arange"_op(numel, kr_none(), 1, kr_none(), type.device());
+  std::vector<Tensor> positions = {Reshaped(all, type.shape())};
+  std::vector<Pick> picks;
+  for (const Entry& entry : entries_) {
+    if (entry.kind == Entry::kEndOfView) {
+      positions.pop_back();
+    } else if (entry.kind == Entry::kPick) {
+      picks.push_back({{entry.pick.places.In(positions.back())}, entry.pick.values});
+    } else {
+      const Tensor view = CalledOn(positions.back(), *entry.view);
+      positions.push_back(view ? view
+                               : Reshaped(positions.back(), entry.view->outputs[0].type.shape()));
+      if (entry.pick.values) picks.push_back({{positions.back()}, entry.pick.values});
+    }
+  }
+  std::vector<const Pick*> each;
+  each.reserve(picks.size());
+  for (const Pick& pick : picks) each.push_back(&pick);
+  const SizeVector flat = {numel};
+  return Reshaped(JoinPicks(each, flat).Spread(flat), type.shape());
 }
 
 void Parts::AddTo(const Tensor& whole, PickWriter& writer) const {

@@ -16,7 +16,8 @@ class Parts {
   // How many would need a whole tensor of their own, and how many elements they hold.
   int64_t count() const { return count_; }
   int64_t elements() const { return elements_; }
-  bool has_subclass() const { return has_subclass_; }
+  // False if a subclass, or a view that repeats elements, rules out `AddTo`.
+  bool may_write() const { return may_write_; }
 
   // `gradient` is that of the node's whole result, and may be null.
   void AddView(Node& view, Tensor gradient, Parts of_view);
@@ -27,6 +28,9 @@ class Parts {
   // are picks along the same axes, or slices along one axis that are equal or do not meet.
   Tensor Joined(const Type& type) const;
   Tensor ByFormulas(const Type& type) const;
+  // In linear time, whatever they are. It needs an index for each element, so it is the last
+  // resort.
+  Tensor Scattered(const Type& type) const;
   // Adds them to a tensor in place, in linear time.
   void AddTo(const Tensor& whole, PickWriter& writer) const;
 
@@ -46,7 +50,7 @@ class Parts {
   std::list<Entry> entries_;
   int64_t count_ = 0;
   int64_t elements_ = 0;
-  bool has_subclass_ = false;
+  bool may_write_ = true;
 };
 
 // The gradient of a view's base, by the view's formula.

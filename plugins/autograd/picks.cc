@@ -11,11 +11,6 @@ Tensor AsInt64(const Tensor& indices) {
 
 Tensor AsVector(const Tensor& indices) { return Reshaped(indices, SizeVector{indices->numel}); }
 
-Tensor Read(const Tensor& x, const Places& places) {
-  if (places.num_axes == 1) return "gather"_op(x, places.indices, places.axis);
-  return "index"_op(x, places.along_each, places.axis);
-}
-
 void Write(const Tensor& x, const Places& places, Operand values) {
   const KrValue one = Borrow(places.indices);
   "index_put_"_op(x, places.num_axes == 1 ? kr_list(&one, 1) : *places.along_each, values.value,
@@ -50,6 +45,10 @@ SizeVector Places::Merged(Sizes shape, Size count) const {
   return merged;
 }
 
+Tensor Places::In(const Tensor& x) const {
+  return num_axes == 1 ? "gather"_op(x, indices, axis) : "index"_op(x, along_each, axis);
+}
+
 Tensor Pick::Spread(Sizes shape) const {
   const Size size = places.Merged(shape)[places.axis];
   return Reshaped("scatter_add"_op(values, places.indices, places.axis, size), shape);
@@ -75,11 +74,11 @@ void PickWriter::Add(const Tensor& x, const Pick& pick) {
     sums =
         "scatter_add"_op(values, LastOfSame(x, places), places.axis, Size(places.indices->numel));
   }
-  Write(x, places, Read(x, places) + Reshaped(sums, ShapeOf(values.get())));
+  Write(x, places, places.In(x) + Reshaped(sums, ShapeOf(values.get())));
 }
 
 Tensor PickWriter::ReadLast(const Tensor& x, const Places& places) {
-  Tensor picked = Read(x, places);
+  Tensor picked = places.In(x);
   if (!MayRepeat(places)) return picked;
   const Tensor last = LastOfSame(x, places);
   SizeVector points(ShapeOf(last.get()));
@@ -98,7 +97,7 @@ Tensor PickWriter::LastOfSame(const Tensor& x, const Places& places) {
   const Tensor table = Part(table_, 0, kr_none(), size.AsValue());
   const Places flat = {places.indices};
   Write(table, flat, Positions(x, ShapeOf(flat.indices.get())));
-  return Read(table, flat);
+  return flat.In(table);
 }
 
 }  // namespace keyrail::autograd

@@ -13,6 +13,8 @@ struct Places {
   // The tensor's shape with those axes as one, or with `count` slices in their stead.
   SizeVector Merged(Sizes shape) const;
   SizeVector Merged(Sizes shape, Size count) const;
+  // The slices of x at these places.
+  Tensor In(const Tensor& x) const;
 
   Tensor indices;
   int axis = 0;

@@ -1,5 +1,6 @@
 #include "plugins/autograd/sum.h"
 
+#include "libs/contracts/keys.h"
 #include "plugins/autograd/derivative.h"
 #include "plugins/autograd/formulas/calls.h"
 #include "plugins/autograd/variable.h"
@@ -9,6 +10,13 @@ namespace {
 
 // Up to this many parts or writes go by their formulas, which keeps a graph free of writes.
 constexpr int kFew = 4;
+// From this many, an index for each element costs less than a whole tensor for each part.
+constexpr int kMany = 16;
+
+// There each write copies its whole tensor, unless a graph will do it in place.
+bool IsEagerlyFunctional() {
+  return keys::kFunctional.top() != nullptr && keys::kProxy.top() == nullptr;
+}
 
 }  // namespace
 
@@ -43,6 +51,11 @@ void Sum::Add(Sum&& other) {
 
 void Sum::PassView(Node& view) {
   State& state = StateFor(view.outputs[0].type);
+  // Parts that fill most of such a view are quicker to add up in its shape.
+  if (view.rule.formula->reach == Reach::kRepeats &&
+      state.parts.elements() > Product(state.type.shape()).Hint().value_or(0) / kFew) {
+    AddParts();
+  }
   Parts of_view = std::exchange(state.parts, {});
   state.type = view.inputs[0].type;
   if (view.rule.formula->reach == Reach::kSome) {
@@ -111,10 +124,13 @@ void Sum::AddParts() {
   State& state = *state_;
   if (state.parts.empty()) return;
   const Parts parts = std::exchange(state.parts, {});
-  const bool may_write = !parts.has_subclass() && !IsOfSubclass(whole_) &&
+  const bool may_write = parts.may_write() && !IsOfSubclass(whole_) &&
                          (!whole_ || AreSame(state.type, Type(whole_.get())));
   if (!state.owns_whole || !may_write) {
     if (Tensor joined = parts.Joined(state.type)) return Add(std::move(joined));
+    if (parts.count() >= kMany && (!may_write || IsEagerlyFunctional())) {
+      return Add(parts.Scattered(state.type));
+    }
     if (parts.count() <= kFew || !may_write) return Add(parts.ByFormulas(state.type));
   }
   OwnWhole(/*row_major=*/parts.count() > kFew);

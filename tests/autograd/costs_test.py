@@ -87,6 +87,9 @@ OTHERS = {
     "strided": each(lambda x, i: x.as_strided((2,), (3,), i * WIDTH)),
     "picks of views": each(lambda x, i: kr.take(x, indices(x, i, i, 2 * i)) * x.T[[1], [i]]),
     "picks and rows": each(lambda x, i: x[indices(x, i, 0, i)] * x[i]),
+    "broadcast each time": each(lambda x, i: kr.broadcast_to(x, (3, *x.shape))[1:, i]),
+    "unfolded each time": each(lambda x, i: x.unfold(0, 3, 1)[i : i + 2], skip=3),
+    "picks of windows": each(lambda x, i: x.unfold(1, 2, 1)[indices(x, i, 0, i)]),
     "heads": lambda x: squares(heads(x)),
     "filled": filling(kr.zeros_like, assign),
     "filled result": filling(lambda x: x * 2, assign),
@@ -167,6 +170,38 @@ def test_its_graph_is_linear(name):
     f = kr.grad(LOOPS[name])
     f = kr.functionalize(f) if name in PURE else f
     assert_linear(lambda count: work(kr.make_graph(f)(rows(count)), rows(count)))
+
+
+@pytest.mark.parametrize("name", list(OTHERS)[: list(OTHERS).index("filled")])
+def test_many_parts_need_no_writes_where_those_are_dear(name):
+    f, x = LOOPS[name], rows(40)
+    gradient = kr.functionalize(kr.grad(f))
+    check_slope(f, gradient(x), x)
+    check_slope(f, kr.grad(f)(x), x)
+    assert_linear(lambda count: kr.estimate(gradient)(rows(count)).bytes_moved)
+
+
+@pytest.mark.parametrize("name", ["windows", "elements", "picks and rows"])
+def test_nor_do_those_of_a_subclass(name):
+    class Counted(kr.Tensor):
+        total = 0
+
+        @classmethod
+        def __keyrail_dispatch__(cls, op, args, kwargs):
+            result = super().__keyrail_dispatch__(op, args, kwargs)
+            if type(result) is not kr.Tensor:
+                return result
+            cls.total += 0 if op.is_view else result.size
+            return result.as_subclass(cls)
+
+    def cost(count):
+        x, Counted.total = rows(count).requires_grad_(), 0
+        LOOPS[name](x).backward(kr.ones(()).as_subclass(Counted))
+        total = Counted.total
+        check_slope(LOOPS[name], x.grad.as_subclass(kr.Tensor), x.detach())
+        return total
+
+    assert_linear(cost)
 
 
 def test_a_replayed_functional_loop_is_differentiated_at_a_linear_cost():

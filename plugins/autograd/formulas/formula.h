@@ -54,6 +54,7 @@ inline constexpr ReadSet kFirst = 1, kSecond = 2, kThird = 4, kBoth = kFirst | k
 enum class Reach : uint8_t {
   kOther,
   kAll,       // It gives each of them a new place.
+  kRepeats,   // The same, but it may give one of them several places.
   kSome,      // It takes a region.
   kReplaces,  // It keeps all but a region, or those that are picked.
 };

@@ -94,6 +94,7 @@ void AddLayouts(Formulas& f) {
   for (const char* op : {"view", "squeeze", "unsqueeze", "transpose", "swapaxes", "flip"}) {
     f[op].reach = Reach::kAll;
   }
+  for (const char* op : {"broadcast_to", "unfold"}) f[op].reach = Reach::kRepeats;
   for (const char* op : {"slice", "diagonal", "strided_gather"}) f[op].reach = Reach::kSome;
   for (const char* op : {"slice_scatter", "strided_scatter"}) f[op].reach = Reach::kReplaces;
   f["concat"] = {Concatenate};
