@@ -1,5 +1,6 @@
 #include "plugins/autograd/captures.h"
 
+#include "libs/hash_table/hash_table.h"
 #include "libs/op_cache/op_cache.h"
 #include "plugins/autograd/twin_histories.h"
 #include "plugins/autograd/variable.h"
@@ -14,13 +15,27 @@ struct Watch {
   static constexpr char kTypeName[] = "autograd captures";
 
   void See(KrTensor* x) {
+    if (is_recorded && Meets(x)) {
+      const Lock lock = LockGraph();
+      constants.push_back(Tensor::Share(x));
+    }
     if (!HistoryOf(x) || std::ranges::binary_search(arguments, x)) return;
     const Lock lock = LockGraph();
     captured.push_back(Tensor::Share(x));
   }
 
+  // Whether its storage is new to the call.
+  bool Meets(const KrTensor* x) {
+    const Lock lock = LockGraph();
+    return storages.insert(x->storage).second;
+  }
+
   std::vector<const KrTensor*> arguments;  // Sorted.
-  std::vector<Tensor> captured;
+  std::vector<Tensor> captured;            // Those with a history.
+  bool is_recorded = false;
+  HashSet<const KrStorage*> storages;
+  std::vector<Tensor> constants;
+  Object node;  // The call's, if a pass will run the composite again.
 };
 
 const KrOp* PlainFormOf(const KrOp* op) {
@@ -146,23 +161,47 @@ void RefuseGradients(const KrCall& call, const KrValue* args, const KrValue* res
 
 bool MayCapture(const KrOp* op) { return CachedFor<BringsKey>(op); }
 
+void NoteDecomposedNode(KrObject* node) {
+  if (Watch* watch = TryUnwrap<Watch>(api->mode_top(captures_key)))
+    watch->node = Object::Share(node);
+}
+
 void WatchCaptures(KrCall& call, const KrValue* args, KrValue* results) {
   if (call.instance != nullptr) {
-    ForEachTensor(ArgsOf(call, args), [&](KrTensor* x) { Unwrap<Watch>(call.instance).See(x); });
-    if (!MayCapture(call.op)) return Continue(call, args, results);
-    if (IsFake(call, args)) Rehearses(call, args, call.instance);
-    return ContinueWatched(call, call.instance, args, results);
+    Watch& watch = Unwrap<Watch>(call.instance);
+    ForEachTensor(ArgsOf(call, args), [&](KrTensor* x) { watch.See(x); });
+    if (MayCapture(call.op)) {
+      if (IsFake(call, args)) Rehearses(call, args, call.instance);
+      ContinueWatched(call, call.instance, args, results);
+    } else {
+      Continue(call, args, results);
+    }
+    return ForEachTensor(std::span(results, call.num_results),
+                         [&](KrTensor* x) { watch.Meets(x); });
   }
   if (!RecordingScope::IsOn() || HasTag(call.op, KR_OP_VIEW)) return Continue(call, args, results);
 
   const Object object = MakeObject<Watch>();
   Watch& watch = Unwrap<Watch>(object.get());
-  ForEachTensor(ArgsOf(call, args), [&](const KrTensor* x) { watch.arguments.push_back(x); });
+  ForEachTensor(ArgsOf(call, args), [&](KrTensor* x) {
+    watch.arguments.push_back(x);
+    watch.Meets(x);
+    watch.is_recorded |= static_cast<bool>(HistoryOf(x));
+  });
   std::ranges::sort(watch.arguments);
   const bool is_fake = IsFake(call, args);
   if (!is_fake) ContinueWatched(call, object.get(), args, results);
   const bool runs = !is_fake || Rehearses(call, args, object.get());
-  if (watch.captured.empty()) return is_fake ? Continue(call, args, results) : void();
+  if (watch.captured.empty()) {
+    if (is_fake) ContinueWatched(call, object.get(), args, results);
+    for (size_t i = 0; watch.node && i < watch.constants.size(); ++i) {
+      const Tensor x = Subject(Borrow(watch.constants[i]));
+      Saved saved = Saved::Of(NewView(x.get(), x->layout));  // Only checked, so no trace needs it.
+      const Lock lock = LockGraph();
+      Node::Of(watch.node.get()).Observed().captured.push_back(std::move(saved));
+    }
+    return;
+  }
 
   const bool may_repeat =
       runs && call.op->schema->origin == nullptr && !HasTag(call.op, KR_OP_MUTATES | KR_OP_RANDOM);

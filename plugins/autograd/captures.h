@@ -9,6 +9,8 @@
 namespace keyrail::autograd {
 
 bool MayCapture(const KrOp* op);
+// Has the node of the call under way save the other tensors that its composite uses.
+void NoteDecomposedNode(KrObject* node);
 
 // The key's handler. If the composite uses a tensor that requires a gradient, the results come from
 // running it as ordinary recorded calls. Where that cannot be, a gradient for that tensor is

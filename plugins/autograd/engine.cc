@@ -137,6 +137,14 @@ class Engine {
     }
   }
 
+  static void CheckUnchanged(const Node& node, const Saved& captured) {
+    const uint64_t version = __atomic_load_n(&captured.alias->storage->version, __ATOMIC_RELAXED);
+    if (version == captured.version && !ChangedThroughExport(captured)) return;
+    Fail(KR_ERROR_RUNTIME, "the gradient of ", node.name(), " needs its captured tensor, ",
+         Type(captured.alias.get()),
+         ", which has since been modified in place or through an array");
+  }
+
   void Visit(Node& node, Sums& sums) {
     const Observers observers = ObserversOf(node);
     const Reach reach = ReachOf(node);
@@ -156,6 +164,7 @@ class Engine {
 
     if (!observers.hooks.empty()) RunPreHooks(observers.hooks, node, outputs);
     if (!node.is_leaf()) CheckShapes(node, outputs);
+    for (const Saved& saved : observers.captured) CheckUnchanged(node, saved);
     const bool shows_inputs =
         std::ranges::count(observers.hooks, Hook::kAfterNode, &Hook::kind) > 0;
     if (reach == Reach::kSome && !shows_inputs) return PassOn(node, Sum(std::move(outputs[0])));

@@ -89,6 +89,9 @@ void ForEachUnchecked(KrObject* object, const Visit& visit) {
     };
     for (Input& input : Node::Of(object).inputs) add(input.saved);
     for (Output& output : Node::Of(object).outputs) add(output.saved);
+    if (const auto& observers = Node::Of(object).observers) {
+      std::ranges::for_each(observers->captured, add);
+    }
   }
   for (const auto& [slot, alias] : found) visit(*slot, alias.get());
 }

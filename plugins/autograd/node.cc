@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "libs/contracts/autograd.h"
+#include "plugins/autograd/captures.h"
 #include "plugins/autograd/formulas/formula.h"
 
 namespace keyrail::autograd {
@@ -65,6 +66,7 @@ void Node::Visit(KrVisitor visitor, void* context) const {
 Object NewNode(const KrOp* op, Rule rule, const KrValue* args, std::span<Edge> edges) {
   Object object = MakeObject<Node>(op, rule);
   Node& node = Node::Of(object.get());
+  if (rule.kind == Rule::kDecomposition) NoteDecomposedNode(object.get());
   for (int i = 0; i < op->schema->num_args; ++i) {
     node.args.push_back(MapTensors(args[i], [&](const KrTensor* x) {
       node.inputs.push_back({i, Type(x), std::move(edges[node.inputs.size()]), {}});

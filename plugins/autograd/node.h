@@ -72,6 +72,8 @@ struct Observers {
   std::vector<WeakRef<KrObject>> receivers;
   // For the history of a stand-in: the node of its original.
   WeakRef<KrObject> original;
+  // What the operator's composite used beside its arguments, and will use again in the pass.
+  std::vector<Saved> captured;
 };
 
 struct Node {

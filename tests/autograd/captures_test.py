@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import keyrail as kr
@@ -102,3 +103,28 @@ def test_a_weight_that_is_passed_and_captured_loses_no_gradient():
     w = leaf(2)
     with pytest.raises(NotImplementedError, match="its composite captures"):
         define(lambda x: x * w)(w).backward()
+
+
+@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_captured_constant_may_not_change_before_the_pass(nested, around):
+    scale = kr.asarray([2.0])
+    inner = define(lambda x: x * (scale + 1))
+    op = define(lambda x: inner(x)) if nested else inner
+
+    def f(x, between):
+        y = op(x)
+        between()
+        return y.sum()
+
+    assert AROUND[around](lambda x: kr.grad(f)(x, lambda: None), kr.ones(1)).tolist() == [3]
+    with pytest.raises(RuntimeError, match="needs its captured tensor"):
+        AROUND[around](lambda x: kr.grad(f)(x, lambda: scale.add_(1)), kr.ones(1))
+
+
+def test_nor_may_a_captured_array():
+    scale = np.ones(1)
+    y = define(lambda x: x * scale)(leaf(1))
+    scale[0] = 2
+    with pytest.raises(RuntimeError, match=r"captured tensor.*through an array"):
+        y.backward()
