@@ -30,6 +30,10 @@ inline constinit const Contract<void(const KrTensor*)> kNoteMapped(
     "proxy::note_mapped", {"x"},
     "Says that x's memory is a read-only mapping, which no trace should page in.");
 
+inline constinit const Contract<void(KrObject*, KrObject*, int64_t)> kNoteVersion(
+    "proxy::note_version", {"trace", "storage", "change"},
+    "Says that a mode has added this to the storage's version, for writes that it holds back.");
+
 inline constinit const Contract<void(KrObject*, bool)> kSetOpaque(
     "proxy::set_opaque", {"trace", "opaque"},
     "Whether a run of the graph refuses gradients. Autograd's services set it.");

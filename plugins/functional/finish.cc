@@ -194,7 +194,7 @@ void Mode::SettleStorage(KrStorage* storage, const Survivors& survivors, const N
     const Layout layout = StateOf(tensors[0].get()).layout();
     Tensor value = Read(tensors[0].get());
     if (IsForwards(layout)) value = WithStrides(std::move(value), layout);
-    value->storage->version = storage->version;
+    versions_->Set(value->storage, storage->version);
     return Become(tensors[0].get(), value, keys);
   }
 
@@ -206,7 +206,7 @@ void Mode::SettleStorage(KrStorage* storage, const Survivors& survivors, const N
     Check(api->storage_copy(storage, 0, base.value->storage, 0, storage->nbytes));
     return SetAttachment(storage, self(), kr_none());
   }
-  base.value->storage->version = storage->version;
+  versions_->Set(base.value->storage, storage->version);
   const Region* frame = block.symbolic_frame ? nullptr : &base.frame;
   bool base_is_free = true;
   for (const Tensor& tensor : tensors) {

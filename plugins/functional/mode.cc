@@ -153,8 +153,10 @@ void Mode::NoteOffset(KrTensor* tensor) {
 }
 
 bool Mode::IsAsOutside(KrTensor* tensor) {
-  return HasData(tensor) && IsUntouched(tensor->storage) &&
-         std::ranges::count(sources_, tensor->storage, &Source::storage) == 0;
+  if (!HasData(tensor) || !IsUntouched(tensor->storage)) return false;
+  const TensorState* state = FindState(tensor);
+  return state == nullptr ||
+         (state->source->tensor.get() == tensor && state->source->is_as_found());
 }
 
 bool Mode::AreSame(KrTensor* a, KrTensor* b) {

@@ -64,7 +64,7 @@ class Mode {
   void Grow(KrTensor* tensor, int64_t nbytes);
   // Tells the keys below that the program relies on where the tensor lies in its storage.
   void NoteOffset(KrTensor* tensor);
-  // Whether it is real, and the function has neither written to its storage nor taken a view of it.
+  // Whether it is real, came from outside, and the function has not written to its storage.
   bool IsAsOutside(KrTensor* tensor);
   // Whether the two are the same elements now, and would be whatever the function's inputs.
   bool AreSame(KrTensor* a, KrTensor* b);

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "keyrail/sdk/call.h"
+#include "libs/contracts/proxy.h"
 #include "libs/hash_table/hash_table.h"
 
 namespace keyrail::functional {
@@ -14,6 +15,10 @@ class Versions {
   // Sets the storage's version on the mode's behalf.
   void Set(KrStorage* storage, uint64_t version) {
     const uint64_t earlier = __atomic_exchange_n(&storage->version, version, __ATOMIC_RELAXED);
+    if (version == earlier) return;
+    if (KrObject* trace = keys::kProxy.top()) {
+      contracts::kNoteVersion(trace, AsObject(storage), static_cast<int64_t>(version - earlier));
+    }
     if ((storage->flags & KR_STORAGE_NO_DATA) != 0) return;
     const std::lock_guard lock(mutex_);
     own_[storage] += version - earlier;

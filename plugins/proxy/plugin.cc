@@ -39,6 +39,10 @@ Value WatchWrites(Trace& trace, const KrValue* args) {
   return Value::Adopt(kr_bool(trace.WatchWrites(args[0].as.i != 0)));
 }
 
+void NoteVersion(KrObject* trace, KrObject* storage, int64_t change) {
+  Unwrap<Trace>(trace).NoteVersion(reinterpret_cast<const KrStorage*>(storage), change);
+}
+
 void SetOpaque(KrObject* trace, bool is_opaque) { Unwrap<Trace>(trace).SetOpaque(is_opaque); }
 
 Value SetOutputs(Trace& trace, const KrValue* args) {
@@ -107,7 +111,6 @@ void Register(const Registrar& registrar) {
                     "Says that the function may also have captured this input.");
   registrar.Service("proxy::watch_writes(Object trace, bool on) -> bool", kOnTrace<WatchWrites>,
                     "Whether a write that no traced call made is an error; at first it is not. "
-                    "Turn it off around a mode that counts writes itself, as functional does. "
                     "Gives the earlier setting.");
   contracts::kNoteLayout.Provide<NoteQuestion<&Trace::NoteLayout>>(registrar);
   contracts::kNoteStrides.Provide<NoteQuestion<&Trace::NoteStrides>>(registrar);
@@ -115,6 +118,7 @@ void Register(const Registrar& registrar) {
   contracts::kNoteDefaultDevice.Provide<NoteDefaultDevice>(registrar);
   contracts::kSharesStorage.Provide<AskSharing>(registrar);
   contracts::kNoteMapped.Provide<NoteMapped>(registrar);
+  contracts::kNoteVersion.Provide<NoteVersion>(registrar);
   contracts::kSetOpaque.Provide<SetOpaque>(registrar);
   registrar.Service("proxy::is_computed(Object trace, Tensor x) -> bool", kOnTrace<IsComputed>,
                     "Whether x has no data, or a storage that a traced call made.");

@@ -110,6 +110,11 @@ bool Trace::WatchWrites(bool on) {
   return watch_.CompareVersions(on);
 }
 
+void Trace::NoteVersion(const KrStorage* storage, int64_t change) {
+  const std::lock_guard lock(mutex_);
+  watch_.Expect(storage, change);
+}
+
 bool Trace::HasLayout(const KrTensor* tensor, const ValueInfo& info) {
   const KrLayout& layout = tensor->layout;
   if (layout.ndim != info.layout.ndim || layout.dtype != info.layout.dtype) return false;

@@ -45,6 +45,7 @@ class Trace {
   void Tie(KrTensor* input);
   // Whether a write that no call made is an error from now on. Gives the earlier setting.
   bool WatchWrites(bool on);
+  void NoteVersion(const KrStorage* storage, int64_t change);
   void Record(const KrCall& call, const KrValue* args, KrValue* results);
   bool IsResult(KrTensor* tensor);
   void SetOutputs(std::span<const KrValue> outputs);

@@ -155,6 +155,11 @@ void Watch::AfterWrite(const KrOp* op, const KrTensor* tensor) {
   });
 }
 
+void Watch::Expect(const KrStorage* storage, int64_t change) {
+  const auto found = entries_.find(storage);
+  if (found != entries_.end()) found->second.version += change;
+}
+
 bool Watch::CompareVersions(bool on) {
   for (auto next = entries_.begin(); next != entries_.end();) {
     const auto current = next++;

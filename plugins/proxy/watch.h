@@ -25,6 +25,8 @@ class Watch {
   // Around a call that writes to the tensor.
   void BeforeWrite(const KrOp* op, const KrTensor* tensor);
   void AfterWrite(const KrOp* op, const KrTensor* tensor);
+  // For a change of the version that is no write. The storage is only looked up.
+  void Expect(const KrStorage* storage, int64_t change);
   // Says whether versions count from now on, and gives the earlier setting.
   bool CompareVersions(bool on);
   // Raises if anything has changed.

@@ -1,6 +1,7 @@
 """No draw is made twice, whoever shares the generator."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -30,6 +31,7 @@ WAYS = {
     "pure graph": functional,
     "pure graph without views": lambda f: functional(f, "mutations_and_views"),
     "pure graph, optimized": lambda f: functional(f).optimize(),
+    "pure graph, interpreted": lambda f: partial(functional(f).interpret, lambda n, a: n.op(*a)),
     "pure graph, functionalized": lambda f: kr.functionalize(functional(f)),
 }
 
@@ -115,3 +117,26 @@ def test_a_function_that_winds_its_generator_back(way):
     call = WAYS[way](twice)
     pairs = [[x.item() for x in call()] for _ in range(2)]
     assert sorted(pairs) == [[x, x] for x in first_draws(2)]
+
+
+@pytest.mark.parametrize("way", [*WAYS, "without views"])
+def test_a_function_that_looks_at_its_generator_still_shares_it(way):
+    rng, drawn, inside = default_rng(0), [], []
+
+    def f():
+        count = rng.state[1:]
+        before = count * 1
+        return rng.random(), count - before
+
+    def interlope(*args, **kwargs):
+        if not inside:
+            inside.append(True)
+            with ThreadPoolExecutor(1) as pool:
+                drawn.append(pool.submit(rng.random).result())
+        return NotImplemented
+
+    call = WAYS.get(way, lambda f: kr.functionalize(f, "mutations_and_views"))(f)
+    with kr.library.impl(kr.ops.random_uniform, "cpu", interlope):
+        drawn.append(call()[0])
+    assert sorted(x.item() for x in drawn) == first_draws(2)
+    assert call()[1].tolist() == [1] and rng.state.tolist() == [0, 3]

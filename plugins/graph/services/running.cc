@@ -3,6 +3,7 @@
 
 #include "libs/contracts/autograd.h"
 #include "plugins/graph/run/autocast.h"
+#include "plugins/graph/run/draws.h"
 #include "plugins/graph/run/executor.h"
 #include "plugins/graph/run/guards.h"
 #include "plugins/graph/run/opaque.h"
@@ -62,6 +63,7 @@ struct Interpretation {
   const Graph& graph;
   std::mutex mutex;
   Bindings bindings;
+  TakenDraws draws;
 };
 
 void Begin(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -88,6 +90,24 @@ Value End(Interpretation& run, const KrValue* args) {
   }
   RefuseGradients(run.graph, {inputs, outputs, had_history});
   return {};
+}
+
+Value TakeOwnDraws(Interpretation& run, const KrValue* args) {
+  const std::span<const KrValue> inputs = InputsOf(run.graph, args[0]);
+  const KrValue* input = inputs.data();
+  std::vector<Tensor> slots(run.graph.values.size());
+  for (const Source& source : run.graph.sources) {
+    while (source.kind == Source::Kind::kInput && input->tag != KR_TENSOR) ++input;
+    slots[source.value] =
+        source.kind == Source::Kind::kInput ? Tensor::Share(input++->as.tensor) : source.tensor;
+  }
+  const std::vector<Tensor> states = slots;
+  const std::vector<DrawCount> counts = CountDraws(run.graph);
+  const std::lock_guard lock(run.mutex);
+  run.draws.Take(counts, slots);
+  return Value::List(counts.size(), [&](size_t i) {
+    return Value::Copy(Borrow({Borrow(states[counts[i].state]), Borrow(slots[counts[i].state])}));
+  });
 }
 
 Value Evaluate(Interpretation& run, const KrValue* args) {
@@ -117,6 +137,10 @@ void RegisterRunning(const Registrar& registrar) {
                     "gives the list of its outputs.");
   registrar.Service("proxy::begin(Object graph, Any inputs) -> Object", kKernel<Begin>,
                     "Checks the guards, and starts a run whose calls the caller makes.");
+  registrar.Service("proxy::take_draws(Object run, Any inputs) -> Any",
+                    kKernel<Method<Interpretation, TakeOwnDraws>>,
+                    "Takes the run's draws at once, so that no other thread repeats them. Gives "
+                    "[a generator's state, the copy for the nodes to use] for each generator.");
   registrar.Service("proxy::end(Object run, Any inputs, Tensor[] outputs) -> ()",
                     kKernel<Method<Interpretation, End>>,
                     "Ends the run. If the graph is opaque, or its nodes are a decomposition whose "

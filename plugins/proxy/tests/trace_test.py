@@ -282,6 +282,21 @@ def test_a_write_by_another_thread_is_refused(mode, target):
         kr.make_graph(f, mode)(seq(2))
 
 
+@pytest.mark.parametrize("mode", ["fake", "real", "symbolic"])
+@pytest.mark.parametrize("target", ["input", "captured"])
+def test_so_is_one_during_a_functionalized_call(mode, target):
+    w = seq(2)
+
+    def f(x):
+        y = x * w
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit({"input": x, "captured": w}[target].add_, 1).result()
+        return y.add_(x * w)
+
+    with pytest.raises(RuntimeError, match="out of the trace's sight"):
+        kr.make_graph(kr.functionalize(f), mode)(seq(2))
+
+
 @both_modes
 def test_a_generator_needs_a_seed_or_to_come_from_outside(mode):
     with pytest.raises(RuntimeError, match="outside the traced function"):

@@ -117,6 +117,8 @@ class Graph:
             begun = ops.proxy.begin(self._handle, inputs)
             frame = _Frame(begun, contents.constants)
             frame.bind(list(contents.inputs), inputs)
+            for state, copy in ops.proxy.take_draws(begun, inputs):
+                frame.replace(state, copy)
             with (
                 autocast(enabled=False) if is_autocasting() else nullcontext()
             ):  # It has its casts.
@@ -245,6 +247,9 @@ class _Frame:
         elif isinstance(term, list):
             for item, part in zip(term, result, strict=True):
                 self.bind(item, part)
+
+    def replace(self, tensor: Tensor, other: Tensor) -> None:
+        self._live = {value: other if x is tensor else x for value, x in self._live.items()}
 
     def store(self, index: int, node: Node, returned: Any) -> None:
         if node.results:

@@ -6,8 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Literal, ParamSpec, TypeVar
 
-from keyrail._core import mode_pop, mode_push, mode_top
-from keyrail._modes.mode_stack import Block
+from keyrail._core import mode_pop, mode_push
 from keyrail._runtime.ops import ops
 
 _Args = ParamSpec("_Args")
@@ -37,14 +36,6 @@ def functionalize(
     # A callable object's attributes are its state, which a copy would not follow.
     @functools.wraps(f, updated=())
     def functional(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-        # The mode counts writes for which a trace below it sees no call.
-        trace = mode_top("proxy")
-        if trace is None:
-            return run(*args, **kwargs)
-        with Block((functools.partial(ops.proxy.watch_writes, trace), False)):
-            return run(*args, **kwargs)
-
-    def run(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
         mode = new_mode(remove_views)
         try:
             mode_push("functional", mode)  # In here, since Ctrl-C can land right after it.
