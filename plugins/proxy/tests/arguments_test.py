@@ -9,6 +9,7 @@ import pickle
 import sys
 import types
 
+import numpy as np
 import pytest
 
 import keyrail as kr
@@ -436,3 +437,98 @@ def test_an_attribute_that_is_read_indirectly_is_guarded(read, change):
     change(settings)
     with pytest.raises(kr.GuardError, match="gain"):
         graph(seq(2), settings)
+
+
+def with_gain(base, value, gain):
+    obj = TAGGED[base](value)
+    obj.gain = gain
+    return obj
+
+
+Pair = collections.namedtuple("Pair", "a b")
+TAGGED = {base: type("Tagged", (base,), {}) for base in (float, int, str)}
+
+
+@all_modes
+@pytest.mark.parametrize("base", TAGGED)
+@pytest.mark.parametrize("wrap", [lambda obj: [obj], lambda obj: {obj: 0}, lambda o: {(o,): 0}])
+def test_the_attributes_of_a_number_or_a_key_are_guarded(mode, base, wrap):
+    def f(x, holder):
+        [obj] = holder
+        return x * (obj[0] if type(obj) is tuple else obj).gain
+
+    traced = with_gain(base, 1, 2)
+    graph = kr.make_graph(f, mode)(seq(2), wrap(traced))
+    assert graph(seq(2), wrap(with_gain(base, 1, 2))).tolist() == [2, 4]
+    for other in (with_gain(base, 1, 3), with_gain(base, 5, 2)):
+        with pytest.raises(kr.GuardError):
+            graph(seq(2), wrap(other))
+    traced.gain = 3
+    with pytest.raises(kr.GuardError, match="gain"):
+        graph(seq(2), wrap(traced))
+
+
+def test_a_named_tuple_keeps_its_attributes():
+    pair = type("Tagged", (Pair,), {})(seq(2), 1)
+    pair.gain = 2
+    graph = kr.make_graph(lambda p: p.a * getattr(p, "gain", 1))(pair)
+    assert graph(pair).tolist() == [2, 4]
+    pair.gain = 3
+    with pytest.raises(kr.GuardError, match="gain"):
+        graph(pair)
+
+
+def test_a_cached_property_of_a_dataclass_has_to_be_current():
+    def f(state):
+        return state.total * 2
+
+    state = Derived(w=seq(2))
+    graph = kr.make_graph(f)(state)
+    assert f(state).item() == graph(state).item() == 12
+    state.total = state.total + 1
+    for call in (graph, kr.make_graph(f), kr.grad(f)):
+        with pytest.raises(kr.GuardError, match="total holds another value"):
+            call(state)
+
+
+def test_the_methods_of_dict_itself_show_the_order():
+    graph = kr.make_graph(lambda d: kr.concat(list(dict.values(d))))({"a": seq(1), "b": seq(2)})
+    assert graph({"a": seq(1) * 5, "b": seq(2)}).tolist() == [5, 1, 2]
+    with pytest.raises(kr.GuardError):
+        graph({"b": seq(2), "a": seq(1)})
+
+
+@all_modes
+def test_an_array_in_an_object_is_read_again_or_guarded(mode):
+    held = types.SimpleNamespace(operand=np.ones(2), table=np.ones(2))
+    graph = kr.make_graph(lambda x, h: x * h.operand + float(h.table[0]), mode)(seq(2), held)
+    held.operand[:] = 2
+    assert graph(seq(2), held).tolist() == [3, 5]
+    held.table[0] = 2
+    with pytest.raises(kr.GuardError, match=r"h\.table holds the same elements"):
+        graph(seq(2), held)
+
+
+@all_modes
+def test_an_attribute_that_a_tensor_lacked_is_guarded(mode):
+    graph, x = kr.make_graph(lambda x: x * getattr(x, "gain", 1), mode)(seq(2)), seq(2)
+    x.other = 2
+    assert graph(x).tolist() == reloaded(graph)(x).tolist() == [1, 2]
+    x.gain = 2
+    for each in (graph, reloaded(graph)):
+        with pytest.raises(kr.GuardError, match=r"x\.gain does not exist"):
+            each(x)
+
+
+@pytest.mark.parametrize("ask", [lambda x: x.is_fake, lambda x: (x + 1).is_fake])
+def test_is_fake_is_guarded(ask):
+    def f(x):
+        return x[:1] if ask(x) else x * 2
+
+    assert kr.make_graph(f, "real")(seq(2))(seq(2)).tolist() == [2, 4]
+    graph = kr.make_graph(f)(seq(2))
+    for each in (graph, reloaded(graph)):
+        with pytest.raises(kr.GuardError, match="is_fake"):
+            each(seq(2))
+        with kr.fake_mode():
+            assert each(seq(2)).shape == (1,)

@@ -24,7 +24,7 @@ from keyrail._tensors import trees
 from keyrail._tracing.attributes import ABSENT, AttributeGuard, Input
 from keyrail._tracing.grad_uses import from_rows, to_rows
 from keyrail._tracing.plain_values import is_numpy
-from keyrail._tracing.questions import GRAD_MODE, QUESTIONS, GradGuard
+from keyrail._tracing.questions import FAKE, GRAD_MODE, QUESTIONS, GradGuard
 from keyrail.typing import DeviceLike
 
 _Loaded = tuple[Object, Arguments, Results]
@@ -319,7 +319,7 @@ def _restore_guards(arguments: Arguments, slots: list[_Slot], fields: dict[str, 
     for label, place, question, answer in fields.get("autograd", ()):
         if question not in QUESTIONS:
             raise ValueError(f"there is no question {question!r}")
-        subject = None if question == GRAD_MODE else tensor_input(place)
+        subject = None if question in (GRAD_MODE, FAKE) else tensor_input(place)
         facts.append(GradGuard(str(label), subject, question, bool(answer)))
     classes = {leaf: _ByFields(name, (), {}) for leaf, name in fields.get("classes", ())}
     if not all(type(leaf) is int and 0 <= leaf < len(arguments.labels) for leaf in classes):

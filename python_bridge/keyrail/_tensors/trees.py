@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from keyrail._core import SymBool, SymFloat, SymInt, Tensor
+from keyrail._core import GuardError, SymBool, SymFloat, SymInt, Tensor
+from keyrail._modes.mode_stack import any_active
 from keyrail._tracing.dict_order import Order, WatchedDict
+from keyrail._tracing.plain_values import are_alike, has_state, state_of
 
 _NUMBER_TYPES: dict[type, type] = {SymInt: int, SymBool: bool, SymFloat: float}
 _USUAL_LEAVES = frozenset([Tensor, int, float, bool, str, type(None), SymInt])
@@ -57,6 +59,21 @@ class _ExactKeys(tuple[Any, ...]):
 
     def __hash__(self) -> int:
         return hash(_identity(self))
+
+
+class _WithState:
+    """A key of one of the program's classes, whose attributes count too."""
+
+    def __init__(self, key: object):
+        self.key = key
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            type(other) is _WithState and self.key == other.key and are_alike(self.key, other.key)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
 
 _Opener: TypeAlias = "Callable[[Any], tuple[Container, dict[str, Any]] | None]"
@@ -193,15 +210,32 @@ def is_dataclass(kind: Any) -> bool:
 
 def attributes_of(obj: Any) -> dict[str, Any]:
     """Its fields, and then whatever else `__post_init__` or others have stored in it."""
-    kind = type(obj)
-    state: Any = object.__getstate__(obj)
-    state = (state[0] or {}) | state[1] if isinstance(state, tuple) else dict(state or ())
+    kind, state = type(obj), state_of(obj)
     fields = {name: state.pop(name) for name in kind.__dataclass_fields__ if name in state}
     return fields | {
         name: state[name]
         for name in sorted(state)
-        if name != "__orig_class__" and not isinstance(getattr(kind, name, None), cached_property)
+        if name != "__orig_class__" and not _is_cache(obj, name, state[name])
     }
+
+
+def _is_cache(obj: object, name: str, stored: object) -> bool:
+    """Whether a rebuilt object computes it again. That has to give the same value."""
+    if not isinstance(cache := getattr(type(obj), name, None), cached_property):
+        return False
+    if any_active(("fake", "proxy")) or are_alike(stored, cache.func(obj), _same_elements):
+        return True
+    raise GuardError(
+        f"{type(obj).__name__}.{name} holds another value than its cached_property computes, "
+        "which a copy of the dataclass would lose; delete the attribute, or make it a field"
+    )
+
+
+def _same_elements(*arrays: Any) -> bool:
+    if any(getattr(x, "is_fake", False) for x in arrays):
+        return True
+    a, b = (x.detach() if isinstance(x, Tensor) else x for x in arrays)
+    return bool((a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes()))
 
 
 def with_attributes(kind: type, attributes: Iterable[tuple[str, Any]]) -> Any:
@@ -218,14 +252,17 @@ def specialize(value: Any) -> Any:
     return value if number is None else number(value)
 
 
+def odd_keys(spec: Spec) -> list[Any]:
+    """The keys of those of its dicts that have others than strings."""
+    specs = [spec] if spec else []
+    for each in specs:
+        specs += filter(None, each[2])
+    return [key for _, keys, _ in specs if type(keys) is _ExactKeys for key in keys]
+
+
 def has_tensor_key(spec: Spec) -> bool:
     """Whether a tensor is, or is in, a key of any of its dicts."""
-    if spec is None:
-        return False
-    _, keys, items = spec
-    return (type(keys) is _ExactKeys and _holds_tensor(keys)) or any(
-        map(has_tensor_key, filter(None, items))
-    )
+    return any(map(_holds_tensor, odd_keys(spec)))
 
 
 def _holds_tensor(key: object) -> bool:
@@ -242,6 +279,8 @@ def _identity(key: Any) -> Any:
         return type(key), frozenset(map(_identity, key))
     if isinstance(key, Tensor):
         return Tensor, id(key)
+    if has_state(key):
+        return _WithState(key)
     if isinstance(key, (float, complex)) or type(key).__module__ == "numpy":
         return type(key), repr(key)
     return type(key), key
@@ -283,7 +322,7 @@ def _collect(obj: Any, leaves: list[Any], opener: _Opener | None, around: tuple[
     elif is_dataclass(kind) and id(obj) not in around:
         attributes = attributes_of(obj)
         keys, items, around = _Fields(attributes), attributes.values(), (*around, id(obj))
-    elif not (isinstance(obj, tuple) and hasattr(kind, "_make")):
+    elif not (isinstance(obj, tuple) and hasattr(kind, "_make")) or getattr(obj, "__dict__", None):
         leaves.append(obj)
         return None
     return kind, keys, tuple([_collect(item, leaves, opener, around) for item in items])

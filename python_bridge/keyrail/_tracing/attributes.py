@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from _thread import RLock, get_ident
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -22,9 +23,17 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from keyrail._core import GuardError, Tensor
+from keyrail._core import GuardError, Object, Tensor, asarray, shares_storage
+from keyrail._runtime.ops import ops
 from keyrail._tensors import subclasses
-from keyrail._tracing.plain_values import is_value, same_argument, show
+from keyrail._tracing.plain_values import (
+    has_state,
+    is_numpy,
+    is_value,
+    same_argument,
+    show,
+    state_of,
+)
 from keyrail._tracing.reachable import code_behind, is_the_programs, names_in
 
 ABSENT = object()
@@ -52,6 +61,16 @@ class Input(NamedTuple):
     place: int
 
 
+class _Contents(bytes):
+    """Stands for what an array holds."""
+
+    @classmethod
+    def of(cls, memory: Any) -> _Contents:
+        from hashlib import sha256
+
+        return cls(sha256(repr(getattr(memory, "shape", ())).encode() + memory.tobytes()).digest())
+
+
 class AttributeGuard(NamedTuple):
     """`value` has copies of the containers in it. With no name, the owner is the container."""
 
@@ -63,6 +82,8 @@ class AttributeGuard(NamedTuple):
     def __str__(self) -> str:
         if self.value is ABSENT:
             return f"{self.label} does not exist"
+        if type(self.value) is _Contents:
+            return f"{self.label} holds the same elements"
         return f"{self.label} {'==' if _is_copy(self.value) else 'is'} {_show(self.value)}"
 
     def check(self, inputs: Sequence[Any]) -> None:
@@ -72,14 +93,18 @@ class AttributeGuard(NamedTuple):
         if _watchers and name is not None:
             _tell(owner, name)
         found = owner if name is None else _stored(owner, name)
-        if found is not value and not _matches(value, found):
+        if type(value) is _Contents:
+            if _Contents.of(found) != value:
+                raise GuardError(f"the graph assumes that {self}, but they have changed")
+        elif found is not value and not _matches(value, found):
             raise GuardError(f"the graph assumes that {self}, but it is {_show(found)}")
 
 
 class Reads:
     """What one trace's function has read. `close` undoes the hooks."""
 
-    def __init__(self) -> None:
+    def __init__(self, probes: bool) -> None:
+        self.probes = probes  # Its code may test for an attribute that a tensor lacks.
         self.guards: list[AttributeGuard] = []
         self.thread = get_ident()
         # By id: the object, its label, what a guard calls it, and its attributes at first.
@@ -89,12 +114,16 @@ class Reads:
         self._listed: list[tuple[Any, str]] = []
         self._examples: dict[type, Any] = {}  # One watched instance of each class.
         self._cached: list[tuple[Any, str, str]] = []  # Each `cached_property` that it filled.
+        self._arrays: list[AttributeGuard] = []  # Those of other libraries that it got hold of.
 
     def add_argument(self, obj: object, label: str) -> None:
         """For an object that each call has to pass again."""
         copy = self._copy(obj, label, set())
         if copy is not obj:
             self.guards.append(AttributeGuard(label, obj, None, copy))
+
+    def add_key(self, key: object) -> None:
+        self._copy(key, "(a key of a dict)", set())
 
     def add_class(self, cls: type) -> None:
         """For a dataclass, whose instances have the class's attributes that are not fields."""
@@ -139,6 +168,12 @@ class Reads:
         for obj, label in self._listed:
             names = getattr(obj, "__dict__", {}).keys()
             self.guards.append(AttributeGuard(f"vars({label}).keys()", names, None, set(names)))
+
+    def guard_arrays(self, graph: Object) -> None:
+        """A replay reads an array that an operator was given. Of any other it has a snapshot."""
+        if self._arrays:
+            captured = [x for x, _ in ops.proxy.sources(graph) if x is not None]
+            self.guards += [x for x in self._arrays if not _is_captured(x.owner, captured)]
 
     def _guard_classes(self, f: object) -> None:
         """No hook hears of `type(obj).name` or `cls.name`, so a name in the code has to do."""
@@ -187,9 +222,12 @@ class Reads:
 
     def _copy(self, value: Any, label: str, around: set[int]) -> Any:
         """Copies its containers, and watches the other objects in it."""
-        if value is ABSENT or (is_value(value) and not isinstance(value, type)):
+        if value is ABSENT or id(value) in around:
             return value
-        if id(value) in around:
+        if is_value(value) and not (isinstance(value, (type, frozenset)) or has_state(value)):
+            return value
+        if is_numpy(value, "ndarray") or type(value) is array:
+            self._arrays.append(AttributeGuard(label, value, None, _Contents.of(value)))
             return value
         self._watch(value, label, value)
         inside = around | {id(value)}
@@ -198,7 +236,7 @@ class Reads:
         elif type(value) is partial:
             for part in ("func", "args", "keywords"):
                 self._copy(getattr(value, part), f"{label}.{part}", inside)
-        elif isinstance(value, (dict, set)):
+        elif isinstance(value, (dict, set, frozenset)):
             for key in value:
                 if type(key) is not str:
                     self._copy(key, f"(a key of {label})", inside)
@@ -220,7 +258,7 @@ class Reads:
             initial = {} if is_library else _settings_of(obj)
         elif isinstance(obj, Tensor):
             initial = subclasses.state_of(obj)
-            if cls is Tensor and not initial:
+            if cls is Tensor and not initial and not self.probes:
                 return
         elif cls is FunctionType:
             if not (initial := _settings_of(obj)):
@@ -228,7 +266,7 @@ class Reads:
         elif _is_standard(cls.__module__) or cls in _CONTAINERS:
             return
         else:
-            initial = _state_of(obj)
+            initial = dict(vars(obj)) if cls is SimpleNamespace else state_of(obj)
             self._examples.setdefault(cls, obj)
         with _lock:
             self._objects[id(obj)] = obj, label, owner, initial
@@ -268,11 +306,12 @@ def _is_standard(module: str) -> bool:
     return package in sys.stdlib_module_names and package not in (*_STANDARD_HOLDERS, "__main__")
 
 
-def _state_of(obj: object) -> dict[str, Any]:
-    if type(obj) is SimpleNamespace:
-        return dict(vars(obj))
-    state: Any = object.__getstate__(obj)
-    return (state[0] or {}) | state[1] if isinstance(state, tuple) else dict(state or ())
+def _is_captured(memory: Any, captured: Sequence[Tensor]) -> bool:
+    try:
+        tensor = asarray(memory, device="cpu", copy=False)
+    except (TypeError, ValueError, BufferError):
+        return False
+    return any(shares_storage(tensor, x) for x in captured)
 
 
 def _settings_of(holder: Any) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from itertools import pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+_REVEALING = ("__iter__", "__reversed__", "__repr__", "keys", "values", "items", "popitem")
+
 
 class Order:
     """One dict among the arguments. In a spec it takes the place of `dict`, and builds it."""
@@ -92,16 +94,16 @@ class WatchedDict(dict[Any, Any], metaclass=_LikeDict):
 
 
 @lru_cache(maxsize=1024)
-def tests_for_exact_dict(code: CodeType) -> bool:
-    """Whether it has `... is dict`, which a `WatchedDict` would answer wrongly."""
-    if any(tests_for_exact_dict(x) for x in code.co_consts if type(x) is CodeType):
+def needs_plain_dicts(code: CodeType) -> bool:
+    """Whether it has `... is dict` or the like of `dict.values`, which get past a `WatchedDict`."""
+    if any(needs_plain_dicts(x) for x in code.co_consts if type(x) is CodeType):
         return True
     if "dict" not in code.co_names:
         return False
     import dis
 
     return any(
-        first.argval == "dict" and second.opname == "IS_OP"
+        first.argval == "dict" and (second.opname == "IS_OP" or second.argval in _REVEALING)
         for first, second in pairwise(dis.get_instructions(code))
     )
 

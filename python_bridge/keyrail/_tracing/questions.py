@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 from keyrail import _core
 from keyrail._core import GuardError, Operator, Tensor
+from keyrail._modes.mode_stack import FAKE_KEYS, any_active
 from keyrail._runtime.ops import ops
 from keyrail._tensors import subclasses
 from keyrail._tracing.preparations import only_prepares
 
-GRAD_MODE, NO_GRAD = "is_grad_enabled()", "grad is None"
-QUESTIONS = (NO_GRAD, "requires_grad", "is_leaf", "retains_grad", GRAD_MODE)
+GRAD_MODE, NO_GRAD, FAKE = "is_grad_enabled()", "grad is None", "is_fake of the call's tensors"
+QUESTIONS = (NO_GRAD, "requires_grad", "is_leaf", "retains_grad", GRAD_MODE, FAKE)
+_is_fake = vars(Tensor)["is_fake"].__get__
 
 # For each thread that is tracing.
 listeners: dict[int, Listener] = {}
@@ -43,7 +45,10 @@ class GradGuard(NamedTuple):
 
     def check(self, inputs: Sequence[Any]) -> None:
         x = inputs[self.subject] if isinstance(self.subject, int) else self.subject
-        answer = _ask(x, self.question)
+        if self.question == FAKE:
+            answer = any_active(FAKE_KEYS) or any(getattr(x, "is_fake", False) for x in inputs)
+        else:
+            answer = _ask(x, self.question)
         if listeners:
             tell(x, self.question, answer)
         if answer != self.answer:
@@ -64,6 +69,15 @@ def tell(x: Tensor | None, question: str, answer: Any, asker: FrameType | None =
     """Passes the program's question on to this thread's trace, if it has one."""
     if (listener := listeners.get(get_ident())) is not None:
         listener.hear(x, question, answer, asker)
+
+
+def is_fake(x: Tensor) -> bool:
+    """Whether fake mode made it, with no data."""
+    answer: bool = _is_fake(x)
+    # A replay has real tensors in place of a trace's fakes. A shape rule sees no trace.
+    if answer and listeners and _core.mode_top("proxy") is not None and not is_own_code(1):
+        tell(None, FAKE, answer)
+    return answer
 
 
 def note_use(x: object) -> None:
@@ -174,7 +188,7 @@ class Listener:
         for (subject, question), answer in self._answers.items():
             is_unknown = self._real and isinstance(subject, Tensor)
             # If it differs, the function has set it.
-            if is_unknown or answer == self._at_first(subject, question):
+            if is_unknown or question == FAKE or answer == self._at_first(subject, question):
                 found[subject, question] = answer
             if question in ("requires_grad", "is_leaf") and subject is not None:
                 # A write can give it a history, and so can its base if it is a view.

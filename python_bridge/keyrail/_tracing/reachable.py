@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -82,6 +82,7 @@ def code_behind(roots: list[object]) -> Iterator[CodeType]:
             roots += obj.__bases__ if isinstance(obj, type) else ()
 
 
+@lru_cache(maxsize=1024)
 def is_the_programs(module: object) -> bool:
     """False for the modules that hold none of the program's tensors or settings."""
     package = str(module).partition(".")[0]
@@ -89,14 +90,15 @@ def is_the_programs(module: object) -> bool:
     return package == "__main__" or not (package in sys.stdlib_module_names or package in libraries)
 
 
-def _imported(names: set[str], package: object) -> list[ModuleType]:
+def _imported(names: frozenset[str], package: object) -> list[ModuleType]:
     """The modules that an `import` inside a function may mean."""
     if package:
         names = names | {f"{package}.{name}" for name in names}
     return [sys.modules[name] for name in names if name in sys.modules]
 
 
-def names_in(code: CodeType) -> set[str]:
+@lru_cache(maxsize=1024)
+def names_in(code: CodeType) -> frozenset[str]:
     """With its strings, which `getattr` and `globals()` take for names."""
     names = set(code.co_names)
     for constant in code.co_consts:
@@ -104,4 +106,4 @@ def names_in(code: CodeType) -> set[str]:
             names |= names_in(constant)
         elif type(constant) is str:
             names.add(constant)
-    return names
+    return frozenset(names)

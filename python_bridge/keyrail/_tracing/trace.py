@@ -6,7 +6,7 @@ from _thread import get_ident
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import is_not
-from types import NoneType
+from types import CodeType, NoneType
 from typing import Any, Literal, TypeAlias
 
 from keyrail import _core
@@ -19,13 +19,15 @@ from keyrail._runtime.ops import ops
 from keyrail._tensors import subclasses, trees
 from keyrail._tensors.unwrapping import Recipe, dispatching_instances, layout_of, open_result
 from keyrail._tracing.attributes import Reads
-from keyrail._tracing.dict_order import Order, only_looks_up_keywords, tests_for_exact_dict
+from keyrail._tracing.dict_order import Order, needs_plain_dicts, only_looks_up_keywords
 from keyrail._tracing.questions import Listener, listeners
-from keyrail._tracing.reachable import code_behind, reachable
+from keyrail._tracing.reachable import code_behind, names_in, reachable
 
 _Axes: TypeAlias = "bool | int | Iterable[int]"
 # The place of the keyword arguments in the spec of a call.
 _KEYWORDS = (1,)
+# Code that names none of these cannot go on after it has found an attribute missing.
+_PROBES = frozenset(["getattr", "hasattr", "AttributeError", "vars", "dir", "__dict__"])
 
 
 def make_graph(
@@ -87,7 +89,9 @@ def make_graph(
         observer = Observer(inputs, originals, arguments.bind)
         wrapper_labels = [f"(a {type(x).__name__} among the arguments)" for x in originals]
         listener = Listener([*inputs, *originals], labels + wrapper_labels, real)
-        orders, reads = _Orders(arguments, f), Reads()
+        code = list(code_behind([f, *arguments.others.values()]))
+        orders = _Orders(arguments, code)
+        reads = Reads(not all(map(_PROBES.isdisjoint, map(names_in, code))))
         with Scope() as scope:
             if real:
                 instance, stand_ins = ops.proxy.new_trace(scope.suspend(RECORDING_KEYS)), inputs
@@ -139,6 +143,7 @@ def make_graph(
                 arguments.followed = {k[1:]: v for k, v in arguments.followed.items()}
             if histories.uses and len(originals) > 1:  # A replay knows those by their order.
                 arguments.unordered, arguments.followed = (), {}
+        reads.guard_arrays(handle)
         arguments.assume([*reads.guards, *listener.guards(handle)])
         return Graph(handle, arguments, results)
 
@@ -296,8 +301,12 @@ def _watch_attributes(
         if type(other) not in (int, float, bool, str, NoneType):
             reads.add_argument(other, arguments.labels[i])
     for i, x in enumerate(stand_ins):
-        if isinstance(x, Tensor) and (type(x) is not Tensor or object.__getstate__(x)):
+        if isinstance(x, Tensor) and (
+            reads.probes or type(x) is not Tensor or object.__getstate__(x)
+        ):
             reads.add_input(x, labels[i], i)
+    for key in trees.odd_keys(arguments.spec) if arguments.kinds else ():
+        reads.add_key(key)
     for kind in arguments.kinds:
         if type(kind) is Recipe:
             reads.add_argument(kind.context, f"(the context of a {kind.cls.__name__})")
@@ -308,16 +317,14 @@ def _watch_attributes(
 class _Orders:
     """Has the function get dicts that tell whether it looked at their order."""
 
-    def __init__(self, arguments: Arguments, f: object):
+    def __init__(self, arguments: Arguments, code: list[CodeType]):
         self._orders: dict[trees.Place, Order] = {}
         self._arguments = arguments
         self.spec = arguments.spec
         if dict in arguments.kinds:
             self.spec = trees.replace_dicts(arguments.spec, self._watch)
-        if self._orders.keys() - {_KEYWORDS}:
-            roots = [f, *arguments.others.values()]
-            if any(map(tests_for_exact_dict, code_behind(roots))):
-                self._orders, self.spec = {}, arguments.spec
+        if self._orders.keys() - {_KEYWORDS} and any(map(needs_plain_dicts, code)):
+            self._orders, self.spec = {}, arguments.spec
 
     def _watch(self, place: trees.Place, kind: Any, keys: Any) -> Any:
         return self._orders.setdefault(place, Order(place, keys))
