@@ -10,6 +10,7 @@
 #include "python_bridge/callback/shape_rules.h"
 #include "python_bridge/interop/asarray.h"
 #include "python_bridge/interop/bytes.h"
+#include "python_bridge/tensor/questions.h"
 #include "python_bridge/tensor/subclasses.h"
 #include "python_bridge/values/symbols.h"
 
@@ -69,7 +70,9 @@ PyRef AsArrayFunction(State& state, const CallArguments& call) {
   return AsArray(state, object,
                  {.dtype = dtype != Py_None ? ToDType(dtype) : KR_DTYPE_NONE,
                   .device = device != Py_None ? ToDevice(device) : nullptr,
-                  .copy = ToCopy(copy)});
+                  .copy = ToCopy(copy),
+                  // Keyrail's own functions only convert their operands.
+                  .shares = IsTensor(state, object) || !CallingModule().starts_with("keyrail.")});
 }
 
 PyRef FromDLPack(State& state, const CallArguments& call) {

@@ -213,11 +213,7 @@ KrValue Converter::ConvertArray(PyObject* object, const KrParam& param) {
   } else if (source == Source::kArray && request.device != api->device_default()) {
     request = {.stay = true};  // Only the default device draws arrays to itself.
   }
-  KrTensor* array = TensorIn(Keep(AsArray(state_, object, request)));
-  // The caller did not ask to share it. Autograd checks what it saves of pinned memory for writes,
-  // and a pin changes nothing else about an import.
-  if ((array->storage->flags & KR_STORAGE_IMPORTED) != 0) api->storage_pin(array->storage, 1);
-  return kr_tensor(array);
+  return kr_tensor(TensorIn(Keep(AsArray(state_, object, request))));
 }
 
 KrValue Converter::ConvertInteger(PyRef integer) {

@@ -92,6 +92,10 @@ PyRef Convert(State& state, PyObject* object, const ArrayRequest& request, int d
   std::optional<Imported> imported;
   if (source == Source::kArray) {
     imported = ImportArray(state, object, request);
+    // Autograd checks what it saves of pinned memory for writes. A pin changes nothing else here.
+    KrStorage* storage = TensorIn(imported->tensor)->storage;
+    if (!request.shares && (storage->flags & KR_STORAGE_IMPORTED) != 0)
+      api->storage_pin(storage, 1);
   } else if (source == Source::kNumPyScalar) {
     imported = {ImportScalar(state, object), true};
   } else {

@@ -27,7 +27,8 @@ struct ArrayRequest {
   // If null, a tensor stays where it is, and other data on the host goes to the default device.
   const KrDevice* device = nullptr;
   Copy copy = Copy::kIfNeeded;
-  bool stay = false;  // The default device does not apply.
+  bool stay = false;    // The default device does not apply.
+  bool shares = false;  // The program asked for a tensor on an array's memory.
 };
 
 PyRef AsArray(State& state, PyObject* object, const ArrayRequest& request);

@@ -3,6 +3,7 @@
 #include <bit>
 #include <memory>
 
+#include "libs/contracts/autograd.h"
 #include "python_bridge/call/call.h"
 #include "python_bridge/interop/asarray.h"
 #include "python_bridge/tensor/tensor_slots.h"
@@ -120,6 +121,11 @@ int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
     if (read_only && (flags & PyBUF_WRITABLE) != 0)
       Fail(KR_ERROR_BUFFER, "the tensor is read-only");
     AnnounceExport(self);
+    // NumPy converts an operand through a memoryview, which asks with these flags. MPI has others.
+    if (flags == PyBUF_FULL_RO && contracts::IsRecorded(tensor)) {
+      Fail(KR_ERROR_BUFFER, "the tensor requires a gradient, which a memoryview would lose; use ",
+           "x.detach(), or read it under no_grad()");
+    }
 
     auto exported = std::make_unique<Export>(tensor);
     const int rank = RankOf(tensor);
@@ -198,13 +204,12 @@ std::optional<Imported> ImportBuffer(State& state, PyObject* object, Copy copy, 
 }
 
 void AnnounceExport(PyObject* tensor) {
-  static constinit const Op note_export("autograd::note_export");
   State& state = StateOfTensor(tensor);
   Call(state, "share_data"_op, TensorIn(tensor));
   // Autograd saves aliases, so it has no use for a storage that only one tensor holds.
-  if (kr_use_count(&TensorIn(tensor)->storage->object) > 1 &&
-      note_export.get()->schema != nullptr) {
-    Call(state, note_export, TensorIn(tensor));
+  if (kr_use_count(&TensorIn(tensor)->storage->object) > 1 && contracts::kNoteExport.IsProvided()) {
+    const KrValue argument = kr_tensor(TensorIn(tensor));
+    Dispatch(state, contracts::kNoteExport.op(), &argument, 1);
   }
 }
 

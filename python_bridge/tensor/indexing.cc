@@ -79,11 +79,6 @@ class Index {
     if (IsHost(TensorIn(array)->device)) {
       array = AsArray(state_, array.get(), {.device = x_->device});
     }
-    // As for an operator's argument, the pin has autograd check the array for writes.
-    KrStorage* storage = TensorIn(array)->storage;
-    if (kind == Source::kArray && (storage->flags & KR_STORAGE_IMPORTED) != 0) {
-      api->storage_pin(storage, 1);
-    }
     return kr_tensor(TensorIn(arrays_.emplace_back(std::move(array))));
   }
 

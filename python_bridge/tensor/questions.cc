@@ -20,10 +20,7 @@ KrObject* CurrentTrace() {
 // These modules look at strides and sharing only to choose between ways that give the same values,
 // or check them again at each call.
 bool CallerNeedsNoGuard() {
-  PyObject* globals = PyEval_GetGlobals();
-  PyObject* name = globals != nullptr ? PyDict_GetItemString(globals, "__name__") : nullptr;
-  if (name == nullptr || !PyUnicode_Check(name)) return false;
-  const std::string_view module = TextOf(name);
+  const std::string_view module = CallingModule();
   return module.starts_with("keyrail.torch.") || module == "keyrail._tensors.subclasses" ||
          module == "keyrail._tensors.unwrapping" || module == "keyrail._tracing.questions";
 }
@@ -108,6 +105,12 @@ PyRef OwnerOfMemory(PyObject* exporter) {
 }
 
 }  // namespace
+
+std::string_view CallingModule() {
+  PyObject* globals = PyEval_GetGlobals();
+  PyObject* name = globals != nullptr ? PyDict_GetItemString(globals, "__name__") : nullptr;
+  return name != nullptr && PyUnicode_Check(name) ? TextOf(name) : "";
+}
 
 void TellTrace(KrTensor* tensor, Topic topic) {
   KrObject* trace = CurrentTrace();

@@ -10,6 +10,8 @@ inline int num_traces = 0;
 
 enum class Topic : uint8_t { kLayout, kStrides, kReadOnly };
 
+// The name of the module whose Python code is running.
+std::string_view CallingModule();
 void TellTrace(KrTensor* tensor, Topic topic);
 void TellTraceOfDefaultDevice();
 

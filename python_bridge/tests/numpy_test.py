@@ -226,7 +226,7 @@ def test_a_result_with_no_gradient_loses_none():
         return x[np.argpartition(x, 1)[0]] * np.digitize(x, [0, 1.5]).sum()
 
     assert kr.grad(f)(kr.asarray([2.0, 1.0])).tolist() == [0, 3]
-    np.testing.assert_allclose(kr.ones(2).requires_grad_() * 2, [2, 2])
+    np.testing.assert_allclose((kr.ones(2).requires_grad_() * 2).detach(), [2, 2])
 
 
 WRITES = {

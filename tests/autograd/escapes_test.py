@@ -1,6 +1,8 @@
 """Values and memory that leave Keyrail while a gradient depends on them."""
 
+import io
 import math
+import pickle
 import threading
 
 import numpy as np
@@ -23,9 +25,10 @@ READS = {
     "dlpack": lambda x: np.from_dlpack(x)[0],
     "dlpack copy": lambda x: np.from_dlpack(x, copy=True)[0],
 }
+IMPLICIT = [READS[name] for name in ("asarray", "array of a list", "assignment", "buffer")]
 EXPORTS = {
     "numpy": kr.Tensor.numpy,
-    "asarray": np.asarray,
+    "asarray": kr.no_grad(np.asarray),
     "dlpack": np.from_dlpack,
     "detached": lambda x: x.detach().numpy(),
     "no_grad view": kr.no_grad(lambda x: x[::-1].numpy()),
@@ -37,10 +40,42 @@ def test_only_what_kr_grad_differentiates_cannot_be_read(read):
     with pytest.raises(RuntimeError, match=r"kr\.grad is differentiating"):
         kr.grad(lambda x: x.sum() + read(x))(kr.ones(2))
     other = kr.ones(2).requires_grad_()
+    if read in IMPLICIT:
+        other = other.detach()
     for constant in (lambda x: x.detach(), lambda x: other * 1):
         scale = read(constant(kr.ones(2)))
         found = kr.grad(lambda x, constant=constant: x.sum() * read(constant(x)))(kr.ones(2))
         assert found.tolist() == [scale, scale]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        *IMPLICIT,
+        lambda w: np.sum([w, w]),
+        lambda w: np.ones(2).dot(w),
+        lambda w: np.ma.sum(np.ma.array(w)),
+        lambda w: (np.ma.ones(2) * w).sum(),
+        lambda w: np.array(w, np.float32).sum(),
+    ],
+)
+def test_numpy_takes_no_recorded_tensor_for_a_constant(convert):
+    w, written = kr.ones(2).requires_grad_(), kr.zeros(4)
+    earlier_view = written[:2]
+    written[:2] = w
+    for x in (w, w * 1, earlier_view):
+        with pytest.raises((RuntimeError, BufferError), match=r"detach\(\).*no_grad"):
+            convert(x)
+        assert convert(x.detach()) == kr.no_grad(convert)(x) == convert(x.numpy())
+
+
+def test_explicit_reads_of_a_recorded_tensor_go_on():
+    w = kr.asarray([1.0, 2.0]).requires_grad_()
+    copies = [w, w.numpy(), np.from_dlpack(w), pickle.loads(pickle.dumps(w, 5))]
+    assert [x.tolist() for x in copies] == [[1, 2]] * 4
+    file = io.BytesIO()
+    file.write(w)  # It asks for a buffer as MPI does.
+    assert file.getvalue() == w.tobytes() == w.numpy().tobytes()
 
 
 def test_an_inner_grad_does_not_free_the_outer_one():
@@ -139,6 +174,9 @@ def test_so_is_one_through_an_earlier_export(export):
         lambda w, a: np.multiply(a, w),
         lambda w, a: w[a],
         lambda w, a: kr.take(w, a),
+        lambda w, a: np.dot(a.view(float), w) * 0 + w,
+        lambda w, a: np.einsum("i,i", a.view(float), w) * 0 + w,
+        lambda w, a: kr.vecdot(w, a.view(float)) * 0 + w,
     ],
 )
 def test_so_is_one_to_an_array_that_was_only_an_operand(use):

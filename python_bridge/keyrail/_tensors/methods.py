@@ -11,10 +11,12 @@ from keyrail._core import Tensor
 from keyrail._functions import elementwise, shorthands, sorting
 from keyrail._functions.inspection import __array_namespace__, to_device
 from keyrail._functions.statistics import cumprod, cumsum, std, var
+from keyrail._gradients.grad_mode import is_grad_enabled, no_grad
 from keyrail._numpy import __array_function__, __array_ufunc__
 from keyrail._pickling import __copy__, __deepcopy__, __reduce_ex__, reduce_operator
 from keyrail._runtime.ops import function_of, ops
 from keyrail._tensors import printing, subclasses
+from keyrail._tracing import questions
 from keyrail.random import normal_, uniform_
 
 _METHODS = (
@@ -114,6 +116,10 @@ def nonzero(self: Tensor) -> tuple[Tensor, ...]:
     return tuple(ops.nonzero(self))
 
 
+def _is_recorded(x: Tensor) -> bool:
+    return getattr(x, "requires_grad", False) and is_grad_enabled()
+
+
 def _to_numpy(x: Tensor, copy: bool) -> Any:
     import numpy
 
@@ -126,7 +132,13 @@ def _to_numpy(x: Tensor, copy: bool) -> Any:
         return _to_numpy(x.view(_core.uint16), copy).view(bfloat16)
     if copy:
         return numpy.frombuffer(_core.read_bytes(x), x.dtype.name).reshape(x.shape)
-    return numpy.asarray(memoryview(x))
+    try:
+        return numpy.asarray(memoryview(x))
+    except BufferError:
+        if not _is_recorded(x):
+            raise
+    with no_grad():
+        return numpy.asarray(memoryview(x))
 
 
 def numpy(self: Tensor) -> Any:
@@ -139,6 +151,12 @@ def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
     if not self.is_cpu:
         raise TypeError(f"asarray: the tensor is on {self.device}; use x.numpy() to copy it")
     array = _to_numpy(self, copy=subclasses.is_wrapper(self) if copy is None else copy)
+    if _is_recorded(self):
+        raise RuntimeError(
+            "asarray: the tensor requires a gradient, which NumPy would lose; compute with "
+            "tensors, as in np.stack([x, y]) or a @ x, or read the values by x.detach(), "
+            "x.numpy() or under no_grad()"
+        )
     if dtype is None or array.dtype == dtype:
         return array
     if copy is False:
@@ -194,6 +212,7 @@ def add_methods() -> None:
     attributes = {method.__name__: method for method in methods} | {
         "real": _part(elementwise.real),
         "imag": _part(elementwise.imag),
+        "is_fake": property(questions.is_fake),
         "__repr__": printing.describe,
         "__str__": printing.show,
         # Makes the operators of libraries that go by priority, such as pandas, step aside.
