@@ -25,7 +25,7 @@ template <typename T, size_t>
 using Repeated = T;
 
 template <typename Formula, typename Out, typename... T>
-Out ApplyFormula(T... operands) {
+[[gnu::flatten]] Out ApplyFormula(T... operands) {
   return static_cast<Out>(Formula::Of(operands...));
 }
 

@@ -95,7 +95,7 @@ KEYRAIL_ROW(NextAfter, "nextafter", 2, kReals, kInexact, kCostly, "kr",
   "The float next to `x1` in the direction of `x2`.", FLOAT(NextFloat(x, y)))
 KEYRAIL_ROW(Abs, "abs", 1, kAnyKind, kMagnitude, kCheap, "kr Tensor kr.absolute",
   "The magnitude of `x`, which is real.",
-  INTEGER(IsNegative(x) ? T(Negative::Of(x)) : x) FLOAT(fabs(x)) COMPLEX(hypot(x.real(), x.imag())))
+  INTEGER(IsNegative(x) ? T(Negative::Of(x)) : x) FLOAT(fabs(x)) COMPLEX(abs(x)))
 KEYRAIL_ROW(Sign, "sign", 1, kNumbers, kSame, kCheap, "kr",
   "`x / abs(x)`, or 0 where `x` is 0.",
   INTEGER(IsNegative(x) ? T(-1) : T(x != 0)) FLOAT(isnan(x) ? x : T((x > 0) - (x < 0)))

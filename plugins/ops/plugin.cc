@@ -64,7 +64,6 @@ KEYRAIL_PLUGIN("ops", registrar) {
   DefineAttention(registrar);
   DefineCopies(registrar);
   DefineEinsum(registrar);
-  DefineElementary(registrar);
   DefineFactories(registrar);
   DefineFactorizations(registrar);
   DefineFourier(registrar);

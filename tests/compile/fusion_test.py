@@ -54,6 +54,10 @@ def test_a_chain_is_one_pass_with_one_allocation():
         assert usage(lambda: graph(x))[:2] == (2 * BYTES, 5)
 
 
+def test_an_operator_with_only_a_scalar_formula_is_fused():
+    assert fuse(lambda x: kr.ops.erfinv(kr.tanh(x)) * 2, normal(N)) == ["tanh erfinv multiply"]
+
+
 def test_tiny_and_complex_tensors_are_left_alone():
     assert fuse(chain, normal(100)) == []
     assert fuse(lambda z: z * 2 + 1, normal(N).astype(kr.complex64)) == []

@@ -183,4 +183,9 @@ KEYRAIL_COMPLEX_FUNCTION(acosh, Acosh)
 KEYRAIL_COMPLEX_FUNCTION(atanh, Atanh)
 #undef KEYRAIL_COMPLEX_FUNCTION
 
+template <typename Real>
+Real abs(Complex<Real> z) {
+  return std::hypot(z.real(), z.imag());
+}
+
 }  // namespace keyrail::cuda

@@ -73,7 +73,6 @@ inline void DoNothing(KrCall&, const KrValue*, KrValue*) {}
 void DefineAttention(const Registrar& registrar);
 void DefineCopies(const Registrar& registrar);
 void DefineEinsum(const Registrar& registrar);
-void DefineElementary(const Registrar& registrar);
 void DefineFactories(const Registrar& registrar);
 void DefineFactorizations(const Registrar& registrar);
 void DefineFourier(const Registrar& registrar);

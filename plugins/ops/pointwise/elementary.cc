@@ -1,2 +1,0 @@
-#include "plugins/ops/common/definition.h"
-void keyrail::ops::DefineElementary(const Registrar&) {}
