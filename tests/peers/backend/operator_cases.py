@@ -171,6 +171,7 @@ FORWARD_ONLY = lines("""
         odd.median()
     (x * 3).lgamma(), (x * 3).digamma(), double.lgamma(), double.digamma(), odd[:6].lgamma(),
         odd.digamma()
+    x.tanh().erfinv(), double.tanh().erfinv(), odd.erfinv()
     odd // 2, odd // odd.flip(0), 2.5 // odd, odd // 0, none.median(), none.histc(3)
     (x * 4).erfc().log(), (double * 9).erfc().log(), odd.erfc(), torch.special.erfcx(double * 3),
         torch.special.log_ndtr(x * 9)
