@@ -108,9 +108,8 @@ PyRef FindOp(State& state, PyObject* name) {
 PyRef ListOps(State& state) { return Fetch(state, api->op_list); }
 PyRef ListKeys(State& state) { return Fetch(state, api->key_list); }
 
-PyRef MakeFunction(State& state, PyObject* op, PyObject* name, PyObject* doc, PyObject* module) {
-  return NewFunction(state, ToDefinedOp(op), ToName(name), doc != Py_None ? ToName(doc) : nullptr,
-                     module);
+PyRef MakeFunction(State& state, PyObject* op, PyObject* module) {
+  return NewFunction(state, ToDefinedOp(op), module);
 }
 void MakeMethod(State& state, PyObject* op, PyObject* name, PyObject* variadic) {
   AddTensorMethod(state, ToDefinedOp(op), ToName(name), IsTrue(variadic));

@@ -263,11 +263,10 @@ void AddOperatorType(State& state, PyObject* module) {
   AddOwnerType(module);
 }
 
-PyRef NewFunction(State& state, const KrOp* op, const char* name, const char* doc,
-                  PyObject* module_name) {
+PyRef NewFunction(State& state, const KrOp* op, PyObject* module_name) {
   const KrSchema& schema = SchemaOf(op);
-  const std::string text = Signature(name, schema, 0, false) + (doc ? doc : DocOf(schema));
-  return PyRef::Adopt(PyCFunction_NewEx(Define(state, name, text, CallFunction),
+  const std::string text = Signature(op->name, schema, 0, false) + DocOf(schema);
+  return PyRef::Adopt(PyCFunction_NewEx(Define(state, op->name, text, CallFunction),
                                         NewOwner(state, op, module_name).get(), module_name));
 }
 

@@ -5,9 +5,7 @@
 
 namespace keyrail::python {
 
-// With no `doc` they take the operator's own.
-PyRef NewFunction(State& state, const KrOp* op, const char* name, const char* doc,
-                  PyObject* module_name);
+PyRef NewFunction(State& state, const KrOp* op, PyObject* module_name);
 void AddTensorMethod(State& state, const KrOp* op, const char* name, bool variadic);
 
 // The reverse of `Operator.tags` and `Operator.kernels`. They fail on an unknown name.

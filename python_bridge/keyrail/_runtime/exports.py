@@ -29,7 +29,7 @@ PLACES = _read_places()
 _HOMES = {op: module for module in reversed(MODULES) for op in PLACES[MODULES[module]].values()}
 # By operator. A call of one runs no Python code.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    op: _core.make_function(op, op, None, module) for op, module in _HOMES.items()
+    op: _core.make_function(op, module) for op, module in _HOMES.items()
 }
 
 

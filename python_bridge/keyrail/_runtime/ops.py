@@ -53,4 +53,4 @@ ops = Namespace()
 
 def function_of(name: str) -> Callable[..., Any]:
     """The quickest way to call an operator, for a public function that does more than that."""
-    return _core.make_function(name, name, None, "keyrail")
+    return _core.make_function(name, "keyrail")

@@ -8,28 +8,19 @@ from typing import Any
 
 from keyrail import _core
 from keyrail._core import Tensor
-from keyrail._functions import elementwise, shorthands, sorting
+from keyrail._functions import shorthands, sorting
 from keyrail._functions.inspection import __array_namespace__, to_device
 from keyrail._functions.statistics import cumprod, cumsum, std, var
 from keyrail._gradients.grad_mode import is_grad_enabled, no_grad
 from keyrail._numpy import __array_function__, __array_ufunc__
+from keyrail._operators import imag, real
 from keyrail._pickling import __copy__, __deepcopy__, __reduce_ex__, reduce_operator
+from keyrail._runtime.exports import PLACES
 from keyrail._runtime.ops import function_of, ops
 from keyrail._tensors import printing, subclasses
 from keyrail._tracing import questions
 from keyrail.random import normal_, uniform_
 
-_METHODS = (
-    *("all", "any", "argmax", "argmin", "max", "mean", "min", "sum"),
-    *("clip", "conj", "round"),
-    *("abs", "cos", "exp", "log", "pow", "relu", "sigmoid", "sin", "sqrt", "square", "tanh"),
-    *("prod", "searchsorted"),
-    *("astype", "contiguous", "copy", "item", "take", "type_as"),
-    *("as_strided", "diagonal", "reshape", "squeeze", "swapaxes", "transpose", "unfold"),
-    *("repeat", "unsqueeze", "copy_", "fill_"),
-)
-# PyTorch's short names.
-_ALIASES = {"sub_": "subtract_", "mul_": "multiply_", "div_": "divide_"}
 # These take their integers spread out too: `x.reshape(4, 1)`.
 _VARIADIC = ("reshape", "transpose", "transpose_", "resize_")
 _view_dtype = function_of("view_dtype")
@@ -191,17 +182,8 @@ def _of_numpy_dtype(name: str) -> property:
 
 
 def add_methods() -> None:
-    in_place = [
-        op.name
-        for op in ops
-        if op.plugin == "ops"
-        and op.name.endswith("_")
-        and op.name not in (*_METHODS, "where_", "take_draws_")
-    ]
-    for name in (*_METHODS, *in_place):
-        _core.make_method(name, name, name in _VARIADIC)
-    for alias, name in _ALIASES.items():
-        _core.make_method(name, alias, False)
+    for name, op in PLACES["Tensor"].items():
+        _core.make_method(op, name, name in _VARIADIC)
 
     methods = [ravel, flatten, numpy, __array__, __complex__, __format__, __contains__]
     methods += [__array_function__, __array_ufunc__, __array_namespace__, to_device, __round__]
@@ -210,8 +192,8 @@ def add_methods() -> None:
     methods += [normal_, uniform_]
     methods += [__copy__, __deepcopy__, __reduce_ex__]
     attributes = {method.__name__: method for method in methods} | {
-        "real": _part(elementwise.real),
-        "imag": _part(elementwise.imag),
+        "real": _part(real),
+        "imag": _part(imag),
         "is_fake": property(questions.is_fake),
         "__repr__": printing.describe,
         "__str__": printing.show,
