@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from keyrail._core import GuardError, SymBool, SymFloat, SymInt, Tensor, asarray, mode_top
@@ -263,6 +265,19 @@ def merge(computed: Iterable[Any], others: dict[int, Any]) -> list[Any]:
 
 
 def signature_of(function: Callable[..., Any]) -> Signature | None:
+    is_bare = type(function) is FunctionType and not (
+        function.__defaults__ or function.__kwdefaults__ or vars(function)
+    )
+    return _signature_of_code(function.__code__) if is_bare else _read_signature(function)
+
+
+@lru_cache(maxsize=256)  # Reading one takes a tenth of a small trace.
+def _signature_of_code(code: CodeType) -> Signature | None:
+    closure = tuple(CellType() for _ in code.co_freevars)
+    return _read_signature(FunctionType(code, {}, closure=closure))
+
+
+def _read_signature(function: Callable[..., Any]) -> Signature | None:
     import inspect  # Here, since it takes longer to import than Keyrail.
 
     try:
