@@ -145,7 +145,7 @@ Gradients ByService(const Node& node, const Unpacked& saved, const Gradients& gr
   return found;
 }
 
-// The results of the operator, or of its pure twin if it writes.
+// The results of the operator, or of its pure form if it writes.
 std::vector<Tensor> Decomposed(const KrOp* op, Arguments& args) {
   const KrSchema& schema = *op->schema;
   for (int i = 0; i < schema.num_args; ++i) {
@@ -262,18 +262,18 @@ Value SavedArgument(const Node& node, int index) {
   });
 }
 
-void BuiltInDerivative(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  const KrOp* op = args[0].as.op;
+Value BuiltInDerivative(const KrOp* op, KrValue args, KrValue results, KrValue grads,
+                        KrValue flags) {
   const Formula* formula = FindFormula(op->name);
-  const std::span<const KrValue> given = ItemsOf(args[1]);
-  const std::span<const KrValue> needed = ItemsOf(args[4]);
+  const std::span<const KrValue> given = ItemsOf(args);
+  const std::span<const KrValue> needed = ItemsOf(flags);
   if (formula == nullptr || op->schema == nullptr) {
     Fail(KR_ERROR_NOT_IMPLEMENTED, "autograd has no formula for ", op->name);
   }
   const KrOp* pure = HasTag(op, KR_OP_MUTATES) ? op->schema->pure : op;
   const size_t num_results = pure->schema->num_results;
   if (std::ssize(given) != op->schema->num_args || needed.size() != given.size() ||
-      ItemsOf(args[2]).size() != num_results || ItemsOf(args[3]).size() != num_results) {
+      ItemsOf(results).size() != num_results || ItemsOf(grads).size() != num_results) {
     Fail(KR_ERROR_VALUE, "the derivative of ", op->name, " takes ", op->schema->num_args,
          " arguments and flags, and ", num_results, " results and gradients");
   }
@@ -295,7 +295,7 @@ void BuiltInDerivative(KrCall& /*call*/, const KrValue* args, KrValue* results) 
     outputs.push_back(Tensor::Share(x));
   });
   CheckDifferentiable(node);
-  KrTensor* gradient = TensorOf(args[3].as.items[formula->output]);
+  KrTensor* gradient = TensorOf(grads.as.items[formula->output]);
   if (gradient == nullptr || !node.outputs[formula->output].type.Describes(gradient)) {
     Fail(KR_ERROR_VALUE, "the derivative of ", op->name, " needs a gradient of ",
          node.outputs[formula->output].type);
@@ -307,12 +307,10 @@ void BuiltInDerivative(KrCall& /*call*/, const KrValue* args, KrValue* results) 
   Gradients found = ByFormula(node, given.data(), outputs, Tensor::Share(gradient), wanted);
   FitAll(node, found);
   Tensor* next = found.data();
-  results[0] =
-      Value::List(given.size(), [&](size_t i) {
-        const bool has_tensors =
-            std::ranges::count(node.inputs, static_cast<int>(i), &Input::arg) > 0;
-        return has_tensors ? FillHoles(*node.args[i], [&] { return Value(*next++); }) : Value();
-      }).Release();
+  return Value::List(given.size(), [&](size_t i) {
+    const bool has_tensors = std::ranges::count(node.inputs, static_cast<int>(i), &Input::arg) > 0;
+    return has_tensors ? FillHoles(*node.args[i], [&] { return Value(*next++); }) : Value();
+  });
 }
 
 }  // namespace keyrail::autograd

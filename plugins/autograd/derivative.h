@@ -15,6 +15,7 @@ Gradients Differentiate(KrObject* node, const Gradients& gradients, std::span<co
 Value SavedArgument(const Node& node, int index);
 
 // The service that is the attribute `derivative` of each operator that has a formula.
-void BuiltInDerivative(KrCall& call, const KrValue* args, KrValue* results);
+Value BuiltInDerivative(const KrOp* op, KrValue args, KrValue results, KrValue grads,
+                        KrValue flags);
 
 }  // namespace keyrail::autograd

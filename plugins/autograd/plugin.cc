@@ -325,8 +325,7 @@ void RegisterServices(const Registrar& registrar) {
         kKernel<Grad>, "A list of the inputs' gradients, with none for an input that is not used.");
   serve("have_other_leaves(Tensor[] outputs, Tensor[] leaves) -> Any", kServes<HaveOtherLeaves>,
         "For each output, whether its history leads to any leaf but these.");
-  serve("derivative(Op op, Any args, Any results, Any grads, Any needed) -> Any",
-        kKernel<BuiltInDerivative>, "The attribute `derivative` of the built-in operators.");
+  contracts::kBuiltInDerivative.Provide<BuiltInDerivative>(registrar);
 
   serve("grad_fn(Tensor x) -> Object?", kServes<GradFn>,
         "The node of the call that gave x its value.");

@@ -1,5 +1,6 @@
 #include "plugins/autograd/record.h"
 
+#include "libs/overrides/overrides.h"
 #include "plugins/autograd/decomposed.h"
 #include "plugins/autograd/formulas/formula.h"
 #include "plugins/autograd/reads.h"
@@ -72,7 +73,7 @@ class Recording {
     }
   }
 
-  // `results` are those of the operator, or of its pure twin if it writes. Returns the history of
+  // `results` are those of the operator, or of its pure form if it writes. Returns the history of
   // each tensor among them.
   absl::InlinedVector<Edge, 1> Finish(std::span<const KrValue> results, bool saves_copies = false) {
     Node& made = node();
@@ -130,16 +131,12 @@ bool HasInexact(std::span<const KrValue> values) {
   return found;
 }
 
-const KrOp* PlainFormOf(const KrOp* op) {
-  return op->schema->origin != nullptr ? op->schema->origin : op;
-}
-
 void RecordPure(const KrCall& call, const KrValue* args, KrValue* results) {
   if (RecordParts(call, args, results)) return;
   Continue(call, args, results);
   const std::span made(results, call.num_results);
   if (!HasInexact(made)) return;
-  const KrOp* op = PlainFormOf(call.op);
+  const KrOp* op = PlainForm(call.op);
   Recording recording(op, args);
   if (!recording.has_history()) return;
   for (KrValue& result : made) recording.MakeNew(result);
@@ -196,7 +193,7 @@ void RecordView(const KrCall& call, const KrValue* args, KrValue* results) {
   }
 }
 
-// The copying twin of a view, and the in-place one, have the histories that the view would have.
+// The pure form of a view, and the in-place one, have the histories that the view would have.
 absl::InlinedVector<Edge, 1> HistoriesOfOrigin(const KrCall& call, const KrValue* args) {
   const KrOp* origin = call.op->schema->origin;
   Recording recording(origin, args);
@@ -242,7 +239,7 @@ bool GivesWholeNumbers(const KrOp* op, const KrValue* args) {
 
 void RecordWrite(const KrCall& call, const KrValue* args, KrValue* results) {
   const KrSchema& schema = *call.op->schema;
-  const KrOp* op = PlainFormOf(call.op);
+  const KrOp* op = PlainForm(call.op);
   const KrValue* op_args = schema.form == KR_FORM_OUT ? args + 1 : args;
   Recording recording(op, op_args);
   Tensors written;

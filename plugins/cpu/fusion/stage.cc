@@ -56,12 +56,15 @@ StageMaker::Known StageMaker::Classify(const KrOp* op) {
   if (name == "cast" || name == "copy" || name == "restride") {
     // The host withholds most overridden nodes, but knows neither whose compiler this is nor that a
     // cast ends in `strided_copy`.
-    const bool is_ours = CountOwnKernels(op) == 0 && CountOwnKernels("strided_copy"_op.get()) > 0;
+    const bool is_ours = KernelOwnerOf(op) == KernelOwner::kNobody &&
+                         KernelOwnerOf("strided_copy"_op.get()) == KernelOwner::kThisPlugin;
     return {is_ours ? Form::kCopy : Form::kOther};
   }
-  if (name == "batch_norm") return {CountOwnKernels(op) > 0 ? Form::kBatchNorm : Form::kOther};
+  if (name == "batch_norm")
+    return {KernelOwnerOf(op) == KernelOwner::kThisPlugin ? Form::kBatchNorm : Form::kOther};
   for (const PointwiseKernel& kernel : PointwiseKernels()) {
-    if (name == kernel.row.name && CountOwnKernels(op) > 0) return {Form::kPointwise, &kernel};
+    if (name == kernel.row.name && KernelOwnerOf(op) == KernelOwner::kThisPlugin)
+      return {Form::kPointwise, &kernel};
   }
   return {};
 }

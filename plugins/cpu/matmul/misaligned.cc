@@ -76,7 +76,9 @@ bool AreProductsOverridden() {
   static std::atomic<uint64_t> last_version_without = 0;
   const uint64_t version = api->registry_version();
   if (last_version_without.load(std::memory_order_relaxed) == version) return false;
-  if (CountOwnKernels("matmul"_op.get()) < 0 || CountOwnKernels("linear"_op.get()) < 0) return true;
+  if (KernelOwnerOf("matmul"_op.get()) == KernelOwner::kAnother ||
+      KernelOwnerOf("linear"_op.get()) == KernelOwner::kAnother)
+    return true;
   last_version_without.store(version, std::memory_order_relaxed);
   return false;
 }
