@@ -1,14 +1,14 @@
 #include "plugins/autograd/captures.h"
 
+#include "libs/contracts/fake.h"
 #include "libs/hash_table/hash_table.h"
 #include "libs/op_cache/op_cache.h"
+#include "libs/overrides/overrides.h"
 #include "plugins/autograd/twin_histories.h"
 #include "plugins/autograd/variable.h"
 
 namespace keyrail::autograd {
 namespace {
-
-constinit const Op kNewFakeMode("fake::new_mode");
 
 // The instance of the key while one call's composite runs.
 struct Watch {
@@ -38,13 +38,9 @@ struct Watch {
   Object node;  // The call's, if a pass will run the composite again.
 };
 
-const KrOp* PlainFormOf(const KrOp* op) {
-  return op->schema->origin != nullptr ? op->schema->origin : op;
-}
-
 bool BringsKey(const KrOp* op) {
   Value key;
-  Check(api->attribute_get(PlainFormOf(op), "brings_key", key.Out()));
+  Check(api->attribute_get(PlainForm(op), "brings_key", key.Out()));
   return key->tag == KR_STRING && StringOf(*key) == captures_key->name;
 }
 
@@ -82,24 +78,23 @@ Value ExampleOf(const KrValue& value) {
 
 // Fake mode runs no composite, so this runs it out of every mode's sight.
 bool Rehearses(const KrCall& call, const KrValue* args, KrObject* watch) {
-  const KrOp* op = PlainFormOf(call.op);
+  const KrOp* op = PlainForm(call.op);
   Arguments examples;
   for (const KrValue& arg : ArgsOf(call, args).last(op->schema->num_args)) {
     examples.Append(ExampleOf(arg));
   }
-  const Value mode = kNewFakeMode.Invoke(false);
+  const Object mode = contracts::kNewFakeMode(false);
   const ExcludeScope no_modes(~uint64_t{0});
-  const ModeScope fake(GetKey("fake"), mode->as.object);
+  const ModeScope fake(keys::kFake.get(), mode.get());
   const ModeScope watching(captures_key, watch);
   Results unused(op->schema->num_results);
   return Decomposes(op, examples.data(), unused.data());
 }
 
 bool IsFake(const KrCall& call, const KrValue* args) {
-  static const KrKey* const fake_key = GetKey("fake");
   uint64_t keys = api->keys_active();
   ForEachTensor(ArgsOf(call, args), [&](const KrTensor* x) { keys |= x->keys; });
-  return (keys & fake_key->mask) != 0;
+  return (keys & keys::kFake.mask()) != 0;
 }
 
 // Runs the composite as if the program had made its calls.
@@ -134,7 +129,7 @@ std::optional<std::vector<Edge>> OtherHistories(const KrCall& call, const KrValu
 void RefuseGradients(const KrCall& call, const KrValue* args, const KrValue* results,
                      std::span<const Edge> captured) {
   if (std::ranges::none_of(captured, &Edge::operator bool)) return;
-  const Opaque opaque(captured, Concat("cannot differentiate ", PlainFormOf(call.op)->name,
+  const Opaque opaque(captured, Concat("cannot differentiate ", PlainForm(call.op)->name,
                                        " for a tensor that its composite captures; make that "
                                        "tensor an argument, or detach it"));
   const auto extended = [&](KrTensor* x) {
@@ -205,7 +200,7 @@ void WatchCaptures(KrCall& call, const KrValue* args, KrValue* results) {
 
   const bool may_repeat =
       runs && call.op->schema->origin == nullptr && !HasTag(call.op, KR_OP_MUTATES | KR_OP_RANDOM);
-  const bool has_derivative = RuleFor(PlainFormOf(call.op), args).kind != Rule::kDecomposition;
+  const bool has_derivative = RuleFor(PlainForm(call.op), args).kind != Rule::kDecomposition;
   if (Results recorded(call.num_results);
       may_repeat && !has_derivative && Inlines(call, args, recorded)) {
     for (int i = 0; i < call.num_results; ++i) {

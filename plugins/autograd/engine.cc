@@ -2,6 +2,7 @@
 
 #include <queue>
 
+#include "libs/contracts/keys.h"
 #include "libs/hash_table/hash_table.h"
 #include "plugins/autograd/derivative.h"
 #include "plugins/autograd/formulas/formula.h"
@@ -238,7 +239,7 @@ class Engine {
   }
 
   Pass pass_;  // Its seeds keep every node alive.
-  const bool is_traced_ = api->mode_top(proxy_key) != nullptr;
+  const bool is_traced_ = keys::kProxy.top() != nullptr;
   std::vector<Tensor> reached_;
   HashMap<Node*, absl::InlinedVector<size_t, 1>> targets_;
   HashSet<Node*> on_route_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "absl/hash/hash.h"
+#include "libs/contracts/keys.h"
+#include "libs/fingerprint/fingerprint.h"
 #include "plugins/autograd/node.h"
 
 namespace keyrail::autograd {
@@ -35,7 +37,10 @@ struct Axis {
 };
 
 uint64_t HashRuns(uint64_t hash, const char* start, size_t run, std::span<const Axis> axes) {
-  if (axes.empty()) return absl::HashOf(hash, std::string_view(start, run));
+  if (axes.empty()) {
+    const Fingerprint print = FingerprintOf(start, run);
+    return absl::HashOf(hash, static_cast<uint64_t>(print >> 64), static_cast<uint64_t>(print));
+  }
   for (int64_t i = 0; i < axes.back().size; ++i) {
     hash = HashRuns(hash, start + i * axes.back().step, run, axes.first(axes.size() - 1));
   }
@@ -147,8 +152,7 @@ Object RecentSaver::Take() {
 uint64_t ChecksumIfExported(const KrTensor* x) {
   if (__atomic_load_n(&x->storage->pins, __ATOMIC_RELAXED) == 0) return 0;
   // Under functional mode the memory lags behind the values.
-  static const KrKey* const functional_key = GetKey("functional");
-  if (api->mode_top(functional_key) != nullptr || !OthersCanWrite(x->storage)) return 0;
+  if (keys::kFunctional.top() != nullptr || !OthersCanWrite(x->storage)) return 0;
   return ChecksumOf(x);
 }
 

@@ -70,7 +70,7 @@ struct Observers {
   std::vector<Hook> hooks;
   // The variables whose `grad` may receive an output's gradient.
   std::vector<WeakRef<KrObject>> receivers;
-  // For the history of a stand-in: the node of its original.
+  // For the history of a fake: the node of its original.
   WeakRef<KrObject> original;
   // What the operator's composite used beside its arguments, and will use again in the pass.
   std::vector<Saved> captured;

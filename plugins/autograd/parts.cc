@@ -1,5 +1,6 @@
 #include "plugins/autograd/parts.h"
 
+#include "libs/contracts/keys.h"
 #include "plugins/autograd/derivative.h"
 #include "plugins/autograd/formulas/calls.h"
 
@@ -94,10 +95,7 @@ Tensor RegionIn(const Tensor& base, const Node& node) {
   return CalledOn(base, node);
 }
 
-bool IsOfSubclass(const Tensor& x) {
-  static const KrKey* const subclasses = GetKey("python_subclasses");
-  return x && (x->keys & subclasses->mask) != 0;
-}
+bool IsOfSubclass(const Tensor& x) { return x && (x->keys & keys::kPythonSubclasses.mask()) != 0; }
 
 Tensor Parts::Keep(Tensor gradient) {
   const int64_t numel = Size(gradient->numel).Hint().value_or(0);

@@ -365,7 +365,6 @@ KEYRAIL_PLUGIN("autograd", registrar) {
   using namespace keyrail;
   using namespace keyrail::autograd;
   StartVariables();
-  proxy_key = keys::kProxy.get();
   autograd_key =
       registrar.Mode("autograd", "python_modes python_subclasses decompose functional proxy fake",
                      "fake_twins autocast", kKernel<Record>);

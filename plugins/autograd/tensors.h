@@ -11,8 +11,6 @@ namespace keyrail::autograd {
 inline const KrKey* autograd_key = nullptr;
 inline const KrKey* views_key = nullptr;
 inline const KrKey* captures_key = nullptr;
-inline const KrKey* proxy_key = nullptr;
-inline const KrKey* twins_key = nullptr;
 
 // Turns recording on or off for a scope.
 class RecordingScope {

@@ -27,7 +27,7 @@ struct Variable {
   Object leaf;  // Its node as a leaf, which keeps its hooks while it requires no gradient.
   Tensor grad;
   WeakRef<KrTensor> tensor;  // Set if passes add to its `grad`.
-  // Of a stand-in: what its original had when they were last copied.
+  // Of a fake: what its original had when they were last copied.
   WeakRef<KrObject> copied_history;
   WeakRef<KrTensor> copied_grad;
 };

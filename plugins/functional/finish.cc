@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/autograd.h"
 #include "libs/hash_table/hash_table.h"
 #include "plugins/functional/mode.h"
 
@@ -95,9 +96,7 @@ void Mode::Impersonate(KrTensor* tensor, KrTensor* original, const Neighbours& k
 
 void Mode::Become(KrTensor* tensor, const Tensor& value, const Neighbours& keys) {
   // Asking moves a history that only the old storage knows of onto the tensor.
-  static const KrKey* const autograd_key = GetKey("autograd");
-  static constinit const Op requires_grad("autograd::requires_grad");
-  if ((tensor->storage->keys & autograd_key->mask) != 0) requires_grad.Invoke(tensor);
+  if ((tensor->storage->keys & keys::kAutograd.mask()) != 0) contracts::kRequiresGrad(tensor);
   SetView(tensor, value.get(), ReadOnlyFlag(tensor));
   SetAttachment(tensor, self(), kr_none());
   Impersonate(tensor, value.get(), keys);

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "libs/contracts/proxy.h"
+
 namespace keyrail::functional {
 namespace {
 
@@ -20,10 +22,8 @@ bool FillsStorage(const KrTensor* tensor) {
 }
 
 // A trace sees no call for a view that is never read, though the program may use its shape.
-void NoteLayout(const KrTensor* source) {
-  static const KrKey* const proxy_key = GetKey("proxy");
-  static constinit const Op note_layout("proxy::note_layout");
-  if (KrObject* trace = api->mode_top(proxy_key)) note_layout.Invoke(kr_object(trace), source);
+void NoteLayout(KrTensor* source) {
+  if (KrObject* trace = keys::kProxy.top()) contracts::kNoteLayout(trace, source);
 }
 
 // A view keeps the states before it alive, and is derived from them by recursion.
@@ -43,8 +43,7 @@ Object ViewState(const KrTensor* view, TensorState* base, Block* own) {
 Mode::Mode(bool remove_views)
     : ops_(remove_views ? kCopyingViews : kAliasingViews),
       outer_(Object::Share(api->mode_top(functional_key))) {
-  static const KrKey* const fake_key = GetKey("fake");
-  all_fake_ = api->mode_top(fake_key) != nullptr;
+  all_fake_ = keys::kFake.top() != nullptr;
   const Mode* outer = TryUnwrap<Mode>(outer_.get());
   versions_ = outer != nullptr ? outer->versions_ : std::make_shared<Versions>();
 }

@@ -32,7 +32,7 @@ Span SpanOf(const KrStorage* storage) {
 // What the source held when the function was called.
 Tensor Mode::ValueOf(Source& source) {
   if (source.is_as_found()) return source.tensor;
-  if (!std::exchange(source.can_stand_in, true)) {
+  if (!std::exchange(source.is_impersonated, true)) {
     Impersonate(source.as_found.get(), source.tensor.get(), Neighbours());
   }
   return source.as_found;

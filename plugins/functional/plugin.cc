@@ -2,6 +2,7 @@
 #include "keyrail/sdk/plugin.h"
 
 #include "keyrail/sdk/format.h"
+#include "libs/contracts/fake.h"
 #include "plugins/functional/mode.h"
 #include "plugins/functional/views.h"
 
@@ -190,12 +191,10 @@ void TakeDraws(Mode& mode, const KrCall& call, const KrValue* args, KrValue* res
 // Fake mode's outer key sees only what reaches the program, and would take a result that a mode in
 // between has kept for a real tensor.
 void AdoptIfFake(const KrCall& call, const KrValue* results) {
-  static const KrKey* const fake_key = GetKey("fake");
-  static constinit const Op adopt("fake::adopt");
-  KrObject* fake_mode = api->mode_top(fake_key);
+  KrObject* fake_mode = keys::kFake.top();
   for (int i = 0; i < call.num_results && fake_mode != nullptr; ++i) {
     if (IsWritten(call.op->schema->results[i])) continue;
-    ForEachTensor(results[i], [&](KrTensor* made) { adopt.Invoke(kr_object(fake_mode), made); });
+    ForEachTensor(results[i], [&](KrTensor* made) { contracts::kAdoptFake(fake_mode, made); });
   }
 }
 

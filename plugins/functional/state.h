@@ -20,7 +20,7 @@ namespace keyrail::functional {
 struct Source {
   Tensor tensor;
   Tensor as_found;  // An alias that stays as it is, whatever in-place views do to `tensor`.
-  bool can_stand_in = false;  // The keys below take `as_found` for `tensor`.
+  bool is_impersonated = false;  // The keys below take `as_found` for `tensor`.
   bool written = false;
   bool grew_storage = false;
   std::optional<Span> strays{};  // Covers the writes that `copy_` into the tensor cannot carry.

@@ -6,19 +6,19 @@ namespace keyrail::functional {
 namespace {
 
 // An argument, and a tensor like it on a storage of its own that has no data.
-struct StandIn {
+struct Dummy {
   KrTensor* tensor;
   Storage storage;
 };
 
 // For an in-place view with no origin, such as `resize_` or `set_`, only its kernel tells what it
-// does. So it runs on stand-ins, and the mode then does the same to the program's tensor.
+// does. So it runs on dummies, and the mode then does the same to the program's tensor.
 void Rehearse(Mode& mode, const KrCall& call, const KrValue* args) {
-  Vector<StandIn> stand_ins;
+  Vector<Dummy> dummies;
   Arguments copies;
   for (const KrValue& arg : ArgsOf(call, args)) {
     copies.Append(MapTensors(arg, [&](KrTensor* tensor) {
-      Storage& storage = stand_ins.emplace_back(tensor, nullptr).storage;
+      Storage& storage = dummies.emplace_back(tensor, nullptr).storage;
       Check(api->storage_twin(tensor->storage, storage.Out()));
       Tensor copy;
       Check(api->tensor_view(storage.get(), &tensor->layout, tensor->flags & KR_TENSOR_READ_ONLY,
@@ -33,9 +33,9 @@ void Rehearse(Mode& mode, const KrCall& call, const KrValue* args) {
   }
 
   const KrTensor* outcome = copies[0].as.tensor;
-  const auto chosen = std::ranges::find(stand_ins, outcome->storage,
-                                        [](const StandIn& each) { return each.storage.get(); });
-  if (chosen == stand_ins.end()) {
+  const auto chosen = std::ranges::find(dummies, outcome->storage,
+                                        [](const Dummy& each) { return each.storage.get(); });
+  if (chosen == dummies.end()) {
     Fail(KR_ERROR_PLUGIN, "an in-place view has to stay on the storage of one of its arguments");
   }
   KrTensor* base = chosen->tensor;

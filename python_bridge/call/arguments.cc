@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "libs/contracts/autograd.h"
 #include "python_bridge/call/call.h"
 #include "python_bridge/interop/asarray.h"
 #include "python_bridge/values/symbols.h"
@@ -48,14 +49,6 @@ PyRef AsInteger(State& state, PyObject* object) {
   }
   if (PyBool_Check(object) || !PyIndex_Check(object)) return {};
   return PyRef::AdoptUnless(PyNumber_Index(object), PyExc_TypeError);
-}
-
-// Whether autograd would record a call on it.
-bool IsRecorded(const KrTensor* tensor) {
-  static const KrKey* const key = GetKey("autograd");
-  static constinit const Op requires_grad("autograd::requires_grad");
-  return ((tensor->keys | tensor->storage->keys) & key->mask & ~api->keys_exclude(0, 0)) != 0 &&
-         requires_grad.Invoke(tensor)->as.i != 0;
 }
 
 const KrDevice* FirstDevice(const State& state, std::span<PyObject* const> objects) {
@@ -153,7 +146,7 @@ KrValue Converter::ConvertItem(PyObject* object, const KrParam& param) {
       return ConvertArray(object, param);
     case KR_TYPE_SCALAR:
     case KR_TYPE_FLOAT: {
-      if (IsTensor(state_, object) && IsRecorded(TensorIn(object))) {
+      if (IsTensor(state_, object) && contracts::IsRecorded(TensorIn(object))) {
         Fail(KR_ERROR_TYPE, "'", param.name, "' is a number, so no gradient could reach ",
              Quote(object), ", which requires one; detach it");
       }

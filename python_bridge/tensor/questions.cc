@@ -2,20 +2,13 @@
 
 #include <algorithm>
 
+#include "libs/contracts/fake.h"
+#include "libs/contracts/proxy.h"
 #include "python_bridge/call/call.h"
 #include "python_bridge/callback/callbacks.h"
 
 namespace keyrail::python {
 namespace {
-
-constinit const Op kNoteLayout("proxy::note_layout"), kNoteStrides("proxy::note_strides"),
-    kNoteReadOnly("proxy::note_read_only"), kNoteDefaultDevice("proxy::note_default_device"),
-    kSharesStorage("proxy::shares_storage"), kTwin("fake::twin");
-
-KrObject* CurrentTrace() {
-  static const KrKey* const key = GetKey("proxy");
-  return api->mode_top(key);
-}
 
 // These modules look at strides and sharing only to choose between ways that give the same values,
 // or check them again at each call.
@@ -25,9 +18,9 @@ bool CallerNeedsNoGuard() {
          module == "keyrail._tensors.unwrapping" || module == "keyrail._tracing.questions";
 }
 
-bool SharesStorage(const KrTensor* a, const KrTensor* b) {
-  if (KrObject* trace = CurrentTrace(); trace != nullptr && !CallerNeedsNoGuard()) {
-    return kSharesStorage.Invoke(kr_object(trace), a, b)->as.i != 0;
+bool SharesStorage(KrTensor* a, KrTensor* b) {
+  if (KrObject* trace = keys::kProxy.top(); trace != nullptr && !CallerNeedsNoGuard()) {
+    return contracts::kSharesStorage(trace, a, b);
   }
   const KrStorage& first = *a->storage;
   const KrStorage& second = *b->storage;
@@ -113,39 +106,38 @@ std::string_view CallingModule() {
 }
 
 void TellTrace(KrTensor* tensor, Topic topic) {
-  KrObject* trace = CurrentTrace();
+  KrObject* trace = keys::kProxy.top();
   if (trace == nullptr) {
     // A fake mode inside a trace tells it, afterwards, of each tensor that has got a twin.
-    static const KrKey* const fake_key = GetKey("fake_twins");
-    static const KrKey* const subclass_key = GetKey("python_subclasses");
-    KrObject* fake_mode = api->mode_top(fake_key);
-    if (fake_mode != nullptr && HasData(tensor) && (tensor->keys & subclass_key->mask) == 0) {
-      kTwin.Invoke(kr_object(fake_mode), tensor);
+    KrObject* fake_mode = keys::kFakeTwins.top();
+    if (fake_mode != nullptr && HasData(tensor) &&
+        (tensor->keys & keys::kPythonSubclasses.mask()) == 0) {
+      contracts::kTwin(fake_mode, tensor);
     }
     return;
   }
-  const Op& note = topic == Topic::kLayout || CallerNeedsNoGuard() ? kNoteLayout
-                   : topic == Topic::kStrides                      ? kNoteStrides
-                                                                   : kNoteReadOnly;
-  note.Invoke(kr_object(trace), tensor);
+  const contracts::TensorNote& note = topic == Topic::kLayout || CallerNeedsNoGuard()
+                                          ? contracts::kNoteLayout
+                                      : topic == Topic::kStrides ? contracts::kNoteStrides
+                                                                 : contracts::kNoteReadOnly;
+  note(trace, tensor);
 }
 
 void TellTraceOfDefaultDevice() {
-  if (KrObject* trace = CurrentTrace()) kNoteDefaultDevice.Invoke(kr_object(trace));
+  if (KrObject* trace = keys::kProxy.top()) contracts::kNoteDefaultDevice(trace);
 }
 
 void TellIfMapped(const KrTensor* tensor, PyObject* exporter) {
   if ((tensor->storage->flags & KR_STORAGE_IMPORTED) == 0) return;
-  const KrOp* note = api->op_find("proxy::note_mapped");
   const PyRef owner = OwnerOfMemory(exporter);
-  if (note == nullptr || (!PyBytes_Check(owner.get()) && TypeName(owner.get()) != "mmap")) return;
+  if (!contracts::kNoteMapped.IsProvided() ||
+      (!PyBytes_Check(owner.get()) && TypeName(owner.get()) != "mmap"))
+    return;
   Py_buffer whole;
   Checked(PyObject_GetBuffer(owner.get(), &whole, PyBUF_SIMPLE));
   const bool read_only = whole.readonly != 0;
   PyBuffer_Release(&whole);
-  const KrValue argument = Borrow(tensor);
-  KrValue unused = kr_none();
-  if (read_only) Check(api->call(note, &argument, 1, &unused));
+  if (read_only) contracts::kNoteMapped(tensor);
 }
 
 void AddQuestions(PyObject* module) {

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from keyrail import _core
 from keyrail._core import Tensor
-from keyrail._gradients.grad_mode import autocast, is_autocasting
+from keyrail._gradients.grad_mode import autocast, is_autocasting, recording_as
 from keyrail._graphs import nodes as _nodes
 from keyrail._graphs.calling import Arguments, Results
 from keyrail._graphs.nodes import Contents, Expression, Node, Part, Value
@@ -119,9 +119,11 @@ class Graph:
             frame.bind(list(contents.inputs), inputs)
             for state, copy in ops.proxy.take_draws(begun, inputs):
                 frame.replace(state, copy)
+            is_hidden = ops.proxy.refuses_gradients(self._handle, inputs)
             with (
-                autocast(enabled=False) if is_autocasting() else nullcontext()
-            ):  # It has its casts.
+                autocast(enabled=False) if is_autocasting() else nullcontext(),  # It has its casts.
+                recording_as(False) if is_hidden else nullcontext(),
+            ):
                 for index, node in enumerate(contents.nodes):
                     frame.store(index, node, fn(node, tuple(map(frame.load, node.args))))
             outputs = frame.load(list(contents.outputs))

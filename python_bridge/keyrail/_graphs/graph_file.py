@@ -109,9 +109,7 @@ def _describe(arguments: Arguments, results: Results) -> str:
             results.build([_COMPUTED] * results.num_outputs, _refuse_subclass), "a result"
         ),
     }
-    if (histories := results.histories) is not None and histories.is_opaque:
-        fields["opaque"] = [list(histories.inputs), list(histories.results), histories.writes]
-    if histories is not None and histories.uses:
+    if (histories := results.histories) is not None and histories.uses:
         fields["passes"] = [histories.has_backward, histories.has_grads, to_rows(histories.uses)]
     fields |= {key: rows for key, rows in _describe_guards(arguments).items() if rows}
     return json.dumps(fields, separators=(",", ":"))
@@ -284,7 +282,7 @@ def _rebuild(handle: Object, interface: str, context: str) -> _Loaded:
             signature = Signature([_parameter(*each) for each in fields["parameters"]])
         args, kwargs, result = (_decode(fields[key]) for key in ("args", "kwargs", "result"))
         arguments, results = _calling(signature, args, kwargs, result, slots, len(outputs))
-        if "opaque" in fields or "passes" in fields:
+        if "passes" in fields:
             results.histories = _histories(fields, slots.count(_COMPUTED), result)
         _restore_guards(arguments, slots, fields)
         return handle, arguments, results
@@ -330,16 +328,10 @@ def _restore_guards(arguments: Arguments, slots: list[_Slot], fields: dict[str, 
 
 
 def _histories(fields: dict[str, Any], num_inputs: int, result: Any) -> Histories:
-    counts = num_inputs, len(trees.flatten(result)[0])
-    inputs, results, writes = fields.get("opaque", [*([False] * n for n in counts), False])
-    if (len(inputs), len(results)) != counts or {*map(type, [*inputs, *results, writes])} != {bool}:
-        raise ValueError("it does not say of each input and result whether it had a history")
-    has_backward, has_grads, rows = fields.get("passes", (False, False, ()))
+    has_backward, has_grads, rows = fields["passes"]
     _, grads = result if has_grads else (None, ())
-    uses = from_rows(rows, *counts, len(grads))
-    return Histories(
-        "opaque" in fields, inputs, results, writes, uses, bool(has_backward), bool(has_grads)
-    )
+    uses = from_rows(rows, num_inputs, len(trees.flatten(result)[0]), len(grads))
+    return Histories(num_inputs, uses, bool(has_backward), bool(has_grads))
 
 
 def _parameter(name: str, kind: str, has_default: bool) -> Parameter:

@@ -1,8 +1,7 @@
-"""Graphs under autograd.
+"""What a replay owes autograd beyond its calls: the uses of `grad` and hooks, and wrappers.
 
-A graph holds operators alone, and a replay is differentiated through those. That would be wrong if
-its function steered gradients, as `no_grad` and `detach` do. Such a graph is opaque: it runs
-unrecorded, and a gradient that has to pass through it is an error.
+The graph library itself refuses a gradient through an opaque graph. It cannot see a wrapper, or a
+leaf that the function made, so a replay that has those names them to it.
 """
 
 from __future__ import annotations
@@ -14,29 +13,23 @@ from typing import Any, NamedTuple
 
 from keyrail import _core
 from keyrail._core import Tensor
-from keyrail._gradients.grad_mode import note_steering, steered
+from keyrail._gradients.grad_mode import note_steering, recording_as, steered
 from keyrail._runtime.ops import ops
 from keyrail._tensors import subclasses, trees
 from keyrail._tensors.unwrapping import dispatching_instances
-from keyrail._tracing.grad_uses import REQUIRES_GRAD, Journal, Use, Uses, with_guards_of_passes
-
-_REASON = (
-    "cannot differentiate through this graph: its function used no_grad, detach, a hook, a "
-    "backward pass or a wrapper, and a graph holds operators alone; trace the gradient too"
-)
+from keyrail._tracing.grad_uses import Journal, Use, Uses, with_guards_of_passes
 
 
 class Histories(NamedTuple):
     """What autograd knew when a function had been traced."""
 
-    is_opaque: bool
-    inputs: Sequence[bool]  # For each tensor among the inputs, whether it required a gradient.
-    results: Sequence[bool]  # The same for each leaf of the result.
-    writes: bool  # Whether a write may have given a source a history.
+    num_inputs: int  # Of those that are tensors.
     uses: Sequence[Use] = ()
     has_backward: bool = False  # A pass went to every leaf.
     has_grads: bool = False  # The graph gives the pair (result, grads that the uses hand out).
-    captured: Sequence[Tensor] = ()  # Those that required a gradient, wrappers too.
+    wrappers: Sequence[Tensor] = ()  # The captured ones that required a gradient.
+    # If the result has a wrapper: for each tensor in it, whether that required a gradient.
+    results: Sequence[bool] = ()
     num_instances: int = 0  # Of subclasses that dispatch, among the arguments.
     bind: Callable[[Any, Any], Any] = lambda *call: call  # Puts those in the order of the trace.
 
@@ -49,14 +42,8 @@ def _wrappers(values: Sequence[Any]) -> list[Tensor]:
     return [x for x in _tensors(values) if type(x) is not Tensor and subclasses.is_wrapper(x)]
 
 
-def _requires_grad(x: object) -> bool:
-    return isinstance(x, Tensor) and x.requires_grad
-
-
-def _sources(handle: _core.Object) -> tuple[list[Tensor], list[int]]:
-    """The captured tensors, and the places of the changed ones among the inputs and those."""
-    found = ops.proxy.sources(handle)
-    return _tensors([x for x, _ in found]), [i for i, (_, changed) in enumerate(found) if changed]
+def _captured_by(handle: _core.Object) -> list[Tensor]:
+    return _tensors([x for x, _ in ops.proxy.sources(handle)])
 
 
 class Observer:
@@ -103,10 +90,10 @@ class Observer:
         leaves = trees.flatten(result)[0]
         grads = self._find_uses(journal, leaves, stand_ins, mode) if journal.logs else []
         self._has_grads, self._has_backward = bool(grads), journal.reached_every_leaf
-        self._results = [_requires_grad(x) for x in leaves + grads]
-        self._is_opaque |= bool(_wrappers(leaves))
+        tensors = _tensors(leaves + grads)
+        self._results = [x.requires_grad for x in tensors] if _wrappers(leaves) else []
+        self._is_opaque |= bool(self._results)
         originals = [] if real else ops.fake.originals(mode)
-        self._writes = not all(x.is_leaf for x in stand_ins[: len(self._inputs)] + originals)
         self._captured_wrappers = [x for x in _wrappers(originals) if x.requires_grad]
         return (result, grads) if grads else result
 
@@ -145,22 +132,15 @@ class Observer:
         ops.proxy.set_opaque(trace, self._is_opaque)
         handle = ops.proxy.finish(trace)
         wrappers = self._captured_wrappers
-        if not (self._is_opaque or _wrappers(self._instances) or wrappers or self._uses):
+        if not (self._results or _wrappers(self._instances) or wrappers or self._uses):
             return handle, None
-        captured, changed = _sources(handle)
-        sources = self._inputs + captured
-        inputs = [
-            self._recorded and bool(s & REQUIRES_GRAD) for s in self._states[: len(self._inputs)]
-        ]
         return handle, Histories(
-            self._is_opaque,
-            inputs,
-            self._results,
-            self._writes or not all(sources[i].is_leaf for i in changed),
-            self._settled_uses(captured),
+            len(self._inputs),
+            self._settled_uses(_captured_by(handle)),
             self._has_backward,
             self._has_grads,
-            [x for x in captured if x.requires_grad] + wrappers if self._recorded else [],
+            wrappers if self._recorded else [],
+            self._results,
             len(self._instances),
             self._bind,
         )
@@ -207,17 +187,9 @@ class Replayer:
     def _prepare(self) -> Uses:
         """At the first call, since many graphs are only looked at, optimized or saved."""
         histories = self._histories
-        self._captured, changed = _sources(self._handle)
-        self._wrappers = _wrappers(histories.captured)
-        num_inputs, gap = len(histories.inputs), histories.num_instances
-        # Each source's place among the subjects, and whether it required a gradient.
-        required = set(histories.captured)
-        self._sources = [
-            *enumerate(histories.inputs),
-            *((i, x in required) for i, x in enumerate(self._captured, num_inputs + gap)),
-        ]
-        self._changed = [self._sources[i][0] for i in changed]
-        self._uses = Uses(histories.uses, num_inputs + gap, self._captured, histories.has_backward)
+        num_arguments = histories.num_inputs + histories.num_instances
+        captured = _captured_by(self._handle)
+        self._uses = Uses(histories.uses, num_arguments, captured, histories.has_backward)
         return self._uses
 
     def __call__(self, run: Callable[[], Any], inputs: Sequence[Any], call: Any) -> Any:
@@ -226,11 +198,9 @@ class Replayer:
         instances = dispatching_instances(histories.bind(*call)) if call else []
         subjects = _tensors(inputs) + instances + uses.captured
         states = uses.begin(subjects)
-        wrappers = self._wrappers + _wrappers(instances) if instances else self._wrappers
-        if wrappers:
-            wrappers = [x for x in wrappers if x.requires_grad]
-        if histories.is_opaque or wrappers:
-            result = self._run_opaque(run, subjects, states, wrappers, uses.new_leaves)
+        wrappers = [x for x in (*histories.wrappers, *_wrappers(instances)) if x.requires_grad]
+        if wrappers or histories.results or uses.new_leaves:
+            result = self._run_hidden(run, inputs, wrappers, uses.new_leaves)
         else:
             result = run()
         leaves = trees.flatten(result)[0] if uses.needs_result else ()
@@ -238,35 +208,14 @@ class Replayer:
         uses.end(subjects, states, leaves, grads)
         return result
 
-    def _run_opaque(
-        self,
-        run: Callable[[], Any],
-        subjects: list[Tensor],
-        states: list[int],
-        wrappers: list[Tensor],
-        new_leaves: list[int],
+    def _run_hidden(
+        self, run: Callable[[], Any], inputs: Any, wrappers: list[Tensor], new_leaves: list[int]
     ) -> Any:
-        histories, services = self._histories, ops.autograd
         note_steering()
-        requiring = [did for i, did in self._sources if states[i] & REQUIRES_GRAD]
-        if not (requiring or wrappers or new_leaves):
-            return run()
-        switch, records = services.set_enabled, services.is_enabled()
-        try:
-            switch(False)  # In here, since Ctrl-C can land right after it.
+        with recording_as(False):
             result = run()
-        finally:
-            switch(records)
-
-        # The trace tells what has a history, unless it is more than that which requires a gradient.
-        is_news = bool(wrappers) or not all(requiring)
         leaves = trees.flatten(result)[0]
-        made = (
-            leaves if is_news else [x for x, y in zip(leaves, histories.results, strict=True) if y]
-        )
-        is_all = is_news or histories.writes
-        written = [subjects[i] for i in self._changed if is_all or states[i] & REQUIRES_GRAD]
-        sources = [subjects[i] for i, _ in self._sources] + wrappers
-        sources += [leaves[i].requires_grad_() for i in new_leaves]
-        services.record_opaque(_tensors(made), written, sources, _REASON)
+        made = [leaves[i].requires_grad_() for i in new_leaves]
+        had_history = self._histories.results
+        ops.proxy.end_hidden(self._handle, inputs, _tensors(leaves), had_history, wrappers, made)
         return result
