@@ -93,6 +93,16 @@ def test_a_replayed_step_leaves_eager_s_histories(mode, captured):
     assert w.is_leaf
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("mode", MODES)
+def test_every_form_of_an_opaque_graph_knows_which_results_have_histories(mode, form):
+    def f(x):
+        return None, x.detach() * 2, x.shape[0], x * 2
+
+    _, cut, _, kept = FORMS[form](kr.make_graph(f, mode)(leaf(1, 2)))(leaf(3, 4))
+    assert (cut.requires_grad, kept.requires_grad) == (False, True)
+
+
 @pytest.mark.parametrize("example", [lambda: leaf(1, 2), lambda: kr.ones(2)])
 @pytest.mark.parametrize("total", [lambda: kr.zeros(2), lambda: leaf(0, 0) * 1])
 @pytest.mark.parametrize("mode", MODES)
