@@ -45,7 +45,7 @@ void Conv2d(Draw& d) {
 }
 
 // A batch, channels, and `rank` more axes. A batch may be missing or empty.
-Array Signals(Draw& d, int rank, int64_t channels, DType dtype, Spread spread = kUsual) {
+Array Batched(Draw& d, int rank, int64_t channels, DType dtype, Spread spread = kUsual) {
   Shape shape = d.Pick<Shape>({{}, {1}, {2}, {2}, {0}}) + Shape{channels};
   for (int i = 0; i < rank; ++i) shape.push_back(d.Pick({1, 2, 3, 5, rank == 1 ? 67 : 8}));
   return d.Input(shape, dtype, spread);
@@ -63,7 +63,7 @@ void Convolution(Draw& d) {
     const DType dtype = d.Pick(kFloats);
     const int64_t groups = d.Pick({1, 1, 2, 3}), inputs = d.Pick({0, 1, 1, 2, 3});
     const int64_t outputs = groups * d.Pick({0, 1, 1, 2, 3});
-    d.Call({Signals(d, kRank, groups * inputs, dtype),
+    d.Call({Batched(d, kRank, groups * inputs, dtype),
             d.Input(Shape{outputs, inputs} + d.SeveralInts(kRank, 1, 3), dtype),
             d.Maybe(d.Input({outputs}, dtype)), Settings(d, kRank, 1, 3), Paddings(d, kRank),
             Settings(d, kRank, 1, 2), groups});
@@ -75,7 +75,7 @@ void Convolution(Draw& d) {
   d.Invalid(KR_ERROR_VALUE, {x, weight, Named("dilation", Ints{2})}, {x.shape});
 }
 
-void Transposed(Draw& d) {
+void ConvTranspose(Draw& d) {
   for (int i = 0; i < 200; ++i) {
     const DType dtype = d.Pick(kFloats);
     const int rank = d.Pick({1, 2, 2, 3});
@@ -84,7 +84,7 @@ void Transposed(Draw& d) {
     const Ints stride = Settings(d, rank, 1, rank == 1 ? 4 : 3);
     const Ints dilation = Settings(d, rank, 1, 2);
     d.Call(
-        {Signals(d, rank, inputs, dtype),
+        {Batched(d, rank, inputs, dtype),
          d.Input(Shape{inputs, outputs} + d.SeveralInts(rank, 1, rank == 3 ? 3 : 5), dtype),
          d.Maybe(d.Input({groups * outputs}, dtype)), stride, Paddings(d, rank),
          Settings(d, rank, 0, std::max(std::ranges::min(stride), std::ranges::min(dilation)) - 1),
@@ -105,7 +105,7 @@ void WeightGradient(Draw& d) {
     const int64_t groups = d.Pick({1, 1, 2}), inputs = d.Pick({1, 2, 3});
     const Ints stride = d.SeveralInts(rank, 1, 3), padding = d.SeveralInts(rank, 1, 2);
     const Ints dilation = d.SeveralInts(rank, 1, 2);
-    const Array x = Signals(d, rank, groups * inputs, dtype);
+    const Array x = Batched(d, rank, groups * inputs, dtype);
     Shape weight = {groups * d.Int(1, 3), inputs};
     Shape gradient = WithExtent(x.shape, x.ndim - rank - 1, weight[0]);
     for (int axis = 0; axis < rank; ++axis) {
@@ -128,7 +128,7 @@ void Resampled(Draw& d, Spread spread, Args (*options)(Draw&, int rank)) {
   for (int i = 0; i < 120; ++i) {
     const int rank = d.Pick({1, 2, 2, 3});
     const int64_t channels = d.Pick({1, 2, 3});
-    const Args args = {Signals(d, rank, channels, d.Pick(kFloats), spread),
+    const Args args = {Batched(d, rank, channels, d.Pick(kFloats), spread),
                        d.SeveralInts(rank, 1, d.Pick({2, 9}))};
     d.Call(args + options(d, rank));
   }
@@ -257,7 +257,7 @@ Sources Networks() {
       {"conv2d", Conv2d, {.ulps = 16, .floor = 16}},
       {"conv1d", Convolution<1>, {.ulps = 16, .floor = 16}},
       {"conv3d", Convolution<3>, {.ulps = 16, .floor = 32}},
-      {"conv_transpose", Transposed, {.ulps = 16, .floor = 16}},
+      {"conv_transpose", ConvTranspose, {.ulps = 16, .floor = 16}},
       {"conv_weight_gradient", WeightGradient, {.ulps = 16, .floor = 64}},
       {"adaptive_avg_pool", AdaptivePool<kUsual>, {.ulps = 8, .floor = 2}},
       {"adaptive_max_pool", AdaptivePool<kExtreme>},

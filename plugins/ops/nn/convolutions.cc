@@ -319,8 +319,7 @@ void DefineConvolutions(const Registrar& registrar) {
             .rule = rule,
             .decomposition = parts,
             .cost = ConvolutionCost<false>,
-            .autocast = Autocast::kHalf,
-            .attributes = {KeepsGradient()}});
+            .autocast = Autocast::kHalf});
   };
   convolution(
       "conv2d",
@@ -350,8 +349,7 @@ void DefineConvolutions(const Registrar& registrar) {
        .rule = kKernel<TransposedRule>,
        .decomposition = kReturns<Transposed>,
        .cost = ConvolutionCost<true>,
-       .autocast = Autocast::kHalf,
-       .attributes = {KeepsGradient()}});
+       .autocast = Autocast::kHalf});
   Define(
       registrar,
       {.schema = "conv_weight_gradient(Tensor input, Tensor gradient, SymInt[] weight_shape, "
