@@ -13,7 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import keyrail as kr
 from keyrail.torch._decompositions import decompositions
-from keyrail.torch._integer_results import replace_interpolations
+from keyrail.torch._interpolation import replace_interpolations
 from keyrail.torch._overlap import guard_overlap, needs_fixed_sizes
 from keyrail.torch._program import Program
 from keyrail.torch._rehearsal import check_margin_targets

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
-from keyrail.torch._integer_results import linspace, upsample
+from keyrail.torch._integer_results import linspace
+from keyrail.torch._interpolation import upsample
 from keyrail.torch._layouts import aten
 from keyrail.torch._rehearsal import is_rehearsed, rehearsed
 from keyrail.torch._table import LOWERINGS
@@ -55,8 +57,8 @@ def _like_eager(table: _Table, *, sets_layout: bool) -> _Table:
     for op in table:
         if op.overloadpacket is aten.linspace:
             table[op] = partial(linspace, table[op])
-    for op, taps in (aten.upsample_bilinear2d.vec, 2), (aten.upsample_bicubic2d.vec, 4):
-        table[op] = partial(upsample, table[op], taps)
+        elif found := re.fullmatch(r"aten\._?upsample_(\D+)\dd\.vec", str(op)):
+            table[op] = partial(upsample, table[op], found[1].replace("_", "-"))
     return table | {
         op: rehearsed(op, table.get(op), sets_layout=sets_layout)
         for op in [*table, *LOWERINGS]

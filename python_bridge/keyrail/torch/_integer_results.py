@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch.nn import functional
 
 _CUBIC_SHARPNESS = -0.75
 _MOST_WEIGHT_BITS = 22
@@ -33,19 +31,15 @@ def linspace(others: Callable[..., Any], start: Any, end: Any, steps: int, **opt
     return (torch.where(is_early, start, end) + high * counts + (step - high) * counts).to(dtype)
 
 
-def upsample(others: Callable[..., Any], taps: int, x: torch.Tensor, *settings: Any) -> Any:
-    return _resize(taps, x, *settings) if x.dtype == torch.uint8 else others(x, *settings)
-
-
-def _resize(
-    taps: int,
+def resize_bytes(
     x: torch.Tensor,
-    sizes: Sequence[int] | None,
+    sizes: Sequence[int],
+    mode: str,
     align_corners: bool,
     factors: Sequence[float] | None,
 ) -> torch.Tensor:
-    """A bilinear resize, with 2 taps, or a bicubic one with 4. Eager rounds after each axis."""
-    sizes = upsample_compute_output_size(x.shape, sizes, factors)
+    """A linear or cubic resize of images. Eager rounds after each axis."""
+    taps = 2 if mode == "linear" else 4
     layout = torch._prims_common.suggest_memory_format(x)
     for axis in 1, 0:
         size, count = x.shape[2 + axis], sizes[axis]
@@ -87,35 +81,3 @@ def _filter(distance: torch.Tensor, taps: int) -> torch.Tensor:
     a, d = _CUBIC_SHARPNESS, distance
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
     return torch.where(d < 1, near, far)
-
-
-def replace_interpolations(module: torch.fx.GraphModule) -> None:
-    """For Dynamo's graph. PyTorch decomposes `interpolate` before any table is consulted."""
-    for part in module.modules():
-        if not isinstance(part, torch.fx.GraphModule):
-            continue
-        calls = part.graph.find_nodes(op="call_function", target=functional.interpolate)
-        for node in calls:
-            node.target = _interpolate
-        if calls:
-            part.recompile()
-
-
-def _interpolate(
-    input: torch.Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> torch.Tensor:
-    settings = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
-    result = functional.interpolate(input, *settings)
-    if input.dtype != torch.uint8 or mode not in ("bilinear", "bicubic") or antialias:
-        return result
-    taps = 2 if mode == "bilinear" else 4
-    if scale_factor is None or recompute_scale_factor:
-        return _resize(taps, input, result.shape[2:], bool(align_corners), None)
-    factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * 2
-    return _resize(taps, input, None, bool(align_corners), factors)

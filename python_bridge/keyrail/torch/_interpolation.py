@@ -1,0 +1,92 @@
+"""Keeps `interpolate` whole, as a custom operator. PyTorch would turn it into indexing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._prims_common import suggest_memory_format
+from torch.nn import functional
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from keyrail import ops
+from keyrail.torch._integer_results import resize_bytes
+from keyrail.torch._table import Call, lowers
+from keyrail.torch._tensors import CPU, from_torch, to_torch
+
+
+def _lower(call: Call | None, x: Any, *settings: Any) -> Any:
+    return (ops.interpolate_gradient if settings[-1] else ops.interpolate)(x, *settings[:-1])
+
+
+def _like_result(x: torch.Tensor, size: Sequence[int], *_: Any) -> torch.Tensor:
+    return torch.empty([*x.shape[:2], *size], dtype=x.dtype, memory_format=suggest_memory_format(x))
+
+
+def _run(x: torch.Tensor, *settings: Any) -> torch.Tensor:
+    """PyTorch runs this only on constants."""
+    return _like_result(x, *settings).copy_(to_torch(_lower(None, from_torch(x, CPU), *settings)))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, _, *settings, back = inputs
+    ctx.settings = x.shape[2:], *settings, not back
+
+
+_SCHEMA = "(Tensor x, SymInt[] size, str mode, bool corners, float[]? factors, bool back) -> Tensor"
+_whole = torch.library.custom_op("keyrail::interpolate", _run, mutates_args=(), schema=_SCHEMA)
+_whole.register_fake(_like_result)
+_whole.register_autograd(
+    lambda ctx, gradient: (_whole(gradient, *ctx.settings), *[None] * 5), setup_context=_remember
+)
+lowers("keyrail::interpolate")(_lower)
+
+
+def _replace(y: torch.Tensor, x: torch.Tensor, mode: str, corners: bool, factors: Any) -> Any:
+    """Stands in for `y`, PyTorch's own result, which has checked the arguments."""
+    mode = mode.removeprefix("bi").removeprefix("tri")
+    if x.dtype == torch.uint8 and x.ndim == 4 and mode in ("linear", "cubic"):
+        return resize_bytes(x, y.shape[2:], mode, corners, factors)
+    # Only PyTorch's own operators have rules for `torch.func`, dual numbers and subclasses.
+    is_transformed = (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+    suits = mode.startswith("nearest") or (mode != "area" and x.is_floating_point())
+    if is_transformed or is_traceable_wrapper_subclass(x) or not suits:
+        return y
+    return _whole(x.to(y.dtype), y.shape[2:], mode, corners, factors, False)
+
+
+def upsample(theirs: Callable[..., Any], mode: str, x: torch.Tensor, *settings: Any) -> Any:
+    """Decomposes `upsample_*.vec`, whose settings are (size, [align_corners,] factors)."""
+    return _replace(theirs(x, *settings), x, mode, len(settings) == 3 and settings[1], settings[-1])
+
+
+def replace_interpolations(module: torch.fx.GraphModule) -> None:
+    """For Dynamo's graph. PyTorch decomposes `interpolate` before any table is consulted."""
+    for part in module.modules():
+        if not isinstance(part, torch.fx.GraphModule):
+            continue
+        calls = part.graph.find_nodes(op="call_function", target=functional.interpolate)
+        for node in calls:
+            node.target = _interpolate
+        if calls:
+            part.recompile()
+
+
+def _interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> torch.Tensor:
+    settings = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    y = functional.interpolate(input, *settings)
+    factors = None if recompute_scale_factor else scale_factor
+    if factors is not None and not isinstance(factors, Sequence):
+        factors = [factors] * (input.ndim - 2)
+    return y if antialias else _replace(y, input, mode, bool(align_corners), factors)
