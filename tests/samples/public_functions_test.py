@@ -125,7 +125,6 @@ CALLS = {
         lambda x, y: nn.batch_norm(x, y[0], abs(y[0])),
         lambda x, y: nn.batch_norm(x, None, None, training=True),
     ],
-    "nn.conv2d": [lambda x, y: nn.conv2d(images(x), images(y), padding="same")],
     "nn.cross_entropy": [lambda x, y: nn.cross_entropy(x, indices(x[:, 0]))],
     "nn.dropout": [lambda x, y: nn.dropout(x, generator=rng())],
     "nn.embedding": [
@@ -135,6 +134,10 @@ CALLS = {
     "nn.embedding_bag": [
         lambda x, y: nn.embedding_bag(indices(x), y),
         lambda x, y: nn.embedding_bag(indices(x), y, scale_grad_by_freq=True),
+    ],
+    "nn.interpolate": [
+        lambda x, y: nn.interpolate(images(x), y.shape),
+        lambda x, y: nn.interpolate(images(x), scale_factor=(1.5, 1.7), mode="bilinear"),
     ],
     "nn.max_pool2d": [lambda x, y: nn.max_pool2d(images(x), 2, return_indices=True)],
     "nn.rms_norm": [lambda x, y: nn.rms_norm(x, y.shape, y)],
@@ -150,6 +153,13 @@ CALLS = {
         lambda x, y: rng().permutation(x, axis=1),
     ],
 }
+for rank, shaped in enumerate([lambda x: x[:, None], images, lambda x: images(x)[None]], 1):
+    for name in ("adaptive_avg_pool", "adaptive_max_pool"):
+        f = getattr(nn, f"{name}{rank}d")
+        CALLS[f"nn.{f.__name__}"] = [lambda x, y, f=f, s=shaped: f(s(x), y.shape[0])]
+    f, g = getattr(nn, f"conv{rank}d"), getattr(nn, f"conv_transpose{rank}d")
+    CALLS[f"nn.{f.__name__}"] = [lambda x, y, f=f, s=shaped: f(s(x), s(y), padding="same")]
+    CALLS[f"nn.{g.__name__}"] = [lambda x, y, g=g, s=shaped: g(s(x), s(y).swapaxes(0, 1), None, 2)]
 for name in ("concat", "concatenate", "hstack", "stack", "vstack"):
     CALLS[name] = [lambda x, y, name=name: getattr(kr, name)([x, y])]
 for name in kr.__all__:

@@ -81,42 +81,6 @@ def batch_norm(
     return y
 
 
-def conv2d(
-    input: ArrayLike,
-    weight: ArrayLike,
-    bias: ArrayLike | None = None,
-    stride: _Pair = 1,
-    padding: _Pair | Literal["same", "valid"] = 0,
-    dilation: _Pair = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Cross-correlates `([batch,] channels, height, width)` images with filters.
-
-    `weight` has shape `(outputs, channels // groups, rows, columns)`. The padding "same" keeps the
-    height and width, and "valid" is none.
-    """
-    if isinstance(padding, str):
-        padding = _named_padding(padding, asarray(weight), stride, dilation)
-    y: Tensor = ops.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    return y
-
-
-def _named_padding(name: str, weight: Tensor, stride: _Pair, dilation: _Pair) -> _Pair:
-    if name not in ("same", "valid"):
-        raise ValueError(f"conv2d: padding must be 'same', 'valid' or integers, not {name!r}")
-    if name == "valid" or weight.ndim != 4:
-        return 0
-    if any(step != 1 for step in _as_list(stride)):
-        raise ValueError(f"conv2d: the padding 'same' needs a stride of 1, not {stride}")
-    pairs = zip(weight.shape[2:], _as_list(dilation) * 2, strict=False)
-    totals = [max(0, (taps - 1) * gap) for taps, gap in pairs]
-    return [side for total in totals for side in (total // 2, total - total // 2)]
-
-
-def _as_list(pair: _Pair) -> list[int]:
-    return list(pair) if isinstance(pair, Sequence) else [pair]
-
-
 @overload
 def max_pool2d(
     input: ArrayLike,
