@@ -163,6 +163,21 @@ void LayerNorm(Draw& d) {
   d.Invalid(KR_ERROR_VALUE, {d.Input({})});
 }
 
+void GroupNorm(Draw& d) {
+  for (const Array& x :
+       d.Inputs(kFloats, {{2, 6}, {3, 6, 5}, {2, 12, 3, 7}, {1, 6, 67}, {0, 6, 2}, {2, 6, 0}})) {
+    d.Call({x, d.Pick({1, 2, 3, 6}), PerhapsRow(d, x.shape[1], x.dtype),
+            PerhapsRow(d, x.shape[1], x.dtype), 0.5});
+  }
+  d.Call({d.Input({3, 10, 67, 41}, kFloat32, kContiguous), 5, d.Input({10}), d.Input({10})});
+  d.Call({Full({2, 4, 25}, 123456.7, kFloat32), 2});  // Any error in the mean would show.
+  const Array x = d.Input({2, 6});
+  d.Call({x, 1, d.Input({6}, kFloat64)});
+  for (const int groups : {4, 0, -1}) d.Invalid(KR_ERROR_VALUE, {x, groups}, {"(2, 6)", groups});
+  d.Invalid(KR_ERROR_VALUE, {d.Input({6}), 2}, {"(6,)"});
+  d.Invalid(KR_ERROR_VALUE, {x, 2, kNone, d.Input({2})}, {"(2,)"});
+}
+
 void RmsNorm(Draw& d) {
   for (const Array& x : FloatsWithAxes(d)) d.Call({x, PerhapsRow(d, x.Extent(-1), x.dtype), 0.01});
   d.Call({Vector({1e-4, -2e-4}, kFloat32)});
@@ -286,6 +301,7 @@ Sources Layers() {
       {"softmax", Softmax, {.ulps = 32}},
       {"log_softmax", Softmax, {.ulps = 16, .floor = 1}},
       {"layer_norm", LayerNorm, {.ulps = 64, .floor = 4}},
+      {"group_norm", GroupNorm, {.ulps = 64, .floor = 4}},
       {"rms_norm", RmsNorm, {.ulps = 16}},
       {"batch_norm", BatchNorm, {.ulps = 8, .floor = 8}},
       {"batch_norm_training", BatchNormTraining, {.ulps = 64, .floor = 8}},

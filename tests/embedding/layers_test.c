@@ -63,6 +63,10 @@ int main(void) {
   REQUIRE_ELEMENTS(results[3], 2, 4);
   REQUIRE_ELEMENTS(results[4], 2, 8);
 
+  const KrValue group_norm[] = {x, kr_int(1), none, none, kr_float(0)};
+  CALL("group_norm", group_norm, results);
+  REQUIRE_ELEMENTS(results[0], -1, 1, -1, 1);
+
   // Each head has one key, so it gets its group's value.
   const KrValue no = kr_bool(0);
   const KrValue yes = kr_bool(1);

@@ -65,3 +65,10 @@ def test_attention_drops_the_weights_that_dropout_would(options):
 def test_batch_norm_finds_the_variance_of_halves_in_float32():
     x = kr.asarray([[-1000], [1000]], kr.float16)
     assert kr.nn.batch_norm(x, None, None, training=True).tolist() == [[-1], [1]]
+
+
+@pytest.mark.parametrize("device", ["cpu", "mtia"])
+def test_a_constant_group_gives_its_weight_no_gradient(device):
+    x = kr.full((4, 6, 25), 123456.7, kr.float32, device=device)
+    gradient = kr.grad(lambda weight: kr.nn.group_norm(x, 2, weight).sum())(x[0, :, 0])
+    assert gradient.tolist() == [0] * 6

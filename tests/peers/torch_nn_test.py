@@ -56,6 +56,11 @@ def test_layer_norm(normal):
     check("layer_norm", normal(67, 5).T, normal(67), normal(67), eps=0.1, reference=reference)
 
 
+def test_group_norm(normal):
+    check("group_norm", normal(2, 6, 67), 3)
+    check("group_norm", normal(2, 5, 7, 6).permute(0, 3, 1, 2), 2, normal(6), normal(6), eps=0.1)
+
+
 @pytest.mark.parametrize("batch", [(), (1,), (2, 9)])
 def test_linear(normal, batch):
     check("linear", normal(*batch, 67), normal(35, 67))

@@ -38,6 +38,12 @@ SUITABLE = {
     | {"state": _STATE, "attn_mask": None},
     "einsum": {"subscripts": "...i,...i", "operands": [("float32", 2, 3), ("float32", 3)]},
     "embedding_bag": {"input": ("int64", 2, 3), "weight": ("float32", 3, 2), "offsets": None},
+    "group_norm": {
+        "input": ("float32", 2, 4, 3),
+        "num_groups": 2,
+        "weight": ("float32", 4),
+        "bias": None,
+    },
     "max_pool2d": _POOL | {"dilation": [1]},
     "max_pool2d_indices": _POOL | {"dilation": [1]},
     "pad": {"x": ("float32", 2, 3), "widths": [1, 0, 2, 1], "values": [0.5]},

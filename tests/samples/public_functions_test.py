@@ -139,6 +139,10 @@ CALLS = {
         lambda x, y: nn.interpolate(images(x), y.shape),
         lambda x, y: nn.interpolate(images(x), scale_factor=(1.5, 1.7), mode="bilinear"),
     ],
+    "nn.group_norm": [
+        lambda x, y: nn.group_norm(x, 1, y[0]),
+        lambda x, y: nn.group_norm(images(x), 2),
+    ],
     "nn.max_pool2d": [lambda x, y: nn.max_pool2d(images(x), 2, return_indices=True)],
     "nn.rms_norm": [lambda x, y: nn.rms_norm(x, y.shape, y)],
     "nn.scaled_dot_product_attention": [

@@ -13,19 +13,44 @@ Tensor LogSoftmax(const Step& s) {
   return s.g - "exp"_op(s.result()) * SumAlong(s.g, s.arg(1).as.i);
 }
 
+Tensor Normalized(const Tensor& x, const KrValue& eps) {
+  return "layer_norm"_op(x, kr_none(), kr_none(), eps);
+}
+
+// Takes the gradient of Normalized(x) to that of x.
+Tensor ThroughNormalized(const Tensor& g, const Tensor& x, const KrValue& eps) {
+  const KrValue last = kr_int(-1);
+  const auto mean = [&](const Tensor& values) {
+    return "mean"_op(values, kr_list(&last, 1), kr_none(), true);
+  };
+  const Tensor normal = Normalized(x, eps);
+  const Tensor deviation = "sqrt"_op("var"_op(x, kr_list(&last, 1), 0.0, true) + eps);
+  return (g - mean(g) - normal * mean(g * normal)) / deviation;
+}
+
 // The arguments are (x, weight, bias, eps).
 Tensor LayerNorm(const Step& s) {
   if (s.wrt() == 2) return s.g;
-  const KrValue last = kr_int(-1);
-  const auto mean = [&](const Tensor& x) {
-    return "mean"_op(x, kr_list(&last, 1), kr_none(), true);
-  };
   const Tensor x = Widened(s.x());
-  const Tensor normal = "layer_norm"_op(x, kr_none(), kr_none(), s.arg(3));
-  if (s.wrt() == 1) return s.g * normal;
-  const Tensor deviation = "sqrt"_op("var"_op(x, kr_list(&last, 1), 0.0, true) + s.arg(3));
+  if (s.wrt() == 1) return s.g * Normalized(x, s.arg(3));
   const Tensor g = s.arg(1).tag != KR_NONE ? Widened(s.g) * s.x(1) : Widened(s.g);
-  return (g - mean(g) - normal * mean(g * normal)) / deviation;
+  return ThroughNormalized(g, x, s.arg(3));
+}
+
+// The arguments are (input, num_groups, weight, bias, eps).
+Tensor GroupNorm(const Step& s) {
+  const Sizes shape = s.shape(0);
+  const Size groups = s.arg(1).as.i;
+  const SizeVector by_channel = {shape[0], shape[1], Product(shape.last(shape.size() - 2))};
+  const SizeVector by_group = {shape[0], groups, shape[1] / groups * by_channel[2]};
+  const KrValue others[] = {kr_int(0), kr_int(2)};
+  Tensor g = Reshaped(Widened(s.g), by_channel);
+  if (s.wrt() == 3) return "sum"_op(g, ListValue(others));
+  const Tensor x = Reshaped(Widened(s.x()), by_group);
+  if (s.wrt() == 2)
+    return "sum"_op(g * Reshaped(Normalized(x, s.arg(4)), by_channel), ListValue(others));
+  if (s.arg(2).tag != KR_NONE) g = g * "unsqueeze"_op(s.x(2), 1);
+  return Reshaped(ThroughNormalized(Reshaped(g, by_group), x, s.arg(4)), shape);
 }
 
 // The arguments are (input, target, weight, ignore_index, reduction, label_smoothing).
@@ -112,6 +137,7 @@ void AddLayers(Formulas& f) {
   f["softmax"] = {Softmax, {kResults}};
   f["log_softmax"] = {LogSoftmax, {kResults}};
   f["layer_norm"] = {LayerNorm, {kBoth, kFirst}};
+  f["group_norm"] = {GroupNorm, {kFirst | kThird, 0, kFirst}};
   f["cross_entropy"] = {.gradient = CrossEntropy, .reads = {kBoth}, .suits = HasPlainLabels};
   f["max_pool2d"] = {MaxPool, {kFirst}};
   f["adaptive_max_pool"] = {AdaptiveMaxPool, {kResults}};

@@ -1,4 +1,4 @@
-// Kernels that normalise along one axis: softmax, log_softmax, and the three norms.
+// Kernels that normalise along one axis: softmax, log_softmax, and the norms.
 #include <cmath>
 #include <limits>
 
@@ -37,6 +37,55 @@ void LayerNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
               [&](void* y, const void* x, int64_t count) {
                 loop(y, x, weight, bias, args[3].as.f, count);
               });
+}
+
+// A group is one run of elements. It is still in the cache when its channels are scaled.
+void GroupNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrTensor* in = args[0].as.tensor;
+  const KrTensor* out = results[0].as.tensor;
+  const KrDType dtype = LayerDType(out);
+  const int64_t groups = args[1].as.i;
+  const int64_t lines = in->dl.shape[0] * groups;
+  const int64_t count = in->numel / lines;
+  const int64_t channels = in->dl.shape[1] / groups;
+  const int64_t area = count / channels;
+  const LayerLoops& loops = ActiveLoops().layer[dtype];
+  // Short channels are not worth a call each, so their factors are repeated for each element.
+  const bool by_element = area <= 64;
+  Scratch vectors[2];
+  const auto stage = [&](int i) -> Matrix {
+    if (args[2 + i].tag == KR_NONE) return {};
+    const Matrix repeated = RepeatedRow(args[2 + i].as.tensor, by_element ? area : 1);
+    return DenseCopy(repeated.Transposed(), dtype, vectors[i]);
+  };
+  const Matrix weight = stage(0);
+  const Matrix bias = stage(1);
+  const Matrix from = Matrix::Dense(DataOf<std::byte>(in), DTypeOf(in), lines, count);
+  const Matrix to = Matrix::Dense(DataOf<std::byte>(out), DTypeOf(out), lines, count);
+  VisitLayerDType(dtype, [&]<typename T>() {
+    const auto factor = [](const Matrix& factors, int64_t channel, const T* otherwise) {
+      return factors.data != nullptr ? factors.At<T>(channel) : otherwise;
+    };
+    const T zero = 0;
+    const T one = 1;
+    ParallelFor(lines, count * 4, [&](int64_t begin, int64_t end) {
+      Scratch scratch[2];
+      for (int64_t line = begin; line < end; ++line) {
+        const Matrix x = StageInput(from.Rows(line, 1), dtype, scratch[0]);
+        const Matrix y = StageOutput(to.Rows(line, 1), dtype, scratch[1]);
+        const int64_t first = line % groups * channels;
+        loops.layer_norm(y.data, x.data, by_element ? factor(weight, first, nullptr) : nullptr,
+                         by_element ? factor(bias, first, nullptr) : nullptr, args[4].as.f, count);
+        for (int64_t i = 0; !by_element && i < channels; ++i) {
+          const void* const mean_scale_bias[] = {&zero, factor(weight, first + i, &one),
+                                                 factor(bias, first + i, &zero)};
+          T* const run = y.At<T>(0) + i * area;
+          loops.standardize(run, run, mean_scale_bias, /*repeated=*/true, area);
+        }
+        FinishOutput(to.Rows(line, 1), y);
+      }
+    });
+  });
 }
 
 void RmsNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -89,6 +138,8 @@ void RegisterNormalizations(const Registrar& registrar) {
   registrar.DeviceKernel("log_softmax", kDevice, 2, kKernel<Softmax<&LayerLoops::log_softmax>>,
                          kFlags);
   registrar.DeviceKernel("layer_norm", kDevice, 4, kKernel<LayerNorm>, kFlags);
+  registrar.DeviceKernel("group_norm", kDevice, 5, kKernel<GroupNorm>,
+                         kFlags | KR_KERNEL_CONTIGUOUS);
   registrar.DeviceKernel("rms_norm", kDevice, 3, kKernel<RmsNorm>, kFlags);
   registrar.DeviceKernel("batch_norm", kDevice, 6, kKernel<BatchNorm>, kFlags);
 }

@@ -66,6 +66,36 @@ Tensor RmsNorm(const KrValue* args) {
   return CastTo(y.get(), dtype);
 }
 
+KrDType GroupNormType(const KrValue* args) {
+  const KrValue factors[] = {args[0], args[2], args[3]};
+  return LayerType(factors, 3);
+}
+
+void GroupNormRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const Sizes shape = ShapeOf(args[0].as.tensor);
+  const int64_t groups = args[1].as.i;
+  if (shape.size() < 2 || groups <= 0 || !Require(shape[1] % groups == 0)) {
+    Fail(KR_ERROR_VALUE, "cannot split axis 1 of shape ", shape, " into ", groups, " equal groups");
+  }
+  for (const int i : {2, 3}) CheckParameter(call, args, i, SizeVector{shape[1]});
+  MarkPromoted(call, 0b1101, GroupNormType(args));
+  results[0] = NewResult(call, call.promoted_dtype, shape);
+}
+
+Tensor GroupNorm(const KrValue* args) {
+  const KrDType dtype = GroupNormType(args);
+  const Sizes shape = ShapeOf(args[0].as.tensor);
+  const int later = shape.size() - 2;
+  const Size groups = args[1].as.i;
+  const Tensor lines =
+      Reshaped(CastTo(args[0].as.tensor, Widened(dtype)),
+               SizeVector{shape[0], groups, shape[1] / groups * Product(shape.last(later))});
+  Tensor y = Reshaped("layer_norm"_op(lines, kr_none(), kr_none(), args[4]), shape);
+  if (args[2].tag != KR_NONE) y = "multiply"_op(y, PerChannel(args[2], Widened(dtype), later));
+  if (args[3].tag != KR_NONE) y = "add"_op(y, PerChannel(args[3], Widened(dtype), later));
+  return CastTo(y.get(), dtype);
+}
+
 // The statistics are often wider than the input, and leave the result's dtype alone.
 KrDType BatchNormType(const KrValue* args) {
   LayerType(args, 5);
@@ -199,6 +229,19 @@ void DefineLayers(const Registrar& registrar) {
        .rule = kKernel<LastAxisNormRule<2>>,
        .decomposition = kReturns<RmsNorm>,
        .autocast = Autocast::kFloat32});
+  Define(
+      registrar,
+      {.schema = "group_norm(Tensor input, int num_groups, Tensor? weight=None, "
+                 "Tensor? bias=None, float eps=1e-5) -> Tensor",
+       .doc = "`(input - mean) / sqrt(variance + eps) * weight + bias`, as in PyTorch. `input` has "
+              "shape `(batch, channels, ...)`, and its channels form `num_groups` equal groups of "
+              "neighbours. The mean and the uncorrected variance are those of one group of one "
+              "sample. `weight` and `bias` have an element for each channel.",
+       .rule = kKernel<GroupNormRule>,
+       .decomposition = kReturns<GroupNorm>,
+       .autocast = Autocast::kFloat32,
+       .attributes = {KeepsGradient()},
+       .python = "nn"});
   Define(
       registrar,
       {.schema = "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, "

@@ -50,6 +50,7 @@ class Decompositions : public testing::TestWithParam<KrDType> {
       const Tensor x = Wave({batch, 4, 5, 6}, dtype);
       Compare("rms_norm", x, Wave({6}, dtype));
       Compare("batch_norm", x, row, positive, row, row, 4.0);
+      Compare("group_norm", x, 2, row, row, 0.5);
       Compare("dropout", x, Sequence({2}, KR_DTYPE_INT64), 0.25);
       Compare("conv2d", x, Wave({3, 4, 1, 2}, dtype));
       Compare("conv2d", x, Wave({4, 2, 3, 2}, dtype), row, list(0, 2), list(0, 4), list(1), 2);

@@ -53,6 +53,14 @@ def layer_norm(x, weight=None, bias=None, eps=1e-5):
     return y * (1 if weight is None else weight) + (0 if bias is None else bias)
 
 
+def group_norm(x, groups, weight=None, bias=None, eps=1e-5):
+    lines = x.astype(np.float64).reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+    y = np.moveaxis(layer_norm(lines, eps=eps).reshape(x.shape), 1, -1)
+    y = y * (1 if weight is None else weight) + (0 if bias is None else bias)
+    given = [each for each in (x, weight, bias) if each is not None]
+    return np.moveaxis(y, -1, 1).astype(np.result_type(*given))
+
+
 def rms_norm(x, weight=None, eps=None):
     eps = 2**-23 if eps is None else eps
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * (1 if weight is None else weight)
@@ -196,6 +204,7 @@ REFERENCES = {
     "dropout_attention": in_double_precision(dropout_attention),
     "einsum": einsum,
     "embedding_bag": embedding_bag,
+    "group_norm": group_norm,
     "layer_norm": in_double_precision(layer_norm),
     "linear": in_double_precision(linear),
     "log_softmax": in_double_precision(log_softmax),

@@ -334,8 +334,9 @@ def test_dropout_uses_one_mask_forward_and_backward(recompute):
     [
         lambda x, w: nn.functional.batch_norm(x, None, None, w, training=True),
         lambda x, w: nn.functional.layer_norm(x, [25], w.repeat(9)[:25]),
+        lambda x, w: nn.functional.group_norm(x, 1, w),
     ],
-    ids=["batch", "layer"],
+    ids=["batch", "layer", "group"],
 )
 def test_equal_elements_are_normalized_to_zero_in_training(device, normalize):
     x, w = torch.full((4, 3, 25), 123456.7), torch.ones(3, requires_grad=True)

@@ -63,13 +63,23 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> list[Tensor | None]:
-    rows = widen(x).reshape(batch, groups, channels // groups * area)
-    y = ops.layer_norm(rows, None, None, eps).reshape(batch, channels, area)
-    if weight is not None:
-        y = y * weight.unsqueeze(-1)
-    if bias is not None:
-        y = y + bias.unsqueeze(-1)
-    return [y.reshape(x.shape), *_statistics(call, rows, eps)]
+    y = ops.group_norm(x, groups, weight, bias, eps)
+    return [y, *_statistics(call, x.reshape(batch, groups, channels // groups * area), eps)]
+
+
+@lowers("native_group_norm_backward")
+def group_norm_backward(call: Call, *args: Any) -> list[Tensor | None]:
+    """PyTorch's decomposition takes the mean off after it sums, and so loses the small spreads."""
+    gradient, x, mean, scale, weight, batch, channels, area, groups, wanted = args
+    shape = batch, groups, channels // groups, area
+    mean, scale = (widen(each).reshape(batch, groups, 1, 1) for each in (mean, scale))
+    gradient, normal = widen(gradient).reshape(shape), (x.reshape(shape) - mean) * scale
+    sums = [ops.sum(each, [3], keepdims=True) for each in (gradient * normal, gradient)]
+    factor = 1 if weight is None else weight.reshape(groups, channels // groups, 1)
+    along, across = (ops.mean(each * factor, [2], keepdims=True) / area for each in sums)
+    of_x = (gradient * factor - across - normal * along) * scale
+    results = of_x.reshape(x.shape), *(ops.sum(each, [0]).reshape(channels) for each in sums)
+    return [each if is_wanted else None for each, is_wanted in zip(results, wanted, strict=True)]
 
 
 @lowers("_native_batch_norm_legit_functional")
