@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "libs/contracts/autograd.h"
 #include "plugins/ops/common/definition.h"
 #include "plugins/ops/nn/layers.h"
 
@@ -150,7 +151,8 @@ Tensor MaskedScores(const AttentionArguments& given) {
 
 // Zeros in the rows that are blind. The inner `where` keeps NaN out of the gradient.
 Tensor SafeWeights(const Tensor& scores, const Tensor& blind) {
-  return "where"_op(blind, 0.0, "softmax"_op("where"_op(blind, 0.0, scores), -1));
+  const Tensor weights = "softmax"_op("where"_op(blind, 0.0, scores), -1);
+  return "where"_op(blind, 0.0, weights);
 }
 
 Tensor AttendBySteps(const AttentionArguments& given) {
@@ -176,12 +178,9 @@ Tensor Attention(const KrValue* args) {
   if (given.is_grouped.as.i == 0) return AttendBySteps(given);
   // A kernel that knows no groups can take the views. Only a backward pass has autograd on here,
   // and it would run that kernel for nothing.
-  static const KrKey* const autograd = GetKey("autograd");
-  uint64_t keys = 0;
-  ForEachTensor({args, 9}, [&](const KrTensor* x) { keys |= x->keys; });
-  if ((keys & autograd->mask & ~api->keys_exclude(0, 0)) != 0) {
-    return InGroups(given, AttendBySteps);
-  }
+  bool is_recorded = false;
+  ForEachTensor({args, 9}, [&](const KrTensor* x) { is_recorded |= contracts::IsRecorded(x); });
+  if (is_recorded) return InGroups(given, AttendBySteps);
   return InGroups(given, [](const AttentionArguments& a) {
     return "scaled_dot_product_attention"_op(a.query, a.key, a.value, a.mask, a.causal, a.scale,
                                              a.fill, a.adds_fill, a.bias, a.is_safe);

@@ -102,7 +102,8 @@ def batch_norm(
     op = ops.batch_norm_training
     args = [x, running_mean, running_var, weight, bias, float(momentum), float(eps)]
     # The CPU fuses the last step of the decomposition with the calls that follow.
-    y, mean, variance, *running = ops.ops.decompose(op, args) if x.device == "cpu" else op(*args)
+    is_fused = x.device.type == "cpu"
+    y, mean, variance, *running = ops.ops.decompose(op, args) if is_fused else op(*args)
     return [y, mean, 1 / ops.sqrt(variance + eps), *running]
 
 
