@@ -328,7 +328,7 @@ void DefineConvolutions(const Registrar& registrar) {
       "Along an axis, tap `t` of result `i` reads element `i * stride + t * dilation - padding`, "
       "or zero outside the image. The channels and the outputs are cut into `groups` parts that do "
       "not mix. A setting is one number, or one for each axis. `padding` may also be two for each "
-      "axis: top, bottom, left and right.",
+      "axis: top, bottom, left and right. PyTorch's `conv2d`.",
       kKernel<ConvolutionRule<2>>, kReturns<Conv2d>);
   convolution("conv1d", "Like `conv2d`, for an input of shape `([batch,] channels, length)`.",
               kKernel<ConvolutionRule<1>>, kReturns<Conv1d>);
@@ -345,7 +345,8 @@ void DefineConvolutions(const Registrar& registrar) {
            "is `(channels, outputs // groups, *window)`. Along an axis, tap `t` adds element `i` "
            "of the input to result `i * stride + t * dilation - padding`, so `padding` is cut "
            "off both ends. `output_padding`, which is below the stride or the dilation, "
-           "lengthens the result at its end. The rest is as in `conv2d`.",
+           "lengthens the result at its end. The rest is as in `conv2d`. PyTorch's "
+           "`conv_transpose1d` to `3d`.",
        .rule = kKernel<TransposedRule>,
        .decomposition = kReturns<Transposed>,
        .cost = ConvolutionCost<true>,

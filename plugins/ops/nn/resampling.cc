@@ -218,7 +218,8 @@ void DefineResampling(const Registrar& registrar) {
        .doc =
            "Pools the last one to three axes of `([batch,] channels, ...)` to `output_size`. Along "
            "an axis that goes from `n` elements to `m`, result `i` is the mean of those from "
-           "`floor(i * n / m)` up to but not including `ceil((i + 1) * n / m)`.",
+           "`floor(i * n / m)` up to but not including `ceil((i + 1) * n / m)`. PyTorch's "
+           "`adaptive_avg_pool1d` to `3d`.",
        .rule = kKernel<AdaptivePoolRule<false>>,
        .decomposition = kReturns<AdaptiveAveragePool>,
        .attributes = {KeepsGradient()}});
@@ -226,7 +227,8 @@ void DefineResampling(const Registrar& registrar) {
          {.schema = "adaptive_max_pool(Tensor input, SymInt[] output_size) -> (Tensor values, "
                     "Tensor indices)",
           .doc = "The largest element of each of `adaptive_avg_pool`'s windows, and where it first "
-                 "occurs, counted in row-major order over the pooled axes. NaN is the largest.",
+                 "occurs, counted in row-major order over the pooled axes. NaN is the largest. "
+                 "PyTorch's `adaptive_max_pool1d` to `3d`.",
           .rule = kKernel<AdaptivePoolRule<true>>,
           .decomposition = kKernel<AdaptiveMaxPool>});
   const char* settings =
@@ -242,7 +244,7 @@ void DefineResampling(const Registrar& registrar) {
            "any dtype. \"linear\" blends the two elements around the place `(i + 0.5) * s - 0.5`, "
            "or `i * (n - 1) / (m - 1)` with `align_corners`, and copies an axis whose size stays. "
            "\"cubic\" blends four, by Keys's kernel with `a = -0.75`. Beyond an end, its element "
-           "repeats. \"area\" is `adaptive_avg_pool`.",
+           "repeats. \"area\" is `adaptive_avg_pool`. PyTorch's `interpolate`.",
        .rule = kKernel<InterpolationRule<false>>,
        .decomposition = kReturns<Interpolate>,
        .attributes = {KeepsGradient()}});

@@ -116,7 +116,7 @@ void DefineWindows(const Registrar& registrar) {
        "width)` images. Along an axis, window `i` has `kernel_size` taps, `dilation` apart, from "
        "`i * stride - padding` on, and taps outside the image are ignored. `stride` defaults to "
        "`kernel_size`. `ceil_mode` keeps a last window that overhangs, if it starts before the "
-       "image ends. A setting is one number, or one for each axis.",
+       "image ends. A setting is one number, or one for each axis. PyTorch's `max_pool2d`.",
        kKernel<MaxPoolRule<false>>, kReturns<MaxPool>);
   pool("max_pool2d_indices", max_options,
        "Where `max_pool2d` finds the first largest element of each window, as `row * width + "
@@ -126,7 +126,7 @@ void DefineWindows(const Registrar& registrar) {
        "bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None",
        "The mean of each window, which lies as in `max_pool2d`. The padding is zeros, which count "
        "only with `count_include_pad`; what overhangs the padding never counts. With "
-       "`divisor_override`, each sum is divided by that number instead.",
+       "`divisor_override`, each sum is divided by that number instead. PyTorch's `avg_pool2d`.",
        kKernel<AveragePoolRule>, kReturns<AveragePool>);
 }
 
