@@ -134,7 +134,7 @@ const char* OutOfMemory(const KrDevice* device) {
   return nullptr;
 }
 
-constexpr Clause kClauses[] = {
+constexpr Clause kMemoryClauses[] = {
     {"allocation", Allocation, true},
     {"copy-to-device",
      [](const KrDevice* device) { return CheckCopies(device, api->device_host()); }, true},
@@ -149,7 +149,7 @@ constexpr Clause kClauses[] = {
 
 }  // namespace
 
-std::span<const Clause> MemoryClauses() { return kClauses; }
+std::span<const Clause> MemoryClauses() { return kMemoryClauses; }
 
 void ExpectBytes(const Storage& actual, const Storage& expected, const std::string& situation) {
   // The margin is for a copy that overruns on the host, and the noise for one that stops short.

@@ -214,7 +214,7 @@ const char* Threads(const KrDevice* device) {
   return nullptr;
 }
 
-constexpr Clause kClauses[] = {
+constexpr Clause kStreamClauses[] = {
     {"stream-order", IfAsynchronous<InRounds<InOrder>>, true},
     {"copy-consumes-source", InRounds<HostSourceReused>, true},
     {"event-synchronize", IfAsynchronous<InRounds<HostWaits>>, true},
@@ -227,6 +227,6 @@ constexpr Clause kClauses[] = {
 
 }  // namespace
 
-std::span<const Clause> StreamClauses() { return kClauses; }
+std::span<const Clause> StreamClauses() { return kStreamClauses; }
 
 }  // namespace keyrail::conformance

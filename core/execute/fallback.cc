@@ -95,10 +95,7 @@ Value Upload(const KrTensor* tensor, const KrDevice* device) {
 bool CopyAsBytes(const KrTensor* to, const KrValue& source) {
   Tensor from = Tensor::Share(TensorOf(source));
   if (!from && to->numel == 1) from = RowMajorCopy(source, HostDevice(), DTypeOf(to), {});
-  if (!from || DTypeOf(to) != DTypeOf(from.get()) || to->numel != from->numel ||
-      !IsContiguous(to) || !IsContiguous(from.get())) {
-    return false;
-  }
+  if (!from || !AreRowMajorAlike(to, from.get())) return false;
   CopyBytes(to->storage, to->dl.byte_offset, from->storage, from->dl.byte_offset,
             to->numel * to->itemsize);
   return true;

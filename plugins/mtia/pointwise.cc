@@ -9,7 +9,7 @@ using loops::Map;
 
 constexpr int kMaxOperands = 3;
 // Strides in elements. The result needs none, since it is written in order.
-using Axis = strided::Axis<kMaxOperands>;
+using OperandAxis = strided::Axis<kMaxOperands>;
 
 struct Operand {
   Buffer buffer;  // No handle: the operand is `number`.
@@ -32,8 +32,8 @@ struct Pointwise {
 
   void Run(Chip& chip) const {
     strided::Nest<kMaxOperands> nest;
-    for (const Axis& axis : std::span(ArrayAfter<Axis>(this), rank)) nest.Push(axis);
-    const Axis line = nest.TakeInnermost();
+    for (const OperandAxis& axis : std::span(ArrayAfter<OperandAxis>(this), rank)) nest.Push(axis);
+    const OperandAxis line = nest.TakeInnermost();
     Matrix sources[kMaxOperands];
     uint32_t repeated = 0;
     for (int k = 0; k < num_operands; ++k) {
@@ -74,7 +74,7 @@ void QueueMap(const KrCall& call, Map op, std::span<const KrValue> args, const K
   if (command.loop == nullptr) Fail(KR_ERROR_DECLINED, "mtia has no kernel for ", DTypeName(dtype));
   command.result = Buffer::Of(result);
   command.num_operands = static_cast<int32_t>(args.size());
-  Axis flat = {result->numel, {}};
+  OperandAxis flat = {result->numel, {}};
   bool broadcasts = false;
   for (size_t k = 0; k < args.size(); ++k) {
     Operand& operand = command.operands[k];
@@ -86,11 +86,11 @@ void QueueMap(const KrCall& call, Map op, std::span<const KrValue> args, const K
   }
   if (!broadcasts) {
     command.rank = 1;
-    return Launch(call, command, std::span<const Axis>(&flat, 1));
+    return Launch(call, command, std::span<const OperandAxis>(&flat, 1));
   }
   strided::Nest<kMaxOperands> nest;
   for (int i = 0; i < RankOf(result); ++i) {
-    Axis axis = {result->dl.shape[i], {}};
+    OperandAxis axis = {result->dl.shape[i], {}};
     for (size_t k = 0; k < args.size(); ++k) {
       if (const KrTensor* x = TensorOf(args[k])) {
         axis.strides[k] = strided::BroadcastStride(x, i, RankOf(result)) / x->itemsize;

@@ -123,7 +123,7 @@ PyObject* Method(PyObject* self, PyTypeObject* type, PyObject* const* /*args*/, 
   return Boundary(state, "", [&] { return kFunction(state, self, type); });
 }
 
-PyMethodDef Define(const char* name, PyCMethod function, const char* doc) {
+PyMethodDef SettingMethod(const char* name, PyCMethod function, const char* doc) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
           METH_METHOD | METH_FASTCALL | METH_KEYWORDS, doc};
 }
@@ -132,8 +132,10 @@ PyMethodDef Define(const char* name, PyCMethod function, const char* doc) {
 
 void AddSettingType(PyObject* module) {
   static PyMethodDef methods[] = {
-      Define("__enter__", Method<Enter>, "__enter__(self)\n--\n\nTurns it on, for this thread."),
-      Define("__exit__", Method<Exit>, "__exit__(self, *exception)\n--\n\nUndoes __enter__."),
+      SettingMethod("__enter__", Method<Enter>,
+                    "__enter__(self)\n--\n\nTurns it on, for this thread."),
+      SettingMethod("__exit__", Method<Exit>,
+                    "__exit__(self, *exception)\n--\n\nUndoes __enter__."),
       {},
   };
   PyType_Slot slots[] = {

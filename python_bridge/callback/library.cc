@@ -64,7 +64,7 @@ class ModeKernelScope {
 class CapturesScope {
  public:
   CapturesScope() {
-    static const KrKey* const key = GetKey("autograd_captures");
+    const KrKey* key = keys::kAutogradCaptures.get();
     if (api->mode_top(key) != nullptr) lifted_ = api->keys_exclude(0, key->mask) & key->mask;
   }
   CapturesScope(const CapturesScope&) = delete;

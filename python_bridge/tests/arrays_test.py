@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import NUMPY_DTYPES, assert_same
+from support import NUMPY_DTYPES, assert_same, needs_bad_alloc
 
 import keyrail as kr
 
@@ -180,6 +180,7 @@ def test_a_diagonal_beyond_64_bits_is_empty():
     assert not kr.eye(2, k=2**70).any() and not kr.eye(2, k=-(2**70)).any()
 
 
+@needs_bad_alloc
 def test_a_hopeless_nest_of_tensors_is_refused_at_once():
     nest = [kr.ones(1)]
     for _ in range(50):

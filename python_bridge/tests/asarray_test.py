@@ -9,7 +9,7 @@ import types
 
 import numpy as np
 import pytest
-from support import NUMPY_DTYPES, assert_same, logged
+from support import NUMPY_DTYPES, assert_same, logged, needs_bad_alloc
 
 import keyrail as kr
 
@@ -81,7 +81,7 @@ def nested(depth, width=1):
         (itself, None, ValueError, "more than 64 deep"),
         (lambda: itself(kr.ones(1)), None, ValueError, "more than 64 deep"),
         (lambda: nested(65), None, ValueError, "more than 64 deep"),
-        (lambda: nested(55, 2), None, MemoryError, "memory"),
+        pytest.param(lambda: nested(55, 2), None, MemoryError, "memory", marks=needs_bad_alloc),
         (lambda: nested(64, 3), None, ValueError, "too large"),
         (lambda: "12", None, TypeError, "cannot make a tensor from '12'"),
         (lambda: [1, None], None, TypeError, "None is not a number"),

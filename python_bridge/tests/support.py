@@ -8,6 +8,7 @@ import textwrap
 import time
 
 import numpy as np
+import pytest
 
 import keyrail as kr
 from keyrail import _core
@@ -16,6 +17,10 @@ NUMPY_DTYPES = [
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 ]
+
+needs_bad_alloc = pytest.mark.skipif(
+    "libasan" in os.environ.get("LD_PRELOAD", ""), reason="ASan's operator new aborts, never throws"
+)
 
 
 def assert_same(tensor, expected):

@@ -6,8 +6,6 @@
 namespace keyrail::python {
 namespace {
 
-HandleObject& HandleOf(PyObject* self) { return *reinterpret_cast<HandleObject*>(self); }
-
 PyRef NewHandle(State& state, PyTypeObject* type, const KrValue& value) {
   PyRef self = PyRef::Adopt(PyType_GenericAlloc(type, 0));
   HandleOf(self.get()).state = &state;

@@ -1,6 +1,7 @@
 // The Python objects that stand for the runtime's values.
 #pragma once
 
+#include "libs/contracts/keys.h"
 #include "python_bridge/state.h"
 
 namespace keyrail::python {
@@ -35,6 +36,8 @@ struct HandleObject {
   State* state;
 };
 
+inline HandleObject& HandleOf(PyObject* self) { return *reinterpret_cast<HandleObject*>(self); }
+
 inline bool IsTensor(const State& state, PyObject* object) {
   return PyObject_TypeCheck(object, state.tensor_type) != 0;
 }
@@ -49,10 +52,7 @@ inline State& StateOfTensor(PyObject* tensor) {
 // For a binary slot, which does not know which operand is the tensor.
 inline State& StateOfEither(PyObject* a, PyObject* b) { return StateOfTensor(IsTensor(a) ? a : b); }
 
-inline bool IsFake(const KrTensor* tensor) {
-  static const KrKey* const key = GetKey("fake");
-  return (tensor->keys & key->mask) != 0;
-}
+inline bool IsFake(const KrTensor* tensor) { return (tensor->keys & keys::kFake.mask()) != 0; }
 
 // Shows it to the cycle collector, which is spared the objects that cannot be in a cycle.
 void Watch(TensorObject& self);

@@ -11,8 +11,6 @@
 namespace keyrail::python {
 namespace {
 
-HandleObject& HandleOf(PyObject* self) { return *reinterpret_cast<HandleObject*>(self); }
-
 State& StateOfEitherSymbol(PyObject* a, PyObject* b) {
   return *HandleOf(ValueInHandle(a) != nullptr ? a : b).state;
 }
@@ -100,7 +98,7 @@ PyObject* Power(PyObject* base, PyObject* exponent, PyObject* modulus) {
                  [](PyObject* a, PyObject* b) { return PyNumber_Power(a, b, Py_None); });
 }
 
-PyObject* Compare(PyObject* self, PyObject* other, int comparison) {
+PyObject* CompareSymbols(PyObject* self, PyObject* other, int comparison) {
   // In the order of Py_LT to Py_GE.
   static constexpr KrSymOp kOps[] = {KR_SYM_LESS,      KR_SYM_LESS_EQUAL, KR_SYM_EQUAL,
                                      KR_SYM_NOT_EQUAL, KR_SYM_LESS,       KR_SYM_LESS_EQUAL};
@@ -225,7 +223,7 @@ PyTypeObject* AddSymbolType(PyObject* module, const char* name, const char* doc,
       Slot(Py_tp_dealloc, DeallocHandle),
       Slot(Py_tp_repr, Repr),
       Slot(Py_tp_hash, Hash),
-      Slot(Py_tp_richcompare, Compare),
+      Slot(Py_tp_richcompare, CompareSymbols),
       Slot(Py_nb_add, Binary<Arithmetic<KR_SYM_ADD>, PyNumber_Add>),
       Slot(Py_nb_subtract, Binary<Arithmetic<KR_SYM_SUBTRACT>, PyNumber_Subtract>),
       Slot(Py_nb_multiply, Binary<Arithmetic<KR_SYM_MULTIPLY>, PyNumber_Multiply>),

@@ -99,6 +99,7 @@ def test_traces(installed):
 
 def test_loads_every_plugin(installed):
     folders = {build.parent.name for build in ROOT.glob("plugins/*/BUILD.bazel")}
+    folders.remove("graph")  # It is a part of the proxy plugin.
     assert installed.evaluate("{p.name: p.error for p in kr.plugins()}") == dict.fromkeys(folders)
     listing = installed.run("keyrail", "plugins")
     assert all(name in listing for name in folders)

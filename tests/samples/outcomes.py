@@ -4,7 +4,7 @@ from tests.ops.drawn import ERRORS
 
 import keyrail as kr
 
-# The pure form of a composite has no shape rule. No mode needs it, since the composite expands first.
+# The pure form of a composite has no shape rule. No mode needs it: the composite expands first.
 OPERATORS = [
     op
     for op in kr.ops

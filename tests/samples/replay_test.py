@@ -12,7 +12,8 @@ import keyrail as kr
 
 MODES = ["fake", "real", "symbolic"]
 REFUSALS = (*ERRORS.values(), kr.GuardError)
-# A literal's operand is no input. The pure form of a composite has no shape rule, and no mode makes one.
+# A literal's operand is no input.
+# The pure form of a composite has no shape rule, and no mode makes one.
 OPERATORS = [
     op
     for op in kr.ops

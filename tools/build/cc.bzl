@@ -1,10 +1,11 @@
 """Rules for C and C++."""
 
+load(":batches.bzl", "in_batches")
 load(":staging.bzl", "plugin_folder")
 
 def keyrail_cc_library(name, **kwargs):
     """A static library, with hidden symbols, that can go into a plugin or a program."""
-    native.cc_library(name = name, linkstatic = True, **kwargs)
+    native.cc_library(linkstatic = True, **in_batches(name, deps_attribute = "implementation_deps", **kwargs))
 
 def _program(rule, name, plugins, data = [], env = {}, **kwargs):
     if plugins:
@@ -17,7 +18,7 @@ def _program(rule, name, plugins, data = [], env = {}, **kwargs):
         )
         data = data + [folder]
         env = env | {"KEYRAIL_PLUGIN_PATH": "./%s/%s" % (native.package_name(), folder)}
-    rule(name = name, data = data, env = env, linkstatic = True, **kwargs)
+    rule(data = data, env = env, linkstatic = True, **in_batches(name, **kwargs))
 
 def keyrail_cc_binary(name, plugins = [], **kwargs):
     """A program. Under `bazel run`, KEYRAIL_PLUGIN_PATH leads to `plugins`."""
@@ -39,14 +40,13 @@ def _shared_object(file, export, linkopts = [], self_contained = True, **kwargs)
     script = file + ".lds"
     _version_script(name = script, export = export)
     native.cc_binary(
-        name = file,
         linkshared = True,
         additional_linker_inputs = [script],
         linkopts = linkopts + [
             "-Wl,--version-script=$(location %s)" % script,
             "-Wl,--undefined=" + export,
         ] + (["-Wl,-z,defs"] if self_contained else []),
-        **kwargs
+        **in_batches(file, **kwargs)
     )
 
 def _common(kwargs):

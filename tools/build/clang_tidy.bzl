@@ -1,17 +1,26 @@
-"""Runs clang-tidy on each source file as a Bazel action, so that its results are cached."""
+"""Runs clang-tidy on each source file or batch as a Bazel action, so that its results are cached."""
 
 load("@bazel_tools//tools/build_defs/cc:action_names.bzl", "ACTION_NAMES")
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
+load(":batches.bzl", "BatchInfo")
 
 _ACTIONS = {"c": ACTION_NAMES.c_compile, "cc": ACTION_NAMES.cpp_compile}
 
 # Clang reads the same C and C++ libraries' headers as GCC, whose warnings are the ones that count.
+# The checks for unused `using` see only the main file, so a batch's members that have one get a run.
 _COMMAND = """
-gcc=$1 report=$2
-shift 2
-"$@" --target="$("$gcc" -dumpmachine)" --sysroot="$("$gcc" -print-sysroot)" \\
-    --gcc-install-dir="$(dirname "$("$gcc" -print-libgcc-file-name)")" -w >"$report" 2>&1 ||
-  { sed "s,$PWD/,," "$report"; exit 1; }
+gcc=$1 clang_tidy=$2 config=$3 report=$4 source=$5 members=$6
+shift 6
+flags=("$@" -w --target="$("$gcc" -dumpmachine)" --sysroot="$("$gcc" -print-sysroot)"
+    --gcc-install-dir="$(dirname "$("$gcc" -print-libgcc-file-name)")")
+check() {
+  "$clang_tidy" --quiet --config-file="$config" "$@" -- "${flags[@]}" >"$report" 2>&1 ||
+    { sed "s,$PWD/,," "$report"; exit 1; }
+}
+check "$source"
+for member in $(grep -lE '^ *(using \\w*::|namespace \\w+ =)' $members </dev/null); do
+  check --checks='-*,misc-unused-alias-decls,misc-unused-using-decls' "$member"
+done
 """
 
 def _compile_flags(ctx, toolchain, features, context, action):
@@ -32,6 +41,9 @@ def _compile_flags(ctx, toolchain, features, context, action):
 
     # Clang rejects GCC's own -f options, and none of them changes what the source means.
     flags = [flag for flag in flags if not flag.startswith("-f")]
+
+    # One of Highway's targets shows what all of them would.
+    flags += ["-march=native", "-DHWY_COMPILE_ONLY_STATIC"]
     return flags + ["-isystem" + folder for folder in context.external_includes.to_list()]
 
 def _clang_tidy_impl(target, ctx):
@@ -44,16 +56,19 @@ def _clang_tidy_impl(target, ctx):
         compilation_contexts = [t[CcInfo].compilation_context for t in [target] + private_deps],
     )
 
+    sources = {file: [] for file in ctx.rule.files.srcs if file.is_source and file.extension in _ACTIONS}
+    for batch in ctx.rule.attr.srcs:
+        if BatchInfo in batch:
+            sources[batch.files.to_list()[0]] = [file.path for file in batch[BatchInfo].members]
+
     reports = []
-    for source in ctx.rule.files.srcs:
-        if source.extension not in _ACTIONS or not source.is_source:
-            continue
+    for source, members in sources.items():
         report = ctx.actions.declare_file("%s.tidy/%s.txt" % (ctx.label.name, source.short_path))
-        tidy = [ctx.file._clang_tidy.path, "--quiet", "--config-file=" + ctx.file._config.path]
+        paths = [file.path for file in [ctx.file._clang_tidy, ctx.file._config, report, source]]
         flags = _compile_flags(ctx, toolchain, features, context, _ACTIONS[source.extension])
         ctx.actions.run_shell(
             command = _COMMAND,
-            arguments = [toolchain.compiler_executable, report.path] + tidy + [source.path, "--"] + flags,
+            arguments = [toolchain.compiler_executable] + paths + [" ".join(members)] + flags,
             inputs = depset([source, ctx.file._config, ctx.file._clang_tidy], transitive = [context.headers]),
             outputs = [report],
             mnemonic = "ClangTidy",

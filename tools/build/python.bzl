@@ -84,7 +84,10 @@ def _define(rule, environment = "toolchain", package = "//python_bridge:keyrail"
     # Being manual keeps `//...` from setting up the other environments.
     peers = [] if environment == "toolchain" else ["manual", "peers"]
     rule(
-        python = "@%s//:python" % environment,
+        python = select({
+            "//tools/build:asan": "@toolchain//:python_under_asan",
+            "//conditions:default": "@%s//:python" % environment,
+        }),
         package = package,
         env = (_ONE_MACHINE if environment == "mpi" else {}) | env,
         tags = depset(tags + ["python"] + peers).to_list(),
@@ -96,6 +99,10 @@ def keyrail_py_binary(name, main = None, srcs = [], **kwargs):
     main = main or name + ".py"
     _define(_python_binary, name = name, main = main, srcs = depset(srcs + [main]).to_list(), **kwargs)
 
-def keyrail_py_test(name, data = [], **kwargs):
-    """Runs pytest on the files of `srcs` that are named *_test.py or test_*.py."""
-    _define(_python_test, name = name, data = data + ["//:pyproject.toml"], **kwargs)
+def keyrail_py_test(name, data = [], tags = [], asan = False, **kwargs):
+    """Runs pytest on the files of `srcs` that are named *_test.py or test_*.py.
+
+    With `asan`, it also runs under --config=asan.
+    """
+    tags = tags + ([] if asan else ["no_sanitizers"])
+    _define(_python_test, name = name, data = data + ["//:pyproject.toml"], tags = tags, **kwargs)

@@ -1,6 +1,6 @@
 // Keyrail's C ABI: the host's function table, and the two entry points. Include only this header,
-// and keyrail/compile.h in a device that compiles graphs. base.h states the conventions of
-// ownership and thread safety that hold wherever a comment is silent.
+// and keyrail/compile.h to compile graphs or keyrail/graph.h to read them. base.h states the
+// conventions of ownership and thread safety that hold wherever a comment is silent.
 #ifndef KEYRAIL_KEYRAIL_H_
 #define KEYRAIL_KEYRAIL_H_
 

@@ -35,7 +35,7 @@ Tensor Power(const Step& s) {
 
 // A tie splits the gradient.
 template <const Op& kLoses>
-Tensor Extreme(const Step& s) {
+Tensor ExtremeOfTwo(const Step& s) {
   const Tensor own = s.x(s.wrt());
   const Tensor other = s.x(1 - s.wrt());
   return Where(Apply(kLoses, own, other), 0.0,
@@ -182,8 +182,8 @@ void AddPointwise(Formulas& f) {
                    },
                    {kFirst | kResults}};
   f["nextafter"] = {[](const Step& s) { return s.wrt() == 0 ? s.g : Zeros(s); }};
-  f["maximum"] = {Extreme<"less"_op>, {kBoth, kBoth}};
-  f["minimum"] = {Extreme<"greater"_op>, {kBoth, kBoth}};
+  f["maximum"] = {ExtremeOfTwo<"less"_op>, {kBoth, kBoth}};
+  f["minimum"] = {ExtremeOfTwo<"greater"_op>, {kBoth, kBoth}};
   f["clip"] = {Clip, {kBoth | kThird, kBoth | kThird, kBoth | kThird}};
   f["where"] = {Select, {0, kFirst, kFirst}};
 

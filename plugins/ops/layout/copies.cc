@@ -13,10 +13,6 @@
 namespace keyrail::ops {
 namespace {
 
-bool AreRowMajorAlike(const KrTensor* a, const KrTensor* b) {
-  return DTypeOf(a) == DTypeOf(b) && a->numel == b->numel && IsContiguous(a) && IsContiguous(b);
-}
-
 void CopyBytes(KrTensor* to, const KrTensor* from) {
   Check(api->storage_copy(to->storage, to->dl.byte_offset, from->storage, from->dl.byte_offset,
                           to->numel * to->itemsize));

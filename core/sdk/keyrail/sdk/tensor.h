@@ -184,6 +184,10 @@ inline Condition Contiguity(const KrTensor* tensor) {
 
 // Guards on symbolic sizes.
 inline bool IsContiguous(const KrTensor* tensor) { return Guard(Contiguity(tensor)); }
+// Whether a copy of one's bytes is a copy of its elements to the other.
+inline bool AreRowMajorAlike(const KrTensor* a, const KrTensor* b) {
+  return DTypeOf(a) == DTypeOf(b) && a->numel == b->numel && IsContiguous(a) && IsContiguous(b);
+}
 
 // Borrows its arguments. With no strides it is row-major.
 inline KrLayout MakeLayout(KrDType dtype, Sizes shape, Sizes strides = {}, Size offset = 0) {

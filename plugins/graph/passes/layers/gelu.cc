@@ -156,7 +156,7 @@ bool KeepsLayout(Matcher& m, const Term& root, const Term& x) {
          (has_roots_strides(x) || m.AnyOpenedTakesOnly(is_x_or_number));
 }
 
-bool Replace(Matcher& m, const Term& root, const Term& curve) {
+bool ReplaceByGelu(Matcher& m, const Term& root, const Term& curve) {
   constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   Polynomial inner = {0, kSlope, 0, kSlope * 0.044715};
   Polynomial outer = {0, 0.5, 0, 0, 0, 0.5};
@@ -186,7 +186,7 @@ bool Replace(Matcher& m, const Term& root, const Term& curve) {
 
 bool MatchGelu(Matcher& m, const Term& root) {
   return AnyOperand(m, root, kOuterDepth,
-                    [&](const Term& curve) { return Replace(m, root, curve); });
+                    [&](const Term& curve) { return ReplaceByGelu(m, root, curve); });
 }
 
 }  // namespace keyrail::graph

@@ -4,7 +4,7 @@
 namespace keyrail::graph {
 namespace {
 
-bool Replace(Matcher& m, const Term& root, Term product, const Term& bias) {
+bool ReplaceByLinear(Matcher& m, const Term& root, Term product, const Term& bias) {
   if (!m.AreAlike(product, root) || m.ShapeOf(product) != m.ShapeOf(root)) return false;
   // Frameworks multiply a flattened batch, and give it its shape back before they add.
   if (const Term* view = bias.tag != KR_NONE ? m.Open(product, "view") : nullptr) product = view[0];
@@ -26,8 +26,8 @@ bool Replace(Matcher& m, const Term& root, Term product, const Term& bias) {
 
 bool MatchLinear(Matcher& m, const Term& root) {
   return m.Either(root, "add", [&](const Term& a, const Term& b) {
-    return Replace(m, root, a, b);
-  }) || Replace(m, root, root, kr_none());
+    return ReplaceByLinear(m, root, a, b);
+  }) || ReplaceByLinear(m, root, root, kr_none());
 }
 
 }  // namespace keyrail::graph
