@@ -5,7 +5,7 @@
 
 namespace keyrail::samples {
 
-// The error that an inexact result may have. docs/operators.md gives the formula.
+// The error that an inexact result may have. docs/reference/conformance.md gives the formula.
 struct Tolerance {
   double ulps = 0;
   double floor = 0;  // Results that are smaller, by cancellation, may err as much as this would.

@@ -1,5 +1,5 @@
 // The attribute `cost`, from which estimates learn how much work a call is. An operator needs one
-// only if its tags and its decomposition do not tell; docs/estimate.md has the defaults.
+// only if its tags and its decomposition do not tell; docs/reference/estimate.md has the defaults.
 #pragma once
 
 #include <cmath>
