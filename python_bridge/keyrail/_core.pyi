@@ -1,6 +1,7 @@
 """The extension module, with the methods that keyrail._tensors.methods adds to its Tensor.
 
-The build declares those that are operators, in `OperatorMethods`.
+The build declares the rest in `OperatorMethods`: those that are operators, such as `sum` and `+`,
+and those whose Python source has the types.
 """
 
 from builtins import bool as _bool
@@ -9,10 +10,9 @@ from os import PathLike
 from types import EllipsisType, ModuleType
 from typing import Any, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
-from keyrail._gradients.history import Node, RemovableHandle
+from keyrail._gradients.history import Node
 from keyrail._operators import OperatorMethods
-from keyrail.random import Generator
-from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape, SupportsDLPack
+from keyrail.typing import ArrayLike, DeviceLike, DTypeLike, Shape, SupportsDLPack
 
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType | ArrayLike | None
 _Subclass = TypeVar("_Subclass", bound=Tensor)
@@ -170,8 +170,6 @@ class Tensor(OperatorMethods):
         """An instance of `cls` with this layout and no data. Its operators go to the class."""
     def as_subclass(self, cls: type[_Subclass]) -> _Subclass:
         """A view of all of it that is an instance of `cls`. `kr.Tensor` gives a plain one."""
-    def refresh_layout(self) -> None:
-        """Asks a subclass for its own `shape`, `stride()` and `device`, and stores them for C."""
     @classmethod
     def __keyrail_dispatch__(cls, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Runs the operator on the tensors themselves, as if they were plain. For `super()`."""
@@ -226,20 +224,6 @@ class Tensor(OperatorMethods):
         """The node of the call that gave it its value, or None."""
     def requires_grad_(self, requires_grad: _bool = True) -> Self:
         """Makes it a leaf whose `grad` collects gradients, or stops that. Returns it."""
-    def detach(self) -> Tensor:
-        """A view of the same elements that requires no gradient."""
-    def backward(
-        self,
-        gradient: Tensor | None = None,
-        retain_graph: _bool | None = None,
-        create_graph: _bool = False,
-        inputs: Tensor | Sequence[Tensor] | None = None,
-    ) -> None:
-        """Adds its gradient to the `grad` of each leaf that it depends on, or of `inputs`."""
-    def retain_grad(self) -> None:
-        """Has backward passes fill its `grad`, although it is not a leaf."""
-    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
-        """Calls `hook(gradient)` with the gradient of its present value. It may return another."""
     @property
     def is_cpu(self) -> _bool:
         """Whether it is on the CPU. Each loaded kind of device has such a property."""
@@ -271,122 +255,14 @@ class Tensor(OperatorMethods):
         """Whether it is row-major with no gaps."""
     def tolist(self) -> Any:
         """The elements, as nested lists of Python numbers."""
-    def numpy(self) -> Any:
-        """A NumPy array that shares its memory on the CPU, and is a copy from elsewhere."""
     def to(
         self, device: DeviceLike | DTypeLike | None = None, dtype: DTypeLike | None = None
     ) -> Tensor:
         """The tensor on that device or with that dtype; itself if nothing changes."""
-    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> Tensor:
-        """The tensor on that device; itself if it is there already."""
-    def ravel(self) -> Tensor:
-        """The elements along one axis, as a view where possible."""
-    def flatten(self) -> Tensor:
-        """A copy of the elements along one axis."""
     def view(self, dtype: DTypeLike | Shape, *sizes: SupportsIndex) -> Tensor:
         """A view of the same bytes as another dtype; or, as in PyTorch, in another shape."""
-    def dot(self, other: ArrayLike) -> Tensor:
-        """`kr.dot(self, other)`."""
-    def zero_(self) -> Tensor:
-        """Sets every element to zero."""
-    def nonzero(self) -> tuple[Tensor, ...]:
-        """For each axis, the indices of the nonzero elements, in row-major order."""
-    def fill(self, value: ArrayLike) -> None:
-        """Sets every element, as `fill_` does."""
-    def conjugate(self) -> Tensor:
-        """The complex conjugate of each element."""
-    def trace(
-        self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
-    ) -> Tensor:
-        """The sum along a diagonal."""
-    def tobytes(self) -> bytes:
-        """The elements' bytes, in row-major order."""
-    def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Generator) -> Tensor:
-        """Overwrites it with `generator.normal(mean, std, self.shape)`."""
-    def uniform_(self, low: float = 0.0, high: float = 1.0, *, generator: Generator) -> Tensor:
-        """Overwrites it with `generator.uniform(low, high, self.shape)`."""
-    def var(
-        self,
-        axis: Axes | None = None,
-        *,
-        correction: float = 0.0,
-        keepdims: _bool = False,
-        ddof: float = 0.0,
-        dtype: DTypeLike | None = None,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """The variance along the axes, or of all the elements."""
-    def std(
-        self,
-        axis: Axes | None = None,
-        *,
-        correction: float = 0.0,
-        keepdims: _bool = False,
-        ddof: float = 0.0,
-        dtype: DTypeLike | None = None,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """The standard deviation along the axes, or of all the elements."""
-    def cumsum(
-        self, axis: int | None = None, dtype: DTypeLike | None = None, out: Tensor | None = None
-    ) -> Tensor:
-        """The running sum along the axis, or of all the elements in row-major order."""
-    def cumprod(
-        self, axis: int | None = None, dtype: DTypeLike | None = None, out: Tensor | None = None
-    ) -> Tensor:
-        """The running product along the axis, or of all the elements in row-major order."""
-    def sort(self, axis: int = -1, *, descending: _bool = False, stable: _bool = True) -> None:
-        """Sorts it in place along the axis."""
-    def argsort(
-        self,
-        axis: int | None = -1,
-        *,
-        descending: _bool = False,
-        stable: _bool = True,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """The indices along the axis that sort it."""
-    def __add__(self, other: ArrayLike, /) -> Tensor: ...
-    def __radd__(self, other: ArrayLike, /) -> Tensor: ...
-    def __iadd__(self, other: ArrayLike, /) -> Self: ...
-    def __sub__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rsub__(self, other: ArrayLike, /) -> Tensor: ...
-    def __isub__(self, other: ArrayLike, /) -> Self: ...
-    def __mul__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rmul__(self, other: ArrayLike, /) -> Tensor: ...
-    def __imul__(self, other: ArrayLike, /) -> Self: ...
-    def __truediv__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rtruediv__(self, other: ArrayLike, /) -> Tensor: ...
-    def __itruediv__(self, other: ArrayLike, /) -> Self: ...
-    def __floordiv__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rfloordiv__(self, other: ArrayLike, /) -> Tensor: ...
-    def __ifloordiv__(self, other: ArrayLike, /) -> Self: ...
-    def __mod__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rmod__(self, other: ArrayLike, /) -> Tensor: ...
-    def __imod__(self, other: ArrayLike, /) -> Self: ...
-    def __lshift__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rlshift__(self, other: ArrayLike, /) -> Tensor: ...
-    def __ilshift__(self, other: ArrayLike, /) -> Self: ...
-    def __rshift__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rrshift__(self, other: ArrayLike, /) -> Tensor: ...
-    def __irshift__(self, other: ArrayLike, /) -> Self: ...
     def __divmod__(self, other: ArrayLike, /) -> tuple[Tensor, Tensor]: ...
     def __rdivmod__(self, other: ArrayLike, /) -> tuple[Tensor, Tensor]: ...
-    def __pow__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rpow__(self, other: ArrayLike, /) -> Tensor: ...
-    def __ipow__(self, other: ArrayLike, /) -> Self: ...
-    def __matmul__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rmatmul__(self, other: ArrayLike, /) -> Tensor: ...
-    def __imatmul__(self, other: ArrayLike, /) -> Self: ...
-    def __and__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rand__(self, other: ArrayLike, /) -> Tensor: ...
-    def __iand__(self, other: ArrayLike, /) -> Self: ...
-    def __or__(self, other: ArrayLike, /) -> Tensor: ...
-    def __ror__(self, other: ArrayLike, /) -> Tensor: ...
-    def __ior__(self, other: ArrayLike, /) -> Self: ...
-    def __xor__(self, other: ArrayLike, /) -> Tensor: ...
-    def __rxor__(self, other: ArrayLike, /) -> Tensor: ...
-    def __ixor__(self, other: ArrayLike, /) -> Self: ...
     def __lt__(self, other: ArrayLike, /) -> Tensor: ...
     def __le__(self, other: ArrayLike, /) -> Tensor: ...
     def __gt__(self, other: ArrayLike, /) -> Tensor: ...

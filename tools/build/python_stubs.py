@@ -32,10 +32,12 @@ ARGUMENT_TYPES = {
 RESULT_TYPES = {"Tensor[]": "list[Tensor]", "Scalar": "Any", "SymInt": "int"}
 IMPORTS = """\
 # mypy: disable-error-code="empty-body"
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
 
 from keyrail._core import Tensor
+from keyrail._gradients.history import RemovableHandle
+from keyrail.random import Generator
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike, Shape
 """
 
@@ -61,14 +63,18 @@ def types_of(op: kr.Operator) -> tuple[dict[str, str], str]:
     return types, f"tuple[{', '.join(kinds)}]" if kinds[1:] else kinds[0] if kinds else "None"
 
 
-def declare(name: str, op: str, function: Callable[..., Any], indent: str = "") -> str:
-    types, result = types_of(kr.ops[op])
+def declare(name: str, op: str | None, function: Callable[..., Any], indent: str = "") -> str:
+    """With the operator's types, or else the function's own. With an `indent` it is a method."""
+    own = {} if op else function.__annotations__
+    types, result = types_of(kr.ops[op]) if op else (own, own["return"])
     parameters = [
-        p.replace(annotation=Source(types[p.name])) if p.name != "self" else p
-        for p in inspect.signature(function).parameters.values()
+        p.replace(name="self", annotation=p.empty)
+        if indent and place == 0
+        else p.replace(annotation=Source(types[p.name]))
+        for place, p in enumerate(inspect.signature(function).parameters.values())
     ]
     signature = inspect.Signature(parameters, return_annotation=Source(result))
-    doc = str(function.__doc__).replace("\\", "\\\\").replace('"', '\\"')
+    doc = str(inspect.getdoc(function)).replace("\\", "\\\\").replace('"', '\\"')
     lines = [f"def {name}{signature}:", *(f"    {line}" for line in f'"""{doc}"""'.splitlines())]
     return "".join(f"{indent}{line}\n" for line in lines)
 
@@ -82,8 +88,15 @@ def from_registry(module: str) -> Iterator[str]:
     yield IMPORTS
     yield from (declare(op, op, function) for op, function in sorted(FUNCTIONS.items()))
     yield "class OperatorMethods:"
-    for name, op in PLACES["Tensor"].items():
-        yield declare(name, op, getattr(kr.Tensor, name), "    ")
+    by_hand = Path(kr.__file__).with_name("_core.pyi").read_text()
+    for name, method in vars(kr.Tensor).items():
+        behind = PLACES["Tensor"].get(name)
+        is_in_python = inspect.isfunction(method) and not name.startswith("_")
+        if behind or (is_in_python and f"    def {name}(" not in by_hand):
+            yield declare(name, behind, method, "    ")
+        elif name.startswith("__i") and f"__r{name[3:]}" in vars(kr.Tensor):  # Such as `+=`.
+            for form, result in ("", "Tensor"), ("r", "Tensor"), ("i", "Self"):
+                yield f"    def __{form}{name[3:]}(self, other: ArrayLike, /) -> {result}: ..."
 
 
 def declarations_in(source: Path) -> str:

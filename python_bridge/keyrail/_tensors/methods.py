@@ -20,6 +20,7 @@ from keyrail._runtime.ops import function_of, ops
 from keyrail._tensors import printing, subclasses
 from keyrail._tracing import questions
 from keyrail.random import normal_, uniform_
+from keyrail.typing import ArrayLike, DTypeLike
 
 # These take their integers spread out too: `x.reshape(4, 1)`.
 _VARIADIC = ("reshape", "transpose", "transpose_", "resize_")
@@ -58,7 +59,7 @@ def zero_(self: Tensor) -> Tensor:
     return self.fill_(False)
 
 
-def fill(self: Tensor, value: Any) -> None:
+def fill(self: Tensor, value: ArrayLike) -> None:
     """Sets every element, as `fill_` does."""
     self.fill_(value)
 
@@ -69,7 +70,7 @@ def conjugate(self: Tensor) -> Tensor:
 
 
 def trace(
-    self: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
+    self: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
 ) -> Tensor:
     """The sum along a diagonal."""
     return shorthands.trace(self, offset, axis1, axis2, dtype)
@@ -80,7 +81,7 @@ def tobytes(self: Tensor) -> bytes:
     return bytes(_core.read_bytes(self))
 
 
-def dot(self: Tensor, other: Any) -> Tensor:
+def dot(self: Tensor, other: ArrayLike) -> Tensor:
     """`kr.dot(self, other)`."""
     return shorthands.dot(self, other)
 
