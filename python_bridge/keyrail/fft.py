@@ -18,19 +18,7 @@ from keyrail._operators import arange, concat, fft, ifft, irfft, rfft
 from keyrail._tensors.symbolic_numbers import as_size
 from keyrail.typing import ArrayLike, Axes, DeviceLike, DTypeLike
 
-# Importing keyrail adds the operators whose definitions say "fft".
-__all__ = [
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "hfft",
-    "ifftn",
-    "ifftshift",
-    "ihfft",
-    "irfftn",
-    "rfftfreq",
-    "rfftn",
-]
+# Importing keyrail adds the operators whose definitions say "fft", and writes `__all__`.
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Numbers: TypeAlias = Sequence[int] | None

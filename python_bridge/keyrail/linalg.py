@@ -16,27 +16,8 @@ from keyrail._operators import arange, broadcast_to, inv, stack, svdvals
 from keyrail._runtime.ops import ops
 from keyrail.typing import ArrayLike, Axes, DTypeLike
 
-# Importing keyrail adds the operators whose definitions say "linalg".
-__all__ = [
-    "LinAlgError",
-    "cross",
-    "diagonal",
-    "eig",
-    "eigh",
-    "matrix_norm",
-    "matrix_power",
-    "matrix_rank",
-    "norm",
-    "outer",
-    "pinv",
-    "qr",
-    "slogdet",
-    "svd",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
+# Importing keyrail adds the functions below, and the operators whose definitions say "linalg".
+__all__ = ["LinAlgError", "tensordot", "vecdot"]
 
 
 class EigResult(NamedTuple):

@@ -4,7 +4,7 @@ tools/build/python_stubs.py tells editors and type checkers about them.
 """
 
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from keyrail import _core
@@ -36,10 +36,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 def add_operators(module: ModuleType) -> None:
     """Adds the functions to a public module, and to its `__all__`.
 
-    With no `__all__` of its own, a module exports every name that is not private.
+    That also gets the public functions that the module defines. One that defines none only
+    gathers names, and exports each that is not private.
     """
     members = vars(module)
     functions = {name: FUNCTIONS[op] for name, op in PLACES[MODULES[module.__name__]].items()}
-    others = members.get("__all__") or [x for x in members if x[0] != "_" or x[:7] == "__array"]
+    public = {name: x for name, x in members.items() if name[0] != "_" or name[:7] == "__array"}
+    own = [n for n, x in public.items() if type(x) is FunctionType and x.__globals__ is members]
+    others = [*own, *members.get("__all__", ())] if own else public
     # With `typing` among them, `import *` would hide the standard library's.
     members.update(functions, __all__=sorted({*others, *functions} - {"typing"}))
