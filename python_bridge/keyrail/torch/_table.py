@@ -68,6 +68,11 @@ def lowers(*targets: Any) -> Callable[[_F], _F]:
     return enter
 
 
+def lowers_as_given(names: str, function: Callable[..., Any]) -> None:
+    """Enters a function that takes the operators' arguments as they are, and needs no `Call`."""
+    lowers(*names.split())(lambda call, *args, **options: function(*args, **options))
+
+
 def _find(name: str) -> Any:
     namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")

@@ -8,14 +8,10 @@ from typing import Any
 import torch
 
 import keyrail as kr
+from keyrail._functions import dtypes
 from keyrail.torch._resizing import adopt
 
-_NAMES = (
-    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
-    "float16 bfloat16 float32 float64 complex64 complex128"
-)
-DTYPES = {getattr(torch, name): getattr(kr, name) for name in _NAMES.split()}
-TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.DTYPES}
 CPU = kr.Device("cpu")
 
 

@@ -12,16 +12,13 @@ from keyrail import Tensor, ops
 from keyrail._functions.dtypes import widened
 from keyrail.torch._layouts import aten
 from keyrail.torch._lowerings.common import check_same_dtype, filled, operand, positions, widen
-from keyrail.torch._table import Call, lowers
+from keyrail.torch._table import Call, lowers, lowers_as_given
 
 # With fewer multiplications in each matrix of a batch, eager does not call BLAS.
 _LEAST_BATCHED_BLAS = 400
 _CHECKS_OF_STATUS = (aten._linalg_check_errors.default, torch.ops.higher_order.with_effects)
 
-
-@lowers("mm", "bmm", "mv", "dot")
-def product(call: Call, x: Tensor, y: Tensor) -> Tensor:
-    return ops.matmul(x, y)
+lowers_as_given("mm bmm mv dot", ops.matmul)
 
 
 @lowers("_int_mm")

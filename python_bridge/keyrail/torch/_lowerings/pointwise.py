@@ -22,7 +22,7 @@ from keyrail.torch._lowerings.common import (
     operand,
     widen,
 )
-from keyrail.torch._table import Call, lowers
+from keyrail.torch._table import Call, lowers, lowers_as_given
 from keyrail.torch._tensors import DTYPES
 
 
@@ -74,10 +74,6 @@ def _stand_in(argument: Any) -> Any:
     if isinstance(example, torch.Tensor):
         return torch.empty([0] * min(example.ndim, 1), dtype=example.dtype, device="cpu")
     return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(example), example)
-
-
-def _as_given(names: str, function: Callable[..., Tensor]) -> None:
-    lowers(*names.split())(lambda call, *args, **options: function(*args, **options))
 
 
 def _power(x: Any, y: Any) -> Tensor:
@@ -178,7 +174,7 @@ for _name in "and", "or", "xor":
         f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor",
         ops[f"bitwise_{_name}"],
     )
-    _as_given(f"logical_{_name}", ops[f"logical_{_name}"])
+    lowers_as_given(f"logical_{_name}", ops[f"logical_{_name}"])
 for _name, _short in ("left", "__lshift__"), ("right", "__rshift__"):
     _arithmetic(
         f"bitwise_{_name}_shift.Tensor bitwise_{_name}_shift.Tensor_Scalar "
@@ -217,17 +213,19 @@ _arithmetic("exp2", lambda x: ops.pow(2.0, x))
 _arithmetic("leaky_relu", lambda x, slope: ops.where(x > 0, x, x * slope))
 _arithmetic("elu", _elu)
 _arithmetic("prims::fma", lambda x, y, z: x * y + z)
-_as_given("abs", ops.abs)
-_as_given("sign", _sign)
-_as_given("angle", _angle)
-_as_given("isnan", ops.isnan)
-_as_given("isinf", ops.isinf)
-_as_given("signbit", lambda x: ops.signbit(x) if x.dtype.kind == "f" else x < 0)
-_as_given("logical_not", ops.logical_not)
-_as_given("_conj _conj_physical conj_physical", ops.conj)
-_as_given("_neg_view", ops.negative)
-_as_given("complex", from_parts)
-_as_given("polar", lambda size, angle: from_parts(size * ops.cos(angle), size * ops.sin(angle)))
+lowers_as_given("abs", ops.abs)
+lowers_as_given("sign", _sign)
+lowers_as_given("angle", _angle)
+lowers_as_given("isnan", ops.isnan)
+lowers_as_given("isinf", ops.isinf)
+lowers_as_given("signbit", lambda x: ops.signbit(x) if x.dtype.kind == "f" else x < 0)
+lowers_as_given("logical_not", ops.logical_not)
+lowers_as_given("_conj _conj_physical conj_physical", ops.conj)
+lowers_as_given("_neg_view", ops.negative)
+lowers_as_given("complex", from_parts)
+lowers_as_given(
+    "polar", lambda size, angle: from_parts(size * ops.cos(angle), size * ops.sin(angle))
+)
 
 
 def _scaled_sum(function: Callable[..., Tensor], reverse: bool = False) -> Callable[..., Tensor]:

@@ -9,7 +9,7 @@ import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail.torch._lowerings.common import filled, per_axis, positions, widen
 from keyrail.torch._lowerings.indexing import not_negative
-from keyrail.torch._table import Call, lowers
+from keyrail.torch._table import Call, lowers, lowers_as_given
 
 
 class _Windows(NamedTuple):
@@ -77,19 +77,13 @@ def _largest(x: Tensor, windows: list[_Windows]) -> tuple[Tensor, Tensor]:
     return x, places
 
 
-@lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def adaptive_average(call: Call, x: Tensor, sizes: list[int]) -> Tensor:
-    return ops.adaptive_avg_pool(x, sizes)
+lowers_as_given("_adaptive_avg_pool2d _adaptive_avg_pool3d", ops.adaptive_avg_pool)
+lowers_as_given("adaptive_max_pool2d adaptive_max_pool3d", ops.adaptive_max_pool)
 
 
 @lowers("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
 def adaptive_average_backward(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
     return ops.interpolate_gradient(gradient, x.shape[-_rank(call) :], "area")
-
-
-@lowers("adaptive_max_pool2d", "adaptive_max_pool3d")
-def adaptive_largest(call: Call, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
-    return ops.adaptive_max_pool(x, sizes)
 
 
 def _rank(call: Call) -> int:

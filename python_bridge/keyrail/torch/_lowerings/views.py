@@ -21,11 +21,19 @@ from keyrail.torch._lowerings.common import (
     vector,
     widen,
 )
-from keyrail.torch._table import Call, lowers
+from keyrail.torch._table import Call, lowers, lowers_as_given
 from keyrail.torch._tensors import inverse
 
 # How PyTorch says that a slice runs to the end.
 _NO_END = 2**62
+
+lowers_as_given("permute prims::transpose", ops.permute_dims)
+lowers_as_given("unsqueeze", ops.unsqueeze)
+lowers_as_given("diagonal", ops.diagonal)
+lowers_as_given("repeat", ops.tile)
+lowers_as_given("tril", ops.tril)
+lowers_as_given("triu", ops.triu)
+lowers_as_given("view_as_complex", as_complex)
 
 
 @lowers("alias", "detach", "lift_fresh", "lift_fresh_copy", "prims::view_of")
@@ -39,15 +47,10 @@ def clone(call: Call, x: Tensor, *, memory_format: Any) -> Tensor:
     return row_major(x) if memory_format == torch.contiguous_format else x
 
 
-@lowers("copy")
+@lowers("copy", "copy_")
 def copy(call: Call, x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+    """The write of `copy_` itself waits for `Interpreter.finish`."""
     return _stretched(convert(source, x.dtype), x.shape)
-
-
-@lowers("copy_")
-def write_input(call: Call, x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
-    """The write itself waits for `Interpreter.finish`."""
-    return copy(call, x, source, non_blocking)
 
 
 def _stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -72,11 +75,6 @@ def view_as_real(call: Call, x: Tensor) -> Tensor:
     return ops.stack([x.real, x.imag], -1)
 
 
-@lowers("view_as_complex")
-def view_as_complex(call: Call, x: Tensor) -> Tensor:
-    return as_complex(x)
-
-
 @lowers("resize")
 def resize(call: Call, x: Tensor, shape: list[int], *, memory_format: Any) -> Tensor:
     """It keeps the elements in the order of their memory."""
@@ -88,19 +86,9 @@ def resize(call: Call, x: Tensor, shape: list[int], *, memory_format: Any) -> Te
     return pad(memory, [(0, count - x.size)]).reshape(shape)
 
 
-@lowers("permute", "prims::transpose")
-def permute(call: Call, x: Tensor, dims: list[int]) -> Tensor:
-    return ops.permute_dims(x, dims)
-
-
 @lowers("transpose.int", "t")
 def transpose(call: Call, x: Tensor, dim0: int = 0, dim1: int = -1) -> Tensor:
     return ops.swapaxes(x, dim0, dim1) if x.ndim > 1 else x
-
-
-@lowers("unsqueeze")
-def unsqueeze(call: Call, x: Tensor, dim: int) -> Tensor:
-    return ops.unsqueeze(x, dim)
 
 
 @lowers("squeeze", "squeeze.dim", "squeeze.dims", "prims::squeeze")
@@ -169,11 +157,6 @@ def split(call: Call, x: Tensor, size: int, dim: int) -> list[Tensor]:
 @lowers("unbind.int")
 def unbind(call: Call, x: Tensor, dim: int) -> list[Tensor]:
     return [select(call, x, dim, i) for i in range(len(call.example))]
-
-
-@lowers("diagonal")
-def diagonal(call: Call, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
-    return ops.diagonal(x, offset, dim1, dim2)
 
 
 @lowers("diagonal_scatter")
@@ -254,11 +237,6 @@ def stack(call: Call, tensors: list[Tensor], dim: int) -> Tensor:
     return ops.stack([convert(x, call.dtype) for x in tensors], dim)
 
 
-@lowers("repeat")
-def repeat(call: Call, x: Tensor, repeats: list[int]) -> Tensor:
-    return ops.tile(x, repeats)
-
-
 @lowers("roll")
 def roll(call: Call, x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     return ops.roll(x, shifts, dims or None)
@@ -267,16 +245,6 @@ def roll(call: Call, x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
 @lowers("constant_pad_nd")
 def constant_pad(call: Call, x: Tensor, widths: list[int], value: Any) -> Tensor:
     return pad(x, list(zip(widths[::2], widths[1::2], strict=True))[::-1], value)
-
-
-@lowers("tril")
-def tril(call: Call, x: Tensor, diagonal: int) -> Tensor:
-    return ops.tril(x, diagonal)
-
-
-@lowers("triu")
-def triu(call: Call, x: Tensor, diagonal: int) -> Tensor:
-    return ops.triu(x, diagonal)
 
 
 @lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
