@@ -189,13 +189,38 @@ class Engine {
     const Wanted wanted = WantedInputs(node);
     if (sum.empty()) return;
     if (ReachOf(node) == Reach::kReplaces) {
-      Gradients others = sum.PassWrite(node, wanted);
-      if (!pass_.keeps_saved) node.Drop(Saved::kFreed);
-      SendAll(node, others);
+      const bool in_place = sum.BeginWrite(node) && wanted[0];
+      Node& inner = in_place ? InnerWrite(node) : node;
+      Gradients others = in_place ? sum.PassWriteInPlace(node, inner, WantedInputs(inner))
+                                  : sum.PassWrite(node, wanted);
+      if (!pass_.keeps_saved) inner.Drop(Saved::kFreed);
+      SendAll(inner, others);
     } else if (wanted[0]) {
       sum.PassView(node);
     }
     if (wanted[0]) Send(node.inputs[0], std::move(sum));
+  }
+
+  // `x[1:][indices] = v` is recorded as replacing all of the view, though it changes only the
+  // picks. Gives that `index_put_` if the rest of the view's gradient can stay in x's, and else
+  // `write`.
+  Node& InnerWrite(Node& write) const {
+    if (write.op != "strided_scatter"_op.get() || !write.inputs.back().edge) return write;
+    Node& put = write.inputs.back().edge.node();
+    const bool is_direct = put.writes_view && put.op == "index_put_"_op.get() &&
+                           ReachOf(put) == Reach::kReplaces && !IsObserved(ObserversOf(put), put) &&
+                           *BehindViews(&put.inputs[0].edge) == *BehindViews(&write.inputs[0].edge);
+    return is_direct ? put : write;
+  }
+
+  // Follows an edge through the views whose gradients nobody sees.
+  const Edge* BehindViews(const Edge* edge) const {
+    for (; *edge; edge = &edge->node().inputs[0].edge) {
+      Node& node = edge->node();
+      const bool is_view = ReachOf(node) == Reach::kAll || ReachOf(node) == Reach::kSome;
+      if (!is_view || IsObserved(ObserversOf(node), node)) break;
+    }
+    return edge;
   }
 
   // A copy, since a hook may add or remove others.

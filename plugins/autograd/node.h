@@ -101,6 +101,7 @@ struct Node {
   Value results;  // A list with holes, for a service.
   std::unique_ptr<Observers> observers;
   bool savers_noted = false;  // The storages of what it saved know of it.
+  bool writes_view = false;   // Its result goes only to the node that puts it in the view's root.
   RecentSaver as_saver;
 };
 

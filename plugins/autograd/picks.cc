@@ -92,7 +92,8 @@ void PickWriter::Clear(const Tensor& x, const Places& places) { Write(x, places,
 Tensor PickWriter::LastOfSame(const Tensor& x, const Places& places) {
   const Size size = places.Merged(ShapeOf(x.get()))[places.axis];
   if (!table_ || !Known(Size(table_->numel) >= size)) {
-    table_ = "full"_op(Borrow({size.AsValue()}), 0, kr_dtype(KR_DTYPE_INT64), x->device);
+    const Size room = table_ ? size * 2 : size;  // A loop may need a little more each time.
+    table_ = "full"_op(Borrow({room.AsValue()}), 0, kr_dtype(KR_DTYPE_INT64), x->device);
   }
   const Tensor table = Part(table_, 0, kr_none(), size.AsValue());
   const Places flat = {places.indices};

@@ -67,44 +67,44 @@ void Sum::PassView(Node& view) {
   if (!of_view.empty()) state.parts.AddView(view, nullptr, std::move(of_view));
 }
 
-Gradients Sum::PassWrite(Node& write, std::span<const bool> wanted) {
+bool Sum::BeginWrite(const Node& write) {
   State& state = StateFor(write.outputs[0].type);
   AddParts();
-  const bool in_place = ++state.writes > kFew && wanted[0] && !IsOfSubclass(whole_) &&
-                        !Known(Size(whole_->numel) == 0) &&
-                        AreSame(state.type, write.inputs[0].type);
-  if (in_place) {
-    const bool has_source = wanted.size() > 1 && wanted.back();
-    Gradients found(wanted.size());
-    const Tensor written = ClearWritten(write, has_source);
-    if (written) found.back() = FitTo(write.inputs.back().type, written);
-    return found;
-  }
+  return ++state.writes > kFew && !IsOfSubclass(whole_) && !Known(Size(whole_->numel) == 0) &&
+         AreSame(state.type, write.inputs[0].type);
+}
+
+Gradients Sum::PassWrite(Node& write, std::span<const bool> wanted) {
   Gradients given;
   given.push_back(std::move(whole_));
   Gradients found = Differentiate(ObjectOf(&write), given, wanted, RecordingScope::IsOn());
   whole_ = std::move(found[0]);
-  state.type = write.inputs[0].type;
-  state.owns_whole = false;
+  state_->type = write.inputs[0].type;
+  state_->owns_whole = false;
   return found;
 }
 
-// With `reads`, it gives what was there.
-Tensor Sum::ClearWritten(const Node& write, bool reads) {
+Gradients Sum::PassWriteInPlace(const Node& write, const Node& inner,
+                                std::span<const bool> wanted) {
   OwnWhole(/*row_major=*/write.op == "strided_scatter"_op.get());
-  if (write.op == "index_put_"_op.get()) {
-    const Value indices = SavedArgument(write, 1);
-    const Sizes shape = state_->type.shape();
-    const Places places = Places::Of(shape, *indices, AxisOf(*write.args[3], shape.size()));
-    Tensor written = reads ? state_->writer.ReadLast(whole_, places) : nullptr;
-    PickWriter::Clear(whole_, places);
-    return written;
+  const bool reads = wanted.size() > 1 && wanted.back();
+  const Tensor region = write.op == "index_put_"_op.get() ? whole_ : RegionIn(whole_, write);
+  Tensor written;
+  if (!region) {  // It is empty.
+    if (reads) written = Filled(inner.inputs.back().type, 0);
+  } else if (inner.op == "index_put_"_op.get()) {
+    const Value indices = SavedArgument(inner, 1);
+    const Sizes shape = inner.outputs[0].type.shape();
+    const Places places = Places::Of(shape, *indices, AxisOf(*inner.args[3], shape.size()));
+    if (reads) written = state_->writer.ReadLast(region, places);
+    PickWriter::Clear(region, places);
+  } else {
+    if (reads) written = "copy"_op(region);
+    "copy_"_op(region, 0.0);
   }
-  const Tensor region = RegionIn(whole_, write);
-  if (!region) return reads ? Filled(write.inputs.back().type, 0) : nullptr;  // It is empty.
-  Tensor written = reads ? "copy"_op(region) : nullptr;
-  "copy_"_op(region, 0.0);
-  return written;
+  Gradients found(wanted.size());
+  if (written) found.back() = FitTo(inner.inputs.back().type, std::move(written));
+  return found;
 }
 
 Sum::State& Sum::StateFor(const Type& type) {

@@ -24,10 +24,16 @@ class Sum {
   // Null if nothing was added.
   Tensor Take() { return state_ ? TakeWithParts() : std::move(whole_); }
 
-  // Each of these turns the gradient of a node's result into that of its first argument. The second
-  // also gives those of its other inputs.
+  // Comes before a write is passed, and says whether to pass it in place.
+  bool BeginWrite(const Node& write);
+
+  // Each of these turns the gradient of a node's result into that of its first argument. The last
+  // two also give those of its other inputs.
   void PassView(Node& view);
   Gradients PassWrite(Node& write, std::span<const bool> wanted);
+  // `inner` is `write`, or an `index_put_` in the region that `write` replaces. The flags and the
+  // results are for its inputs.
+  Gradients PassWriteInPlace(const Node& write, const Node& inner, std::span<const bool> wanted);
 
  private:
   struct State {
@@ -43,7 +49,6 @@ class Sum {
   void AddParts();
   void AddPartsIfLarge();
   void OwnWhole(bool row_major);
-  Tensor ClearWritten(const Node& write, bool reads);
 
   Tensor whole_;
   std::unique_ptr<State> state_;

@@ -371,7 +371,10 @@ void FinishWrite(KrTensor* x, Edge history) {
     return;
   }
   Family& family = Family::Of(variable.family);
-  if (!variable.is_root) history = family.root.Write(family.history, Region(x), history);
+  if (!variable.is_root) {
+    if (history) history.node().writes_view = true;
+    history = family.root.Write(family.history, Region(x), history);
+  }
   old[0] = std::exchange(family.history, history);
   ++family.writes;
   // The root cannot wait to be used, since it may retain the gradient that its views pass on.

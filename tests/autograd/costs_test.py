@@ -61,6 +61,11 @@ def put_elements(buffer, i, row):
     buffer[indices(row, i, -1), indices(row, 0, 1)] = row[:2] + buffer[indices(row, i), [-1]]
 
 
+def put_in_views(buffer, i, row):
+    buffer[1:][indices(row, i - 1, i // 2, -1, i // 2)] = row * row
+    buffer.T[::-1, i // 2 :][indices(row, 0, 3), indices(row, 0, -1)] += row[:2] / 9
+
+
 def column_major(x):
     return kr.zeros(x.shape[::-1], device=x.device).T * x
 
@@ -100,6 +105,9 @@ OTHERS = {
     "put": filling(lambda x: x * 2, put),
     "added to picks": filling(kr.zeros_like, add_to_picks),
     "put elements": filling(lambda x: x * 2, put_elements),
+    "put in views": filling(lambda x: x * 2, put_in_views),
+    "put in views of columns": filling(column_major, put_in_views),
+    "put in a view": filling(lambda x: kr.zeros((len(x) + 1, WIDTH), device=x.device)[1:], put),
 }
 LOOPS = PURE | OTHERS
 
@@ -226,6 +234,19 @@ def test_hooks_on_rows_see_their_gradients_at_a_linear_cost():
 
     assert kr.all(kr.grad(f)(rows(9)) == 3)
     assert_linear(lambda count: work(kr.grad(f), rows(count)))
+
+
+def test_a_hook_on_a_view_sees_what_a_later_put_leaves_of_it():
+    x, seen = rows(12).requires_grad_(), []
+    buffer = x * 1
+    for i in range(11):
+        view = buffer[1:]
+        if i == 2:
+            view.register_hook(seen.append)
+        view[indices(x, i)] = 0
+    buffer.sum().backward()
+    assert seen[0][:, 0].tolist() == [1] * 2 + [0] * 9
+    assert x.grad[:, 0].tolist() == [1] + [0] * 11
 
 
 def test_a_pass_writes_to_no_gradient_that_it_was_given_or_gave():
