@@ -1,5 +1,6 @@
 """Files that every release has to open. Never write them again: add others for a new version."""
 
+import collections
 import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -107,6 +108,26 @@ def test_a_dataclass_and_guards_on_questions():
             graph(Batch(bad), {"w": w, "b": b})
     with kr.autocast(kr.float16), pytest.raises(kr.GuardError, match="autocast"):
         graph(Batch(x), {"w": w, "b": b})
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def mixed(x, n):
+    parts = {"z": x.detach() * 2, 'a"],': None, ("k", 1): Pair(1j, x * 3)}
+    return [n + 1, "slot", parts, x.detach() + 1, 2.5, None, x + 1]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_opaque_graph_knows_which_of_its_results_had_a_history(version):
+    graph, x = kr.load_graph(STORED / f"v{version}_opaque.krg"), kr.ones(3).requires_grad_()
+    for form in (graph, pickle.loads(pickle.dumps(graph))):
+        for f in (mixed, form):
+            _, _, parts, detached, _, _, last = f(x, 5)
+            tensors = [parts["z"], parts["k", 1].second, detached, last]
+            assert [each.requires_grad for each in tensors] == [False, True, False, True]
+        with pytest.raises(NotImplementedError, match="through this graph"):
+            form(x, 5)[-1].sum().backward()
 
 
 def draws(rng):

@@ -71,6 +71,52 @@ void ReadBlocks(ReadBytes read, uint64_t position, std::span<const Storage> bloc
   if (checksum != expected) Corrupted("its constants fail their checksum");
 }
 
+// The items of the JSON array with which the text starts. None if it is not one, or is too deep.
+std::vector<std::string_view> JsonItems(std::string_view text) {
+  constexpr int kDeepest = 3000;  // Python writes none that deep.
+  std::vector<std::string_view> items;
+  if (!text.starts_with('[')) return items;
+  int depth = 1;
+  bool in_string = false;
+  for (size_t i = 1, start = 1; i < text.size() && depth < kDeepest; ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    in_string ^= c == '"';
+    if (in_string) continue;
+    depth += (c == '[' ? 1 : 0) - (c == ']' ? 1 : 0);
+    if (depth > 1 || (depth == 1 && c != ',')) continue;
+    items.push_back(text.substr(start, i - start));
+    if (depth == 0) return items;
+    start = i + 1;
+  }
+  return {};
+}
+
+// The leaves of the interface's `result`, in order. docs/reference/graph-files.md has its words.
+std::vector<std::string_view> LeavesOfResult(std::string_view interface) {
+  constexpr std::string_view kKey = "\"result\":";
+  const size_t start = interface.find(kKey);
+  if (start == std::string_view::npos) return {};
+  std::vector<std::string_view> leaves;
+  for (std::vector trees = {interface.substr(start + kKey.size())}; !trees.empty();) {
+    const std::string_view tree = trees.back();
+    trees.pop_back();
+    const std::vector<std::string_view> items = JsonItems(tree);
+    const std::string_view word = items.empty() ? "" : items[0];
+    const bool has_name = word == "\"named_tuple\"" || word == "\"dataclass\"";
+    const bool has_keys = word.ends_with("dict\"") || word == "\"dataclass\"";
+    if (!has_name && !has_keys && word != "\"tuple\"" && word != "\"list\"") {
+      leaves.push_back(tree);
+      continue;
+    }
+    for (size_t i = items.size(); i > (has_name ? 3 : 1); --i) {
+      const std::vector pair = has_keys ? JsonItems(items[i - 1]) : std::vector{items[i - 1]};
+      if (!pair.empty()) trees.push_back(pair.back());
+    }
+  }
+  return leaves;
+}
+
 // Earlier files have the histories in the interface: `"opaque":[[inputs],[results],writes]`, where
 // a string could not hold those bare quotes. Each is a JSON boolean.
 void ReadOpaqueFromInterface(std::string_view interface, Graph& graph) {
@@ -83,11 +129,17 @@ void ReadOpaqueFromInterface(std::string_view interface, Graph& graph) {
     if (interface[i] == 't' || interface[i] == 'f') lists[list].push_back(interface[i] == 't');
   }
   auto& [inputs, results, writes] = lists;
-  // The results there include those that are not tensors.
-  const size_t count = std::ranges::count(graph.outputs, kReference, &KrValue::tag);
-  if (results.size() != count) results.assign(count, std::ranges::count(results, true) > 0);
+  // There each leaf of the result has one, and here only the tensors.
+  const std::vector<std::string_view> leaves = LeavesOfResult(interface);
+  if (leaves.size() != results.size()) Corrupted("it does not say which results had a history");
+  std::vector<bool> outputs;
+  for (size_t i = 0, next = 0; i < leaves.size() && next < graph.outputs.size(); ++i) {
+    if (leaves[i].starts_with("[\"slot\"]") && graph.outputs[next++].tag == kReference) {
+      outputs.push_back(results[i]);
+    }
+  }
   graph.premises.is_opaque = true;
-  graph.premises.histories = {inputs, results, writes != std::vector{false}};
+  graph.premises.histories = {inputs, outputs, writes != std::vector{false}};
 }
 
 }  // namespace
