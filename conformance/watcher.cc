@@ -104,20 +104,20 @@ class Watcher::Launching {
     SetView(result, ViewLike(result, guarded_[result->storage].second, kGuardBytes));
   }
 
-  Value StandInsFor(const KrValue& value) {
+  Value SubstitutesFor(const KrValue& value) {
     return MapTensors(value, [&](KrTensor* tensor) -> Value {
       const auto found = guarded_.find(tensor->storage);
       if (found == guarded_.end()) return Tensor::Share(tensor);
-      Tensor& stand_in = stand_ins_[tensor];
-      if (!stand_in) stand_in = ViewLike(tensor, found->second.second, kGuardBytes);
-      return stand_in;
+      Tensor& substitute = substitutes_[tensor];
+      if (!substitute) substitute = ViewLike(tensor, found->second.second, kGuardBytes);
+      return substitute;
     });
   }
 
   Value OriginalsOf(const KrValue& value) const {
     return MapTensors(value, [&](KrTensor* tensor) -> Value {
-      for (const auto& [original, stand_in] : stand_ins_) {
-        if (stand_in.get() == tensor) return Tensor::Share(original);
+      for (const auto& [original, substitute] : substitutes_) {
+        if (substitute.get() == tensor) return Tensor::Share(original);
       }
       return Tensor::Share(tensor);
     });
@@ -141,7 +141,7 @@ class Watcher::Launching {
   const char* const kernel_;
   Launching* const outer_;
   std::map<const KrStorage*, std::pair<Storage, Storage>> guarded_;
-  std::map<KrTensor*, Tensor> stand_ins_;
+  std::map<KrTensor*, Tensor> substitutes_;
   std::vector<std::pair<KrTensor*, Tensor>> moved_;
 };
 
@@ -179,8 +179,9 @@ void Watcher::Launch(KrKernel kernel, KrCall& call, const KrValue* args, KrValue
   });
   Arguments its_args;
   Results its_results;
-  for (int i = 0; i < call.num_args; ++i) its_args.Append(launching.StandInsFor(args[i]));
-  for (int i = 0; i < call.num_results; ++i) its_results.Append(launching.StandInsFor(results[i]));
+  for (int i = 0; i < call.num_args; ++i) its_args.Append(launching.SubstitutesFor(args[i]));
+  for (int i = 0; i < call.num_results; ++i)
+    its_results.Append(launching.SubstitutesFor(results[i]));
 
   NoteKernels(name);
   KrError* error = kernel(&call, its_args.data(), its_results.data());

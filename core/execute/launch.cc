@@ -76,8 +76,8 @@ class Adapter {
       if (schema.results[i].alias >= 0) continue;
       results_.ReplaceTensors(i, [&](KrTensor* result) -> Tensor {
         if (IsContiguous(result)) return nullptr;
-        return StandIn(result,
-                       MakeTensor(call.device, MakeLayout(DTypeOf(result), ShapeOf(result))));
+        return Substitute(result,
+                          MakeTensor(call.device, MakeLayout(DTypeOf(result), ShapeOf(result))));
       });
     }
   }
@@ -86,7 +86,7 @@ class Adapter {
   KrValue* results() const { return const_cast<KrValue*>(results_.data()); }
 
   void Finish(KrValue* results) const {
-    for (const auto& [original, stand_in] : stand_ins_) CopyInto(original, Borrow(stand_in));
+    for (const auto& [original, substitute] : substitutes_) CopyInto(original, Borrow(substitute));
     for (int i = 0; i < call_.num_results && results != results_.data(); ++i) {
       if (results[i].tag == KR_NONE) results[i] = Value::Copy(results_.data()[i]).Release();
     }
@@ -110,7 +110,7 @@ class Adapter {
         CheckIndicesFitInt64(tensor);
       }
       Tensor adapted = AdaptTensor(tensor, dtype);
-      return adapted && written ? StandIn(tensor, std::move(adapted)) : adapted;
+      return adapted && written ? Substitute(tensor, std::move(adapted)) : adapted;
     });
   }
 
@@ -136,8 +136,8 @@ class Adapter {
                                                 tensor->layout.offset));
   }
 
-  Tensor StandIn(KrTensor* original, Tensor stand_in) {
-    return stand_ins_.emplace_back(original, std::move(stand_in)).second;
+  Tensor Substitute(KrTensor* original, Tensor substitute) {
+    return substitutes_.emplace_back(original, std::move(substitute)).second;
   }
 
   const Kernel& kernel_;
@@ -146,7 +146,7 @@ class Adapter {
   const KrTensor* broadcast_to_ = nullptr;
   StagedArguments args_;
   StagedArguments results_;
-  std::vector<std::pair<KrTensor*, Tensor>> stand_ins_;
+  std::vector<std::pair<KrTensor*, Tensor>> substitutes_;
 };
 
 // The arguments suit the kernel.

@@ -166,8 +166,8 @@ bool ShareBytes(const KrTensor* a, const KrTensor* b) {
       const int64_t last = tensor->layout.shape[i] - 1;
       const int64_t stride = last > 0 ? std::abs(tensor->layout.strides[i]) * tensor->itemsize : 0;
       if (stride == 0) continue;
-      const auto twin = std::ranges::find(axes, stride, &Axis::stride);
-      (twin != axes.end() ? *twin : axes.emplace_back(Axis{stride, 0, 0})).last += last;
+      const auto same = std::ranges::find(axes, stride, &Axis::stride);
+      (same != axes.end() ? *same : axes.emplace_back(Axis{stride, 0, 0})).last += last;
     }
   }
   SortAndMeasure(axes);

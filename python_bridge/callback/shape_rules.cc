@@ -77,12 +77,12 @@ Tensor ViewOfOriginal(const KrTensor* view, const KrValue& stand_in, const KrVal
 bool CallShapeRule(State& state, PyObject* function, KrCall& call, const KrValue* args,
                    KrValue* results) {
   const RunningRule rule(call, args);
-  Arguments stand_ins;
+  Arguments fakes;
   for (const KrValue& arg : ArgsOf(call, args)) {
-    stand_ins.Append(MapTensors(arg, RunningRule::StandIn));
+    fakes.Append(MapTensors(arg, RunningRule::StandIn));
   }
   Results given(call.num_results);
-  if (!CallKernel(state, function, call, stand_ins.data(), given.data(), Required::kTensors))
+  if (!CallKernel(state, function, call, fakes.data(), given.data(), Required::kTensors))
     return false;
 
   const KrSchema& schema = *call.op->schema;
@@ -97,7 +97,7 @@ bool CallShapeRule(State& state, PyObject* function, KrCall& call, const KrValue
     if (param.type != KR_TYPE_TENSOR) continue;
     const auto plan = [&](const KrTensor* fake) -> Value {
       if (param.alias >= 0) {
-        return ViewOfOriginal(fake, stand_ins[param.alias], args[param.alias],
+        return ViewOfOriginal(fake, fakes[param.alias], args[param.alias],
                               schema.args[param.alias].name);
       }
       CheckDevice(fake, call.device);

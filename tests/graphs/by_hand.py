@@ -1,4 +1,4 @@
-"""Writes graph files from the words of docs/graph-files.md, with no help from Keyrail."""
+"""Writes graph files from the words of docs/reference/graph-files.md, with no help from Keyrail."""
 
 import struct
 

@@ -1,4 +1,4 @@
-"""The rules that Keyrail's BUILD files use. docs/building.md describes them."""
+"""The rules that Keyrail's BUILD files use. docs/reference/build.md describes them."""
 
 load(
     ":cc.bzl",

@@ -1,5 +1,5 @@
-// The constants of the graph file format, which docs/graph-files.md specifies. Files that exist
-// depend on every number here: add new ones under a new version, and never change one.
+// The constants of the graph file format, which docs/reference/graph-files.md specifies. Files that
+// exist depend on every number here: add new ones under a new version, and never change one.
 #pragma once
 
 #include <bit>

@@ -9,8 +9,8 @@ namespace keyrail::graph {
 inline constexpr uint64_t kTagsNotInFiles = KR_OP_SERVICE | KR_OP_SHARES_DATA;
 
 // Fails with KR_ERROR_VALUE unless each node's rule accepts its arguments and gives the results
-// that the graph records. Symbols count with the numbers of a ExampleSizes. It computes and
-// allocates no data.
+// that the graph records. Each symbol stands for the number that `ExampleSizes` gives it. Nothing
+// is computed, and no data is allocated.
 void Verify(const Graph& graph);
 
 }  // namespace keyrail::graph

@@ -1,5 +1,6 @@
 // A rewritten graph and its original as one list of nodes, so that they are saved or moved together
-// and go on sharing their captured tensors. docs/graph-files.md specifies the note between them.
+// and go on sharing their captured tensors. docs/reference/graph-files.md specifies the note
+// between them.
 #include <algorithm>
 
 #include "libs/hash_table/hash_table.h"

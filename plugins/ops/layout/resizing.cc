@@ -10,8 +10,8 @@ namespace {
 // The size of a storage that holds `shape`, row-major, from x's offset. Fails for a bad shape.
 Size BytesToHold(const KrTensor* x, Sizes shape) {
   const KrLayout layout = MakeLayout(DTypeOf(x), shape, {}, x->layout.offset);
-  const Tensor twin = NewTensor(x->device, layout, KR_STORAGE_NO_DATA);
-  return twin->numel == 0 ? 0 : twin->storage->nbytes;
+  const Tensor dataless = NewTensor(x->device, layout, KR_STORAGE_NO_DATA);
+  return dataless->numel == 0 ? 0 : dataless->storage->nbytes;
 }
 
 void ResizeRule(KrCall&, const KrValue* args, KrValue* results) {

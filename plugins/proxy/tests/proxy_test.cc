@@ -33,20 +33,20 @@ class ProxyTest : public testing::TestWithParam<bool> {
     const Value mode = Op("fake::new_mode").Invoke(true);
     const ModeScope twins(GetKey("fake_twins"), mode->as.object);
     const ModeScope fake(GetKey("fake"), mode->as.object);
-    Tensors stand_ins;
-    for (const Tensor& input : inputs) stand_ins.push_back(Op("fake::alias")(mode, input));
-    return Record(f, inputs, stand_ins);
+    Tensors received;
+    for (const Tensor& input : inputs) received.push_back(Op("fake::alias")(mode, input));
+    return Record(f, inputs, received);
   }
 
  private:
   static Value Record(const std::function<Tensor(const Tensors&)>& f, const Tensors& inputs,
-                      const Tensors& stand_ins) {
+                      const Tensors& received) {
     const Value trace = Op("proxy::new_trace").Invoke(ListOf({}));
     for (size_t i = 0; i < inputs.size(); ++i) {
-      Op("proxy::add_input").Invoke(trace, inputs[i], stand_ins[i], Concat("x", i).c_str());
+      Op("proxy::add_input").Invoke(trace, inputs[i], received[i], Concat("x", i).c_str());
     }
     const ModeScope tracing(GetKey("proxy"), trace->as.object);
-    Op("proxy::set_outputs").Invoke(trace, ListOf({f(stand_ins)}));
+    Op("proxy::set_outputs").Invoke(trace, ListOf({f(received)}));
     return Op("proxy::finish").Invoke(trace);
   }
 };

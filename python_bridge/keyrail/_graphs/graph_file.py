@@ -1,6 +1,6 @@
 """Graph files. The proxy plugin writes the graph; this adds how Python calls it, as JSON.
 
-Files that exist depend on the words here, which docs/graph-files.md lists.
+Files that exist depend on the words here, which docs/reference/graph-files.md lists.
 """
 
 from __future__ import annotations

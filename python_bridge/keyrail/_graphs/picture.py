@@ -135,19 +135,19 @@ def _levels(boxes: list[_Box]) -> list[int]:
 def _rows(boxes: list[_Box]) -> list[list[_Place]]:
     levels = _levels(boxes)
     rows: list[list[_Place]] = [[] for _ in range(levels[-1] + 1)]
-    trails: list[list[_Place]] = []  # For each box: itself, and its line in the rows below.
+    courses: list[list[_Place]] = []  # For each box: itself, and its line in the rows below.
     for box, level in zip(boxes, levels, strict=True):
         place = _Place(box, max(map(len, box.lines)) * _CHARACTER + 2 * _PADDING)
         rows[level].append(place)
-        trails.append([place])
+        courses.append([place])
         for source in box.sources:
-            trail = trails[source]
-            while levels[source] + len(trail) < level:
+            course = courses[source]
+            while levels[source] + len(course) < level:
                 passing = _Place(None)
-                passing.follow(trail[-1])
-                rows[levels[source] + len(trail)].append(passing)
-                trail.append(passing)
-            place.follow(trail[level - levels[source] - 1])
+                passing.follow(course[-1])
+                rows[levels[source] + len(course)].append(passing)
+                course.append(passing)
+            place.follow(course[level - levels[source] - 1])
     return rows
 
 

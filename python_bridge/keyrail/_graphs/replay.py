@@ -62,9 +62,9 @@ class Observer:
         self._states = ops.autograd.states([*self._inputs, *instances], []) if self._present else []
 
     def watching(
-        self, f: Callable[..., Any], trace: _core.Object, stand_ins: Sequence[Any], real: bool
+        self, f: Callable[..., Any], trace: _core.Object, received: Sequence[Any], real: bool
     ) -> Callable[..., Any]:
-        """`stand_ins` are for the inputs, and then for the instances."""
+        """`received` is what f gets for the inputs, and then for the instances."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             thread = get_ident()
@@ -80,15 +80,15 @@ class Observer:
                 else:
                     steered[thread] = outer
                 journal.close()
-            return self._see(result, journal, _tensors(stand_ins), real)
+            return self._see(result, journal, _tensors(received), real)
 
         return run if self._present else f
 
-    def _see(self, result: Any, journal: Journal, stand_ins: list[Tensor], real: bool) -> Any:
+    def _see(self, result: Any, journal: Journal, received: list[Tensor], real: bool) -> Any:
         """Here a tensor answers for its twin. Returns what the graph is to give."""
         mode = None if real else _core.mode_top("fake")
         leaves = trees.flatten(result)[0]
-        grads = self._find_uses(journal, leaves, stand_ins, mode) if journal.logs else []
+        grads = self._find_uses(journal, leaves, received, mode) if journal.logs else []
         self._has_grads, self._has_backward = bool(grads), journal.reached_every_leaf
         tensors = _tensors(leaves + grads)
         self._results = [x.requires_grad for x in tensors] if _wrappers(leaves) else []
@@ -98,9 +98,9 @@ class Observer:
         return (result, grads) if grads else result
 
     def _find_uses(
-        self, journal: Journal, leaves: list[Any], stand_ins: list[Tensor], mode: Any
+        self, journal: Journal, leaves: list[Any], received: list[Tensor], mode: Any
     ) -> list[Tensor]:
-        arguments = {x: i for i, x in reversed(list(enumerate(stand_ins)))}
+        arguments = {x: i for i, x in reversed(list(enumerate(received)))}
         results = {x: ~i for i, x in enumerate(leaves) if isinstance(x, Tensor)}
         trace = _core.mode_top("proxy")
         grads: list[Tensor] = []

@@ -53,14 +53,14 @@ def estimate(
             note_fake_mode(fake)
             scope.push(FAKE_KEYS, fake)
             mode = ops.estimate.new_mode(target)
-            stand_ins = {}
+            fakes = {}
             for key, array in {id(leaf): leaf for leaf in leaves if is_array(leaf)}.items():
                 alias = ops.fake.alias(fake, _core.asarray(array))
                 moved = ops.estimate.add_argument(mode, alias)
                 # A graph guards overlaps, which a move loses between separate storages.
-                stand_ins[key] = alias if isinstance(f, Graph) else moved
+                fakes[key] = alias if isinstance(f, Graph) else moved
             scope.push(["estimate"], mode)
-            args, kwargs = trees.unflatten(spec, [stand_ins.get(id(x), x) for x in leaves])
+            args, kwargs = trees.unflatten(spec, [fakes.get(id(x), x) for x in leaves])
             f(*args, **kwargs)
         return Estimate(target, ops.estimate.totals(mode), rates)
 

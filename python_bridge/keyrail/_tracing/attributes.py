@@ -191,9 +191,9 @@ class Reads:
                 if name in names
             ]
 
-    def refuse_replaced_tensors(self, stand_ins: Sequence[Any]) -> None:
+    def refuse_replaced_tensors(self, received: Sequence[Any]) -> None:
         for label, owner, name, value in self.guards:
-            holder = stand_ins[owner.place] if type(owner) is Input else owner
+            holder = received[owner.place] if type(owner) is Input else owner
             if name and isinstance(value, Tensor) and _stored(holder, name) is not value:
                 raise RuntimeError(
                     f"make_graph: the function used {label} and then replaced it, which a graph "

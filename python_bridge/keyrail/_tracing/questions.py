@@ -127,15 +127,15 @@ class Listener:
         if real and hasattr(Tensor, "grad"):
             self._initial = [(x.grad is None, x.requires_grad, x.is_leaf) for x in given]
 
-    def begin(self, trace: _core.Object, stand_ins: Sequence[Any]) -> None:
-        self._trace, self._stand_ins = trace, stand_ins
+    def begin(self, trace: _core.Object, received: Sequence[Any]) -> None:
+        self._trace, self._received = trace, received
 
     def hear(self, x: Tensor | None, question: str, answer: Any, asker: FrameType | None) -> None:
         self._decide()
         if isinstance(answer, Tensor) and self._is_computed(answer):
             return  # A grad that the function itself has made.
         if not self._places:
-            self._places = {id(x): i for i, x in reversed(list(enumerate(self._stand_ins)))}
+            self._places = {id(x): i for i, x in reversed(list(enumerate(self._received)))}
         subject = self._places.get(id(x), x)
         is_computed = isinstance(subject, Tensor) and self._is_computed(subject)
         if x is not None and question == "requires_grad" and (is_computed or subject is not x):

@@ -94,11 +94,11 @@ def make_graph(
         reads = Reads(not all(map(_PROBES.isdisjoint, map(names_in, code))))
         with Scope() as scope:
             if real:
-                instance, stand_ins = ops.proxy.new_trace(scope.suspend(RECORDING_KEYS)), inputs
+                instance, received = ops.proxy.new_trace(scope.suspend(RECORDING_KEYS)), inputs
             else:
-                stand_ins = _enter_fake_mode(scope, inputs, labels, chosen)
+                received = _enter_fake_mode(scope, inputs, labels, chosen)
                 instance = ops.proxy.new_trace([])
-            for given, stand_in, label in zip(inputs, stand_ins, labels, strict=True):
+            for given, stand_in, label in zip(inputs, received, labels, strict=True):
                 if isinstance(given, Tensor):
                     ops.proxy.add_input(instance, given, stand_in, label)
                 else:
@@ -108,19 +108,19 @@ def make_graph(
                     ops.proxy.tie(instance, tensor)
             ops.proxy.watch_writes(instance, True)
             scope.push(["proxy"], instance)
-            leaves = merge(stand_ins, arguments.others)
+            leaves = merge(received, arguments.others)
             call, subclassed = _build_call(orders.spec, leaves, originals, real)
             if decompose:
                 scope.push(["decompose"], ops.proxy.new_decomposer(kept))
-            watched = observer.watching(f, instance, [*stand_ins, *subclassed], real)
-            listener.begin(instance, [*stand_ins, *subclassed])
+            watched = observer.watching(f, instance, [*received, *subclassed], real)
+            listener.begin(instance, [*received, *subclassed])
             thread = get_ident()
             outer = listeners.get(thread)
             _core.count_traces(True)  # Too high a count, after Ctrl-C, does no harm.
             try:
                 listeners[thread] = listener
-                _watch_attributes(reads, arguments, stand_ins, labels)
-                leaves, spec = _run(watched, instance, call, stand_ins, subclassed)
+                _watch_attributes(reads, arguments, received, labels)
+                leaves, spec = _run(watched, instance, call, received, subclassed)
             finally:
                 # Ctrl-C lands only in or after a call, so the calls come last.
                 if outer is None:
@@ -133,7 +133,7 @@ def make_graph(
                 finally:
                     reads.close()  # Finishes what Ctrl-C has cut short.
             listener.end()
-            reads.refuse_replaced_tensors(stand_ins)
+            reads.refuse_replaced_tensors(received)
             reads.finish(f)
             results = Results(leaves, orders.settle(f, spec), arguments)
             del leaves  # The trace refuses tensors that only it holds.
@@ -261,7 +261,7 @@ def _run(
     f: Callable[..., Any],
     instance: _core.Object,
     call: tuple[Any, Any],
-    stand_ins: Sequence[Any],
+    received: Sequence[Any],
     subclassed: list[Tensor],
 ) -> tuple[list[Any], trees.Spec]:
     """Returns the result, flattened."""
@@ -271,7 +271,7 @@ def _run(
         return {item for item in subclasses.state_of(x).items() if isinstance(item[1], Tensor)}
 
     def is_new(x: Tensor) -> bool:
-        return ops.proxy.is_result(instance, x) and all(x is not given for given in stand_ins)
+        return ops.proxy.is_result(instance, x) and all(x is not given for given in received)
 
     given, given_spec = trees.flatten(call)
     states = [(layout_of(x), inner_tensors(x)) for x in subclassed]
@@ -295,12 +295,12 @@ def _run(
 
 
 def _watch_attributes(
-    reads: Reads, arguments: Arguments, stand_ins: Sequence[Any], labels: list[str]
+    reads: Reads, arguments: Arguments, received: Sequence[Any], labels: list[str]
 ) -> None:
     for i, other in arguments.others.items():
         if type(other) not in (int, float, bool, str, NoneType):
             reads.add_argument(other, arguments.labels[i])
-    for i, x in enumerate(stand_ins):
+    for i, x in enumerate(received):
         if isinstance(x, Tensor) and (
             reads.probes or type(x) is not Tensor or object.__getstate__(x)
         ):

@@ -47,6 +47,6 @@ _EAGER_CLASSES: dict[type[Exception], type[Exception]] = {
 def raise_as_eager(error: Exception) -> None:
     """Raises it again in a class that eager's handlers catch too. Returns if there is none."""
     if (eager_class := _EAGER_CLASSES.get(type(error))) is not None:
-        twin = eager_class(*error.args)
-        twin.__dict__.update(error.__dict__)  # Its notes.
-        raise twin.with_traceback(error.__traceback__) from error.__cause__
+        converted = eager_class(*error.args)
+        converted.__dict__.update(error.__dict__)  # Its notes.
+        raise converted.with_traceback(error.__traceback__) from error.__cause__

@@ -96,21 +96,21 @@ def _rehearse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             named = _at_size_one(named)
         if _has_sizes_from_data(named) or not all(map(_can_stand_in, tree_leaves(named))):
             return None
-        stand_ins = _stand_ins(op, tree_map_only(_SYMBOLS, _hint, named))
-        if op is aten.index_put.default and not _is_independent_of_masks(stand_ins):
+        small = _small_arguments(op, tree_map_only(_SYMBOLS, _hint, named))
+        if op is aten.index_put.default and not _is_independent_of_masks(small):
             return None
-        keywords = {name: stand_ins[name] for name in kwargs}
+        keywords = {name: small[name] for name in kwargs}
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         try:
             with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([], is_random):
-                results = op(*list(stand_ins.values())[: len(args)], **keywords)
+                results = op(*list(small.values())[: len(args)], **keywords)
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
             if "not implemented for" in str(error):  # Only PyTorch's CPU lacks this dtype.
                 return None
             if "overflow" in str(error):
                 raise EagerOverflowError(f"{op}: a number is out of bounds: {error}") from None
             raise EagerValueError(f"{op} of {_describe((args, kwargs))}: {error}") from None
-        tensors = [x for x in tree_leaves(stand_ins) if isinstance(x, torch.Tensor)]
+        tensors = [x for x in tree_leaves(small) if isinstance(x, torch.Tensor)]
         return None if all(x.is_contiguous() for x in tensors) else results
 
 
@@ -153,7 +153,7 @@ def _can_stand_in(value: Any) -> bool:
     return not isinstance(value, torch.Generator) and (value is None or _hint(value) is not None)
 
 
-def _stand_ins(op: OpOverload, named: dict[str, Any]) -> dict[str, Any]:
+def _small_arguments(op: OpOverload, named: dict[str, Any]) -> dict[str, Any]:
     shapes = [x.shape for x in tree_leaves(named) if isinstance(x, torch.Tensor)]
     shapes += [named[name] for name in _SHAPE_PARAMETERS if name in named]
     large = sorted({n for shape in shapes for n in map(_hint, shape) if n > _LARGEST_SPECIAL_SIZE})
