@@ -27,6 +27,7 @@ void Gather(Draw& d) {
   d.Call({d.Input({50, 67}), d.Integers({5003}, -50, 49), 0});
   BadIndices(d, [](const Array& table, const Array& rows) { return Args{table, rows, 0}; });
   d.Invalid(KR_ERROR_INDEX, {d.Input({4, 0}), Vector({7}), 0}, {7, 4});
+  d.Invalid(KR_ERROR_INDEX, {d.Input({0, 4}), Vector({7}), 1}, {7, 4});
   d.Invalid(KR_ERROR_AXIS, {d.Input({2, 3}), Vector({0}), 2}, {2});
 }
 
