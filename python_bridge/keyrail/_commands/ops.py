@@ -17,6 +17,11 @@ KINDS = {
     "view": "It needs no kernel, since it computes no elements",
     "composite": "It becomes other operators before any mode or device sees it",
 }
+# By tag.
+_KERNEL_DUTIES = {
+    "checks_data": "check the operands' values, even if the result is empty",
+    "dynamic_shape": "allocate the results, since data decides their sizes",
+}
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -102,6 +107,9 @@ def _explain(op: kr.Operator) -> None:
     if op.doc:
         print(textwrap.fill(op.doc, 80, break_on_hyphens=False), end="\n\n")
     print_table([(f"{label}:", text.replace("`", "")) for label, text in facts.items()])
+    for tag, duty in _KERNEL_DUTIES.items():
+        if tag in op.tags and op.kernels:
+            print(f"\nA kernel must {duty}.")
 
 
 def list_operators(arguments: argparse.Namespace) -> int:

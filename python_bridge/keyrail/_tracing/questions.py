@@ -52,6 +52,11 @@ class GradGuard(NamedTuple):
         if listeners:
             tell(x, self.question, answer)
         if answer != self.answer:
+            if self.question == FAKE:
+                raise GuardError(
+                    "the traced function found x.is_fake true, so the graph runs only on fake "
+                    "tensors; remove that test, or trace with mode='real'"
+                )
             raise GuardError(
                 f"the graph assumes that {self}, but now {self._replace(answer=answer)}"
             )
