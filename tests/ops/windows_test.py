@@ -99,3 +99,35 @@ def test_the_nearest_element_keeps_its_dtype():
 def test_bad_arguments(message, call):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("device", ["cpu", "mtia"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_infinite_weight_spoils_only_the_gradient_of_what_it_reads(device, stride):
+    weight, expected = np.ones((1, 1, 3, 3), np.float32), np.zeros((7, 7))
+    weight[0, 0, 0, 0] = np.inf
+    for i, j in np.ndindex(4 // stride + 1, 4 // stride + 1):
+        expected[i * stride :, j * stride :][:3, :3] += weight[0, 0]
+    w, x = kr.asarray(weight, device=device), data(1, 5, 5).to(device)
+    gradient = kr.grad(lambda x: nn.conv2d(x, w, None, stride, 1).sum())
+    for f in gradient, kr.make_graph(gradient, decompose=True)(x):
+        assert f(x).tolist() == [expected[1:-1, 1:-1].tolist()]
+
+
+@pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv3d", "conv_transpose"])
+def test_a_new_trace_of_a_decomposed_convolution_has_its_gradient(name):
+    f, x = LAYERS[name]
+    again = kr.make_graph(kr.make_graph(f, decompose=True)(x))(x)
+    np.testing.assert_allclose(gradient_of(again)(x).numpy(), gradient_of(f)(x).numpy(), atol=1e-3)
+
+
+def test_the_gradient_of_a_weight_does_not_copy_every_window():
+    x, g = data(2, 4, 34, 66, 66), data(2, 6, 32, 64, 64)
+    kr.reset_peak_memory("cpu")
+    before = kr.memory_stats("cpu")["peak_bytes"]
+    found = kr.ops.conv_weight_gradient(x, g, [6, 2, 3, 3, 3], groups=2).numpy()
+    assert kr.memory_stats("cpu")["peak_bytes"] - before < 2.1 * (x.nbytes + g.nbytes)
+    for i, j, k in np.ndindex(3, 3, 3):
+        read = x.numpy()[:, 3, i : i + 32, j : j + 64, k : k + 64]
+        expected = (read * g.numpy()[:, 4]).sum(dtype=np.float64)
+        assert found[4, 1, i, j, k] == pytest.approx(expected, rel=1e-4, abs=0.05)

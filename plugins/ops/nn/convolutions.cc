@@ -1,5 +1,5 @@
-// Convolutions of one to three axes, transposed or not. All of them decompose into conv2d, so a
-// device needs only that kernel. The gradient of the weight is one matrix product.
+// Convolutions of one to three axes, transposed or not. All of them decompose into conv2d and
+// matrix products, so a device needs only those kernels.
 
 #include <numeric>
 #include <utility>
@@ -167,18 +167,33 @@ const Op& ConvolutionOf(int rank) {
   return rank == 1 ? "conv1d"_op : (rank == 2 ? "conv2d"_op : "conv3d"_op);
 }
 
-// With strides of 1, it is a convolution by the mirrored filters. Null if that cannot stand for it.
+// A convolution by the mirrored filters, of the input with zeros in the gaps that the strides
+// leave. Null unless those are few and cheap, so that to interleave phases would cost more.
 Tensor TransposedDirectly(const KrValue* args, const Sliding& sliding, const Tensor& filters) {
   SizeVector axes;
   SizeVector padding;
+  Tensor x = Tensor::Share(args[0].as.tensor);
+  SizeVector spread;
+  KrValue steps[kMostWindowAxes][3] = {};
+  KrValue index[1 + kMostWindowAxes] = {{KR_ELLIPSIS, 0, {}}};
+  const bool is_cheap = sliding.rank < 3 && Known(ShapeOf(filters.get())[0] == args[6].as.i) &&
+                        Known(ShapeOf(filters.get())[1] == 1);
   for (int axis = 0; axis < sliding.rank; ++axis) {
     const Window& w = sliding.windows[axis];
     const int64_t reach = sliding.extents[axis].Specialize() - 1;
-    if (w.stride > 1 || reach < std::max(w.before, w.after)) return nullptr;
+    if (w.stride > (is_cheap ? 2 : 1) || reach < std::max(w.before, w.after)) return nullptr;
     axes.push_back(axis + 2);
+    spread.push_back((ShapeOf(x.get()).last(sliding.rank)[axis] - 1) * w.stride + 1);
+    steps[axis][2] = kr_int(w.stride);
+    index[axis + 1] = kr_slice(steps[axis]);
     padding.Append(SizeVector{reach - w.before, reach - w.after + strided::ForAxis(args[5], axis)});
   }
-  return ConvolutionOf(sliding.rank)(args[0], "flip"_op(filters, SizeList(axes)), args[2],
+  if (!Known(Equal(spread, ShapeOf(x.get()).last(sliding.rank)))) {
+    const Tensor zeros =
+        "zeros"_op(SizeList(EndingWith(x.get(), spread)), kr_dtype(DTypeOf(x.get())), x->device);
+    x = "slice_scatter"_op(zeros, x, kr_list(index, sliding.rank + 1));
+  }
+  return ConvolutionOf(sliding.rank)(x, "flip"_op(filters, SizeList(axes)), args[2],
                                      Borrow({kr_int(1)}), SizeList(padding), args[7], args[6]);
 }
 
@@ -221,8 +236,61 @@ void WritePhases(const KrValue* args, const Sliding& sliding, Tensor filters, in
   "copy_"_op(results, Reshaped(y, ShapeOf(results.get())));
 }
 
+// Multiplies each element by each tap, and adds the products where they land, one axis at a time.
+Tensor SpreadProducts(const KrValue* args, const Sliding& sliding, Sizes padded) {
+  const int rank = sliding.rank;
+  const Sizes weight = ShapeOf(args[1].as.tensor);
+  const Sizes sizes = ShapeOf(args[0].as.tensor).last(rank);
+  const Size groups = args[6].as.i;
+  const KrDType dtype = LayerType(args, 3);
+  const auto wide = [&](int i) { return CastTo(args[i].as.tensor, Widened(dtype)); };
+  const Tensor filters =
+      Reshaped(wide(1), SizeVector{groups, weight[0] / groups, Product(weight.last(rank + 1))});
+  const SizeVector columns = {BatchOf(args[0], rank), groups, weight[0] / groups, Product(sizes)};
+  SizeVector shape = WithChannels(args[0], weight[1] * groups, weight.last(rank));
+  shape.Append(sizes);
+  Tensor y = Reshaped("matmul"_op("swapaxes"_op(filters, 1, 2), Reshaped(wide(0), columns)), shape);
+  const auto steps = [&](Size count, int64_t step) {
+    return "arange"_op(0, count * step, step, kr_none(), y->device);
+  };
+  for (int axis = -rank; axis < 0; ++axis) {
+    const int i = rank + axis;
+    const Tensor taps = "unsqueeze"_op(steps(weight[2 + i], sliding.windows[i].dilation), 1);
+    y = "moveaxis"_op(y, Borrow({kr_int(axis - rank)}), Borrow({kr_int(axis - 1)}));
+    y = "scatter_add"_op(y, "add"_op(taps, steps(sizes[i], sliding.windows[i].stride)), axis,
+                         padded[i]);
+  }
+  if (args[2].tag != KR_NONE) y = "add"_op(y, PerChannel(args[2], Widened(dtype), rank));
+  return CastTo(y.get(), dtype);
+}
+
+// False where to look would wait for a device, or would bind a trace to this data.
+bool IsSeenToBeFinite(const KrValue& x) {
+  if (!IsHost(x.as.tensor->device) || api->keys_active() != 0) return false;
+  const Tensor finite = "all"_op("isfinite"_op(x));
+  return HasData(finite.get()) && *DataOf<bool>(finite.get());
+}
+
+Tensor WithoutPadding(Tensor y, const Sliding& sliding) {
+  for (int axis = 0; axis < sliding.rank; ++axis) {
+    const Size start = sliding.windows[axis].before;
+    const KrValue kept[] = {start.AsValue(), (start + sliding.counts[axis]).AsValue(), kr_none()};
+    y = IndexAlong(Borrow(y), RankOf(y.get()) - sliding.rank + axis, kr_slice(kept)).TakeTensor();
+  }
+  return y;
+}
+
 Tensor Transposed(const KrValue* args) {
   const Sliding sliding = SlidingOfTransposed(args);
+  SizeVector padded;
+  for (int axis = 0; axis < sliding.rank; ++axis) {
+    const Window& w = sliding.windows[axis];
+    padded.push_back(sliding.counts[axis] + w.before + w.after);
+  }
+  // Convolutions are quicker, but they multiply the weight by the zeros around the input.
+  if (!IsSeenToBeFinite(args[1]))
+    return WithoutPadding(SpreadProducts(args, sliding, padded), sliding);
+
   const Sizes weight = ShapeOf(args[1].as.tensor);
   const Size groups = args[6].as.i;
   SizeVector shape(weight);
@@ -233,12 +301,6 @@ Tensor Transposed(const KrValue* args) {
       Reshaped("swapaxes"_op(Reshaped(Tensor::Share(args[1].as.tensor), grouped), 1, 2), shape);
   if (Tensor y = TransposedDirectly(args, sliding, filters)) return y;
 
-  // The padding is cut off at the end.
-  SizeVector padded;
-  for (int axis = 0; axis < sliding.rank; ++axis) {
-    const Window& w = sliding.windows[axis];
-    padded.push_back(sliding.counts[axis] + w.before + w.after);
-  }
   const KrDType dtype = LayerType(args, 3);
   Tensor y = "empty"_op(SizeList(WithChannels(args[0], shape[0], padded)), kr_dtype(dtype),
                         filters->device);
@@ -247,12 +309,7 @@ Tensor Transposed(const KrValue* args) {
   for (int longer = 0; longer < 1 << sliding.rank; ++longer) {
     WritePhases(args, sliding, filters, longer, y);
   }
-  for (int axis = 0; axis < sliding.rank; ++axis) {
-    const Size start = sliding.windows[axis].before;
-    const KrValue kept[] = {start.AsValue(), (start + sliding.counts[axis]).AsValue(), kr_none()};
-    y = IndexAlong(Borrow(y), RankOf(y.get()) - sliding.rank + axis, kr_slice(kept)).TakeTensor();
-  }
-  return y;
+  return WithoutPadding(y, sliding);
 }
 
 // The arguments are (input, gradient, weight_shape, stride, padding, dilation, groups).
@@ -279,7 +336,27 @@ void WeightGradientRule(KrCall& call, const KrValue* args, KrValue* results) {
   results[0] = NewResult(call, call.promoted_dtype, weight);
 }
 
-// One product for each group, which sums over the batch and the windows.
+// One product for each group, which sums over the batch and the windows. It copies `windows`, whose
+// `rank` axes after the channels are the taps, so it halves those until `most` elements are left.
+Tensor SumOverWindows(const Tensor& rows, const Tensor& windows, int rank, Size most) {
+  const Sizes shape = ShapeOf(windows.get());
+  for (int axis = 1; axis <= rank; ++axis) {
+    if (!Known((shape[axis] > 1) & (Product(shape) > most))) continue;
+    const auto half = [&](int end) {
+      KrValue bounds[] = {kr_none(), kr_none(), kr_none()};
+      bounds[end] = (shape[axis] / 2).AsValue();
+      const Tensor part = IndexAlong(Borrow(windows), axis, kr_slice(bounds)).TakeTensor();
+      return SumOverWindows(rows, part, rank, most);
+    };
+    return "concat"_op(Borrow({Borrow(half(1)), Borrow(half(0))}), axis + 1);
+  }
+  const Sizes grouped = ShapeOf(rows.get());
+  SizeVector result = {grouped[0] * grouped[1], shape[0] / grouped[0]};
+  result.Append(shape.first(rank + 1).last(rank));
+  const SizeVector columns = {grouped[0], Product(Sizes(result).last(rank + 1)), grouped[2]};
+  return Reshaped("matmul"_op(rows, "swapaxes"_op(Reshaped(windows, columns), 1, 2)), result);
+}
+
 Tensor WeightGradient(const KrValue* args) {
   const SizeVector weight = SizeVector::Of(args[2]);
   const Sliding sliding = SlidingOfWeightGradient(args, weight);
@@ -292,10 +369,9 @@ Tensor WeightGradient(const KrValue* args) {
   for (int axis = 0; axis < rank; ++axis) {
     windows = "moveaxis"_op(windows, Borrow({kr_int(-1)}), Borrow({kr_int(1)}));
   }
-  const Size depth = Product(Sizes(weight).last(rank + 1));
   const Tensor rows = Reshaped(channels_first(1), SizeVector{groups, weight[0] / groups, terms});
-  const Tensor columns = "swapaxes"_op(Reshaped(windows, SizeVector{groups, depth, terms}), 1, 2);
-  return Reshaped("matmul"_op(rows, columns), weight);
+  const Size operands = Size(args[0].as.tensor->numel) + args[1].as.tensor->numel;
+  return SumOverWindows(rows, windows, rank, Max(operands, 1 << 20));
 }
 
 // Each element of the result meets one filter, or each of the input if it is transposed.
@@ -319,7 +395,8 @@ void DefineConvolutions(const Registrar& registrar) {
             .rule = rule,
             .decomposition = parts,
             .cost = ConvolutionCost<false>,
-            .autocast = Autocast::kHalf});
+            .autocast = Autocast::kHalf,
+            .attributes = {KeepsGradient()}});
   };
   convolution(
       "conv2d",
@@ -350,7 +427,8 @@ void DefineConvolutions(const Registrar& registrar) {
        .rule = kKernel<TransposedRule>,
        .decomposition = kReturns<Transposed>,
        .cost = ConvolutionCost<true>,
-       .autocast = Autocast::kHalf});
+       .autocast = Autocast::kHalf,
+       .attributes = {KeepsGradient()}});
   Define(
       registrar,
       {.schema = "conv_weight_gradient(Tensor input, Tensor gradient, SymInt[] weight_shape, "
