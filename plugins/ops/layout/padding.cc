@@ -59,19 +59,22 @@ Tensor PadWithValues(const KrValue* args) {
   }
   const std::span<const KrValue> values = ItemsOf(args[3]);
   const KrValue first = values.empty() ? kr_int(0) : values[0];
-  const Tensor element = first.tag == KR_TENSOR
-                             ? "reshape"_op(CastTo(first.as.tensor, DTypeOf(x)), ListValue({}))
-                             : "full"_op(ListValue({}), first, kr_dtype(DTypeOf(x)), x->device);
-  Tensor padded = "slice_scatter"_op("broadcast_to"_op(element, SizeList(PaddedShape(args))), x,
-                                     kr_list(inside, RankOf(x)));
   const auto differs = [&](const KrValue& value) { return !Identical(value, first); };
-  for (auto i = std::ranges::find_if(values, differs) - values.begin(); i < std::ssize(values);
-       ++i) {
-    const int axis = static_cast<int>(i / 2);
-    KrValue margin[] = {kr_none(), kr_none(), kr_none()};
-    margin[1 - i % 2] = bounds[axis][i % 2];
-    "copy_"_op(IndexAlong(Borrow(padded), axis, kr_slice(margin)), values[i]);
+  const SizeList shape(PaddedShape(args));
+  if (std::ranges::none_of(values, differs)) {
+    const Tensor element = first.tag == KR_TENSOR
+                               ? "reshape"_op(CastTo(first.as.tensor, DTypeOf(x)), ListValue({}))
+                               : "full"_op(ListValue({}), first, kr_dtype(DTypeOf(x)), x->device);
+    return "slice_scatter"_op("broadcast_to"_op(element, shape), x, kr_list(inside, RankOf(x)));
   }
+  // x goes in last, so that its gradient does not pass through the other writes.
+  Tensor padded = "zeros"_op(shape, kr_dtype(DTypeOf(x)), x->device);
+  for (int i = 0; i < std::ssize(values); ++i) {
+    KrValue margin[] = {kr_none(), kr_none(), kr_none()};
+    margin[1 - i % 2] = bounds[i / 2][i % 2];
+    "copy_"_op(IndexAlong(Borrow(padded), i / 2, kr_slice(margin)), values[i]);
+  }
+  "copy_"_op("slice"_op(padded, kr_list(inside, RankOf(x))), args[0]);
   return padded;
 }
 
