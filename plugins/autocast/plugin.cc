@@ -4,6 +4,7 @@
 #include "keyrail/sdk/format.h"
 #include "libs/contracts/autocast.h"
 #include "libs/op_cache/op_cache.h"
+#include "libs/overrides/overrides.h"
 
 namespace keyrail::autocast {
 namespace {
@@ -38,6 +39,24 @@ bool ChoosesItsDType(std::span<const KrValue> args) {
   return chooses;
 }
 
+bool AsksToCastParts(const KrOp* op) {
+  Value asks;
+  Check(api->attribute_get(op, "autocast_in_parts", asks.Out()));
+  return Identical(*asks, kr_bool(true)) && op->schema->num_results == 1;
+}
+
+// A decomposition widens its operands, which would undo the cast. So unless the device has a kernel
+// for the whole call, this mode sees the decomposition's calls too.
+bool CastParts(const KrCall& call, const KrValue* args, KrValue* results) {
+  Value planned;
+  Check(api->infer(call.op, args, nullptr, planned.Out()));
+  const KrTensor* plan = TensorOf(*planned);
+  if (plan == nullptr || HasKernel(call.op, KR_ROLE_DEVICE, plan->device->type)) return false;
+  const ModeScope again(autocast_key, call.instance);
+  Check(api->decompose(call.op, args, results));
+  return true;
+}
+
 void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   const ExcludeScope innermost_only(autocast_key->mask);
   const KrDType half = Unwrap<Mode>(call.instance).half;
@@ -55,6 +74,7 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
       return changes ? "cast"_op(x, kr_dtype(dtype)) : Tensor::Share(x);
     }));
   }
+  if (CachedFor<AsksToCastParts>(call.op) && CastParts(call, cast.data(), results)) return;
   Continue(call, cast.data(), results);
 }
 

@@ -245,7 +245,7 @@ void DefineAttention(const Registrar& registrar) {
           .rule = kKernel<DropoutAttentionRule>,
           .decomposition = kReturns<DropoutAttention>,
           .autocast = Autocast::kHalf,
-          .attributes = {RecordedInParts()}});
+          .attributes = {RecordedInParts(), {"autocast_in_parts", kr_bool(true)}}});
 }
 
 }  // namespace keyrail::ops
