@@ -1,5 +1,6 @@
 // The CPU has its own kernel for most operators that can be decomposed. Other devices rely on the
-// decompositions, so they have to agree with it.
+// decompositions, so they have to agree with it. Without a kernel there is nothing to compare here:
+// the CPU runs the decomposition itself, and tests/ops checks that against a reference.
 
 #include <set>
 
