@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "keyrail/sdk/format.h"
-#include "libs/contracts/keys.h"
+#include "libs/contracts/fake.h"
 #include "libs/hash_table/hash_table.h"
 #include "plugins/graph/passes/overrides.h"
 #include "plugins/proxy/trace.h"
@@ -259,6 +259,42 @@ void Primitives(KrCall& /*call*/, const KrValue* /*args*/, KrValue* results) {
 }
 
 }  // namespace
+
+Object TraceDecomposition(const KrOp* op, std::span<const KrValue> args) try {
+  // A trace that is suspended would get the calls too.
+  if (!CanNote(op) || keys::kProxy.top() != nullptr) return nullptr;
+  const ExcludeScope no_modes(~uint64_t{0});
+  const Object fake = contracts::kNewFakeMode(true);
+  const ModeScope no_data(keys::kFake.get(), fake.get());
+  const Object instance = MakeObject<Trace>(std::span<const KrValue>());
+  Trace& trace = Unwrap<Trace>(instance.get());
+  Arguments fakes;
+  for (const KrValue& arg : args) {
+    fakes.Append(MapTensors(arg, [&](KrTensor* x) {
+      Tensor twin = contracts::kTwin(fake.get(), x);
+      trace.AddInput(x, twin.get(), "x");
+      return twin;
+    }));
+  }
+  Results planned(op->schema->num_results);
+  Check(api->infer(op, fakes.data(), nullptr, planned.data()));
+  if (AllEmpty(op, planned)) return nullptr;
+  Results made(planned.size());
+  {
+    const ModeScope recorded(keys::kProxy.get(), instance.get());
+    Check(api->decompose(op, fakes.data(), made.data()));
+    Fitter fitter(fakes.span());
+    for (int i = 0; i < made.size(); ++i) made.Set(i, fitter.Fit(made[i], planned[i]));
+    trace.SetOutputs(made.span());
+  }
+  Object body = trace.Finish();
+  const Graph& graph = Unwrap<Graph>(body.get());
+  return std::ssize(graph.sources) == graph.num_inputs && graph.expressions.empty() ? body
+                                                                                    : nullptr;
+} catch (const Error& error) {
+  if (error.code() == KR_ERROR_MEMORY || error.code() == KR_ERROR_INTERRUPTED) throw;
+  return nullptr;  // The run will make the whole call, which may read data or report the error.
+}
 
 void RegisterDecomposition(const Registrar& registrar) {
   registrar.Mode("decompose", "functional proxy fake",

@@ -9,6 +9,9 @@ namespace keyrail::proxy {
 void RegisterDecomposition(const Registrar& registrar);
 void RegisterNotes(const Registrar& registrar);
 
+// For Tracer::trace_decomposition.
+Object TraceDecomposition(const KrOp* op, std::span<const KrValue> args);
+
 // Whether NoteDecomposed takes calls of this operator: it makes new tensors of known shapes, or it
 // is the in-place or out= form of one that does.
 bool CanNote(const KrOp* op);

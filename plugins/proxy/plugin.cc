@@ -96,7 +96,7 @@ void InheritRewrite(const Graph& inner) {
 
 void Register(const Registrar& registrar) {
   registrar.Mode("proxy", "fake", "functional", kKernel<Record>);
-  tracer = {InheritGuards, InheritRewrite};
+  tracer = {InheritGuards, InheritRewrite, TraceDecomposition};
 
   registrar.Service("proxy::new_trace(Object[] hidden_from) -> Object", kKernel<NewTrace>,
                     "An instance to push on the key proxy. Make it inside the fake mode, if any. "

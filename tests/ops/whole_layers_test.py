@@ -112,3 +112,47 @@ def test_a_traced_gradient_suits_other_sizes(name):
     f = kr.grad(cubes(CALLS[name]))
     graph = kr.make_graph(f, "symbolic")(kr.ones((4, 2, 5), dtype=kr.float32))
     np.testing.assert_allclose(graph(data()).numpy(), f(data()).numpy(), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+@pytest.mark.parametrize("device", ["cpu", "mtia"])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_compiled_graph_gives_eagers_result_and_layout(name, device, mode):
+    def f(x):
+        y = CALLS[name](x[1:])
+        return y, kr.tanh(y[1:]).sum(0)
+
+    rng = kr.random.default_rng(0)
+    graph = kr.make_graph(f, mode)(rng.standard_normal((5, 2, 600), kr.float32, device=device))
+    for width, start in [(600, 0), (600, 1), (7, 2)] if mode == "symbolic" else [(600, 0)] * 2:
+        x = rng.standard_normal((start + 5, 2, width), kr.float32, device=device)[start:]
+        for found, expected in zip(graph(x), f(x), strict=True):
+            assert (found.tolist(), found.strides) == (expected.tolist(), expected.strides)
+
+
+def test_the_steps_of_a_whole_call_fuse_until_it_gets_a_kernel():
+    x, taken = kr.random.default_rng(0).standard_normal((8, 2, 600), kr.float32), []
+    op = kr.ops.batch_norm_training
+    graph = kr.make_graph(lambda x: kr.nn.relu(op(x)[0]))(x)
+
+    def parts():
+        return [[node.op.name for node in part.nodes] for part in graph.parts(x)]
+
+    def kernel(*args):
+        taken.append(op)
+        return tuple(kr.ops.ops.decompose(op, list(args)))
+
+    assert parts() == [[op.name, "relu"]]
+    expected = graph(x).tolist()
+    with impl(op, "cpu", kernel):
+        assert graph(x).tolist() == expected
+        assert parts() == [["relu"]]
+    assert taken == [op]
+
+
+def test_autocast_narrows_both_products_of_attention_with_dropout():
+    with kr.autocast():
+        graph = kr.make_graph(CALLS["dropout_attention"], decompose=True)(data())
+    products = [node for node in graph.nodes if node.op.name == "matmul"]
+    assert [node.results[0].dtype for node in products] == [kr.bfloat16] * 2
+    assert graph(data()).dtype == kr.bfloat16

@@ -80,13 +80,32 @@ void WithdrawWritesInPlace(const ConcreteGraph& concrete, const std::deque<Part>
   }
 }
 
+std::shared_ptr<CompiledPlan> CompileExpansion(Expansion expansion, Bindings& bindings) {
+  Graph& graph = Unwrap<Graph>(expansion.graph.get());
+  const Schedule& plain = PlanOf(graph).plain;
+  std::shared_ptr<CompiledPlan> plan = Compile(graph, plain, bindings);
+  if (!plan) (plan = std::make_shared<CompiledPlan>())->schedule = plain;
+  if (plan->expansion.graph) {
+    for (int32_t& origin : plan->expansion.origins) origin = expansion.origins[origin];
+    return plan;
+  }
+  // The whole graph holds these, and shows them to a collector of cycles.
+  for (Source& source : graph.sources) source.tensor = nullptr;
+  std::erase_if(graph.held, [](const Value& value) { return value->tag == KR_OBJECT; });
+  plan->expansion = std::move(expansion);
+  return plan;
+}
+
 }  // namespace
 
-std::shared_ptr<const CompiledPlan> Compile(const Graph& graph, const Schedule& plain,
-                                            Bindings& bindings) {
+std::shared_ptr<CompiledPlan> Compile(const Graph& graph, const Schedule& plain,
+                                      Bindings& bindings) {
   auto plan = std::make_shared<CompiledPlan>();
   ConcreteGraph concrete(graph, bindings, plan->arena);
   plan->parts = OfferToDevices(concrete);
+  if (Expansion expansion = Expand(concrete, plan->parts); expansion.graph) {
+    return CompileExpansion(std::move(expansion), bindings);
+  }
   if (plan->parts.empty()) return nullptr;
 
   std::vector<Step>& steps = plan->schedule.steps = plain.steps;

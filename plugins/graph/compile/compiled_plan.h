@@ -5,20 +5,21 @@
 #include <memory>
 #include <memory_resource>
 
-#include "plugins/graph/compile/part.h"
+#include "plugins/graph/compile/expansion.h"
 #include "plugins/graph/ir/expression.h"
 #include "plugins/graph/run/plan.h"
 
 namespace keyrail::graph {
 
 struct CompiledPlan {
+  Expansion expansion;  // If it has a graph, the parts and the schedule are for that one.
   std::pmr::monotonic_buffer_resource arena;  // For the layouts in the parts.
   std::deque<Part> parts;
   Schedule schedule;
 };
 
-// Null if no device takes anything. `bindings` has passed the guards.
-std::shared_ptr<const CompiledPlan> Compile(const Graph& graph, const Schedule& plain,
-                                            Bindings& bindings);
+// Null if no device takes anything, and no node is expanded. `bindings` has passed the guards.
+std::shared_ptr<CompiledPlan> Compile(const Graph& graph, const Schedule& plain,
+                                      Bindings& bindings);
 
 }  // namespace keyrail::graph

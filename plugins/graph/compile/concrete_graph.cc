@@ -161,8 +161,8 @@ KrGraphNode ConcreteGraph::Describe(int32_t index, const KrDevice* device) {
   return {.op = node.op, .args = args, .results = Publish(node.results), .flags = KR_NODE_OFFERED};
 }
 
-bool ConcreteGraph::AgreesWithRule(int32_t index, const KrDevice* device) {
-  if (layouts_.empty()) return true;
+bool ConcreteGraph::AgreesWithRule(int32_t index, const KrDevice* device, Arguments* stand_ins) {
+  if (layouts_.empty() && stand_ins == nullptr) return true;
   const Node& node = graph_.nodes[index];
   const auto without_data = [&](const KrValue& term) {
     if (term.tag != kReference) return Value::Adopt(bindings_.Evaluate(term));
@@ -177,7 +177,8 @@ bool ConcreteGraph::AgreesWithRule(int32_t index, const KrDevice* device) {
   };
   Results results(static_cast<int>(node.results.size()));
   try {
-    Arguments args;
+    Arguments own;
+    Arguments& args = stand_ins != nullptr ? *stand_ins : own;
     ResolveArguments(graph_, node, without_data, args);
     Check(api->infer(node.op, args.data(), nullptr, results.data()));
   } catch (const Error& error) {

@@ -30,7 +30,8 @@ class ConcreteGraph {
   KrGraphNode Describe(int32_t index, const KrDevice* device);
   // Whether an offered node's rule gives what the graph records. With symbols it may instead find
   // that a number does not fit a dtype, or that a file was wrong about other sizes than its own.
-  bool AgreesWithRule(int32_t index, const KrDevice* device);
+  // `stand_ins`, unless null, gets the node's arguments, whose tensors have no data.
+  bool AgreesWithRule(int32_t index, const KrDevice* device, Arguments* stand_ins = nullptr);
 
  private:
   bool Evaluate(const KrValue& term, KrValue& number);

@@ -50,6 +50,19 @@ void Rewriter::Add(const Node& node, const KrDevice* device) {
   graph_.nodes.push_back({node.op, args, Translate(node.results), {}});
 }
 
+void Rewriter::Inline(const Node& node, const Graph& body) {
+  std::vector<ValueId> ids(body.values.size(), kNobody);
+  const Source* source = body.sources.data();
+  ForEachReference(node.args, [&](ValueId id) { ids[source++->value] = new_ids_[id]; });
+  const Graph* outer = std::exchange(old_, &body);
+  new_ids_.swap(ids);
+  for (const Node& inner : body.nodes) Add(inner);
+  new_ids_.swap(ids);
+  old_ = outer;
+  const KrValue* output = body.outputs.data();
+  ForEachReference(node.results, [&](ValueId id) { new_ids_[id] = ids[output++->as.i]; });
+}
+
 void Rewriter::AddCall(const KrOp* op, std::span<const KrValue> args, ValueId result,
                        const ValueInfo& info) {
   const std::span<const KrValue> new_args = Translate(args);

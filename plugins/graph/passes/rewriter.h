@@ -18,6 +18,8 @@ class Rewriter {
 
   // From now on `id` means the node's result. Its device is `device`, unless that is null.
   void Add(const Node& node, const KrDevice* device = nullptr);
+  // The same, by the nodes of `body`, whose sources are the node's tensors in turn.
+  void Inline(const Node& node, const Graph& body);
   // A call that the old graph does not have. `result` may be an id beyond that graph's.
   void AddCall(const KrOp* op, std::span<const KrValue> args, ValueId result,
                const ValueInfo& info);

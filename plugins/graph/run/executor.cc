@@ -82,8 +82,8 @@ class Frame {
     is_watched_ |= keys_ != 0 && (keys_ & ~api->keys_exclude(0, 0)) != 0;
     may_draw_ ? RunWithOwnDraws() : RunAll();
     KrValue* no_items = nullptr;
-    return Value::List(graph_.outputs.size(),
-                       [&](size_t i) { return Value::Copy(Bind(graph_.outputs[i], no_items)); });
+    return Value::List(running_->outputs.size(),
+                       [&](size_t i) { return Value::Copy(Bind(running_->outputs[i], no_items)); });
   }
 
  private:
@@ -124,15 +124,16 @@ class Frame {
     for (int32_t index = 0; index < std::ssize(graph_.nodes); ++index) {
       CheckForInterrupt();
       RunNode(index);
-      for (const ValueId id : graph_.nodes[index].last_uses) slots_[id] = nullptr;
+      for (const ValueId id : running_->nodes[index].last_uses) slots_[id] = nullptr;
     }
   }
 
   void RunPlan() {
     const Plan& plan = PlanOf(graph_);
-    const auto compiled = plan.compiled.Find(graph_, plan.plain, bindings_);
-    may_skip_copies_ = plan.MaySkipCopies();
-    const Schedule& schedule = compiled ? compiled->schedule : plan.plain;
+    compiled_ = plan.compiled.Find(graph_, plan.plain, bindings_);
+    const bool is_expanded = compiled_ && compiled_->expansion.graph;
+    may_skip_copies_ = (is_expanded ? EnterExpansion() : plan).MaySkipCopies();
+    const Schedule& schedule = compiled_ ? compiled_->schedule : plan.plain;
     const ValueId* dying = schedule.dying.data();
     int32_t index = 0;
     for (const Step& step : schedule.steps) {
@@ -143,6 +144,17 @@ class Frame {
       }
       ++index;
     }
+  }
+
+  [[gnu::noinline]] const Plan& EnterExpansion() {
+    running_ = &Unwrap<Graph>(compiled_->expansion.graph.get());
+    std::vector<Tensor> slots(running_->values.size());
+    for (size_t i = 0; i < graph_.sources.size(); ++i) {
+      slots[running_->sources[i].value] = std::move(slots_[graph_.sources[i].value]);
+    }
+    slots_ = std::move(slots);
+    open_items_.resize(running_->max_open_items);
+    return PlanOf(*running_);
   }
 
   [[gnu::always_inline]] void CheckForInterrupt() {
@@ -163,7 +175,7 @@ class Frame {
     work_ += part.elements;
     for (const Part::Port& input : part.inputs) work_ += slots_[input.id]->numel;
     for (const int32_t index : part.aliasing_nodes) {
-      const Node& node = graph_.nodes[index];
+      const Node& node = running_->nodes[index];
       HasTag(node.op, KR_OP_VIEW) ? RunNode(index) : NoteWrite(node);
     }
   }
@@ -173,8 +185,8 @@ class Frame {
     for (const int32_t index : part.nodes) {
       CheckForInterrupt();
       RunNode(index);
-      for (const ValueId id : graph_.nodes[index].last_uses) {
-        if (std::ranges::binary_search(part.nodes, graph_.values[id].producer)) {
+      for (const ValueId id : running_->nodes[index].last_uses) {
+        if (std::ranges::binary_search(part.nodes, running_->values[id].producer)) {
           slots_[id] = nullptr;
         }
       }
@@ -195,7 +207,7 @@ class Frame {
   }
 
   [[gnu::noinline]] void RunNode(int32_t index) {
-    const Node& node = graph_.nodes[index];
+    const Node& node = running_->nodes[index];
     KrValue args[KR_MAX_ARGS];
     BindAll(node.args, args);
     Results results(static_cast<int>(node.results.size()));
@@ -207,7 +219,7 @@ class Frame {
       slots_[node.results[0].as.i] = results.Take(0).TakeTensor();
       return;
     }
-    CheckResults(graph_, bindings_, index, results.span());
+    CheckResults(*running_, bindings_, index, results.span());
     for (int i = 0; i < results.size(); ++i) Store(node.results[i], results[i]);
   }
 
@@ -219,7 +231,8 @@ class Frame {
     if (step.kind == kCopy || step.kind == kWriteBack) {
       return (may_skip_copies_ && SkipCopy(step)) || Call(step);
     }
-    if (step.kind == kInPlace) return may_skip_copies_ && WriteInPlace(step, graph_.nodes[index]);
+    if (step.kind == kInPlace)
+      return may_skip_copies_ && WriteInPlace(step, running_->nodes[index]);
     if (step.kind == kPart) RunPart(*step.part);
     return step.kind != kGeneral;
   }
@@ -317,6 +330,8 @@ class Frame {
   }
 
   const Graph& graph_;
+  const Graph* running_ = &graph_;  // Or the expansion that `compiled_` has.
+  std::shared_ptr<const CompiledPlan> compiled_;
   const std::span<const KrValue> inputs_;
   Bindings bindings_;
   std::vector<Tensor> slots_;

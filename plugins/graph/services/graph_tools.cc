@@ -106,12 +106,16 @@ Value ListParts(const Graph& graph, const KrValue* args) {
   const Plan& plan = PlanOf(graph);
   const auto compiled = plan.compiled.Find(graph, plan.plain, bindings, /*insist=*/true);
   std::vector<const Part*> parts;
-  for (size_t i = 0; compiled && i < graph.nodes.size(); ++i) {
+  for (size_t i = 0; compiled && i < compiled->schedule.steps.size(); ++i) {
     if (const Part* part = compiled->schedule.steps[i].part) parts.push_back(part);
   }
-  return ListOf(parts, [](const Part* part) {
-    return Fields(
-        {Text(part->name), Value::Adopt(kr_device(part->device)), ListOf(part->nodes, Number)});
+  return ListOf(parts, [&](const Part* part) {
+    std::vector<int32_t> nodes = part->nodes;
+    if (compiled->expansion.graph) {
+      for (int32_t& index : nodes) index = compiled->expansion.origins[index];
+      nodes.erase(std::ranges::unique(nodes).begin(), nodes.end());
+    }
+    return Fields({Text(part->name), Value::Adopt(kr_device(part->device)), ListOf(nodes, Number)});
   });
 }
 

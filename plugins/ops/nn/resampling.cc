@@ -222,7 +222,7 @@ void DefineResampling(const Registrar& registrar) {
            "`adaptive_avg_pool1d` to `3d`.",
        .rule = kKernel<AdaptivePoolRule<false>>,
        .decomposition = kReturns<AdaptiveAveragePool>,
-       .attributes = {KeepsGradient()}});
+       .attributes = {KeepsGradient(), RecordedInParts()}});
   Define(registrar,
          {.schema = "adaptive_max_pool(Tensor input, SymInt[] output_size) -> (Tensor values, "
                     "Tensor indices)",
@@ -230,7 +230,8 @@ void DefineResampling(const Registrar& registrar) {
                  "occurs, counted in row-major order over the pooled axes. NaN is the largest. "
                  "PyTorch's `adaptive_max_pool1d` to `3d`.",
           .rule = kKernel<AdaptivePoolRule<true>>,
-          .decomposition = kKernel<AdaptiveMaxPool>});
+          .decomposition = kKernel<AdaptiveMaxPool>,
+          .attributes = {RecordedInParts()}});
   const char* settings =
       "str mode=\"nearest\", bool align_corners=False, float[]? scale_factor=None) -> Tensor";
   Define(
@@ -247,7 +248,7 @@ void DefineResampling(const Registrar& registrar) {
            "repeats. \"area\" is `adaptive_avg_pool`. PyTorch's `interpolate`.",
        .rule = kKernel<InterpolationRule<false>>,
        .decomposition = kReturns<Interpolate>,
-       .attributes = {KeepsGradient()}});
+       .attributes = {KeepsGradient(), RecordedInParts()}});
   Define(
       registrar,
       {.schema = Concat("interpolate_gradient(Tensor gradient, SymInt[] input_size, ", settings),
@@ -255,7 +256,8 @@ void DefineResampling(const Registrar& registrar) {
            "The transpose of `interpolate` from `input_size` to the last sizes of `gradient`: each "
            "element goes back to those that it was made from, with the same weights.",
        .rule = kKernel<InterpolationRule<true>>,
-       .decomposition = kReturns<Resample<true>>});
+       .decomposition = kReturns<Resample<true>>,
+       .attributes = {RecordedInParts()}});
 }
 
 }  // namespace keyrail::ops
