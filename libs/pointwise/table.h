@@ -13,15 +13,16 @@
 
 // Arithmetic.
 KEYRAIL_ROW(Add, "add", 2, kAnyKind, kSame, kCheap, "kr",
-  "`x1 + x2`.", ANY(Wrapping(x) + Wrapping(y)))
+  "`x1 + x2`. Integers wrap, and for bools it is `or`.", ANY(Wrapping(x) + Wrapping(y)))
 KEYRAIL_ROW(Subtract, "subtract", 2, kNumbers, kSame, kCheap, "kr",
-  "`x1 - x2`.", ANY(Wrapping(x) - Wrapping(y)))
+  "`x1 - x2`. Integers wrap.", ANY(Wrapping(x) - Wrapping(y)))
 KEYRAIL_ROW(Multiply, "multiply", 2, kAnyKind, kSame, kCheap, "kr",
-  "`x1 * x2`.", REAL(Wrapping(x) * Wrapping(y)) COMPLEX(ComplexMultiply(x, y)))
+  "`x1 * x2`. Integers wrap, and for bools it is `and`.",
+  REAL(Wrapping(x) * Wrapping(y)) COMPLEX(ComplexMultiply(x, y)))
 KEYRAIL_ROW(Divide, "divide", 2, kAnyKind, kQuotient, kCheap, "kr kr.true_divide",
   "`x1 / x2`. Integers give float64.", FLOAT(x / y) COMPLEX(ComplexDivide(x, y)))
 KEYRAIL_ROW(FloorDivide, "floor_divide", 2, kReals, kNumeric, kCostly, "kr",
-  "`x1 // x2`. An integer divided by zero is 0, and with an infinity it is `x1 / x2`.",
+  "`x1 // x2`. An integer divided by zero is 0. If either is infinite, the result is `x1 / x2`.",
   REAL(scalar::FloorDivide(x, y)))
 KEYRAIL_ROW(Remainder, "remainder", 2, kReals, kNumeric, kCostly, "kr kr.mod",
   "`x1 % x2`, which has the sign of `x2`. An integer modulo zero is 0.",
@@ -94,7 +95,7 @@ KEYRAIL_ROW(Round, "round", 1, kAnyKind, kSame, kCheap, "kr Tensor torch",
 KEYRAIL_ROW(NextAfter, "nextafter", 2, kReals, kInexact, kCostly, "kr",
   "The float next to `x1` in the direction of `x2`.", FLOAT(NextFloat(x, y)))
 KEYRAIL_ROW(Abs, "abs", 1, kAnyKind, kMagnitude, kCheap, "kr Tensor kr.absolute",
-  "The magnitude of `x`, which is real.",
+  "The magnitude of `x`. For a complex `x` the result is real.",
   INTEGER(IsNegative(x) ? T(Negative::Of(x)) : x) FLOAT(fabs(x)) COMPLEX(abs(x)))
 KEYRAIL_ROW(Sign, "sign", 1, kNumbers, kSame, kCheap, "kr",
   "`x / abs(x)`, or 0 where `x` is 0.",

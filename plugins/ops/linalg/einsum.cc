@@ -192,7 +192,7 @@ Tensor Einsum(const KrValue* args) {
     const auto matrices = [&](const LabelledTensor& term, const AxisLabels& rows,
                               const AxisLabels& columns) {
       const auto count = [&](const AxisLabels& axes) { return Product(equation.ShapeFor(axes)); };
-      return "reshape"_op(term.Arranged(step.batch + rows + columns),
+      return "reshape"_op(term.Arranged((step.batch + rows).append(columns)),
                           SizeList(SizeVector{count(step.batch), count(rows), count(columns)}));
     };
     const Tensor left = matrices(total, step.rows, step.summed);

@@ -12,7 +12,7 @@ from itertools import pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-_REVEALING = ("__iter__", "__reversed__", "__repr__", "keys", "values", "items", "popitem")
+_REVEALING = ("__iter__", "__reversed__", "keys", "values", "items", "popitem")
 
 
 class Order:
