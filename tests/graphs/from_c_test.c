@@ -182,7 +182,8 @@ static void test_an_opaque_run_by_nodes(KrValue graph, int records) {
 
 // Earlier releases kept the histories in the interface. These differ from the trace's.
 static void test_histories_in_the_interface(KrValue graph) {
-  const KrValue interface = text("{\"opaque\":[[true,false],[false,true],true]}");
+  const KrValue interface = text(
+      "{\"result\":[\"tuple\",[\"slot\"],[\"slot\"]],\"opaque\":[[true,false],[false,true],true]}");
   const KrValue loaded = CALL("proxy::deserialize", CALL("proxy::serialize", graph, interface));
   const KrValue inputs[] = {vector(1), vector(0)};
   const KrValue* outputs = CALL("proxy::run", loaded, kr_list(inputs, 2)).as.items;
