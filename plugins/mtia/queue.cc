@@ -1,6 +1,7 @@
 #include "plugins/mtia/queue.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <chrono>
 #include <csignal>
@@ -12,9 +13,13 @@ namespace keyrail::mtia {
 namespace {
 
 // Looks only now and then, since each look takes a cache line from the thread that writes it. It
-// gives up soon, to leave the core to the CPU's kernels.
+// gives up soon, to leave the core to the CPU's kernels. If the thread that it waits for was last
+// on this core, spinning would only hold that thread up.
 template <typename Ready>
-bool SpinUntil(const Ready& ready) {
+bool SpinUntil(std::atomic<int>& own_core, const std::atomic<int>& other_core, const Ready& ready) {
+  const int core = sched_getcpu();
+  if (own_core != core) own_core = core;
+  if (other_core == core) return ready();
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
   do {
     for (int i = 0; i < 48; ++i) hwy::Pause();
@@ -69,7 +74,8 @@ void Queue::PushWait(std::shared_ptr<Queue> other, uint64_t position) {
 }
 
 bool Queue::WaitAWhile(uint64_t position) {
-  if (HasPassed(position) || SpinUntil([&] { return HasPassed(position); })) return true;
+  const auto has_passed = [&] { return HasPassed(position); };
+  if (has_passed() || SpinUntil(callers_core_, workers_core_, has_passed)) return true;
   std::unique_lock lock(mutex_);
   return work_done_.wait_for(lock, std::chrono::milliseconds(50), [&] {
     wanted_ = std::min(wanted_.load(), position);
@@ -106,6 +112,7 @@ void Queue::MakeRoom(uint64_t size) {
 }
 
 void Queue::Wake() {
+  callers_core_ = sched_getcpu();
   // Once the mutex is free, the worker has either yet to look for work or begun to wait.
   mutex_.lock();
   mutex_.unlock();
@@ -132,7 +139,7 @@ void Queue::Serve() {
 
 // Gives the end of the queue, which is `position` only once it is closed.
 uint64_t Queue::AwaitWork(uint64_t position) {
-  if (SpinUntil([&] { return end() != position; })) return end();
+  if (SpinUntil(workers_core_, callers_core_, [&] { return end() != position; })) return end();
   // A push comes either before this, and is seen below, or after it, and wakes the thread.
   Lock();
   asleep_ = end() == position;

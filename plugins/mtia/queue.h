@@ -124,6 +124,10 @@ class Queue {
   std::condition_variable work_done_;
   bool closing_ = false;
 
+  // Where each side last ran. They seldom change, and so have a line apart from the counters.
+  alignas(64) std::atomic<int> callers_core_ = -1;
+  std::atomic<int> workers_core_ = -1;
+
   const char* label_;
   Failures failures_;
   Chip chip_;
