@@ -123,6 +123,11 @@ PIN(KrMemoryStats, reserved_bytes, 24, 8);
 PIN(KrMemoryStats, allocations, 32, 8);
 PIN(KrMemoryStats, device_allocations, 40, 8);
 
+PIN(KrTransferStats, size, 0, 8);
+PIN(KrTransferStats, to_device, 8, 8);
+PIN(KrTransferStats, to_host, 16, 8);
+PIN(KrTransferStats, between_devices, 24, 8);
+
 PIN(KrParam, name, 0, 8);
 PIN(KrParam, type, 8, 4);
 PIN(KrParam, flags, 12, 4);
@@ -281,6 +286,7 @@ PIN(KrApi, registry_version, 672, 8);
 PIN(KrApi, dispatch_tables_built, 680, 8);
 PIN(KrApi, interrupt_check, 688, 8);
 PIN(KrApi, interrupt_set_hook, 696, 8);
+PIN(KrApi, transfer_stats, 704, 8);
 
 PIN(KrGraphValue, size, 0, 8);
 PIN(KrGraphValue, layout, 8, 32);

@@ -199,6 +199,15 @@ void AddDevices(KrApi& t) {
     stats.size = out->size;
     std::memcpy(out, &stats, std::min<size_t>(stats.size, sizeof(stats)));
   }>;
+  t.transfer_stats = kTry<[](auto device, auto reset, KrTransferStats* out) {
+    const auto read = [&](std::atomic<uint64_t>& count) {
+      return reset != 0 ? count.exchange(0) : count.load();
+    };
+    DeviceImpl& impl = Impl(device);
+    const KrTransferStats stats{out->size, read(impl.bytes_to_device), read(impl.bytes_to_host),
+                                read(impl.bytes_between_devices)};
+    std::memcpy(out, &stats, std::min<size_t>(stats.size, sizeof(stats)));
+  }>;
   t.memory_reset_peak = [](const KrDevice* device) { Impl(device).allocator.ResetPeak(); };
   t.memory_empty_cache = kTry<[](auto device) {
     SynchronizeDevice(device);

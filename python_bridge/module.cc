@@ -205,6 +205,14 @@ PyRef MemoryStats(State& state, PyObject* device) {
                                     "device_allocations", stats.device_allocations));
 }
 
+PyRef TransferStats(State& state, PyObject* device, PyObject* reset) {
+  KrTransferStats stats{};
+  stats.size = sizeof(stats);
+  Check(api->transfer_stats(WorkingDevice(state, device), IsTrue(reset), &stats));
+  return PyRef::Adopt(Py_BuildValue("{sksksk}", "to_device", stats.to_device, "to_host",
+                                    stats.to_host, "between_devices", stats.between_devices));
+}
+
 PyRef DeviceStats(State& state, PyObject* object) {
   const KrDevice* device = WorkingDevice(state, object);
   const auto stats = api->device_def(device->type)->stats;
@@ -377,6 +385,7 @@ PyMethodDef functions[] = {
     Function<"set_default_device", SetDefaultDevice>(),
     Function<"synchronize", Synchronize>(),
     Function<"memory_stats", MemoryStats>(),
+    Function<"transfer_stats", TransferStats>(),
     Function<"device_stats", DeviceStats>(),
     Function<"reset_peak_memory", ResetPeakMemory>(),
     Function<"empty_cache", EmptyCache>(),

@@ -39,6 +39,9 @@ struct DeviceImpl : KrDevice {
   Allocator allocator{this};
   StreamSet streams;
   std::map<std::string_view, int64_t> fallback_counts;  // Under the registry's lock.
+  std::atomic<uint64_t> bytes_to_device = 0;
+  std::atomic<uint64_t> bytes_to_host = 0;
+  std::atomic<uint64_t> bytes_between_devices = 0;
 };
 
 inline DeviceImpl& Impl(const KrDevice* device) {

@@ -237,6 +237,9 @@ void CopyBytes(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from
   if (to->device == from->device || IsHost(from->device) || IsHost(to->device)) {
     const KrDevice* device = IsHost(to->device) ? from->device : to->device;
     CopyThrough(device, to, to_offset, from, from_offset, nbytes);
+    if (to->device != from->device) {
+      (IsHost(to->device) ? Impl(device).bytes_to_host : Impl(device).bytes_to_device) += nbytes;
+    }
     return;
   }
   const Storage staging =
@@ -246,6 +249,8 @@ void CopyBytes(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from
     CopyThrough(from->device, staging.get(), 0, from, from_offset + done, chunk);
     CopyThrough(to->device, to, to_offset + done, staging.get(), 0, chunk);
   }
+  Impl(from->device).bytes_between_devices += nbytes;
+  Impl(to->device).bytes_between_devices += nbytes;
 }
 
 }  // namespace keyrail::core

@@ -92,6 +92,7 @@ from keyrail._runtime.devices import (
     set_default_device,
     set_num_threads,
     synchronize,
+    transfer_stats,
 )
 from keyrail._runtime.ops import ops
 from keyrail._runtime.plugins import Plugin, load_plugin, plugin_mode, plugins

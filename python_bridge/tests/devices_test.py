@@ -155,3 +155,13 @@ def test_threads():
     assert output_of(program, KEYRAIL_NUM_THREADS="3").split() == ["3", "1"]
     with pytest.raises(ValueError, match="set_num_threads"):
         kr.set_num_threads(0)
+
+
+def test_transfers_are_counted_by_direction():
+    kr.transfer_stats("toy", reset=True)
+    x = kr.ones(100, dtype=kr.float32).to("toy")
+    x[:10].to("cpu")
+    expected = {"to_device": 400, "to_host": 40, "between_devices": 0}
+    assert kr.transfer_stats("toy") == expected
+    assert kr.transfer_stats("toy", reset=True) == expected
+    assert set(kr.transfer_stats("toy").values()) == set(kr.transfer_stats("cpu").values()) == {0}

@@ -177,7 +177,7 @@ OTHERS = set(
     get_default_device get_num_threads grad iinfo is_grad_enabled isdtype load_graph load_plugin
     make_graph memory_stats no_compile no_fallback no_grad plugin_mode plugins primitives
     reset_peak_memory result_type set_default_device set_num_threads synchronize
-    value_and_grad""".split()  # noqa: SIM905
+    transfer_stats value_and_grad""".split()  # noqa: SIM905
 )
 
 

@@ -113,4 +113,13 @@ typedef struct KrMemoryStats {
   uint64_t device_allocations;  // Those that the cache could not serve.
 } KrMemoryStats;
 
+// The bytes that have been copied to and from one device. Set `size`; the host fills as much as
+// fits. They are all 0 for the host device.
+typedef struct KrTransferStats {
+  uint64_t size;
+  uint64_t to_device;        // From the host.
+  uint64_t to_host;          // From the device.
+  uint64_t between_devices;  // To or from a third device, although those pass through the host.
+} KrTransferStats;
+
 #endif  // KEYRAIL_DEVICE_H_

@@ -241,6 +241,11 @@ typedef struct KrApi {
   // Sets the hook for the whole process, or clears it with NULL, and returns the one before. It is
   // called on the thread that asks, maybe just after it was replaced, and has to be quick.
   KrInterruptHook (*interrupt_set_hook)(KrInterruptHook hook);
+
+  // ---- From ABI version 2
+
+  // Counts from the start of the process, or from the last call that had `reset`.
+  KrError* (*transfer_stats)(const KrDevice* device, int32_t reset, KrTransferStats* stats);
 } KrApi;
 
 // For a program that links the core: pass KR_ABI_VERSION. NULL if the core is older than that.

@@ -40,6 +40,14 @@ def memory_stats(device: DeviceLike | None = None) -> dict[str, int]:
     return _core.memory_stats(device)
 
 
+def transfer_stats(device: DeviceLike | None = None, reset: bool = False) -> dict[str, int]:
+    """How many bytes have been copied `to_device` from the CPU, `to_host`, and `between_devices`.
+
+    With `reset`, the counts start again from 0 after this call.
+    """
+    return _core.transfer_stats(device, reset)
+
+
 def device_stats(device: DeviceLike | None = None) -> dict[str, int | float | str]:
     """What the device's plugin reports, such as a simulator's estimated time. It may be empty."""
     return dict(_core.device_stats(device))
