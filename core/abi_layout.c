@@ -287,6 +287,7 @@ PIN(KrApi, dispatch_tables_built, 680, 8);
 PIN(KrApi, interrupt_check, 688, 8);
 PIN(KrApi, interrupt_set_hook, 696, 8);
 PIN(KrApi, transfer_stats, 704, 8);
+PIN(KrApi, fallback_announce, 712, 8);
 
 PIN(KrGraphValue, size, 0, 8);
 PIN(KrGraphValue, layout, 8, 32);

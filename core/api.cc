@@ -216,6 +216,7 @@ void AddDevices(KrApi& t) {
   t.fallback_counts = kTry<[](auto device, auto reset, auto out) {
     *out = FallbackCounts(device, reset != 0).Release();
   }>;
+  t.fallback_announce = kTry<AnnounceFallback>;
   t.fallback_allow = [](int32_t allowed) -> int32_t {
     return std::exchange(ThisThreadsSwitches().fallback_allowed, allowed != 0) ? 1 : 0;
   };

@@ -235,6 +235,13 @@ PyRef FallbackCounts(State& state, PyObject* object, PyObject* reset) {
   return Fetch(state, [&](KrValue* out) { return api->fallback_counts(device, resets, out); });
 }
 
+PyRef AnnounceFallback(State& state, PyObject* device, PyObject* name) {
+  const KrOp* op = nullptr;
+  Check(api->op_get(ToName(name), &op));
+  Check(api->fallback_announce(WorkingDevice(state, device), op));
+  return None();
+}
+
 PyRef AllowFallback(State& /*state*/, PyObject* allowed) {
   return NewBool(api->fallback_allow(IsTrue(allowed)) != 0);
 }
@@ -390,6 +397,7 @@ PyMethodDef functions[] = {
     Function<"reset_peak_memory", ResetPeakMemory>(),
     Function<"empty_cache", EmptyCache>(),
     Function<"fallback_counts", FallbackCounts>(),
+    Function<"announce_fallback", AnnounceFallback>(),
     Function<"allow_fallback", AllowFallback>(),
     Function<"new_stream", NewStream>(),
     Function<"current_stream", CurrentStream>(),

@@ -146,6 +146,15 @@ void FallBack(const DispatchTable& table, const KrCall& call, const KrValue* arg
   }
 }
 
+void AnnounceFallback(const KrDevice* device, const KrOp* op) {
+  if (!ThisThread().context.fallback_allowed) {
+    Fail(KR_ERROR_DEVICE, op->name, " would run outside Keyrail, and not on ", device->label,
+         " (falling back is switched off)");
+  }
+  const RegistryLock lock;
+  ++Impl(device).fallback_counts[op->name];
+}
+
 Value FallbackCounts(const KrDevice* device, bool reset) {
   const RegistryLock lock;
   auto& counts = Impl(device).fallback_counts;

@@ -9,6 +9,8 @@ namespace keyrail::core {
 void FallBack(const DispatchTable& table, const KrCall& call, const KrValue* args, KrValue* results,
               const Refusal& refusal);
 
+void AnnounceFallback(const KrDevice* device, const KrOp* op);
+
 Value FallbackCounts(const KrDevice* device, bool reset);
 
 }  // namespace keyrail::core

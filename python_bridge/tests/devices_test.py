@@ -165,3 +165,11 @@ def test_transfers_are_counted_by_direction():
     assert kr.transfer_stats("toy") == expected
     assert kr.transfer_stats("toy", reset=True) == expected
     assert set(kr.transfer_stats("toy").values()) == set(kr.transfer_stats("cpu").values()) == {0}
+
+
+def test_work_outside_keyrail_counts_as_a_fallback():
+    kr.fallback_counts("toy", reset=True)
+    kr._core.announce_fallback("toy", "aten::unknown.Tensor")
+    with kr.no_fallback(), pytest.raises(kr.DeviceError, match="Tensor would run"):
+        kr._core.announce_fallback("toy", "aten::unknown.Tensor")
+    assert kr.fallback_counts("toy", reset=True) == {"aten::unknown.Tensor": 1}

@@ -246,6 +246,9 @@ typedef struct KrApi {
 
   // Counts from the start of the process, or from the last call that had `reset`.
   KrError* (*transfer_stats)(const KrDevice* device, int32_t reset, KrTransferStats* stats);
+  // For a caller that is about to run a call of `device` outside Keyrail, on the host. Counts that
+  // as a fallback of `op`, which need not be defined. KR_ERROR_DEVICE: this thread allows none.
+  KrError* (*fallback_announce)(const KrDevice* device, const KrOp* op);
 } KrApi;
 
 // For a program that links the core: pass KR_ABI_VERSION. NULL if the core is older than that.
