@@ -21,11 +21,20 @@ if _torch.__version__ < (2, 14):
 from keyrail import _pickling
 from keyrail.torch import _lowerings  # noqa: F401
 from keyrail.torch._backend import backend
+from keyrail.torch._device.slot import device, to_keyrail, to_torch
 from keyrail.torch._exported import from_exported
 from keyrail.torch._table import UnsupportedError
 from keyrail.torch._weights import refresh_weights
 
-__all__ = ["UnsupportedError", "backend", "from_exported", "refresh_weights"]
+__all__ = [
+    "UnsupportedError",
+    "backend",
+    "device",
+    "from_exported",
+    "refresh_weights",
+    "to_keyrail",
+    "to_torch",
+]
 _pickling.rename_members(_sys.modules[__name__])
 
 # An installed package is found by its entry point, and PyTorch refuses a second registration.

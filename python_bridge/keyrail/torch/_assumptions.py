@@ -18,7 +18,7 @@ from keyrail.torch._layouts import is_symbolic
 from keyrail.torch._table import UnsupportedError
 
 # What PyTorch's conditions may name, in forms that keep Keyrail's sizes symbolic.
-_FUNCTIONS = {
+CONDITION_NAMES = {
     "__builtins__": {"abs": abs, "round": round},
     "max": lambda *items: reduce(kr.sym_max, items),
     "min": lambda *items: reduce(kr.sym_min, items),
@@ -79,7 +79,7 @@ def assume_conditions(
         if ".stride()" in condition or ".storage_offset()" in condition:
             continue  # No lowering depends on the layout of an input.
         try:
-            holds = eval(condition, _FUNCTIONS | {"L": _Arguments(spec, names, leaves)})
+            holds = eval(condition, CONDITION_NAMES | {"L": _Arguments(spec, names, leaves)})
         except (AttributeError, LookupError, NameError, TypeError) as error:
             raise UnsupportedError(f"Keyrail cannot check that {condition}") from error
         kr.assume(holds)

@@ -30,11 +30,16 @@ class EagerZeroDivisionError(ZeroDivisionError, RuntimeError):
     pass
 
 
+class EagerMemoryError(torch.OutOfMemoryError, MemoryError):  # type: ignore[misc]
+    pass
+
+
 class EagerLinAlgError(kr.linalg.LinAlgError, torch.linalg.LinAlgError):  # type: ignore[misc]
     pass
 
 
 _EAGER_CLASSES: dict[type[Exception], type[Exception]] = {
+    MemoryError: EagerMemoryError,
     IndexError: EagerIndexError,
     ValueError: EagerValueError,
     TypeError: EagerTypeError,

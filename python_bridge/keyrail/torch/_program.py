@@ -54,7 +54,7 @@ class Program:
         self._writes = writes_of(graph)
         self._outputs, self._take_views = split_outputs(graph)
         self._finishers = [_finisher(node.meta["val"]) for node in self._outputs]
-        self._nodes = _needed(graph, self._outputs)
+        self._nodes = needed_nodes(graph, self._outputs)
 
         needed = set(self._nodes)
         placeholders = graph.find_nodes(op="placeholder")
@@ -141,7 +141,7 @@ class Program:
         return share if _has_fixed_layout(example) else partial(from_torch, device=CPU)
 
 
-def _needed(graph: torch.fx.Graph, outputs: Iterable[Node]) -> list[Node]:
+def needed_nodes(graph: torch.fx.Graph, outputs: Iterable[Node]) -> list[Node]:
     """In order: the outputs, the writes, the assertions, and all that those depend on."""
     needed = set(outputs)
     for node in reversed(graph.nodes):

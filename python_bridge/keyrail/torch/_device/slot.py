@@ -1,0 +1,110 @@
+"""Takes PyTorch's one slot for another library's device, when a program first asks for a device."""
+
+from __future__ import annotations
+
+import threading
+from functools import cache
+from typing import Any
+
+import torch
+
+import keyrail as kr
+from keyrail.torch._backend import choose_device
+from keyrail.torch._device import building, module, operators, recipes
+from keyrail.torch._device.sharing import DEVICE_TYPE, DEVICES, view_of, wrap
+from keyrail.torch._errors import raise_as_eager
+from keyrail.torch._table import UnsupportedError
+from keyrail.torch._tensors import CPU, DTYPES, from_torch, is_aligned
+from keyrail.typing import DeviceLike
+
+_lock = threading.Lock()
+
+
+def device(name: DeviceLike | None = None) -> torch.device:
+    """The `torch.device` for one of Keyrail's, such as "mtia:1", or for Keyrail's default device.
+
+    The first call takes PyTorch's PrivateUse1 slot. If it is the first for this installation of
+    PyTorch, it also compiles a small adapter, which takes some seconds.
+    """
+    wanted = choose_device(name)
+    with _lock:
+        if wanted not in DEVICES:
+            _take_slot()
+            is_first = not DEVICES
+            # All at once, so that an index in a saved file does not depend on the order of asking.
+            for each in [x for x in kr.devices() if x not in DEVICES]:
+                kr.ops.torch_adapter.add_device(each)
+                kr.ops.torch_adapter.set_random_state(len(DEVICES), torch.initial_seed(), 0)
+                DEVICES.append(each)
+            if is_first:
+                kr.ops.torch_adapter.set_first_device(DEVICES.index(wanted))
+    return torch.device(DEVICE_TYPE, DEVICES.index(wanted))
+
+
+def to_keyrail(tensor: torch.Tensor) -> kr.Tensor:
+    """Keyrail's tensor on the same memory, for one on a Keyrail device or on PyTorch's CPU.
+
+    PyTorch's autograd sees nothing that is done with it.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"to_keyrail: expected a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
+        raise UnsupportedError(f"to_keyrail: Keyrail has no {tensor.layout} {tensor.dtype}")
+    if tensor.device.type not in (DEVICE_TYPE, "cpu"):
+        raise ValueError(f"to_keyrail: the tensor is on PyTorch's device {tensor.device}")
+    if tensor.is_conj() or tensor.is_neg() or not is_aligned(tensor):
+        raise ValueError("to_keyrail: the memory does not hold the elements as they are; clone it")
+    return from_torch(tensor, CPU, writable=True) if tensor.is_cpu else view_of(tensor)
+
+
+def to_torch(x: kr.Tensor) -> torch.Tensor:
+    """PyTorch's tensor on the same memory. It is on `keyrail.torch.device(x.device)`.
+
+    Keyrail's autograd does not record what is done with it.
+    """
+    if not isinstance(x, kr.Tensor):
+        raise TypeError(f"to_torch: expected a keyrail.Tensor, not {type(x).__name__}")
+    kr.ops.share_data(x)
+    if x.readonly or any(stride < 0 for stride in x.stride()):
+        raise ValueError("to_torch: PyTorch has no read-only or reversed tensors; pass x.copy()")
+    device(x.device)
+    return wrap(x)
+
+
+@cache
+def _take_slot() -> torch.library.Library:
+    """The result holds the operators that the adapter calls."""
+    if (owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise kr.DeviceError(f"PyTorch has one slot for a device like this, and {owner!r} has it")
+    kr.load_plugin(building.adapter_path())
+    adapter = kr.ops.torch_adapter
+    adapter.take_slot()
+    for way, names in operators.operators_by_way().items():
+        adapter.serve(way, names)
+
+    library = torch.library.Library("keyrail_adapter", "DEF")
+    library.define(recipes.SCHEMA)
+    library.define("raise_pending() -> ()")
+    for name, function in ("trace", _trace), ("raise_pending", _raise_pending):
+        library.impl(name, torch.compiler.disable(function), "CompositeImplicitAutograd")
+
+    torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
+    torch._register_device_module(DEVICE_TYPE, module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    return library
+
+
+def _trace(*args: Any) -> None:
+    try:
+        recipes.trace(*args)
+    except Exception as error:
+        raise_as_eager(error)
+        raise
+
+
+def _raise_pending() -> None:
+    try:
+        kr.ops.torch_adapter.rethrow()
+    except Exception as error:
+        raise_as_eager(error)
+        raise
