@@ -5,8 +5,10 @@ It is traced on fake CPU tensors, so it has the dtypes, layouts and errors of Py
 
 from __future__ import annotations
 
+import logging
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -52,7 +54,7 @@ class OneCall:
         self.numbers: list[int | float] = []
         self.outs: list[int] = []  # Which tensors are `out=` arguments.
         self._op, self._is_symbolic = op, varied is not None
-        with _lock, FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False):
+        with _lock, _silenced(), FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False):
             examples = [self._example_of(x) for x in tensors]
             self._flatten(args, varied or ())
             examples += [self._symbol(self.numbers[i], is_size=False) for i in self.variables]
@@ -132,6 +134,17 @@ class OneCall:
         self.symbols.append(symbol := create(value, source, DimDynamic.DYNAMIC))
         wrap = env.create_symfloatnode if isinstance(value, float) else env.create_symintnode
         return wrap(symbol, hint=value, source=source)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Fake tensors log a traceback for each bad call, which the caller is about to be told of."""
+    log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+    log.addFilter(of_others := lambda record: record.thread != thread)
+    try:
+        yield
+    finally:
+        log.removeFilter(of_others)
 
 
 def _element_kind(schema_type: Any) -> str:
