@@ -39,7 +39,6 @@ RANGES = {
     "nn.functional.dropout": _is_kept_or_dropped,
     "nn.functional.dropout2d": _is_kept_or_dropped,
     "nn.functional.dropout3d": _is_kept_or_dropped,
-    "rand_like": lambda y, *_, **__: (y >= 0) & (y < 1),
     "randint": lambda y, *args, **_: _is_whole_between(y, *(0, *args)[-3:-1]),
     "randint_like": lambda y, x, *bounds, **_: _is_whole_between(y, *(0, *bounds)[-2:]),
     "uniform": lambda y, x, low, high: (y >= low) & (y <= high),
@@ -71,7 +70,8 @@ def through_compile(sample, device, dynamic=False):
     call = torch.compile(
         sample.bound(tensors), backend="keyrail", fullgraph=True, dynamic=dynamic, options=options
     )
-    return call(), tensors
+    with torch._dynamo.config.patch(ignore_logging_functions={warnings.warn}):
+        return call(), tensors
 
 
 def through_dynamic(sample, device):

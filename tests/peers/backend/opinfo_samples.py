@@ -6,6 +6,7 @@ import sys
 import types
 import unittest
 import warnings
+from collections import Counter
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -32,6 +33,7 @@ class Sample:
         self._function = op.op
         self._leaves, self._structure = tree_flatten((given.input, given.args, given.kwargs))
         self.tensors = [x for x in self._leaves if isinstance(x, torch.Tensor)]
+        self.kind = (*given.kwargs, *map(_kind_of, self._leaves))
 
     def __str__(self):
         def brief(x):
@@ -57,6 +59,12 @@ class Sample:
         return [made[id(x)] for x in self.tensors]
 
 
+def _kind_of(x):
+    if isinstance(x, torch.Tensor):
+        return x.ndim == 0, x.numel() == 0, x.dtype
+    return x if isinstance(x, (bool, str)) else type(x)
+
+
 def _copy(x, device):
     if x.layout != torch.strided:
         return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
@@ -66,7 +74,7 @@ def _copy(x, device):
 
 
 def samples_of(name, *, backward, seed):
-    """All of them, in an order that the seed decides."""
+    """All of them, in an order that the seed decides, but one of each kind before any second."""
     op = OPERATORS[name]
     if backward and torch.float32 not in op.supported_backward_dtypes("cpu"):
         return []
@@ -74,4 +82,10 @@ def samples_of(name, *, backward, seed):
         given = list(op.sample_inputs("cpu", torch.float32, requires_grad=backward))
     samples = [Sample(op, number, each) for number, each in enumerate(given)]
     random.Random(f"{name} {seed}").shuffle(samples)
-    return samples
+    seen = Counter()
+
+    def count_of_its_kind(sample):
+        seen[sample.kind] += 1
+        return seen[sample.kind]
+
+    return sorted(samples, key=count_of_its_kind)

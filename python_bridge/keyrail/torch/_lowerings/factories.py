@@ -17,6 +17,7 @@ from keyrail.torch._lowerings.common import (
     widen,
 )
 from keyrail.torch._table import Call, lowers
+from keyrail.torch._tensors import CPU
 
 
 def _constant(names: str, shape_and_value: Callable[..., tuple[Sequence[int], Any]]) -> None:
@@ -47,13 +48,21 @@ _constant("new_full", lambda x, shape, value: (shape, value))
 
 @lowers("arange.start", "arange.start_step")
 def arange(call: Call, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
+    start, end, step = map(_whole_if_possible, (start, end, step))
     if all(isinstance(number, int) for number in (start, end, step)):
-        return ops.arange(start, end, step, device=call.device)
-    count = call.interpreter.evaluate(call.example.shape[0])
+        places = ops.arange(start, end, step, device=call.device)
+        call.interpreter._bind_symbols(call.example, places)
+        return places
+    places = positions(call.interpreter.evaluate(call.example.shape[0]), call.device)
     if call.dtype.kind != "f":
-        return positions(count, call.device) * int(step) + int(start)
-    # In float64, as PyTorch counts. With plain numbers it is folded before any device sees it.
-    return positions(count, call.device).to(kr.float64) * step + start
+        return places * int(step) + int(start)
+    # As in PyTorch, only the CPU counts in float64 unasked. Another device may not have it.
+    return places.to(kr.float64 if call.device == CPU else widened(call.dtype)) * step + start
+
+
+def _whole_if_possible(number: Any) -> Any:
+    is_whole = type(number) is float and number.is_integer() and abs(number) < 2**53
+    return int(number) if is_whole else number
 
 
 @lowers("arange")

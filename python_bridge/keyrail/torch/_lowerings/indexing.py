@@ -295,6 +295,11 @@ def index_reduce(
     return scatter_reduce(call, x, dim, indices, source, reduce, **options)
 
 
+@lowers("take")
+def take(call: Call, x: Tensor, indices: Tensor) -> Tensor:
+    return ops.gather(x.reshape(-1), indices, 0)
+
+
 @lowers("put")
 def put(call: Call, x: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     flat = index_put(call, x.reshape(-1), [indices.reshape(-1)], source.reshape(-1), accumulate)

@@ -13,6 +13,7 @@ import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail.torch._lowerings.common import convert
 from keyrail.torch._table import Call, lowers
+from keyrail.torch._tensors import CPU
 
 # A float or a bool that depends on data cannot be a symbol, so it stays a 0-d tensor.
 
@@ -46,6 +47,14 @@ def _square_root(x: Tensor) -> Tensor:
     return ops.sqrt(x)
 
 
+def _choose(truth: Any, yes: Any, no: Any) -> Any:
+    if type(truth) is not kr.SymBool or truth.hint is not None:
+        return yes if truth else no
+    # A branch cannot depend on data.
+    chosen = ops.where(*(kr.asarray(x, device=CPU) for x in (truth, yes, no)))
+    return ops.item(chosen) if chosen.dtype.kind == "i" else chosen
+
+
 _OPERATORS = "add sub mul pow neg pos abs lshift rshift and_ or_ xor eq ne lt le gt ge"
 for _name in _OPERATORS.split():
     _function = getattr(operator, _name)
@@ -64,7 +73,7 @@ for _target, _on_numbers, _on_tensors in [
     (torch.sym_max, kr.sym_max, ops.maximum),
     (torch.sym_min, kr.sym_min, ops.minimum),
     (torch.sym_not, lambda truth: truth ^ True, ops.logical_not),
-    (torch.sym_ite, lambda truth, yes, no: yes if truth else no, ops.where),
+    (torch.sym_ite, _choose, ops.where),
     (torch._sym_sqrt, lambda n: n**0.5, _square_root),
 ]:
     lowers(_target)(_either(_on_numbers, _on_tensors))

@@ -10,7 +10,7 @@ import torch
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._layouts import is_dense, order_of, root_of, row_major
+from keyrail.torch._layouts import is_dense, is_symbolic, order_of, root_of, row_major
 from keyrail.torch._lowerings.common import (
     along,
     as_complex,
@@ -121,7 +121,18 @@ def _range(start: int | None, end: int | None, step: int) -> slice:
 
 @lowers("slice.Tensor")
 def slice_axis(call: Call, x: Tensor, dim: int, start: int, end: int, step: int) -> Tensor:
+    if call.node.meta.get("unbacked_bindings") and start is not None:
+        _explain_offset(call, x, dim, start)
     return ops.slice(x, along(x, dim, _range(start, end, step)))
+
+
+def _explain_offset(call: Call, x: Tensor, dim: int, start: int) -> None:
+    """Where data decides the sign of a start, PyTorch gives the view's offset a new symbol."""
+    run, base = call.interpreter, call.node.args[0].meta["val"]
+    if is_symbolic(offset := call.example.storage_offset()):
+        size, is_negative = x.shape[dim], kr.sym_min(kr.sym_max(-start, 0), 1)
+        first = kr.sym_min(kr.sym_max(start + size * is_negative, 0), size)
+        run.relate(offset, run.evaluate(base.storage_offset()) + first * run.evaluate(base.stride(dim)))
 
 
 @lowers("slice_scatter")
@@ -134,6 +145,8 @@ def slice_scatter(
 
 @lowers("select.int")
 def select(call: Call, x: Tensor, dim: int, index: int) -> Tensor:
+    if call.node.meta.get("unbacked_bindings"):
+        _explain_offset(call, x, dim, index)
     return ops.slice(x, along(x, dim, index))
 
 
