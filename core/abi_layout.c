@@ -296,7 +296,7 @@ PIN(KrGraphValue, constant, 48, 8);
 PIN(KrGraphValue, producer, 56, 4);
 PIN(KrGraphValue, base, 60, 4);
 PIN(KrGraphValue, last_use, 64, 4);
-PIN(KrGraphValue, reserved, 68, 4);
+PIN(KrGraphValue, flags, 68, 4);
 
 PIN(KrGraphNode, size, 0, 8);
 PIN(KrGraphNode, op, 8, 8);
@@ -331,7 +331,7 @@ PIN(KrValueInfo, layout, 8, 32);
 PIN(KrValueInfo, device, 40, 8);
 PIN(KrValueInfo, constant, 48, 8);
 PIN(KrValueInfo, producer, 56, 4);
-PIN(KrValueInfo, reserved, 60, 4);
+PIN(KrValueInfo, flags, 60, 4);
 
 PIN(KrNodeInfo, size, 0, 8);
 PIN(KrNodeInfo, op, 8, 8);

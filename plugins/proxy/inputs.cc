@@ -42,7 +42,7 @@ std::string Trace::UniqueName(std::string_view label) {
   return name;
 }
 
-void Trace::AddInput(KrTensor* tensor, KrTensor* stand_in, std::string_view label) {
+void Trace::AddInput(KrTensor* tensor, KrTensor* stand_in, std::string_view label, bool is_weight) {
   const bool had_history = contracts::IsRecorded(stand_in);
   const std::lock_guard lock(mutex_);
   Graph& g = graph();
@@ -57,6 +57,7 @@ void Trace::AddInput(KrTensor* tensor, KrTensor* stand_in, std::string_view labe
   g.inputs.push_back(Reference(input.value));
   input.name = UniqueName(label);
   input.label = label;
+  input.is_declared_weight = is_weight;
   if (earlier != kNobody) {
     input.same_as = g.values[earlier].source;
     return;

@@ -21,7 +21,7 @@ void NewTrace(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 }
 
 Value AddInput(Trace& trace, const KrValue* args) {
-  trace.AddInput(args[0].as.tensor, args[1].as.tensor, StringOf(args[2]));
+  trace.AddInput(args[0].as.tensor, args[1].as.tensor, StringOf(args[2]), args[3].as.i != 0);
   return {};
 }
 
@@ -101,10 +101,12 @@ void Register(const Registrar& registrar) {
   registrar.Service("proxy::new_trace(Object[] hidden_from) -> Object", kKernel<NewTrace>,
                     "An instance to push on the key proxy. Make it inside the fake mode, if any. "
                     "hidden_from lists the suspended modes that would miss its real effects.");
-  registrar.Service("proxy::add_input(Object trace, Tensor x, Tensor stand_in, str label) -> ()",
-                    kOnTrace<AddInput>,
-                    "Declares the next input. The function gets stand_in: x, or a fake of it, "
-                    "whose sizes may be new variables.");
+  registrar.Service(
+      "proxy::add_input(Object trace, Tensor x, Tensor stand_in, str label, "
+      "bool is_weight=False) -> ()",
+      kOnTrace<AddInput>,
+      "Declares the next input. The function gets stand_in: x, or a fake of it, "
+      "whose sizes may be new variables. A weight gets the flag KR_VALUE_WEIGHT.");
   registrar.Service("proxy::add_integer(Object trace, SymInt variable, str label) -> ()",
                     kOnTrace<AddInteger>, "Declares the next input, a new integer variable.");
   registrar.Service("proxy::tie(Object trace, Tensor input) -> ()", kOnTrace<Tie>,

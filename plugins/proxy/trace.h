@@ -39,7 +39,8 @@ class Trace {
   ~Trace();
 
   // The function receives `stand_in`: the tensor itself, or a fake in its place.
-  void AddInput(KrTensor* tensor, KrTensor* stand_in, std::string_view label);
+  void AddInput(KrTensor* tensor, KrTensor* stand_in, std::string_view label,
+                bool is_weight = false);
   void AddInteger(const KrValue& variable, std::string_view label);
   // Says that the function may also reach this input otherwise, which no call would show.
   void Tie(KrTensor* input);

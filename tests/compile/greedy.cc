@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "keyrail/compile.h"
@@ -20,6 +21,8 @@ std::atomic<void*> last_stream;
 std::vector<std::vector<int32_t>> script;
 KrErrorCode compile_error = 0;
 KrErrorCode run_error = 0;
+std::mutex weights_mutex;
+std::vector<int32_t> weights;  // The values of the last graph that had the flag.
 
 // Each tensor becomes a list of its number and a null operator, which the host can copy.
 Value Keep(const KrValue& term) {
@@ -120,9 +123,26 @@ std::vector<std::vector<int32_t>> OfferedRuns(KrCompilation* graph) {
   return found;
 }
 
+void NoteWeights(KrCompilation* graph) {
+  const std::lock_guard lock(weights_mutex);
+  weights.clear();
+  for (int32_t number = 0; number < graph->num_values; ++number) {
+    KrGraphValue value = {.size = sizeof(value)};
+    Check(graph->value(graph, number, &value));
+    if ((value.flags & KR_VALUE_WEIGHT) != 0) weights.push_back(number);
+  }
+}
+
+void Weights(KrCall& /*call*/, const KrValue* /*args*/, KrValue* results) {
+  const std::lock_guard lock(weights_mutex);
+  const auto number = [](size_t i) { return Value::Adopt(kr_int(weights[i])); };
+  results[0] = Value::List(weights.size(), number).Release();
+}
+
 KrError* Compile(const KrDevice* /*device*/, KrCompilation* graph) {
   return Protect([&] {
     ++compilations;
+    NoteWeights(graph);
     for (const std::vector<int32_t>& nodes : script.empty() ? OfferedRuns(graph) : script) {
       const KrPartDef part = {
           .size = sizeof(part),
@@ -206,6 +226,8 @@ void Register(const Registrar& registrar) {
   });
   registrar.Service("greedy::configure(Any parts=None, int compile_error=0, int run_error=0) -> ()",
                     kKernel<Configure>, "Sets the nodes to take, and the errors to give.");
+  registrar.Service("greedy::weights() -> int[]", kKernel<Weights>,
+                    "The numbers of the weights in the graph that it last compiled.");
   registrar.Service("greedy::version(Tensor x) -> int", kKernel<Version>,
                     "The count of writes to a tensor's storage.");
 }

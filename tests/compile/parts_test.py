@@ -276,3 +276,26 @@ def test_a_mode_sees_nodes_and_no_compile_is_for_one_thread():
         assert count("compilations") == before
         assert len(pool.submit(graph.parts, x).result()) == 1
     assert len(graph.parts(x)) == 1
+
+
+def test_a_compiler_can_tell_weights_from_activations():
+    captured = seq(4)
+
+    def f(x, layer):
+        return (x @ layer["w"].T + layer["b"]) * captured, x.T
+
+    def flagged(graph):
+        values = [*graph.inputs, *graph.constants, *(x for n in graph.nodes for x in n.results)]
+        return [x.shape for x in values if x.is_weight]
+
+    args = seq(6).reshape(3, 2), {"w": seq(8).reshape(4, 2), "b": seq(4)}
+    graph = kr.make_graph(f, weights=["layer"])(*args)
+    for each in graph, graph.optimize(recognize=False), graph.to("cpu").to("greedy"):
+        assert flagged(each) == [(4, 2), (4,), (4,), (2, 4)]
+        each(*args)
+        assert greedy.weights()[:2] == [1, 2] and len(greedy.weights()) == 4
+    plain = kr.make_graph(f)(*args)
+    plain(*args)
+    assert flagged(plain) == [(4,)] and len(greedy.weights()) == 1
+    with pytest.raises(ValueError, match="weights= names 'w'"):
+        kr.make_graph(f, weights=["w"])(*args)

@@ -18,6 +18,13 @@
 // the number of a KrGraphValue. No function of KrApi takes it.
 enum { KR_GRAPH_VALUE = 1000 };
 
+enum {
+  // A weight, or a view of one: a `constant`, or an input that was declared to be one, as a model's
+  // parameters and buffers are. Most runs pass the same tensor, so a packed copy may be worth
+  // keeping. It is no promise: a run may pass another, or one whose elements have changed.
+  KR_VALUE_WEIGHT = 1 << 0,
+};
+
 // One tensor, as a node made it or left it. Set `size`; the host fills as much as fits.
 typedef struct KrGraphValue {
   uint64_t size;
@@ -33,7 +40,7 @@ typedef struct KrGraphValue {
   int32_t base;
   // The last node that uses any value on that storage; `num_nodes` if it outlives the run.
   int32_t last_use;
-  int32_t reserved;
+  uint32_t flags;
 } KrGraphValue;
 
 enum {

@@ -44,7 +44,7 @@ typedef struct KrValueInfo {
   const KrDevice* device;    // NULL for a number that no value of the graph has.
   const KrTensor* constant;  // The tensor that the graph holds, such as a weight, or NULL.
   int32_t producer;          // The index of a node, or -1 for an input or a constant.
-  int32_t reserved;
+  uint32_t flags;            // KR_VALUE_WEIGHT.
 } KrValueInfo;
 
 // One call of an operator.

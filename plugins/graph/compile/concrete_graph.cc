@@ -104,7 +104,8 @@ KrGraphValue ConcreteGraph::Describe(ValueId id) {
           .constant = is_source ? graph_.sources[info.source].tensor.get() : nullptr,
           .producer = info.producer,
           .base = BaseOf(id),
-          .last_use = LastUseOfStorage(id)};
+          .last_use = LastUseOfStorage(id),
+          .flags = graph_.FlagsOf(id)};
 }
 
 const KrValue* ConcreteGraph::Publish(std::span<const KrValue> terms) {

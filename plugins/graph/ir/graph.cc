@@ -177,6 +177,12 @@ ValueId Node::Aliased(int result) const {
   return arg >= 0 && args[arg].tag == kReference ? static_cast<ValueId>(args[arg].as.i) : kNobody;
 }
 
+uint32_t Graph::FlagsOf(ValueId id) const {
+  if (values[id].source == kNobody) return 0;
+  const Source& source = sources[values[id].source];
+  return source.kind != Source::Kind::kInput || source.is_declared_weight ? KR_VALUE_WEIGHT : 0;
+}
+
 ValueId Graph::AddValue(KrLayout layout, const KrDevice* device) {
   KrSize* sizes = Allocate<KrSize>(2 * static_cast<size_t>(layout.ndim)).data();
   std::copy_n(layout.shape, layout.ndim, sizes);

@@ -152,6 +152,7 @@ struct Source {
   // What the function asked about it.
   bool exact_strides = false;  // Even those of an axis of size 1, or of an empty tensor.
   std::optional<bool> read_only;
+  bool is_declared_weight = false;  // Of an input. Only a hint to compilers, which files leave out.
 
   bool written = false;  // Derived.
   bool relaid = false;   // Derived: by an in-place view operator.
@@ -224,6 +225,9 @@ struct Graph {
   KrValue Hold(Value value) { return *held.emplace_back(std::move(value)); }
   // Copies the shape and the strides, which must not be null.
   ValueId AddValue(KrLayout layout, const KrDevice* device);
+
+  // What keyrail/compile.h calls its flags. The graph has to be sealed.
+  uint32_t FlagsOf(ValueId id) const;
 
   // Fills in all that is derived. The caller answers for the structure: ids in range, each value
   // defined once and before its uses, and as many arguments and results as the schemas have. Fails

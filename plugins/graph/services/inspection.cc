@@ -74,7 +74,8 @@ Value DescribeValue(const KrGraphView& view, int32_t index) {
   const auto& [ndim, dtype, shape, strides, offset] = info.layout;
   return Fields({TextAt(view, KR_TEXT_VALUE, index), Value::Adopt(kr_dtype(dtype)),
                  Value::Adopt(kr_device(info.device)), ListOf(std::span(shape, ndim), DescribeSize),
-                 ListOf(std::span(strides, ndim), DescribeSize), DescribeSize(offset)});
+                 ListOf(std::span(strides, ndim), DescribeSize), DescribeSize(offset),
+                 Number(info.flags)});
 }
 
 Value DescribeExpression(const KrGraphView& view, int32_t index) {
@@ -128,7 +129,7 @@ void RegisterInspection(const Registrar& registrar) {
                     "[operator, terms of the arguments, of the results, values last used, text]");
   registrar.Service("proxy::value(Object graph, int number) -> Any",
                     kKernel<ThroughView<DescribeValue>>,
-                    "[name, dtype, device, shape, strides, offset], with a term for each size.");
+                    "[name, dtype, device, shape, strides, offset, flags]. Each size is a term.");
   registrar.Service("proxy::expression(Object graph, int number) -> Any",
                     kKernel<ThroughView<DescribeExpression>>,
                     "[sign, terms of the operands, text, text in terms of the arguments]");

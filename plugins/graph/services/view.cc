@@ -33,7 +33,8 @@ void ShowValue(const Graph& graph, int32_t index, KrValueInfo* out) {
        {.layout = info.layout,
         .device = info.device,
         .constant = info.producer == kNobody ? graph.sources[info.source].tensor.get() : nullptr,
-        .producer = info.producer});
+        .producer = info.producer,
+        .flags = graph.FlagsOf(index)});
 }
 
 void ShowExpression(const Graph& graph, int32_t index, KrExpressionInfo* out) {

@@ -10,6 +10,8 @@ from keyrail._runtime.ops import ops
 
 Size: TypeAlias = "int | Expression"
 
+_WEIGHT = 1  # KR_VALUE_WEIGHT
+
 
 class _Immutable:
     """These only describe a graph, so a change to one could not change what the graph does."""
@@ -94,21 +96,22 @@ class Expression(_Immutable):
 class Value(_Immutable):
     """A tensor in a graph, with the metadata that it had when it was traced."""
 
-    __slots__ = ("_offset", "_strides", "device", "dtype", "name", "producer", "shape")
+    __slots__ = ("_offset", "_strides", "device", "dtype", "is_weight", "name", "producer", "shape")
 
     name: str
     dtype: DType
     device: Device
     shape: tuple[Size, ...]
     producer: Node | None  # None for an input or a constant.
+    is_weight: bool  # A constant, an input that `weights=` named, or a view of either.
     _strides: tuple[Size, ...]
     _offset: Size
 
     def __init__(self, decoder: Decoder, number: int):
-        name, dtype, device, shape, strides, offset = ops.proxy.value(decoder.handle, number)
+        name, dtype, device, shape, strides, offset, flags = ops.proxy.value(decoder.handle, number)
         self._set(name=name, dtype=dtype, device=device, shape=decoder.decode_all(shape))
         self._set(_strides=decoder.decode_all(strides), _offset=decoder.decode(offset))
-        self._set(producer=decoder.node)
+        self._set(producer=decoder.node, is_weight=bool(flags & _WEIGHT))
 
     @property
     def ndim(self) -> int:

@@ -38,6 +38,7 @@ def make_graph(
     min_size: Literal[1, 2] = 2,
     decompose: bool = False,
     keep: Iterable[Operator] = (),
+    weights: Iterable[str] = (),
 ) -> Callable[..., Graph]:
     """Returns a function that takes example arguments, runs `f` on them once, and gives a `Graph`.
 
@@ -54,6 +55,9 @@ def make_graph(
     are at least `min_size`. With 1, a branch on whether one is 1 becomes a guard.
 
     With `decompose`, the graph holds only `primitives()` and the operators in `keep`.
+
+    `weights` names the arguments that most calls will pass again, such as a model's parameters. It
+    changes no result, and tells a device's compiler which tensors are worth preparing once.
     """
     if not isinstance(mode, str):
         raise TypeError(
@@ -71,6 +75,7 @@ def make_graph(
     kept = list(keep)
     if kept and not decompose:
         raise ValueError("make_graph: keep= needs decompose=True")
+    weight_names = {weights} if isinstance(weights, str) else set(weights)
     signature = signature_of(f)
 
     @restoring_modes
@@ -81,6 +86,7 @@ def make_graph(
         )
         labels = [s for i, s in enumerate(arguments.labels) if i not in arguments.others]
         chosen.check(labels)
+        weight_labels = _weights_among(labels, weight_names)
         originals = (
             dispatching_instances(arguments.bind(args, kwargs)) if arguments.has_subclasses else []
         )
@@ -100,7 +106,7 @@ def make_graph(
                 instance = ops.proxy.new_trace([])
             for given, stand_in, label in zip(inputs, received, labels, strict=True):
                 if isinstance(given, Tensor):
-                    ops.proxy.add_input(instance, given, stand_in, label)
+                    ops.proxy.add_input(instance, given, stand_in, label, label in weight_labels)
                 else:
                     ops.proxy.add_integer(instance, stand_in, label)
             if real:
@@ -203,6 +209,17 @@ def _names_covering(label: str) -> Iterator[str]:
     while label:
         yield label
         label = label[: max(label.rfind("["), label.rfind("."), 0)]
+
+
+def _weights_among(labels: list[str], names: set[str]) -> set[str]:
+    if not names:
+        return set()
+    if unknown := names.difference(*map(_names_covering, labels)):
+        raise ValueError(
+            f"make_graph: weights= names {unknown.pop()!r}, but no tensor argument has that name; "
+            f"the graph's inputs would be {labels}"
+        )
+    return {label for label in labels if not names.isdisjoint(_names_covering(label))}
 
 
 def _enter_fake_mode(

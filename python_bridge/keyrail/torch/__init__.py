@@ -21,6 +21,7 @@ if _torch.__version__ < (2, 14):
 from keyrail import _pickling
 from keyrail.torch import _lowerings  # noqa: F401
 from keyrail.torch._backend import backend
+from keyrail.torch._custom import lowering
 from keyrail.torch._device.slot import device, to_keyrail, to_torch
 from keyrail.torch._exported import from_exported
 from keyrail.torch._table import UnsupportedError
@@ -31,6 +32,7 @@ __all__ = [
     "backend",
     "device",
     "from_exported",
+    "lowering",
     "refresh_weights",
     "to_keyrail",
     "to_torch",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,15 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-import keyrail as kr
 from keyrail.torch._decompositions import decompositions
 from keyrail.torch._interpolation import replace_interpolations
+from keyrail.torch._interpreter import check_devices
+from keyrail.torch._options import Tracer, choose_device
 from keyrail.torch._overlap import guard_overlap, needs_fixed_sizes
-from keyrail.torch._program import Program
+from keyrail.torch._program import Program, whole_in_pytorch
 from keyrail.torch._rehearsal import check_margin_targets
 
-_OPTIONS = ("device", "on_graph")
+_OPTIONS = ("device", "on_graph", "decompose", "keep")
 
 
 def backend(
@@ -31,8 +32,8 @@ def backend(
     """The backend that `torch.compile` knows as "keyrail".
 
     The option "device" says where the model runs, and is by default Keyrail's default device.
-    "on_graph" is a function that gets each `Graph` that is made. The modes of `torch.compile` tune
-    PyTorch's own compiler, and have no effect.
+    "on_graph" is a function that gets each `Graph` that is made. "decompose" and "keep" are as for
+    `make_graph`. The modes of `torch.compile` tune PyTorch's own compiler, and have no effect.
     """
     options = options or {}
     if unknown := [name for name in options if name not in _OPTIONS]:
@@ -41,16 +42,24 @@ def backend(
     if on_graph is not None and not callable(on_graph):
         raise TypeError(f"the option 'on_graph' must be a function, not {on_graph!r}")
     device = choose_device(options.get("device"))
+    tracer = Tracer(options.get("decompose", False), options.get("keep", ()))
+    weight_names: set[str] = set()
 
-    def compile_forward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Program:
+    def make_program(graph: torch.fx.GraphModule, weights: Collection[int]) -> Callable[..., Any]:
+        check_devices(graph.graph)
+        return whole_in_pytorch(graph, device) or Program(graph, device, weights, on_graph, tracer)
+
+    def compile_forward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         context = torch._guards.TracingContext.try_get()
         weights = context.fw_metadata.static_input_indices if context else ()
-        program = Program(graph, device, weights, on_graph)
+        weight_names.update(name for i, name in enumerate(_input_names(graph)) if i in weights)
+        program = make_program(graph, weights)
         guard_overlap(module, example_inputs, graph.graph)
         return program
 
-    def compile_backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Program:
-        return Program(graph, device, (), on_graph)
+    def compile_backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        weights = {i for i, name in enumerate(_input_names(graph)) if name in weight_names}
+        return make_program(graph, weights)
 
     replace_interpolations(module)
     check_margin_targets(module)
@@ -68,7 +77,7 @@ def backend(
     except RuntimeError:
         if not needs_fixed_sizes(module, example_inputs):
             raise
-    options = {"device": device, "on_graph": on_graph}
+    options = {**options, "device": device}
     for_each_size = torch.compile(module.forward, backend=backend, options=options, dynamic=False)
     return lambda *args: for_each_size(*args)  # Dynamo would unwrap a compiled function.
 
@@ -83,6 +92,6 @@ def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
-def choose_device(named: Any) -> kr.Device:
-    """Raises at once if it cannot run here."""
-    return kr.empty(0, device=str(named) if isinstance(named, torch.device) else named).device
+def _input_names(module: torch.fx.GraphModule) -> list[str]:
+    """An input that is saved for the backward graph has the same name there."""
+    return [node.name for node in module.graph.find_nodes(op="placeholder")]

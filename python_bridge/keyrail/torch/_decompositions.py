@@ -14,7 +14,7 @@ from keyrail.torch._integer_results import linspace
 from keyrail.torch._interpolation import upsample
 from keyrail.torch._layouts import aten
 from keyrail.torch._rehearsal import is_rehearsed, rehearsed
-from keyrail.torch._table import LOWERINGS
+from keyrail.torch._table import LOWERINGS, on_change
 
 _Table = dict[Any, Callable[..., Any]]
 
@@ -82,3 +82,6 @@ def _of_pytorch() -> _Table:
         and op not in LOWERINGS
         and not op._schema.is_mutable
     }
+
+
+on_change.extend([_of_pytorch.cache_clear, decompositions.cache_clear])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -14,36 +14,42 @@ from torch.utils import _pytree
 import keyrail as kr
 from keyrail._tensors import trees
 from keyrail.torch._assumptions import assume_conditions, assume_ranges, sizes_from_two
-from keyrail.torch._backend import choose_device
 from keyrail.torch._decompositions import export_decompositions
 from keyrail.torch._interpreter import Interpreter, check_graph, constants_of, is_random, varying
+from keyrail.torch._options import Tracer, choose_device
 from keyrail.torch._shared_state import State, decompose_with_state, written_state
 from keyrail.torch._size_one import assume_in_run, sizes_taken_as_larger
-from keyrail.torch._table import UnsupportedError
+from keyrail.torch._table import UnsupportedError, check_operators
 from keyrail.torch._tensors import dtype_of, new_token, place_of, snapshot
 from keyrail.typing import DeviceLike
 
 
 def from_exported(
-    program: torch.export.ExportedProgram, device: DeviceLike | None = None
+    program: torch.export.ExportedProgram,
+    device: DeviceLike | None = None,
+    *,
+    decompose: bool = False,
+    keep: Iterable[kr.Operator] = (),
 ) -> kr.Graph:
     """Returns a graph that computes what the program does, with its own copy of the weights.
 
     It is called like the model, but with row-major tensors of Keyrail's on `device`. What was
     exported as a keyword argument has to be one. A class among the arguments or results, such as a
-    dataclass, becomes a dict. Axes that were exported as dynamic stay so.
+    dataclass, becomes a dict. Axes that were exported as dynamic stay so. `decompose` and `keep`
+    are as for `make_graph`. An operator that has no lowering is an `UnsupportedError`.
     """
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(
             f"from_exported: expected what torch.export.export gives, not {type(program).__name__}"
         )
-    place = choose_device(device)
+    place, tracer = choose_device(device), Tracer(decompose, keep)
     table = export_decompositions()
     # The next step loses these sizes, and the conditions of a program that was loaded.
     conditions, larger = program._guards_code, sizes_taken_as_larger(program.graph_module)
     larger += sizes_from_two(program)
     program, state = decompose_with_state(program, lambda p: p.run_decompositions(dict(table)))
     conditions = dict.fromkeys([*conditions, *program._guards_code])
+    check_operators(program.graph)
     check_graph(program.graph)
     inputs, captured = _split_inputs(program, state, place)
     outputs, writes = _split_outputs(program)
@@ -53,7 +59,8 @@ def from_exported(
 
     def interpret(*args: Any, **kwargs: Any) -> Any:
         given = trees.flatten((args, kwargs))[0]
-        interpreter = Interpreter(place, dict(zip(inputs, given, strict=True)) | captured, seed)
+        values = dict(zip(inputs, given, strict=True)) | captured
+        interpreter = Interpreter(place, values, seed, falls_back=False)
         assume_ranges(program, interpreter, inputs)
         assume_conditions(conditions, program.call_spec.in_spec, names, given)
         for size in larger:
@@ -78,8 +85,7 @@ def from_exported(
     labels = [s for name, x in named.items() for s in trees.paths(trees.flatten(x)[1], name)]
     dynamic = {s: varying(node.meta["val"]) for s, node in zip(labels, inputs, strict=True)}
     with kr.autocast(enabled=False):  # The program has settled every dtype.
-        graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic, min_size=1)(*args, **kwargs)
-        return graph.optimize(freeze=True)
+        return tracer(interpret, dynamic=dynamic, min_size=1)(*args, **kwargs)
 
 
 def _split_inputs(

@@ -6,16 +6,27 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 import keyrail as kr
+from keyrail.torch._fallback import can_fall_back, fall_back
 from keyrail.torch._layouts import aten, is_symbolic, laid_out_like
 from keyrail.torch._lowerings.common import convert
-from keyrail.torch._table import LOWERINGS, Call, UnsupportedError, check_operators, name_of
+from keyrail.torch._table import (
+    LOWERINGS,
+    Call,
+    UnsupportedError,
+    has_lowering,
+    name_of,
+    operator_of,
+    with_defaults,
+)
 from keyrail.torch._tensors import DTYPES, dtype_of, snapshot
 
 _SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -23,6 +34,7 @@ _SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Mul": lambda *factors: math.prod(factors),
     "Pow": operator.pow,
     "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "Max": lambda *items: reduce(kr.sym_max, items),
@@ -31,16 +43,16 @@ _SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def check_graph(graph: torch.fx.Graph) -> None:
-    """Raises `UnsupportedError` for whatever is known to be beyond Keyrail before a run."""
-    check_operators(graph)
+    """Raises `UnsupportedError` for a tensor that Keyrail cannot hold."""
     for node in graph.nodes:
-        for example in torch.utils._pytree.tree_leaves(node.meta.get("val")):
-            if not isinstance(example, torch.Tensor):
-                continue
-            if example.dtype not in DTYPES:
-                raise UnsupportedError(f"Keyrail has no {example.dtype}, which {node} has")
-            if example.layout != torch.strided:
-                raise UnsupportedError(f"Keyrail has no {example.layout}, which {node} has")
+        if (kind := foreign_kind(node)) is not None:
+            raise UnsupportedError(f"Keyrail has no {kind}, which {node} has")
+    check_devices(graph)
+
+
+def check_devices(graph: torch.fx.Graph) -> None:
+    for node in graph.nodes:
+        for example in tensors_of(node):
             if example.device.type != "cpu":
                 raise UnsupportedError(
                     f"{node} is on PyTorch's device {example.device}; keep the model and its "
@@ -48,13 +60,32 @@ def check_graph(graph: torch.fx.Graph) -> None:
                 )
 
 
+def foreign_kind(node: Node) -> torch.dtype | torch.layout | None:
+    """A dtype or a layout among its results that Keyrail lacks."""
+    for example in tensors_of(node):
+        if example.dtype not in DTYPES:
+            return example.dtype
+        if example.layout != torch.strided:
+            return example.layout
+    return None
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+
+
 def is_random(graph: torch.fx.Graph) -> bool:
-    return any(
-        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        # Attention has the tag for the sake of a dropout, which this form of it refuses.
-        and "attention" not in name_of(node.target)
-        for node in graph.nodes
-    )
+    return any(map(_draws, graph.nodes))
+
+
+def _draws(node: Node) -> bool:
+    op = operator_of(node)
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        parts = (_attribute(x) for x in node.all_input_nodes if x.op == "get_attr")
+        return any(isinstance(x, torch.fx.GraphModule) and is_random(x.graph) for x in parts)
+    # Attention has the tag for the sake of a dropout, which these forms of it refuse.
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return is_tagged and not (op.namespace == "aten" and "attention" in name_of(op))
 
 
 def varying(example: Any) -> bool | list[int]:
@@ -65,31 +96,53 @@ def varying(example: Any) -> bool | list[int]:
 
 
 class Interpreter:
-    """One run. It starts with the values of the inputs and constants, and a generator's state."""
+    """One run. It starts with the values of the inputs and constants, and a generator's state.
 
-    def __init__(self, device: kr.Device, given: dict[Node, Any], seed: kr.Tensor | None):
+    If it `falls_back`, PyTorch runs each call that has no lowering, or that its lowering refuses.
+    """
+
+    def __init__(
+        self,
+        device: kr.Device,
+        given: dict[Node, Any],
+        seed: kr.Tensor | None,
+        *,
+        falls_back: bool = True,
+    ):
         self.device = device
         self.values = dict(given)
         self.draws = 0
         self._seed = seed
+        self._falls_back = falls_back
         self._symbols: dict[Any, Any] = {}
         self._owned = [x for x in given.values() if isinstance(x, kr.Tensor)]
         for node, value in given.items():
-            self._bind_symbols(node.meta.get("val"), value)
+            self.bind_symbols(node.meta.get("val"), value)
 
     def run(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             if node.op != "call_function":
                 continue
             try:
-                args, kwargs = map_arg(_all_arguments(node), self.values.__getitem__)
-                result = LOWERINGS[node.target](Call(node, self), *args, **kwargs)
-                self.values[node] = _conform(result, node.meta.get("val"))
+                self.values[node] = _conform(self._lower(Call(node, self)), node.meta.get("val"))
             except Exception as error:
                 error.add_note(f"while lowering {node.format_node()}")
                 raise
             if node.meta.get("unbacked_bindings"):
-                self._bind_symbols(node.meta["val"], self.values[node])
+                self.bind_symbols(node.meta["val"], self.values[node])
+
+    def _lower(self, call: Call) -> Any:
+        node = call.node
+        try:
+            if not has_lowering(node):
+                call.refuse("at all")
+            arguments = with_defaults(node.target, node.args, node.kwargs)
+            args, kwargs = map_arg(arguments, self.values.__getitem__)
+            return LOWERINGS[node.target](call, *args, **kwargs)
+        except UnsupportedError:
+            if not (self._falls_back and can_fall_back(node)):
+                raise
+        return fall_back(call)
 
     def finish(self, outputs: Sequence[Node], writes: Sequence[tuple[Node, Node]]) -> list[Any]:
         """Gives the outputs in memory of their own, and then makes each write (input, source)."""
@@ -107,6 +160,9 @@ class Interpreter:
         assert self._seed is not None
         self.draws += 1
         return self._seed + self.draws
+
+    def draws_for(self, node: Node) -> bool:
+        return self._seed is not None and _draws(node)
 
     def evaluate(self, number: Any) -> Any:
         """The value in this run of a size, a stride or an offset of one of PyTorch's examples."""
@@ -134,13 +190,15 @@ class Interpreter:
             raise UnsupportedError(f"Keyrail cannot work out the size or stride {expression}")
         return function(*map(self._value_of, expression.args))
 
-    def _bind_symbols(self, example: Any, value: Any) -> None:
+    def bind_symbols(self, example: Any, value: Any) -> None:
         """Each size is a variable of its own to Keyrail, so it is told which ones are equal."""
+        if value is None:  # A result that nothing uses.
+            return
         if isinstance(example, torch.Tensor):
             example, value = tuple(example.shape), value.shape
         if isinstance(example, (tuple, list)):
             for pair in zip(example, value, strict=True):
-                self._bind_symbols(*pair)
+                self.bind_symbols(*pair)
         elif is_symbolic(example):
             kr.assume(self._symbols.setdefault(example.node.expr, value) == value)
 
@@ -155,9 +213,14 @@ class Interpreter:
         return result
 
 
-def constants_of(module: torch.fx.GraphModule, device: kr.Device) -> dict[Node, kr.Tensor]:
-    nodes = module.graph.find_nodes(op="get_attr")
-    return {node: snapshot(operator.attrgetter(node.target)(module), device) for node in nodes}
+def constants_of(module: torch.fx.GraphModule, device: kr.Device) -> dict[Node, Any]:
+    """Tensors, and things that only PyTorch uses, such as the branches of a `cond`."""
+    found = {x: attrgetter(x.target)(module) for x in module.graph.find_nodes(op="get_attr")}
+    return {n: snapshot(x, device) if isinstance(x, torch.Tensor) else x for n, x in found.items()}
+
+
+def _attribute(node: Node) -> Any:
+    return attrgetter(node.target)(node.graph.owning_module)
 
 
 def writes_of(graph: torch.fx.Graph) -> list[tuple[Node, Node]]:
@@ -170,25 +233,14 @@ def _shares(x: kr.Tensor, others: list[kr.Tensor]) -> bool:
     return any(kr.shares_storage(x, other) for other in others)
 
 
-def _all_arguments(node: Node) -> tuple[list[Any], dict[str, Any]]:
-    """By position unless the schema wants a keyword, and with the defaults filled in."""
-    args, kwargs = list(node.args), dict(node.kwargs)
-    if isinstance(node.target, torch._ops.OpOverload):
-        for parameter in node.target._schema.arguments[len(args) :]:
-            value = kwargs.pop(parameter.name, parameter.default_value)
-            if parameter.kwarg_only:
-                kwargs[parameter.name] = value
-            else:
-                args.append(value)
-    return args, kwargs
-
-
 def _conform(result: Any, example: Any) -> Any:
     """Rounds to the dtype that PyTorch gives, and checks the shape."""
     if isinstance(example, (tuple, list)) and result is not None:
         return [_conform(*pair) for pair in zip(result, example, strict=True)]
     if not isinstance(example, torch.Tensor) or result is None:
         return result
+    if not isinstance(result, kr.Tensor):
+        raise TypeError(f"a lowering must give Keyrail's tensors, not {type(result).__name__}")
     if example.ndim == 0 and result.ndim > 0:  # Operators along an axis take 0-d as a vector.
         result = result.reshape(())
     if result.ndim != example.ndim or any(

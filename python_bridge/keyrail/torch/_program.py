@@ -10,25 +10,51 @@ import torch
 from torch.fx import Node
 
 import keyrail as kr
+from keyrail import _core
 from keyrail._gradients.grad_mode import is_autocasting
 from keyrail.torch._errors import raise_as_eager
 from keyrail.torch._interpreter import (
     Interpreter,
-    check_graph,
     constants_of,
+    foreign_kind,
     is_random,
     varying,
     writes_of,
 )
-from keyrail.torch._layouts import STORAGE_READERS, is_dense, is_symbolic, root_of
+from keyrail.torch._layouts import STORAGE_READERS, aten, is_dense, is_symbolic, root_of
 from keyrail.torch._misaligned import reading_in_place
+from keyrail.torch._options import Tracer
 from keyrail.torch._outputs import split_outputs
 from keyrail.torch._size_one import assume_in_run
+from keyrail.torch._table import has_lowering, name_of, operator_of
 from keyrail.torch._tensors import CPU, can_share, from_torch, new_token, share, to_torch
 from keyrail.torch._weights import weights_on
 
 _MOST_GRAPHS = 16
 _WITH_EFFECTS = torch.ops.higher_order.with_effects
+
+
+def whole_in_pytorch(module: torch.fx.GraphModule, device: kr.Device) -> Callable[..., Any] | None:
+    """Stands in for a `Program` if not even a fallback for each call would do."""
+    obstacle = next(filter(_needs_pytorchs_tensors, module.graph.nodes), None)
+    if obstacle is None:
+        return None
+    calls = [x for x in (obstacle, *obstacle.users) if x.op == "call_function"]
+    name = name_of(operator_of(calls[0]) if calls else aten.alias.default)
+
+    def run(args: list[Any]) -> Any:
+        _core.announce_fallback(device, name)
+        return module(*args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _needs_pytorchs_tensors(node: Node) -> bool:
+    """Whether it has a kind of tensor that Keyrail lacks, or changes an input as `set_` does."""
+    is_mutable = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    is_write = node.target is aten.copy_.default or has_lowering(node)
+    return foreign_kind(node) is not None or (is_mutable and not is_write)
 
 
 class Program:
@@ -43,11 +69,13 @@ class Program:
         device: kr.Device,
         weights: Collection[int],
         on_graph: Callable[[kr.Graph], object] | None,
+        tracer: Tracer | None = None,
     ):
+        """`weights` are the positions of the parameters and buffers among the inputs."""
         self._boxed_call = True  # AOTAutograd then passes one list, and lets go of its items.
         graph = module.graph
-        check_graph(graph)
         self._module, self._device, self._on_graph = module, device, on_graph
+        self._tracer = tracer or Tracer()
         self._weights = weights_on(device)
         self._graphs: list[kr.Graph] = []
         self._is_random = is_random(graph)
@@ -62,6 +90,7 @@ class Program:
         written = {target for target, _ in self._writes}
         strided = {root_of(node.args[0]) for node in needed if node.target in STORAGE_READERS}
         self._inputs = [node for _, node in used]
+        self._weight_names = [f"inputs[{slot}]" for slot, (i, _) in enumerate(used) if i in weights]
         self._loaders = [
             (i, self._loader(node, i in weights, node in written, node in strided))
             for i, node in used
@@ -119,8 +148,7 @@ class Program:
                 return interpreter.finish(self._outputs, self._writes)
 
         dynamic = {f"inputs[{i}]": varying(node.meta["val"]) for i, node in enumerate(self._inputs)}
-        graph = kr.make_graph(interpret, "symbolic", dynamic=dynamic)(*inputs)
-        return graph.optimize(freeze=True)  # Weights are inputs, so this leaves them alone.
+        return self._tracer(interpret, dynamic=dynamic, weights=self._weight_names)(*inputs)
 
     def _loader(
         self, node: Node, is_weight: bool, is_written: bool, is_strided: bool

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 import torch
 
@@ -19,7 +18,41 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 # A lowering takes a `Call` and then every argument of the schema. It owes only the right values and
 # shapes: its results may have any strides, alias its operands, and have a wider dtype.
-LOWERINGS: dict[Any, Callable[..., Any]] = {}
+Lowering: TypeAlias = Callable[..., Any]
+
+# They run the operator that is their argument at this position.
+_WRAPPERS = {"auto_functionalized": 0, "auto_functionalized_v2": 0, "with_effects": 1}
+
+
+class _Table(dict[Any, Lowering]):
+    """It also finds operators that were defined after their lowerings, but does not list them."""
+
+    def __init__(self) -> None:
+        # Oldest first: a name, and a function from the lowering so far to the new one.
+        self.late: list[tuple[str, Callable[[Lowering | None], Lowering]]] = []
+
+    def get(self, target: Any, default: Any = None) -> Any:
+        found = super().get(target)
+        if found is None and isinstance(target, torch._ops.OpOverload):
+            packet = target._schema.name
+            for name, cover in self.late:
+                if name in (packet, f"{packet}.{target._overloadname}"):
+                    found = cover(found)
+        return default if found is None else found
+
+    def __contains__(self, target: Any) -> bool:
+        return self.get(target) is not None
+
+    def __missing__(self, target: Any) -> Lowering:
+        if target not in self:
+            raise KeyError(target)
+        return self.get(target)
+
+
+LOWERINGS = _Table()
+
+# Called after a user has added a lowering, to drop what was worked out from the table.
+on_change: list[Callable[[], object]] = []
 
 
 class UnsupportedError(NotImplementedError):
@@ -40,6 +73,10 @@ class Call:
         return self.interpreter.device
 
     @property
+    def operator(self) -> Any:
+        return operator_of(self.node)
+
+    @property
     def example(self) -> Any:
         """What PyTorch says that the node gives, with no data."""
         return self.node.meta["val"]
@@ -54,15 +91,27 @@ class Call:
         return any(user.args[1] == result and user.users for user in self.node.users)
 
     def refuse(self, case: str) -> NoReturn:
-        raise UnsupportedError(f"Keyrail cannot run {name_of(self.node.target)} {case}")
+        """Leaves the call to PyTorch, or is the error where that is not possible."""
+        raise UnsupportedError(f"Keyrail cannot run {name_of(self.operator)} {case}")
 
 
 def lowers(*targets: Any) -> Callable[[_F], _F]:
-    """Enters a function for operators, named as in "abs", "add.Tensor" or "prims::iota"."""
+    """Enters a function for operators, named as in "abs", "add.Tensor" or "prims::iota".
+
+    A name need not be defined yet, nor in every release of PyTorch.
+    """
 
     def enter(function: _F) -> _F:
         for target in targets:
-            LOWERINGS[_find(target) if isinstance(target, str) else target] = function
+            if not isinstance(target, str):
+                LOWERINGS[target] = function
+                continue
+            name = target if "::" in target else f"aten::{target}"
+            name = name if "." in name else f"{name}.default"
+            if (op := find_operator(name)) is not None:
+                LOWERINGS[op] = function
+            else:
+                LOWERINGS.late.append((name, lambda _: function))
         return function
 
     return enter
@@ -73,12 +122,37 @@ def lowers_as_given(names: str, function: Callable[..., Any]) -> None:
     lowers(*names.split())(lambda call, *args, **options: function(*args, **options))
 
 
-def _find(name: str) -> Any:
-    namespace, _, name = name.rpartition("::")
-    packet, _, overload = name.partition(".")
-    path = [namespace or "aten", packet, overload or "default"]
-    # An operator that a later PyTorch has dropped is one that no graph holds.
-    return reduce(lambda parent, part: getattr(parent, part, None), path, torch.ops)
+def find_operator(name: str) -> Any:
+    """The packet "aten::add" or the overload "aten::add.Tensor". None if it is not defined."""
+    found = torch.ops
+    for part in name.replace("::", ".").split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def operator_of(node: torch.fx.Node) -> Any:
+    """Its target, or the operator inside that."""
+    target = node.target
+    if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in _WRAPPERS:
+        return node.args[_WRAPPERS[target.name()]]
+    return target
+
+
+def has_lowering(node: torch.fx.Node) -> bool:
+    return operator_of(node) in LOWERINGS
+
+
+def with_defaults(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Every argument, by position unless the schema wants a keyword."""
+    args, kwargs = list(args), dict(kwargs)
+    if isinstance(target, torch._ops.OpOverload):
+        for parameter in target._schema.arguments[len(args) :]:
+            value = kwargs.pop(parameter.name, parameter.default_value)
+            if parameter.kwarg_only:
+                kwargs[parameter.name] = value
+            else:
+                args.append(value)
+    return args, kwargs
 
 
 def name_of(target: Any) -> str:
@@ -91,21 +165,21 @@ def check_operators(graph: torch.fx.Graph) -> None:
     """Names all that are missing at once, each with the line of the model that needs it."""
     missing: dict[str, str] = {}
     for node in graph.nodes:
-        if node.op == "call_function" and node.target not in LOWERINGS:
-            missing.setdefault(name_of(node.target), _origin(node))
+        if node.op == "call_function" and not has_lowering(node):
+            missing.setdefault(name_of(operator_of(node)), _origin(node))
     if missing:
         raise UnsupportedError(
             "Keyrail has no lowering for "
             + ", ".join(name + origin for name, origin in missing.items())
-            + ". Under torch.compile, PyTorch itself runs a function that is marked with "
-            "@torch.compiler.disable"
+            + ". Write one with @keyrail.torch.lowering, or use torch.compile, which leaves such "
+            "operators to PyTorch"
         )
 
 
 def _origin(node: torch.fx.Node) -> str:
     notes = []
     original = node.meta.get("original_aten")
-    if original is not None and name_of(original) != name_of(node.target):
+    if original is not None and name_of(original) != name_of(operator_of(node)):
         notes.append(f"part of {name_of(original)}")
     lines = [line.strip() for line in (node.meta.get("stack_trace") or "").splitlines()]
     notes += [line for line in lines if line.startswith("File ")][-1:]

@@ -412,16 +412,6 @@ def refusal(function, *inputs, **options):
     return caught.value.inner_exception
 
 
-def test_what_is_missing_is_named_with_its_line():
-    def f(x):
-        return torch.matrix_exp(x) + x.i0()
-
-    error = refusal(f, torch.ones(2, 2))
-    assert isinstance(error, UnsupportedError)
-    assert "aten.linalg_matrix_exp" in str(error) and "aten.i0" in str(error)
-    assert f'calls_test.py", line {f.__code__.co_firstlineno + 1}' in str(error)
-
-
 def test_pytorch_runs_what_is_disabled():
     exponential = torch.compiler.disable(lambda x: torch.matrix_exp(x))
     x = torch.randn(2, 2)
@@ -430,7 +420,6 @@ def test_pytorch_runs_what_is_disabled():
 
 def test_other_refusals():
     x = torch.ones(2)
-    assert "no torch.float8_e5m2" in str(refusal(lambda x: x.to(torch.float8_e5m2), x))
     assert "keep the model and its inputs on the CPU" in str(refusal(lambda x: x + 1, x.to("meta")))
     assert "but not 'devise'" in str(refusal(lambda x: x + 2, x, devise="mtia"))
     assert "nonesuch" in str(refusal(lambda x: x + 3, x, device="nonesuch"))

@@ -279,8 +279,8 @@ def test_c_runs_it(tmp_path):
 def test_refusals():
     with pytest.raises(TypeError, match="not Linear"):
         from_exported(nn.Linear(2, 2))
-    with pytest.raises(UnsupportedError, match=r"aten\.linalg_matrix_exp"):
-        from_exported(export(Calling(torch.matrix_exp), (torch.ones(2, 2),)))
+    with pytest.raises(UnsupportedError, match=r"no torch\.float8_e5m2fnuz"):
+        from_exported(export(Calling(lambda x: x.to(torch.float8_e5m2fnuz)), (torch.ones(2),)))
     branch = Calling(lambda x: torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,)))
     with pytest.raises(UnsupportedError, match=r"higher_order\.cond"):
         from_exported(export(branch, (torch.ones(2),)))

@@ -41,7 +41,8 @@ def on_each_device(module, _):
     first, *others = (Program(module, kr.Device(device), (), None) for device in DEVICES)
 
     def run(args):
-        results = first(list(args))
+        with kr.no_fallback():  # Or PyTorch might be compared with itself.
+            results = first(list(args))
         for program in others:
             assert_same(program(list(args)), results)
         return results

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 import keyrail as kr
-from keyrail.torch._backend import choose_device
 from keyrail.torch._device import building, module, operators, recipes
 from keyrail.torch._device.sharing import DEVICE_TYPE, DEVICES, view_of, wrap
 from keyrail.torch._errors import raise_as_eager
-from keyrail.torch._table import UnsupportedError
+from keyrail.torch._options import choose_device
+from keyrail.torch._table import UnsupportedError, on_change
 from keyrail.torch._tensors import CPU, DTYPES, from_torch, is_aligned
 from keyrail.typing import DeviceLike
 
@@ -79,6 +79,7 @@ def _take_slot() -> torch.library.Library:
     kr.load_plugin(building.adapter_path())
     adapter = kr.ops.torch_adapter
     adapter.take_slot()
+    on_change.append(adapter.forget_recipes)
     for way, names in operators.operators_by_way().items():
         adapter.serve(way, names)
 

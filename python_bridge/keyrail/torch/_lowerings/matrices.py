@@ -152,15 +152,6 @@ def check_status(call: Call, status: Tensor, name: str, **_: Any) -> None:
     ops.check_all(status == 0, f"{name} failed with LAPACK's status {{}}", status, error="linalg")
 
 
-@lowers(torch.ops.higher_order.with_effects)
-def in_order(call: Call, token: Tensor, op: Any, *args: Any, **_: Any) -> tuple[Tensor, None]:
-    """How PyTorch keeps a check of the status from being removed."""
-    if op is not aten._linalg_check_errors.default:
-        call.refuse(f"for {op}")
-    check_status(call, *args)
-    return token, None
-
-
 @lowers("linalg_qr")
 def qr(call: Call, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     q, r = ops.qr(x, mode="reduced" if mode == "r" else mode)
