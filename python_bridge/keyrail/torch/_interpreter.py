@@ -39,6 +39,14 @@ _SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "PythonMod": operator.mod,
     "Max": lambda *items: reduce(kr.sym_max, items),
     "Min": lambda *items: reduce(kr.sym_min, items),
+    "ToFloat": lambda number: number * 1.0,
+    "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+    "FloatPow": operator.pow,
+    "PowByNatural": operator.pow,
+    "CeilToInt": math.ceil,
+    "FloorToInt": math.floor,
+    "TruncToInt": math.trunc,
 }
 
 
@@ -182,7 +190,7 @@ class Interpreter:
 
     def _value_of(self, expression: Any) -> Any:
         if expression.is_number:
-            return int(expression)
+            return int(expression) if expression.is_integer else float(expression)
         if expression in self._symbols:
             return self._symbols[expression]
         function = _SYMPY_FUNCTIONS.get(type(expression).__name__)

@@ -61,6 +61,7 @@ def lines(text):
 
 # Their gradients are compared too.
 DIFFERENTIABLE = lines("""
+    x.take(long0), x.t().take(i), s.take(long0 * 0), x.put(long0, s), s.put(long0 * 0, s * 2)
     x.abs(), -x, x.exp(), x.expm1(), x.sin(), x.cos(), unit.tan(), x.sinh(), x.cosh(), x.tanh()
     unit.asin(), unit.acos(), x.atan(), x.asinh(), (positive + 1).acosh(), unit.atanh(), x.erf()
     positive.log(), positive.log2(), positive.log10(), positive.log1p(), positive.sqrt()
@@ -356,6 +357,8 @@ DATA_DEPENDENT = lines("""
     x[flags[:3]].t().contiguous(), x[flags[:3]].t().reshape(-1) * 2
     x * long0.item(), x + s.item() * 2, x.index_put((mask,), y[mask]), i.unique(return_counts=True)
     byte + long0.item() * 100, byte < long0.item() * 100
+    x.narrow(1, long0, 1) + 1, x.select(1, (long0 - 5).item()) * 2
+    [part * 2 for part in x.tensor_split(j[:3].long(), 1)], v.tensor_split(rows)
 """)
 
 # Each has the mean and the variance after it.

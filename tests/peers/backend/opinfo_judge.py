@@ -1,5 +1,6 @@
 """Runs an operator's samples in eager PyTorch and through Keyrail, and gives a verdict."""
 
+import contextlib
 import itertools
 import warnings
 from typing import NamedTuple
@@ -81,7 +82,10 @@ def through_dynamic(sample, device):
 def on_the_device(sample, device):
     place = keyrail.torch.device(device)
     tensors = sample.copies(place)
-    return sample.bound(tensors, place)(), tensors
+    if sample.name == "tensor_split":  # PyTorch wants its indices on the CPU, for any device.
+        tensors[1:] = sample.copies()[1:]
+    with contextlib.nullcontext() if tensors else place:  # Or a factory would stay on the CPU.
+        return sample.bound(tensors, place)(), tensors
 
 
 ROUTES = {"compile": through_compile, "dynamic": through_dynamic, "eager": on_the_device}

@@ -50,9 +50,7 @@ _constant("new_full", lambda x, shape, value: (shape, value))
 def arange(call: Call, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
     start, end, step = map(_whole_if_possible, (start, end, step))
     if all(isinstance(number, int) for number in (start, end, step)):
-        places = ops.arange(start, end, step, device=call.device)
-        call.interpreter._bind_symbols(call.example, places)
-        return places
+        return ops.arange(start, end, step, device=call.device)
     places = positions(call.interpreter.evaluate(call.example.shape[0]), call.device)
     if call.dtype.kind != "f":
         return places * int(step) + int(start)

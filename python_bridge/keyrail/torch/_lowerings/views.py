@@ -132,7 +132,9 @@ def _explain_offset(call: Call, x: Tensor, dim: int, start: int) -> None:
     if is_symbolic(offset := call.example.storage_offset()):
         size, is_negative = x.shape[dim], kr.sym_min(kr.sym_max(-start, 0), 1)
         first = kr.sym_min(kr.sym_max(start + size * is_negative, 0), size)
-        run.relate(offset, run.evaluate(base.storage_offset()) + first * run.evaluate(base.stride(dim)))
+        run.relate(
+            offset, run.evaluate(base.storage_offset()) + first * run.evaluate(base.stride(dim))
+        )
 
 
 @lowers("slice_scatter")
