@@ -37,6 +37,7 @@ Sources Rearranging();
 Sources Reductions();
 Sources Selection();
 Sources Sorting();
+Sources Special();
 Sources Statistics();
 Sources Streams();
 Sources Transforms();

@@ -17,7 +17,7 @@ const std::map<std::string, Source>& SourcesByName() {
     std::map<std::string, Source> sources;
     for (const auto family :
          {Copies, Elementary, Factories, Indexing, Layers, Networks, Pointwise, Rearranging,
-          Reductions, Selection, Sorting, Statistics, Streams, Transforms, Views}) {
+          Reductions, Selection, Sorting, Special, Statistics, Streams, Transforms, Views}) {
       for (const Source& source : family()) {
         std::istringstream names(source.ops);
         for (std::string name; names >> name;) {

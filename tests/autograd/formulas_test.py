@@ -12,6 +12,7 @@ import keyrail as kr
 FOURIER = {"fft", "ifft", "rfft", "irfft"}
 FACTORISATIONS = {"cholesky", "eig", "eigh", "eigvals", "eigvalsh", "qr", "svd", "svdvals"}
 FACTORISATIONS |= {"try_cholesky", "try_solve"}
+SPECIAL = {"airy_ai", "bessel", "gammainc", "orthogonal_polynomial", "zeta"}
 # They reinterpret bytes, replace a storage, or hand values to the host.
 NOT_FUNCTIONS = {"view_dtype", "view_bytes", "resize_", "resize_as_", "set_", "read_data"}
 # They read no values, or take only constants.
@@ -25,7 +26,8 @@ def is_derived(op):
 
 
 PLAIN = [op for op in kr.ops if op.plugin == "ops" and "::" not in op.name and not is_derived(op)]
-DIFFERENTIABLE = [op for op in PLAIN if op.name not in FOURIER | FACTORISATIONS | NOT_FUNCTIONS]
+NO_DERIVATIVE = FOURIER | FACTORISATIONS | SPECIAL
+DIFFERENTIABLE = [op for op in PLAIN if op.name not in NO_DERIVATIVE | NOT_FUNCTIONS]
 
 
 def tensors_in(value):
@@ -204,6 +206,13 @@ def test_the_rest_raise_when_a_gradient_reaches_them(name):
     y = tensors_in(kr.ops[name](x))[0]
     with pytest.raises(NotImplementedError, match=f"cannot differentiate {name}|complex gradients"):
         abs(y).sum().backward()
+
+
+@pytest.mark.parametrize("name", sorted(SPECIAL))
+def test_special_functions_raise_when_a_gradient_reaches_them(name):
+    x, op = kr.asarray(2.0).requires_grad_(), kr.ops[name]
+    with pytest.raises(NotImplementedError, match=f"cannot differentiate {name}"):
+        op(*[x] * (2 if "x2" in op.schema else 1)).backward()
 
 
 def test_a_float_seen_as_another_dtype_raises():

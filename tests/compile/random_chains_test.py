@@ -12,6 +12,8 @@ POINTWISE = sorted(
     (op for op in kr.ops if "pointwise" in op.tags and not op.mutates and "." not in op.name),
     key=lambda op: op.name,
 )
+NEVER_FUSED = {"airy_ai", "bessel", "gammainc", "gcd", "orthogonal_polynomial", "zeta"}
+POINTWISE = [op for op in POINTWISE if op.name not in NEVER_FUSED]
 COMMON = [op for op in POINTWISE if op.name in ("add", "subtract", "multiply", "where", "relu")]
 DTYPES = ["float32"] * 6 + ["float64", "float16", "bfloat16", "int8", "uint8", "int32", "int64"]
 DTYPES += ["uint64", "bool"]

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 from tests.ops.drawn import ERRORS, draw
-from tests.ops.references import REFERENCES, elementwise
+from tests.ops.references import REFERENCES, elementwise, special
 from tests.ops.references.views import strided
 
 import keyrail as kr
@@ -17,7 +17,7 @@ SIZED = [f"{kind}{bits}" for kind in ["int", "uint"] for bits in (8, 16, 32, 64)
 DTYPES = [*map(np.dtype, ["bool", *SIZED, "float16", "float32", "float64", "c8", "c16"])]
 # Their results keep an operand's order of axes.
 KEEP_ORDER = {*elementwise.REFERENCES, "cast", "astype", "to", "type_as", "restride", "diff"}
-KEEP_ORDER |= {"einsum"}
+KEEP_ORDER |= {"einsum", *special.REFERENCES}
 
 
 @dataclass

@@ -228,6 +228,7 @@ void RegisterPointwise(const Registrar& registrar) {
                            kAnyOperands | KR_KERNEL_IN_PLACE);
   }
   registrar.DeviceKernel("strided_copy", kDevice, 2, kKernel<StridedCopy>, kAnyOperands);
+  RegisterSpecial(registrar);
 }
 
 }  // namespace keyrail::cpu

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "keyrail/sdk/plugin.h"
 #include "plugins/cpu/pointwise/map.h"
 
 namespace keyrail::cpu {
@@ -22,5 +23,8 @@ struct PointwiseKernel {
 };
 
 std::span<const PointwiseKernel> PointwiseKernels();
+
+// In special.cc. Those kernels give no recipes.
+void RegisterSpecial(const Registrar& registrar);
 
 }  // namespace keyrail::cpu

@@ -12,6 +12,7 @@ SORTING = "argsort isin searchsorted sort unique_all"
 FACTORIZATIONS = "cholesky det eig eigh eigvals eigvalsh inv qr slogdet solve svd svdvals"
 FACTORIZATIONS += " try_cholesky try_solve"
 FOURIER = "fft ifft irfft rfft"
+SPECIAL = "airy_ai bessel gammainc gcd orthogonal_polynomial zeta"
 
 
 def check(*flags, **environment):
@@ -32,7 +33,7 @@ def test_nothing_is_wrong():
         f"{SORTING} {FACTORIZATIONS} {FOURIER} embedding_bag matmul repeat_indices scatter_add"
     )
     falling = [name for name, finding in operators.items() if "fallback" in finding["calls"]]
-    assert set(falling) <= set(expected.split())
+    assert set(falling) <= {*expected.split(), *SPECIAL.split()}
     assert kr.device_stats("cuda")["name"] == "Stand-in for a GPU"
 
 

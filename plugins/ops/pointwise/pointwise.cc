@@ -180,6 +180,7 @@ void DefinePointwise(const Registrar& registrar) {
   for (const pointwise::Row& row : pointwise::kRows) {
     if (row.IsOperator()) Define(registrar, table[row.map]);
   }
+  DefineSpecial(registrar);
   Define(registrar,
          {.schema = "allclose(Operand a, Operand b, float rtol=1e-5, float atol=1e-8) -> bool",
           .doc = "Whether `abs(a - b) <= atol + rtol * abs(b)` everywhere.",

@@ -77,6 +77,8 @@ struct TableDefinitions {
 
 // In piecewise.cc.
 void AddPiecewise(TableDefinitions& table);
+// In special.cc.
+void DefineSpecial(const Registrar& registrar);
 
 // The two operands of a binary operator, which may be numbers, as tensors on one device.
 std::pair<Tensor, Tensor> BothAs(KrDType dtype, const KrValue* args);

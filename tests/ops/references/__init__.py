@@ -4,7 +4,29 @@ A reference takes the operator's arguments, with NumPy's arrays and dtypes. It w
 the operator does, returns views where it does, and raises the class of error that it should.
 """
 
-from . import copies, elementwise, layers, linalg, reductions, selection, streams, views, windows
+from . import (
+    copies,
+    elementwise,
+    layers,
+    linalg,
+    reductions,
+    selection,
+    special,
+    streams,
+    views,
+    windows,
+)
 
-FAMILIES = [copies, elementwise, layers, linalg, reductions, selection, streams, views, windows]
+FAMILIES = [
+    copies,
+    elementwise,
+    layers,
+    linalg,
+    reductions,
+    selection,
+    special,
+    streams,
+    views,
+    windows,
+]
 REFERENCES = {name: function for family in FAMILIES for name, function in family.REFERENCES.items()}

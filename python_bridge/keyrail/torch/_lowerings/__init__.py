@@ -4,6 +4,7 @@ from keyrail.torch._lowerings import (  # noqa: F401
     attention,
     convolution,
     embeddings,
+    exponents,
     factories,
     indexing,
     layers,

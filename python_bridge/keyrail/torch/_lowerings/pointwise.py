@@ -39,12 +39,26 @@ def _operands(call: Call, dtype: kr.DType, args: tuple[Any, ...]) -> list[Any]:
     return values
 
 
-def _arithmetic(names: str, function: Callable[..., Tensor], *, wraps: bool = True) -> None:
+def tensor_operands(call: Call, *args: Any) -> list[Tensor]:
+    """Tensors or numbers, as tensors of the result's dtype."""
+    values = _operands(call, call.dtype, args)
+    return [x if isinstance(x, Tensor) else filled((), x, call.dtype, call.device) for x in values]
+
+
+def _arithmetic(
+    names: str,
+    function: Callable[..., Tensor],
+    *,
+    wraps: bool = True,
+    of_complex: Callable[..., Tensor] | None = None,
+) -> None:
     """Computes in the result's dtype, or for a half type in float32 if that could round less."""
     is_one_step = isinstance(function, type(ops.add))
 
     def lower(call: Call, *args: Any, **options: Any) -> Tensor:
         dtype = call.dtype
+        if of_complex is not None and dtype.kind == "c":
+            return of_complex(*tensor_operands(call, *args))
         for x in () if wraps else args:
             if not isinstance(x, Tensor):
                 check_fits(x, dtype, call.device)
@@ -167,8 +181,31 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
 
 
+def _complex_sigmoid(z: Tensor) -> Tensor:
+    is_left = z.real < 0
+    small = ops.exp(ops.where(is_left, z, -z))  # It cannot overflow.
+    return ops.where(is_left, small, 1.0) / (1 + small)
+
+
+def _complex_logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    is_less = x.real < y.real
+    low, high = ops.where(is_less, x, y), ops.where(is_less, y, x)
+    # Equal infinities have no difference.
+    infinite = ops.where(low.real < 0, low, ops.log(ops.exp(low) + ops.exp(high)))
+    is_tie = ops.isinf(low.real) & (low.real == high.real)
+    result = ops.where(is_tie, infinite, high + ops.log1p(ops.exp(low - high)))
+    return ops.where(ops.isnan(x) | ops.isnan(y), complex(math.nan, math.nan), result)
+
+
+# Keyrail's operators of these names take only real numbers.
+_OF_COMPLEX: dict[str, Callable[..., Tensor]] = {
+    "sigmoid": _complex_sigmoid,
+    "silu": lambda z: z * _complex_sigmoid(z),
+    "logaddexp": _complex_logaddexp,
+}
+
 for _name in PLACES["torch"]:  # Their definitions say that PyTorch's are the same.
-    _arithmetic(_name, ops[_name])
+    _arithmetic(_name, ops[_name], of_complex=_OF_COMPLEX.get(_name))
 for _name in "and", "or", "xor":
     _arithmetic(
         f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor",
