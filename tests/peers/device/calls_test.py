@@ -38,6 +38,7 @@ VARYING = {
     "products": lambda x, n: functional.linear(x[:n], x[:, None, 0].expand(-1, 3), x[:, 1]),
     "reductions": lambda x, n: x[:n].var(0) + x[:n].mean(),
     "factories": lambda x, n: torch.arange(n, 2 * n, device=x.device) + x.new_full([n], n / 3),
+    "strides": lambda x, n: x[:n].t().contiguous()[:1, -1:] + x[:n].t().contiguous()[:, :2],
     "masks": lambda x, n: x[:n][x[:n] > 1.5],
     "decomposed": lambda x, n: functional.smooth_l1_loss(x[:n], x[-n:]) + x[:n].flip(0).trace(),
 }
@@ -273,7 +274,19 @@ def test_memory_figures(mtia):
     assert memory.memory_allocated(mtia) == before + 4000 <= memory.memory_reserved(mtia)
     del x
     memory.empty_cache()
-    assert (memory.memory_allocated(mtia), memory.max_memory_allocated(mtia) - 4000) == (before,) * 2
+    assert (memory.memory_allocated(mtia), memory.max_memory_allocated(mtia) - 4000) == (
+        before,
+    ) * 2
+
+
+def test_writes_and_recipes_hold_no_memory(traces, mtia):
+    x, memory = torch.ones(1000, device=mtia), torch.accelerator
+    halves = x.half()
+    memory.synchronize(mtia)
+    memory.reset_peak_memory_stats(mtia)
+    before = memory.memory_allocated(mtia)
+    x.zero_().add_(x).copy_(halves).mul_(3)
+    assert memory.max_memory_allocated(mtia) < before + 100 and x[0] == 3
 
 
 def test_threads(traces, mtia):

@@ -22,4 +22,7 @@ def test_only_tokens_cross(mtia, cache):
     with kr.no_fallback():
         assert model.generate(prompt.to(mtia), **options).tolist() == expected.tolist()
         assert sum(kr.transfer_stats("mtia").values()) < 12 * 100
-        assert model.generate(prompt.to(mtia), do_sample=True, top_p=0.9, **options).shape == (2, 17)
+        assert model.generate(prompt.to(mtia), do_sample=True, top_p=0.9, **options).shape == (
+            2,
+            17,
+        )

@@ -21,7 +21,11 @@ def same_as_cpu(program, device):
     ours, theirs = program(device), program("cpu")
     assert_close(ours, theirs, check_device=False)
     for a, b in zip(ours, theirs, strict=True):
-        assert (a.device, a.stride(), a.storage_offset()) == (device, b.stride(), b.storage_offset())
+        assert (a.device, a.stride(), a.storage_offset()) == (
+            device,
+            b.stride(),
+            b.storage_offset(),
+        )
 
 
 def test_each_device_has_an_index():
@@ -75,6 +79,7 @@ def test_views_and_writes(device):
         x.diagonal(0, 1, 2).fill_(-1)
         x[0, [0, 2], 1] = 50
         x[x > 40] = 7
+        x[1, 0, :1].expand(5).zero_()
         x.view(torch.int32)[0, 0, 0] = 0
         x[:, 1:].copy_(x[:, :1].clone())
         torch.add(x[0], 1, out=x[1])

@@ -53,8 +53,12 @@ class OneCall:
         self.variables: list[int] = []
         self.numbers: list[int | float] = []
         self.outs: list[int] = []  # Which tensors are `out=` arguments.
-        self._op, self._is_symbolic = op, varied is not None
-        with _lock, _silenced(), FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False):
+        self._op, self.is_symbolic = op, varied is not None
+        with (
+            _lock,
+            _silenced(),
+            FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False),
+        ):
             examples = [self._example_of(x) for x in tensors]
             self._flatten(args, varied or ())
             examples += [self._symbol(self.numbers[i], is_size=False) for i in self.variables]
@@ -117,8 +121,7 @@ class OneCall:
     def _example_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """It has no gaps. PyTorch goes by the order of the axes, and lowerings by the elements."""
         shape = [
-            self._symbol(n, is_size=True) if n > 1 and self._is_symbolic else n
-            for n in tensor.shape
+            self._symbol(n, is_size=True) if n > 1 and self.is_symbolic else n for n in tensor.shape
         ]
         steps = list(zip(tensor.shape, tensor.stride(), strict=True))
         strides, count = [0] * tensor.ndim, 1

@@ -14,6 +14,7 @@ import keyrail as kr
 from keyrail.torch._assumptions import CONDITION_NAMES
 from keyrail.torch._device.one_call import OneCall
 from keyrail.torch._device.sharing import DEVICES, random_state, view_of
+from keyrail.torch._device.tidying import tidier
 from keyrail.torch._interpreter import Interpreter, check_graph, constants_of, is_random
 from keyrail.torch._layouts import is_dense, is_symbolic
 from keyrail.torch._program import needed_nodes
@@ -57,7 +58,7 @@ def _keep(call: OneCall, tensors: Sequence[torch.Tensor], device: kr.Device) -> 
         values = [part[0] if len(part) == 1 else part[0] * 2.0 ** part[1] for part in parts]
         given = dict(zip(call.inputs, [*views, *values], strict=True))
         state = random_state(seed[0], device) if draws else None
-        if call.symbols:
+        if call.is_symbolic:
             _assume_guards(call, [n for x in views for n in x.shape if _is_varying(n)] + values)
         interpreter = Interpreter(device, given | constants, state)
         interpreter.run(nodes)
@@ -65,13 +66,18 @@ def _keep(call: OneCall, tensors: Sequence[torch.Tensor], device: kr.Device) -> 
         results = interpreter.finish(call.results, call.writes)
         return [_with_strides(x, n.meta["val"]) for x, n in zip(results, call.results, strict=True)]
 
-    dynamic = {"views": bool(call.symbols and tensors), "parts": bool(numbers), "seed": draws}
+    inputs = list(map(view_of, tensors)), list(map(_as_integers, numbers)), [2] * draws
+    dynamic = {"views": call.is_symbolic and bool(tensors), "parts": bool(numbers), "seed": draws}
     with kr.autocast(enabled=False):
-        traced = kr.make_graph(interpret, "symbolic", dynamic=dynamic)(
-            list(map(view_of, tensors)), list(map(_as_integers, numbers)), [2] * draws
-        ).optimize(freeze=True)
+        traced = first = kr.make_graph(interpret, "symbolic", dynamic=dynamic)(*inputs)
+        if tidy := tidier(first):
+            traced = kr.make_graph(
+                lambda views, parts, seed: first.interpret(tidy, views, parts, seed),
+                "symbolic",
+                dynamic=dynamic,
+            )(*inputs)
     kr.ops.torch_adapter.keep_recipe(
-        traced._handle, call.variables, draws, bool(call.symbols), call.counts, call.outs
+        traced._handle, call.variables, draws, call.is_symbolic, call.counts, call.outs
     )
 
 

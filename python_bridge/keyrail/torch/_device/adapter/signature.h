@@ -3,7 +3,6 @@
 
 #include <bit>
 #include <cmath>
-#include <numeric>
 
 #include "adapter.h"
 
@@ -36,8 +35,11 @@ class Signature {
     Words words = kind_;
     for (const Number& number : numbers) words.push_back(number.bits);
     for (const at::Tensor& tensor : tensors) {
-      words.append(tensor.sizes().begin(), tensor.sizes().end());
-      words.append(tensor.strides().begin(), tensor.strides().end());
+      const c10::IntArrayRef sizes = tensor.sizes();
+      const c10::IntArrayRef strides = tensor.strides();
+      for (size_t axis = 0; axis < sizes.size(); ++axis) {
+        words.append({sizes[axis], sizes[axis] > 1 ? strides[axis] : 0});
+      }
     }
     return words;
   }
@@ -56,7 +58,6 @@ class Signature {
         }
         words.push_back(sizes[axis] < 2 ? -1 - sizes[axis] : strides[axis] == 0 ? -3 : inner_axes);
       }
-      words.push_back(tensor.suggest_memory_format() == c10::MemoryFormat::Contiguous ? 0 : 1);
     }
     return words;
   }
@@ -134,7 +135,8 @@ class Signature {
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu()) {
       return AddScalar(tensor.item());
     }
-    kind_.append({kTensor, static_cast<int64_t>(tensor.scalar_type()), tensor.dim()});
+    kind_.append({kTensor, static_cast<int64_t>(tensor.scalar_type()), tensor.dim(),
+                  static_cast<int64_t>(tensor.suggest_memory_format())});
     is_traceable &= KeyrailDType(tensor.scalar_type()) != KR_DTYPE_NONE;
     if (tensor.device() != torch_device_) {
       TORCH_CHECK(tensor.is_cpu() && MayComeFromCpu(tensor, argument),

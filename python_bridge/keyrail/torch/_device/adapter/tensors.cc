@@ -1,6 +1,7 @@
 // The few kernels that need no lowering: making, resizing, copying and reading tensors.
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "adapter.h"
@@ -128,9 +129,34 @@ at::Tensor& Copy(at::Tensor& to, const at::Tensor& source, bool /*non_blocking*/
   return to;
 }
 
+// A cast is one replay. PyTorch's own kernel makes an empty tensor, and copies to that.
+void ToCopy(const c10::OperatorHandle& op, Stack* stack) {
+  // self, dtype, layout, device, pin_memory, non_blocking, memory_format
+  const auto args = torch::jit::last(*stack, 7);
+  const at::Tensor& self = args[0].toTensor();
+  const bool stays = IsOnDevice(self) && (args[3].isNone() || args[3].toDevice() == self.device());
+  if (stays && !args[1].isNone()) return Replay(op, stack);
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+}
+
+// It may fill a tensor whose elements overlap, which no other write may.
+void Fill(const c10::OperatorHandle& op, Stack* stack) {
+  c10::IValue& argument = (*stack)[stack->size() - op.schema().arguments().size()];
+  const at::Tensor self = argument.toTensor();
+  for (int64_t axis = 0; axis < self.dim(); ++axis) {
+    if (self.stride(axis) == 0 && self.size(axis) > 1) {
+      argument = argument.toTensor().narrow(axis, 0, 1);
+    }
+  }
+  Replay(op, stack);
+  stack->back() = self;
+}
+
 c10::Scalar ReadElement(const at::Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "cannot read an element of an empty tensor");
-  return self.as_strided({}, {}).cpu().item();
+  const at::Tensor element = at::detail::empty_cpu({}, self.scalar_type());
+  CopyBits(element, self.dim() == 0 ? self : self.as_strided({}, {}));
+  return at::native::_local_scalar_dense_cpu(element);
 }
 
 bool Equal(const at::Tensor& a, const at::Tensor& b) {
@@ -162,6 +188,10 @@ void RegisterTensorKernels(torch::Library& library) {
                CppFunction::makeFromBoxedFunction<SetStorage>());
   library.impl("set_", TORCH_FN(SetEmpty));
   library.impl("copy_", TORCH_FN(Copy));
+  library.impl("_to_copy", CppFunction::makeFromBoxedFunction<ToCopy>());
+  for (const char* name : {"fill_.Scalar", "fill_.Tensor", "zero_"}) {
+    library.impl(name, CppFunction::makeFromBoxedFunction<Fill>());
+  }
   library.impl("_local_scalar_dense", TORCH_FN(ReadElement));
   library.impl("equal", TORCH_FN(Equal));
   library.impl("record_stream", TORCH_FN(RecordStream));
