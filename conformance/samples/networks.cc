@@ -150,11 +150,15 @@ void Interpolation(Draw& d) {
   Resampled(d, kUsual, [](Draw& draw, int rank) -> Args {
     const Arg factors = draw.Maybe(List(Args(rank, draw.Pick({0.6, 1.5, 2.0}))));
     if (draw.Flag()) return {draw.Pick({"linear", "cubic"}), draw.Flag(), factors};
+    if (draw.Flag()) return {draw.Pick({"linear", "cubic", "lanczos"}), draw.Flag(), kNone, true};
     return {draw.Pick({"nearest", "nearest-exact", "area"}), false, factors};
   });
   const Array x = d.Input({2, 6});
   d.Invalid(KR_ERROR_VALUE, {x, Ints{3}, "bilinear"}, {"bilinear"});
   d.Invalid(KR_ERROR_VALUE, {x, Ints{3}, "nearest", true}, {"align_corners"});
+  d.Call({d.Input({2, 31, 8}), Ints{9, 12}, "cubic", false, List(Args{0.3, 1.5}), true});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{3}, "lanczos"}, {"antialias"});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{3}, "area", Named("antialias", true)}, {"antialias"});
   for (const Args& factors : {Args{0.0}, Args{kNan}, Args{2.0, 2.0}}) {
     d.Invalid(KR_ERROR_VALUE, {x, Ints{3}, "linear", false, List(factors)}, {"scale_factor"});
   }
@@ -250,6 +254,32 @@ void CrossEntropy(Draw& d) {
   d.Invalid(KR_ERROR_VALUE, {d.Input({}), Full({}, 0, kInt64)});
 }
 
+void Ctc(Draw& d) {
+  for (int i = 0; i < 60; ++i) {
+    const int64_t steps = d.Pick({0, 1, 4, 6, 6}), batch = d.Pick({0, 1, 3, 3});
+    const int64_t classes = d.Pick({2, 3}), longest = d.Pick({0, 1, 3}), blank = d.Int(0, 1);
+    const DType dtype = d.Pick(kFloats), whole = d.Pick(kIntegers);
+    const Shape targets = d.Flag() ? Shape{batch, longest} : Shape{batch * longest};
+    const int64_t last = classes - 1;
+    d.Call({d.Input({steps, batch, classes}, dtype),
+            d.LayOut(d.Integers(targets, 1 - blank, last - blank, whole)),
+            d.LayOut(d.Integers({batch}, steps / 2, steps, whole)),
+            d.LayOut(d.Integers({batch}, 0, longest, whole)), blank * last});
+  }
+  const Array x = d.Input({4, 2, 3}), targets = Matrix({{1, 2}, {2, 2}}), twos = Vector({2, 2});
+  for (const int bad : {5, -1}) {
+    d.Invalid(KR_ERROR_INDEX, {x, Matrix({{1, 2}, {2, bad}}), twos, twos}, {bad});
+    d.Invalid(KR_ERROR_INDEX, {x, targets, Vector({2, bad}), twos}, {bad});
+    d.Invalid(KR_ERROR_INDEX, {x, targets, twos, Vector({2, bad})}, {bad});
+    d.Invalid(KR_ERROR_VALUE, {x, targets, twos, twos, bad}, {bad});
+  }
+  d.Invalid(KR_ERROR_INDEX, {x, Vector({1, 2, 1}), twos, twos}, {3});
+  d.Invalid(KR_ERROR_VALUE, {x.At(0), targets, twos, twos}, {"(2, 3)"});
+  d.Invalid(KR_ERROR_VALUE, {x, Matrix({{1, 2}}), twos, twos}, {"(1, 2)"});
+  d.Invalid(KR_ERROR_VALUE, {x, targets, Vector({2}), twos}, {"(1,)"});
+  d.Invalid(KR_ERROR_TYPE, {x, d.Input({2, 2}), twos, twos}, {kFloat32});
+}
+
 }  // namespace
 
 Sources Networks() {
@@ -265,6 +295,7 @@ Sources Networks() {
       {"max_pool2d max_pool2d_indices", MaxPool},
       {"avg_pool2d", AveragePool, {.ulps = 8, .floor = 2}},
       {"embedding_bag", EmbeddingBag, {.ulps = 16, .floor = 8}},
+      {"ctc_loss ctc_loss_gradient", Ctc, {.ulps = 64, .floor = 4}},
       {"cross_entropy", CrossEntropy, {.ulps = 32, .floor = 2}},
   };
 }

@@ -54,6 +54,44 @@ void IntegerDraws(Draw& d) {
   d.Invalid(KR_ERROR_TYPE, {State(d), Shape{2}, 0, 2, As(kFloat32)}, {kFloat32});
 }
 
+// From 0 up to `most`, with many that are far smaller.
+Array Parameters(Draw& d, const Shape& shape, DType dtype, double most) {
+  return d.LayOut(Map(d.Fractions(shape, dtype), [&](Complex x) { return x * x * x * most; }));
+}
+
+void ParameterizedDraws(Draw& d) {
+  for (const Shape& shape : kShapes) {
+    for (const DType dtype : kFloats) {
+      const double most = d.Pick({3.0, 40.0, 9000.0});
+      d.Call({State(d), Parameters(d, shape, dtype, most)});
+    }
+  }
+  d.Call({State(d), Full({3}, 0.0)});
+  BadStates(d, {}, {Full({2}, 1.0)});
+  for (const double bad : {-1.5, kInf, kNan}) {
+    d.Invalid(KR_ERROR_VALUE, {State(d), Full({2}, bad)}, {bad});
+  }
+  d.Invalid(KR_ERROR_TYPE, {State(d), Vector({1})}, {kInt64});
+}
+
+void BinomialDraws(Draw& d) {
+  for (const Shape& shape : kShapes) {
+    for (const DType dtype : kFloats) {
+      const int64_t most = d.Pick({3, 60, 9000});
+      d.Call({State(d), d.LayOut(d.Integers(shape, 0, most)), Parameters(d, shape, dtype, 1)});
+    }
+  }
+  const Array counts = Vector({50, 50}, kUInt8), chances = Vector({0.0, 1.0}, kFloat32);
+  d.Call({State(d), counts, chances});
+  BadStates(d, {}, {counts, chances});
+  for (const double bad : {-0.5, 1.5, kNan}) {
+    d.Invalid(KR_ERROR_VALUE, {State(d), counts, Full({2}, bad)}, {bad});
+  }
+  d.Invalid(KR_ERROR_VALUE, {State(d), Vector({1, -4}), chances}, {-4});
+  d.Invalid(KR_ERROR_VALUE, {State(d), Vector({1}), chances}, {"(1,)", "(2,)"});
+  d.Invalid(KR_ERROR_TYPE, {State(d), chances, chances}, {kFloat32});
+}
+
 void TakeDraws(Draw& d) {
   const auto state = [&] { return d.LayOut(d.Integers({2}, 0, 1)); };
   d.Call({State(d)});
@@ -80,6 +118,9 @@ Sources Streams() {
       {"random_uniform", Uniform},
       {"random_normal", FloatDraws, {.ulps = 8, .floor = 4}},
       {"random_integers", IntegerDraws},
+      {"random_gamma", ParameterizedDraws, {.ulps = 256}},
+      {"random_poisson", ParameterizedDraws},
+      {"random_binomial", BinomialDraws},
       {"take_draws_", TakeDraws},
       {"dropout", Dropout},
   };

@@ -19,6 +19,7 @@ void RegisterFourier(const Registrar& registrar);
 void RegisterNormalizations(const Registrar& registrar);
 void RegisterBags(const Registrar& registrar);
 void RegisterLosses(const Registrar& registrar);
+void RegisterAlignments(const Registrar& registrar);
 void RegisterRandom(const Registrar& registrar);
 void RegisterConvolution(const Registrar& registrar);
 void RegisterPooling(const Registrar& registrar);

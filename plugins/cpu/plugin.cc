@@ -119,6 +119,7 @@ void Register(const Registrar& registrar) {
   RegisterNormalizations(registrar);
   RegisterBags(registrar);
   RegisterLosses(registrar);
+  RegisterAlignments(registrar);
   RegisterRandom(registrar);
   RegisterConvolution(registrar);
   RegisterPooling(registrar);

@@ -17,6 +17,8 @@ SPECIAL = {"airy_ai", "bessel", "gammainc", "orthogonal_polynomial", "zeta"}
 NOT_FUNCTIONS = {"view_dtype", "view_bytes", "resize_", "resize_as_", "set_", "read_data"}
 # They read no values, or take only constants.
 NOT_FUNCTIONS |= {"empty_like", "zeros_like", "ones_like", "full_like", "imag", "literal"}
+# Tests of their own say how far these can be differentiated.
+NOT_FUNCTIONS |= {"ctc_loss", "ctc_loss_gradient", "random_gamma"}
 CALLS = 10
 STEP = 1e-6
 
@@ -213,6 +215,25 @@ def test_special_functions_raise_when_a_gradient_reaches_them(name):
     x, op = kr.asarray(2.0).requires_grad_(), kr.ops[name]
     with pytest.raises(NotImplementedError, match=f"cannot differentiate {name}"):
         op(*[x] * (2 if "x2" in op.schema else 1)).backward()
+
+
+def test_ctc_loss_has_a_first_derivative_and_refuses_a_second():
+    rng = np.random.default_rng(1)
+    steep = 0
+    for call, point in calls_of(kr.ops.ctc_loss):
+        direction = [kr.asarray(rng.normal(size=n)) for n in call.sizes]
+        actual = dot(call.gradient(*point), direction).item()
+        assert actual == pytest.approx(slope(call, point, direction), rel=1e-4, abs=1e-5)
+        if actual != 0:
+            steep += 1
+            with pytest.raises(NotImplementedError, match="cannot differentiate ctc_loss_gradient"):
+                kr.grad(lambda x, call=call: call.gradient(x)[0].sum())(*point)
+    assert steep > 0
+
+
+def test_a_gamma_draw_raises_when_a_gradient_reaches_it():
+    with pytest.raises(NotImplementedError, match="cannot differentiate random_gamma"):
+        kr.ops.random_gamma(kr.asarray([0, 0]), kr.ones(2).requires_grad_()).sum().backward()
 
 
 def test_a_float_seen_as_another_dtype_raises():

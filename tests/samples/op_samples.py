@@ -16,6 +16,9 @@ PARAMETER = re.compile(r"(\w+)(\([^)]*\))?(\[\])?(\?)? (\w+)(=.*)?")
 _STATE = ("int64", 2)
 _POOL = {"input": ("float32", 2, 4, 5), "kernel_size": [2], "stride": [1, 2], "padding": [1, 0]}
 _STEPS = {"bias": None, "stride": [2], "padding": [1], "dilation": [1], "groups": 1}
+_SEQUENCES = {"log_probs": ("float32", 3, 2, 3), "targets": ("int64", 2, 2), "blank": 2}
+_SEQUENCES |= dict.fromkeys(["input_lengths", "target_lengths"], ("int64", 2))
+_RESIZE = {"mode": "linear", "scale_factor": None}
 SUITABLE = {
     "avg_pool2d": _POOL,
     "batch_norm": {"x": ("float32", 2, 3)}
@@ -33,6 +36,8 @@ SUITABLE = {
     | {"weight_shape": [4, 2, 3]}
     | _STEPS,
     "cross_entropy": {"input": ("float32", 2, 3), "target": ("int64", 2), "weight": None},
+    "ctc_loss": _SEQUENCES,
+    "ctc_loss_gradient": _SEQUENCES,
     "dropout": {"out": ("float32", 2, 3), "x": ("float32", 2, 3), "state": _STATE},
     "dropout_attention": dict.fromkeys(["query", "key", "value"], ("float32", 2, 3, 3))
     | {"state": _STATE, "attn_mask": None},
@@ -44,11 +49,16 @@ SUITABLE = {
         "weight": ("float32", 4),
         "bias": None,
     },
+    "interpolate": _RESIZE | {"input": ("float32", 2, 5), "size": [3]},
+    "interpolate_gradient": _RESIZE | {"gradient": ("float32", 2, 5), "input_size": [3]},
     "max_pool2d": _POOL | {"dilation": [1]},
     "max_pool2d_indices": _POOL | {"dilation": [1]},
     "pad": {"x": ("float32", 2, 3), "widths": [1, 0, 2, 1], "values": [0.5]},
+    "random_binomial": {"state": _STATE, "count": ("int64", 3), "probability": ("float32", 3)},
+    "random_gamma": {"state": _STATE},
     "random_integers": {"out": ("int64", 3), "state": _STATE, "shape": [3], "low": 0, "high": 9},
     "random_normal": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
+    "random_poisson": {"state": _STATE},
     "random_uniform": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
     "take_draws_": {"state": _STATE, "count": 2, "undo": None},
 }

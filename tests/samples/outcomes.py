@@ -15,7 +15,8 @@ SAMPLED = [op for op in OPERATORS if op.attribute("samples")]
 # Their kernels can refuse values that no rule can see.
 _REFUSE_VALUES = {"gather", "take", "embedding", "index", "index_put", "take_along_axis", "pow"}
 _REFUSE_VALUES |= {"cholesky", "inv", "solve", "searchsorted", "cross_entropy", "embedding_bag"}
-_REFUSE_VALUES |= {"scatter_add", "check_all"}
+_REFUSE_VALUES |= {"scatter_add", "check_all", "ctc_loss", "ctc_loss_gradient"}
+_REFUSE_VALUES |= {"random_binomial", "random_gamma", "random_poisson"}
 _REFUSE_VALUES |= {
     "repeat",
     "repeat_indices",

@@ -73,6 +73,13 @@ Tensor CrossEntropy(const Step& s) {
   return Where(counted, ("softmax"_op(Widened(s.x()), axis) - chosen) * scale, 0.0);
 }
 
+// A loss that nothing depends on passes no gradient back, even if it is infinite.
+Tensor CtcLoss(const Step& s) {
+  const Tensor slopes = "ctc_loss_gradient"_op(s.arg(0), s.arg(1), s.arg(2), s.arg(3), s.arg(4));
+  const Tensor g = "unsqueeze"_op(s.g, 1);
+  return Where(Apply("equal"_op, g, 0.0), 0.0, slopes * g);
+}
+
 // The first largest element of a window gets its gradient. `indices` count over the last axes.
 Tensor ToLargest(const Step& s, const Tensor& indices, int axes) {
   const Sizes shape = s.shape();
@@ -100,7 +107,7 @@ template <bool kIsPool>
 Tensor Resampling(const Step& s) {
   const SizeList sizes(s.shape().last(static_cast<int>(s.arg(1).count)));
   return kIsPool ? "interpolate_gradient"_op(s.g, sizes, "area")
-                 : "interpolate_gradient"_op(s.g, sizes, s.arg(2), s.arg(3), s.arg(4));
+                 : "interpolate_gradient"_op(s.g, sizes, s.arg(2), s.arg(3), s.arg(4), s.arg(5));
 }
 
 // A convolution and its transpose each give the other's gradient.
@@ -139,6 +146,7 @@ void AddLayers(Formulas& f) {
   f["layer_norm"] = {LayerNorm, {kBoth, kFirst}};
   f["group_norm"] = {GroupNorm, {kFirst | kThird, 0, kFirst}};
   f["cross_entropy"] = {.gradient = CrossEntropy, .reads = {kBoth}, .suits = HasPlainLabels};
+  f["ctc_loss"] = {CtcLoss, {kBoth | kThird | 1U << 3}};
   f["max_pool2d"] = {MaxPool, {kFirst}};
   f["adaptive_max_pool"] = {AdaptiveMaxPool, {kResults}};
   f["adaptive_avg_pool"] = {Resampling<true>};

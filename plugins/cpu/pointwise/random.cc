@@ -1,9 +1,15 @@
 // Kernels that draw random numbers. An element depends only on the state and its row-major
 // position.
+#include <span>
+#include <vector>
+
 #include "keyrail/sdk/element.h"
+#include "keyrail/sdk/format.h"
 #include "libs/random/distributions.h"
+#include "libs/random/rejection.h"
 #include "plugins/cpu/index/blocks.h"
 #include "plugins/cpu/nn/layers.h"
+#include "plugins/cpu/pointwise/map.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -108,6 +114,57 @@ void Dropout(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   });
 }
 
+// In row-major order. Fails unless each is from 0 to `most`, which `range` says in words.
+Tensor DrawParameters(const KrValue& given, const char* name, double most, const char* range) {
+  Tensor dense = RowMajor(given.as.tensor, KR_DTYPE_FLOAT64);
+  for (const double value : std::span(DataOf<double>(dense.get()), dense->numel)) {
+    if (std::isnan(value) || value < 0 || value > most) {
+      Fail(KR_ERROR_VALUE, "the ", name, " must be ", range, ", not ", FormatFloat(value));
+    }
+  }
+  return dense;
+}
+
+// `draw(fractions, i)` gives element `i`, as a double or an int64_t.
+template <typename Function>
+void DrawEach(const KrValue& given, const KrTensor* out, const Function& draw) {
+  const random::State state = StateOf(given);
+  using T = decltype(draw(random::Fractions(state, 0), 0));
+  const KrDType dtype = std::is_same_v<T, double> ? KR_DTYPE_FLOAT64 : KR_DTYPE_INT64;
+  const Matrix all = Matrix::Dense(DataOf<void>(out), DTypeOf(out), 1, out->numel);
+  ParallelFor(out->numel, 16 * kCost, [&](int64_t begin, int64_t end) {
+    std::vector<T> drawn(end - begin);
+    for (int64_t i = begin; i < end; ++i) drawn[i - begin] = draw(random::Fractions(state, i), i);
+    CopyMatrix(all.Cols(begin, end - begin), Matrix::Dense(drawn.data(), dtype, 1, end - begin));
+  });
+}
+
+void DrawGamma(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const Tensor concentrations = DrawParameters(
+      args[1], "concentration", std::numeric_limits<double>::max(), "finite and not negative");
+  DrawEach(args[0], results[0].as.tensor, [&](random::Fractions fractions, int64_t i) {
+    return random::Gamma(fractions, DataOf<double>(concentrations.get())[i]);
+  });
+}
+
+void DrawPoisson(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const Tensor rates = DrawParameters(args[1], "rate", random::kLargestRate, "from 0 to 2**62");
+  DrawEach(args[0], results[0].as.tensor, [&](random::Fractions fractions, int64_t i) {
+    return static_cast<int64_t>(random::Poisson(fractions, DataOf<double>(rates.get())[i]));
+  });
+}
+
+void DrawBinomial(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const Tensor trials = DrawParameters(args[1], "count", 0x1p53, "from 0 to 2**53");
+  const Tensor chances = DrawParameters(args[2], "probability", 1, "from 0 to 1");
+  DrawEach(args[0], results[0].as.tensor, [&](random::Fractions fractions, int64_t i) {
+    const double count = DataOf<double>(trials.get())[i];
+    const double p = DataOf<double>(chances.get())[i];
+    const double rarer = random::Binomial(fractions, count, std::min(p, 1 - p));
+    return static_cast<int64_t>(p > 0.5 ? count - rarer : rarer);
+  });
+}
+
 }  // namespace
 
 void RegisterRandom(const Registrar& registrar) {
@@ -115,6 +172,9 @@ void RegisterRandom(const Registrar& registrar) {
   registrar.DeviceKernel("random_uniform", kDevice, 5, kKernel<Uniform>, kFlags);
   registrar.DeviceKernel("random_normal", kDevice, 5, kKernel<Normal>, kFlags);
   registrar.DeviceKernel("random_integers", kDevice, 6, kKernel<Integers>, kFlags);
+  registrar.DeviceKernel("random_gamma", kDevice, 2, kKernel<DrawGamma>);
+  registrar.DeviceKernel("random_poisson", kDevice, 2, kKernel<DrawPoisson>);
+  registrar.DeviceKernel("random_binomial", kDevice, 3, kKernel<DrawBinomial>);
   registrar.DeviceKernel("dropout", kDevice, 3, kKernel<Dropout>, kFlags | KR_KERNEL_IN_PLACE);
 }
 

@@ -11,6 +11,7 @@ import keyrail as kr
 SORTING = "argsort isin searchsorted sort unique_all"
 FACTORIZATIONS = "cholesky det eig eigh eigvals eigvalsh inv qr slogdet solve svd svdvals"
 FACTORIZATIONS += " try_cholesky try_solve"
+DRAWS_AND_LOSSES = "ctc_loss ctc_loss_gradient random_binomial random_gamma random_poisson"
 FOURIER = "fft ifft irfft rfft"
 SPECIAL = "airy_ai bessel gammainc gcd orthogonal_polynomial zeta"
 
@@ -33,7 +34,7 @@ def test_nothing_is_wrong():
         f"{SORTING} {FACTORIZATIONS} {FOURIER} embedding_bag matmul repeat_indices scatter_add"
     )
     falling = [name for name, finding in operators.items() if "fallback" in finding["calls"]]
-    assert set(falling) <= {*expected.split(), *SPECIAL.split()}
+    assert set(falling) <= {*expected.split(), *SPECIAL.split(), *DRAWS_AND_LOSSES.split()}
     assert kr.device_stats("cuda")["name"] == "Stand-in for a GPU"
 
 

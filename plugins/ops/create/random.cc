@@ -140,6 +140,27 @@ void IntegersRule(KrCall& call, const KrValue* args, KrValue* results) {
   }
 }
 
+// The arguments are a state and one parameter for each element.
+template <bool kCounts>
+void ParameterizedDrawRule(KrCall& call, const KrValue* args, KrValue* results) {
+  CheckState(args[0]);
+  const KrTensor* parameters = args[1].as.tensor;
+  CheckKind(DTypeOf(parameters), kFloats);
+  results[0] = NewResult(call, kCounts ? KR_DTYPE_INT64 : DTypeOf(parameters), ShapeOf(parameters));
+}
+
+void BinomialRule(KrCall& call, const KrValue* args, KrValue* results) {
+  CheckState(args[0]);
+  const Sizes shape = ShapeOf(args[1].as.tensor);
+  CheckKind(DTypeOf(args[1].as.tensor), kIntegers);
+  CheckKind(DTypeOf(args[2].as.tensor), kFloats);
+  if (!Require(Equal(ShapeOf(args[2].as.tensor), shape))) {
+    Fail(KR_ERROR_VALUE, "the count has shape ", shape, ", but the probability has shape ",
+         ShapeOf(args[2].as.tensor));
+  }
+  results[0] = NewResult(call, KR_DTYPE_INT64, shape);
+}
+
 void DropoutRule(KrCall& call, const KrValue* args, KrValue* results) {
   CheckState(args[1]);
   const double p = args[2].as.f;
@@ -191,6 +212,26 @@ void DefineRandom(const Registrar& registrar) {
       "Integers drawn evenly from `low` up to `high`, which is included only with `endpoint`. They "
       "are int64 by default. `state` is as in `random_uniform`.",
       kKernel<IntegersRule>);
+  const auto draw_each = [&](const char* schema, const char* doc, KrKernel rule) {
+    Define(registrar, {.schema = schema,
+                       .doc = doc,
+                       .tags = KR_OP_RANDOM,
+                       .rule = rule,
+                       .cost = 1.0,
+                       .attributes = {MayRaise()}});
+  };
+  draw_each("random_gamma(Tensor state, Tensor concentration) -> Tensor",
+            "For each `concentration`, a float from the gamma distribution with that shape "
+            "parameter and a scale of 1. `state` is as in `random_uniform`.",
+            kKernel<ParameterizedDrawRule<false>>);
+  draw_each("random_poisson(Tensor state, Tensor rate) -> Tensor",
+            "For each `rate`, an int64 from the Poisson distribution with that mean. `state` is as "
+            "in `random_uniform`.",
+            kKernel<ParameterizedDrawRule<true>>);
+  draw_each("random_binomial(Tensor state, Tensor count, Tensor probability) -> Tensor",
+            "For each integer `count`, how many of so many trials succeed, as int64. `probability` "
+            "has the same shape. `state` is as in `random_uniform`.",
+            kKernel<BinomialRule>);
   Define(registrar, {.schema = "dropout(Tensor x, Tensor state, float p=0.5) -> Tensor",
                      .doc = "Zero where a float32 `random_uniform(state, x.shape)` is below `p`, "
                             "and `x / (1 - p)` elsewhere. PyTorch's `dropout` in training.",

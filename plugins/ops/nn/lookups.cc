@@ -1,4 +1,4 @@
-// Layers that take integer labels: bags of embeddings, and the cross-entropy loss.
+// Layers that take integer labels: bags of embeddings, and the cross-entropy and CTC losses.
 
 #include <cmath>
 
@@ -139,6 +139,39 @@ Tensor CrossEntropy(const KrValue* args) {
   return CastTo(losses.get(), loss.dtype());
 }
 
+// The arguments are (log_probs, targets, input_lengths, target_lengths, blank).
+template <bool kGradient>
+void CtcRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrTensor* x = args[0].as.tensor;
+  const Sizes shape = ShapeOf(x);
+  CheckKind(DTypeOf(x), kFloats);
+  if (shape.size() != 3) {
+    Fail(KR_ERROR_VALUE, "log_probs must have shape (steps, batch, classes), not ", shape);
+  }
+  const Sizes targets = ShapeOf(args[1].as.tensor);
+  if (targets.size() != 1 && (targets.size() != 2 || !Require(targets[0] == shape[1]))) {
+    Fail(KR_ERROR_VALUE, "targets must be a vector, or have a row for each sample of ", shape,
+         "; they have shape ", targets);
+  }
+  const SizeVector batch = {shape[1]};
+  CheckIntegers("targets", args[1].as.tensor);
+  for (const int lengths : {2, 3}) {
+    CheckIntegers("lengths", args[lengths].as.tensor);
+    CheckParameter(call, args, lengths, batch);
+  }
+  if (args[4].as.i < 0 || !Require(Size::Of(args[4]) < shape[2])) {
+    Fail(KR_ERROR_VALUE, "blank ", args[4].as.i, " is not among the classes of shape ", shape);
+  }
+  results[0] = NewResult(call, DTypeOf(x), kGradient ? shape : Sizes(batch));
+}
+
+// At each step, each label and each blank takes a logarithm of three exponentials.
+template <int kPasses>
+Cost CtcCost(const KrValue* args, const KrValue* /*results*/) {
+  const double states = 2 * ElementsIn(args[1]) + SizeAlong(args[0], 1);
+  return {.flops = 12 * kPasses * SizeAlong(args[0], 0) * states};
+}
+
 // It reads only the rows that it picks.
 Cost EmbeddingBagCost(const KrValue* args, const KrValue* results) {
   const double picked = ElementsIn(args[0]) * SizeAlong(args[1], -1);
@@ -177,6 +210,28 @@ void DefineLookups(const Registrar& registrar) {
        .decomposition = kReturns<CrossEntropy>,
        .autocast = Autocast::kFloat32,
        .attributes = {MayRaiseForIntegers("target")}});
+  const char* sequences =
+      "(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, "
+      "int blank=0) -> Tensor";
+  Define(registrar,
+         {.schema = Concat("ctc_loss", sequences),
+          .doc = "For each sample of `log_probs`, whose shape is `(steps, batch, classes)`, minus "
+                 "the logarithm of the total probability of the sequences of classes that give its "
+                 "target once repeats are merged and `blank` is dropped. It is infinite if there "
+                 "is none. `targets` has a padded row for each sample, or is one vector of them "
+                 "all. PyTorch's `ctc_loss` with no reduction.",
+          .tags = KR_OP_CHECKS_DATA,
+          .rule = kKernel<CtcRule<false>>,
+          .cost = CtcCost<1>,
+          .autocast = Autocast::kFloat32});
+  Define(
+      registrar,
+      {.schema = Concat("ctc_loss_gradient", sequences),
+       .doc = "The derivative of each sample's `ctc_loss` by its `log_probs`. It is 0 beyond the "
+              "input's length, and NaN within it if the loss is not finite.",
+       .tags = KR_OP_CHECKS_DATA,
+       .rule = kKernel<CtcRule<true>>,
+       .cost = CtcCost<2>});
 }
 
 }  // namespace keyrail::ops

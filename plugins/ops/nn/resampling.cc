@@ -2,6 +2,7 @@
 // decompositions take one axis at a time.
 
 #include <cmath>
+#include <numbers>
 
 #include "keyrail/sdk/format.h"
 #include "plugins/ops/nn/sliding.h"
@@ -29,19 +30,23 @@ SizeVector ResampledShape(const KrValue* args, bool is_gradient = false) {
 
 bool IsNearest(std::string_view mode) { return mode == "nearest" || mode == "nearest-exact"; }
 
-// The arguments are (input, size, mode, align_corners, scale_factor).
+// The arguments are (input, size, mode, align_corners, scale_factor, antialias).
 template <bool kGradient>
 void InterpolationRule(KrCall& call, const KrValue* args, KrValue* results) {
   const SizeVector shape = ResampledShape(args, kGradient);
   const std::string_view mode = StringOf(args[2]);
-  const bool blends = mode == "linear" || mode == "cubic";
+  const bool blends = mode == "linear" || mode == "cubic" || mode == "lanczos";
   if (!blends && !IsNearest(mode) && mode != "area") {
     Fail(KR_ERROR_VALUE,
-         "mode must be 'nearest', 'nearest-exact', 'linear', 'cubic' or 'area', not ",
+         "mode must be 'nearest', 'nearest-exact', 'linear', 'cubic', 'lanczos' or 'area', not ",
          FormatValue(args[2]));
   }
   if (!blends && args[3].as.i != 0) {
     Fail(KR_ERROR_VALUE, "align_corners has no meaning in the mode ", FormatValue(args[2]));
+  }
+  if (args[5].as.i != 0 ? !blends : mode == "lanczos") {
+    Fail(KR_ERROR_VALUE, "the mode ", FormatValue(args[2]), blends ? " needs" : " has no",
+         " antialias");
   }
   const auto is_factor = [](const KrValue& x) { return std::isnormal(x.as.f) && x.as.f > 0; };
   if (args[4].tag != KR_NONE &&
@@ -92,15 +97,49 @@ Taps PoolTaps(Size size, Size count, const KrTensor* like) {
           CastTo("add"_op("subtract"_op(last, first), 1).get(), DTypeOf(like))};
 }
 
-// The weights of Keys's cubic convolution, with a = -0.75.
-Tensor CubicWeights(const Tensor& distance) {
+// The weights of Keys's cubic convolution, up to a distance of 2.
+Tensor CubicWeights(const Tensor& distance, double a) {
   const auto polynomial = [&](double cubed, std::initializer_list<double> rest) {
     Value y = Value::Copy(kr_float(cubed));
     for (const double coefficient : rest) y = "add"_op("multiply"_op(distance, y), coefficient);
     return y;
   };
-  return "where"_op("less"_op(distance, 1), polynomial(1.25, {-2.25, 0, 1}),
-                    polynomial(-0.75, {3.75, -6, 3}));
+  return "where"_op("less"_op(distance, 1), polynomial(a + 2, {-a - 3, 0, 1}),
+                    polynomial(a, {-5 * a, 8 * a, -4 * a}));
+}
+
+Tensor LanczosWeights(const Tensor& distance) {
+  const Tensor angle = "multiply"_op("maximum"_op(distance, 1e-10), std::numbers::pi);
+  const Tensor third = "divide"_op(angle, 3);
+  const Tensor wave = "divide"_op("sin"_op(angle), angle);
+  return "multiply"_op(wave, "divide"_op("sin"_op(third), third));
+}
+
+// The distance at which a mode's weights end.
+int ReachOf(std::string_view mode) { return mode == "linear" ? 1 : (mode == "cubic" ? 2 : 3); }
+
+// The filter is stretched by `scale` if that is above 1. `radius` is at least its reach by then.
+Taps AntialiasedTaps(std::string_view mode, const Tensor& scale, Size radius, Size size,
+                     Size count) {
+  const KrDType dtype = DTypeOf(scale.get());
+  const Tensor stretch = "maximum"_op(scale, 1);
+  const Tensor reach = "multiply"_op(stretch, ReachOf(mode));
+  const Tensor centres = "multiply"_op("add"_op(Counting(count, dtype, scale.get()), 0.5), scale);
+  const Tensor first = "maximum"_op("floor"_op("add"_op("subtract"_op(centres, reach), 0.5)), 0);
+  const Tensor end = "minimum"_op("floor"_op("add"_op("add"_op(centres, reach), 0.5)), size);
+  const Size most = Min(Max(radius, ReachOf(mode)) * 2 + 1, size);
+  const Tensor taps = "add"_op(AtAxis(Counting(most, dtype, scale.get()), -2), first);
+  const Tensor distance =
+      "divide"_op("abs"_op("add"_op("subtract"_op(taps, centres), 0.5)), stretch);
+  Tensor weights;
+  if (mode == "linear") weights = "subtract"_op(1, distance);
+  if (mode == "cubic") weights = CubicWeights(distance, -0.5);
+  if (mode == "lanczos") weights = LanczosWeights(distance);
+  weights = "where"_op("less"_op(taps, end), weights, 0);
+  const Tensor total = "sum"_op(weights, Borrow({kr_int(0)}));
+  const Tensor places = "minimum"_op(taps, "subtract"_op(end, 1));
+  return {"clip"_op(CastTo(places.get(), KR_DTYPE_INT64), 0, size - 1),
+          "divide"_op(weights, "where"_op("equal"_op(total, 0), 1, total))};
 }
 
 // It rounds as PyTorch does, since that decides which element is the nearest.
@@ -116,8 +155,18 @@ Taps InterpolationTaps(const KrValue* args, int index, Size size, Size count,
   const bool has_factor = args[4].tag != KR_NONE && ends == 0;
   Tensor scale = has_factor ? number(1 / args[4].as.items[index].as.f, dtype)
                             : "divide"_op(number(size - ends, dtype), Max(count - ends, 1));
-  if (has_factor && mode == "linear") {
+  const bool antialias = args[5].as.i != 0;
+  if (has_factor && (mode == "linear" || antialias)) {
     scale = "where"_op("equal"_op(number(size, KR_DTYPE_INT64), count), 1, scale);
+  }
+  if (antialias) {
+    Size radius = (size - ends) * ReachOf(mode) / Max(count - ends, 1) + 1;
+    if (has_factor) {
+      const double stretched = std::ceil(ReachOf(mode) / args[4].as.items[index].as.f);
+      radius = static_cast<int64_t>(std::min(stretched, 0x1p48));
+    }
+    if (ends != 0) scale = "multiply"_op(scale, Min(Max(count - 1, 0), 1));  // One has no gaps.
+    return AntialiasedTaps(mode, scale, radius, size, count);
   }
   const double centre = mode == "nearest" || ends != 0 ? 0 : 0.5;
   Tensor at = "multiply"_op("add"_op(Counting(count, dtype, like), centre), scale);
@@ -127,11 +176,11 @@ Taps InterpolationTaps(const KrValue* args, int index, Size size, Size count,
   if (IsNearest(mode)) return {places(at)};
   at = "subtract"_op(at, centre);
   if (mode == "linear") at = "clip"_op(at, 0, size - 1);
-  const int reach = mode == "linear" ? 1 : 2;
+  const int reach = ReachOf(mode);
   const Tensor offsets = "arange"_op(1 - reach, 1 + reach, 1, kr_dtype(dtype), like->device);
   const Tensor taps = "add"_op(AtAxis(offsets, -2), "floor"_op(at));
   const Tensor distance = "abs"_op("subtract"_op(taps, at));
-  return {places(taps), reach == 1 ? "subtract"_op(1, distance) : CubicWeights(distance)};
+  return {places(taps), reach == 1 ? "subtract"_op(1, distance) : CubicWeights(distance, -0.75)};
 }
 
 Tensor ResampleAxis(Tensor x, const Taps& taps, int axis, Size size, bool is_gradient) {
@@ -184,7 +233,8 @@ Tensor AdaptiveAveragePool(const KrValue* args) {
     }
   }
   if (window.size() == 2) return "avg_pool2d"_op(args[0], SizeList(window));
-  const KrValue as_area[] = {args[0], args[1], StringValue("area"), kr_bool(false), kr_none()};
+  const KrValue as_area[] = {args[0],        args[1],   StringValue("area"),
+                             kr_bool(false), kr_none(), kr_bool(false)};
   return Resample<false>(as_area);
 }
 
@@ -233,7 +283,8 @@ void DefineResampling(const Registrar& registrar) {
           .decomposition = kKernel<AdaptiveMaxPool>,
           .attributes = {RecordedInParts()}});
   const char* settings =
-      "str mode=\"nearest\", bool align_corners=False, float[]? scale_factor=None) -> Tensor";
+      "str mode=\"nearest\", bool align_corners=False, float[]? scale_factor=None, "
+      "bool antialias=False) -> Tensor";
   Define(
       registrar,
       {.schema = Concat("interpolate(Tensor input, SymInt[] size, ", settings),
@@ -245,7 +296,12 @@ void DefineResampling(const Registrar& registrar) {
            "any dtype. \"linear\" blends the two elements around the place `(i + 0.5) * s - 0.5`, "
            "or `i * (n - 1) / (m - 1)` with `align_corners`, and copies an axis whose size stays. "
            "\"cubic\" blends four, by Keys's kernel with `a = -0.75`. Beyond an end, its element "
-           "repeats. \"area\" is `adaptive_avg_pool`. PyTorch's `interpolate`.",
+           "repeats. \"area\" is `adaptive_avg_pool`. With `antialias`, an axis whose size "
+           "changes is blended around `(i + 0.5) * s - 0.5` by a kernel that is stretched by `s` "
+           "if that is above 1, "
+           "and whose weights within the axis add up to 1. There \"cubic\" has `a = -0.5`, "
+           "`align_corners` only makes `s` be `(n - 1) / (m - 1)`, and "
+           "the mode \"lanczos\" has three lobes. PyTorch's `interpolate`.",
        .rule = kKernel<InterpolationRule<false>>,
        .decomposition = kReturns<Interpolate>,
        .attributes = {KeepsGradient(), RecordedInParts()}});

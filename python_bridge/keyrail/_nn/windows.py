@@ -126,12 +126,14 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Tensor:
     """Resizes the axes after `(batch, channels)` to `size`, or by `scale_factor`, rounded down.
 
     `mode` is "nearest", "nearest-exact", "area", or by the number of axes "linear", "bilinear",
     "bicubic" or "trilinear". `align_corners` keeps the first and last elements in their places.
-    With `recompute_scale_factor`, the factor only chooses the size.
+    With `recompute_scale_factor`, the factor only chooses the size. `antialias` makes a mode that
+    blends take in every element when it shrinks an axis; the mode "lanczos" needs it.
     """
     x = asarray(input)
     rank = x.ndim - 2
@@ -142,7 +144,7 @@ def interpolate(
     factors = None if scale_factor is None else _per_axis("interpolate", scale_factor, rank)
     sizes = list(map(_scaled, x.shape[2:], factors)) if factors else size
     kind = mode.removeprefix("bi").removeprefix("tri") if mode in _RANKS else mode
-    settings = kind, bool(align_corners), None if recompute_scale_factor else factors
+    settings = kind, bool(align_corners), None if recompute_scale_factor else factors, antialias
     y: Tensor = ops.interpolate(x, _per_axis("interpolate", sizes, rank), *settings)
     return y
 

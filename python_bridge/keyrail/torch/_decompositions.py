@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
-from keyrail.torch._integer_results import linspace
-from keyrail.torch._interpolation import upsample
+from keyrail.torch import _composites, _fake_results  # noqa: F401
+from keyrail.torch._integer_results import linspace, random
+from keyrail.torch._interpolation import BYTE_RESIZINGS, upsample
 from keyrail.torch._layouts import aten
 from keyrail.torch._rehearsal import is_rehearsed, rehearsed
 from keyrail.torch._table import LOWERINGS, on_change
@@ -53,7 +54,8 @@ def export_decompositions() -> _Table:
 
 
 def _like_eager(table: _Table, *, sets_layout: bool) -> _Table:
-    table = dict(table)
+    draws = (getattr(aten.random, overload) for overload in ("default", "to", "from"))
+    table = table | BYTE_RESIZINGS | dict.fromkeys(draws, random)
     for op in table:
         if op.overloadpacket is aten.linspace:
             table[op] = partial(linspace, table[op])

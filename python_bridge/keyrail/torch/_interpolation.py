@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -10,8 +12,9 @@ from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from keyrail import ops
+from keyrail import Tensor, ops
 from keyrail.torch._integer_results import resize_bytes
+from keyrail.torch._layouts import aten
 from keyrail.torch._table import Call, lowers
 from keyrail.torch._tensors import CPU, from_torch, to_torch
 
@@ -43,11 +46,59 @@ _whole.register_autograd(
 lowers("keyrail::interpolate")(_lower)
 
 
+# PyTorch's own operators, with the mode of each. A graph has them if they antialias, and eager mode
+# always does.
+_UPSAMPLINGS = {
+    **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": "nearest-exact" for rank in (1, 2, 3)},
+    **dict.fromkeys(["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"], "linear"),
+    "upsample_bicubic2d": "cubic",
+    "_upsample_bilinear2d_aa": "linear",
+    "_upsample_bicubic2d_aa": "cubic",
+    "_upsample_lanczos2d_aa": "lanczos",
+}
+
+
+def _settings(name: str, old: Sequence[int], new: Sequence[int], options: Any) -> tuple[Any, ...]:
+    """Those of `ops.interpolate`, from ([align_corners,] a factor or None for each axis)."""
+    mode = _UPSAMPLINGS[name]
+    corners, *given = (False, *options) if mode.startswith("nearest") else options
+    given = [factor if factor and factor > 0 else None for factor in given]
+    factors = None
+    if any(given):
+        factors = [f or int(m) / int(n) for f, n, m in zip_longest(given, old[-len(new) :], new)]
+    return mode, corners, factors, name.endswith("_aa")
+
+
+def _upsample(name: str, call: Call, x: Tensor, size: list[int], *options: Any) -> Any:
+    return ops.interpolate(x, size, *_settings(name, x.shape, size, options))
+
+
+def _upsample_backward(name: str, call: Call, gradient: Tensor, *args: Any) -> Any:
+    size, shape, *options = args
+    return ops.interpolate_gradient(gradient, shape[2:], *_settings(name, shape, size, options))
+
+
+def _upsample_bytes(name: str, x: torch.Tensor, size: list[int], *options: Any) -> Any:
+    if x.dtype != torch.uint8:
+        return NotImplemented
+    return resize_bytes(x, size, *_settings(name, x.shape, size, options))
+
+
+BYTE_RESIZINGS: dict[Any, Callable[..., Any]] = {}
+for _name, _mode in _UPSAMPLINGS.items():
+    if hasattr(aten, _name):  # Lanczos's is new.
+        lowers(_name)(partial(_upsample, _name))
+        lowers(f"{_name}_backward")(partial(_upsample_backward, _name))
+        if "2d" in _name and not _mode.startswith("nearest"):
+            BYTE_RESIZINGS[getattr(aten, _name).default] = partial(_upsample_bytes, _name)
+
+
 def _replace(y: torch.Tensor, x: torch.Tensor, mode: str, corners: bool, factors: Any) -> Any:
     """Stands in for `y`, PyTorch's own result, which has checked the arguments."""
     mode = mode.removeprefix("bi").removeprefix("tri")
     if x.dtype == torch.uint8 and x.ndim == 4 and mode in ("linear", "cubic"):
-        return resize_bytes(x, y.shape[2:], mode, corners, factors)
+        return resize_bytes(x, y.shape[2:], mode, corners, factors, False)
     # Only PyTorch's own operators have rules for `torch.func`, dual numbers and subclasses.
     is_transformed = (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

@@ -1,7 +1,7 @@
 """Matrix products and the layers of a network."""
 
 import math
-from itertools import pairwise
+from itertools import groupby, pairwise, product
 
 import numpy as np
 
@@ -194,6 +194,33 @@ def cross_entropy(x, target, weight=None, ignored=-100, reduction="mean", smooth
     return np.asarray(found).astype(x.dtype)
 
 
+def alignments(x, targets, input_lengths, target_lengths, blank):
+    """For each sample, every sequence of classes that spells its target, and its probability."""
+    ends = np.cumsum(target_lengths.tolist(), dtype=int)
+    for i, (steps, length) in enumerate(
+        zip(input_lengths.tolist(), target_lengths.tolist(), strict=True)
+    ):
+        target = targets[i, :length] if targets.ndim == 2 else targets[ends[i] - length : ends[i]]
+        yield {
+            path: np.exp(x[range(steps), i, path].sum(dtype=np.float64))
+            for path in product(range(x.shape[2]), repeat=steps)
+            if [label for label, _ in groupby(path) if label != blank] == target.tolist()
+        }
+
+
+def ctc_loss(x, *args):
+    return -np.log([sum(paths.values()) for paths in alignments(x, *args)]).astype(x.dtype)
+
+
+def ctc_loss_gradient(x, *args):
+    slopes = np.zeros(x.shape)
+    for i, paths in enumerate(alignments(x, *args)):
+        for path, chance in paths.items():
+            slopes[range(len(path)), i, path] -= chance
+        slopes[: args[1][i], i] /= sum(paths.values())
+    return slopes.astype(x.dtype)
+
+
 REFERENCES = {
     "avg_pool2d": in_double_precision(avg_pool2d),
     "batch_norm": batch_norm,
@@ -201,6 +228,8 @@ REFERENCES = {
     "conv2d": in_double_precision(conv2d),
     "cpu::matmul_of_bytes": matmul_of_bytes,
     "cross_entropy": cross_entropy,
+    "ctc_loss": ctc_loss,
+    "ctc_loss_gradient": ctc_loss_gradient,
     "dropout_attention": in_double_precision(dropout_attention),
     "einsum": einsum,
     "embedding_bag": embedding_bag,

@@ -119,10 +119,30 @@ def weights(size, count, mode, align_corners, factor):
     return matrix
 
 
-def interpolate(x, sizes, mode="area", align_corners=False, factors=None, *, transposed=False):
+def antialiased_weights(size, count, mode, align_corners, factor):
+    if size == count:
+        return np.eye(size)
+    scale = 1 / factor if factor else size / count
+    if align_corners:
+        scale = (size - 1) / (count - 1) if count > 1 else 0
+    distances = abs(np.arange(size) + 0.5 - (np.arange(count)[:, None] + 0.5) * scale)
+    d = distances / max(scale, 1)
+    matrix = {
+        "linear": (1 - d) * (d < 1),
+        "cubic": np.vectorize(keys)(d, -0.5) * (d < 2),
+        "lanczos": np.sinc(d) * np.sinc(d / 3) * (d < 3),
+    }[mode]
+    totals = matrix.sum(1, keepdims=True)
+    return matrix / np.where(totals == 0, 1, totals)
+
+
+def interpolate(
+    x, sizes, mode="area", align_corners=False, factors=None, antialias=False, *, transposed=False
+):
     for axis, size in enumerate(sizes, -len(sizes)):
         pair = (size, x.shape[axis]) if transposed else (x.shape[axis], size)
-        matrix = weights(*pair, mode, align_corners, factors and factors[axis])
+        weigh = antialiased_weights if antialias else weights
+        matrix = weigh(*pair, mode, align_corners, factors and factors[axis])
         x = np.moveaxis(np.moveaxis(x, axis, -1) @ (matrix if transposed else matrix.T), -1, axis)
     return x
 

@@ -3,9 +3,12 @@
 from keyrail.torch._lowerings import (  # noqa: F401
     attention,
     convolution,
+    draw_gradients,
+    draws,
     embeddings,
     exponents,
     factories,
+    histograms,
     indexing,
     layers,
     losses,
@@ -14,7 +17,9 @@ from keyrail.torch._lowerings import (  # noqa: F401
     pointwise,
     pooling,
     reductions,
+    runs,
     sampling,
+    segments,
     special,
     views,
 )

@@ -119,8 +119,41 @@ def largest(call: Call, x: Tensor, kernel: Any, stride: Any, *options: Any) -> t
     return _largest(x, _sliding(x, _rank(call), (kernel, stride, padding, dilation), ceil_mode))
 
 
+def _fractional_starts(samples: Tensor, room: int, count: int) -> Tensor:
+    """A row for each sample, rounded as in eager. The last window ends where the axis does."""
+    step = filled((), room, samples.dtype, samples.device) / max(count - 1, 1)
+    numbers = positions(count, samples.device)
+    starts = ((numbers.to(samples.dtype) + samples) * step).to(kr.int64)
+    starts = ops.where(numbers == count - 1, room, starts - (samples * step).to(kr.int64))
+    ops.check_all(
+        (starts >= 0) & (starts <= room), "a random sample puts a window outside the input"
+    )
+    return starts
+
+
+@lowers("fractional_max_pool2d", "fractional_max_pool3d")
+def fractional(call: Call, x: Tensor, kernel: Any, counts: Any, samples: Tensor) -> list[Tensor]:
+    rank = _rank(call)
+    kernel, counts = per_axis(kernel, rank), per_axis(counts, rank)
+    planes, sizes = x.shape[:-rank], x.shape[-rank:]
+    count = math.prod(planes)
+    samples = samples[: math.prod(planes[:-1])].reshape(count, rank)
+    samples = ops.flip(samples, [1]) if rank == 2 else samples  # Only there is the width first.
+    corners, offsets = filled([count, 1], 0, kr.int64, x.device), positions(1, x.device)
+    for axis, (size, length, windows) in enumerate(zip(sizes, kernel, counts, strict=True)):
+        starts = _fractional_starts(samples[:, axis, None], size - length, windows)
+        corners = corners.unsqueeze(2) * size + starts.unsqueeze(1)
+        corners = corners.reshape(count, math.prod(counts[: axis + 1]))
+        offsets = (offsets.unsqueeze(1) * size + positions(length, x.device)).reshape(-1)
+    firsts = positions(count, x.device, 1) * math.prod(sizes) + corners
+    taps = x.reshape(-1)[firsts.unsqueeze(2) + offsets]
+    results = ops.max(taps, [2]), corners + offsets[ops.argmax(taps, 2)]
+    return [y.reshape(*planes, *counts) for y in results]
+
+
 @lowers("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
 @lowers("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward")
+@lowers("fractional_max_pool2d_backward", "fractional_max_pool3d_backward")
 def largest_backward(call: Call, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
     rank = _rank(call)
     planes, area = x.shape[:-rank], math.prod(x.shape[-rank:])

@@ -8,7 +8,15 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._lowerings.common import along, convert, filled, positions, vector, widen
+from keyrail.torch._lowerings.common import (
+    along,
+    convert,
+    filled,
+    from_parts,
+    positions,
+    vector,
+    widen,
+)
 from keyrail.torch._lowerings.pointwise import promoted
 from keyrail.torch._table import Call, lowers
 
@@ -70,32 +78,84 @@ lowers("cumsum")(_running(ops.cumulative_sum))
 lowers("cumprod")(_running(ops.cumulative_prod))
 
 
-@lowers("var.correction")
-def var(call: Call, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool) -> Tensor:
-    correction = 1 if correction is None else correction
-    parts = [x.real, x.imag] if x.dtype.kind == "c" else [x]
-    first, *rest = (_variance(part, _axes(x, dims), correction, keepdim) for part in parts)
-    return first + rest[0] if rest else first
+# Once its elements' magnitudes add up to more than the first number, the second is a float32
+# reduction's unit. Then no square overflows, and none that matters underflows.
+_LEAST_UNIT = 2.0**-126
+_UNITS = (2.0**-76, 2.0**-68), (2.0**-8, 1.0), (2.0**60, 2.0**68), (2.0**120, 2.0**110)
+
+
+class _Moments:
+    """Eager accumulates these in float64. Scaling by a power of 2 gives float32 the same range."""
+
+    def __init__(self, x: Tensor, dims: Any, *, correction: float | None, keepdim: bool):
+        self.axes, self.keepdim = _axes(x, dims), keepdim
+        self.correction = 1 if correction is None else correction
+        self.parts = [widen(part) for part in ([x.real, x.imag] if x.dtype.kind == "c" else [x])]
+        self.unit: Any = 1
+        if x.dtype in (kr.bfloat16, kr.float32, kr.complex64):
+            total = ops.sum(widen(abs(x)), self.axes, keepdims=True)
+            unit = ops.full_like(total, _LEAST_UNIT)
+            for bound, larger in _UNITS:
+                unit = ops.where(total > bound, larger, unit)
+            self.parts = [part * (1 / unit) for part in self.parts]
+            self.unit = unit if keepdim else ops.squeeze(unit, self.axes)
+
+    def var(self) -> Tensor:
+        return self._scaled_variance() * self.unit * self.unit
+
+    def std(self) -> Tensor:
+        return ops.sqrt(self._scaled_variance()) * self.unit
+
+    def mean(self) -> Tensor:
+        means = [ops.mean(x, self.axes, keepdims=self.keepdim) * self.unit for x in self.parts]
+        return from_parts(*means) if len(means) > 1 else means[0]
+
+    def _scaled_variance(self) -> Tensor:
+        first, *rest = (_variance(x, self.axes, self.correction, self.keepdim) for x in self.parts)
+        return first + rest[0] if rest else first
 
 
 def _variance(x: Tensor, axes: list[int] | None, correction: float, keepdim: bool) -> Tensor:
     """With no degrees of freedom PyTorch divides by 0. That is NaN only if nothing deviates."""
     if correction <= 1:
         return ops.var(x, axes, correction=correction, keepdims=keepdim)
-    x = widen(x)
     count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
     freedom = ops.maximum(filled((), count, x.dtype, x.device) - correction, 0)
     return ops.var(x, axes, keepdims=keepdim) * (count / freedom)
 
 
+def _moments(*wanted: Callable[[_Moments], Tensor]) -> Callable[..., Any]:
+    def lower(call: Call, x: Tensor, dims: Any, **options: Any) -> Any:
+        moments = _Moments(x, dims, **options)
+        return [each(moments) for each in wanted] if len(wanted) > 1 else wanted[0](moments)
+
+    return lower
+
+
+lowers("var.correction")(_moments(_Moments.var))
+lowers("std.correction")(_moments(_Moments.std))
+lowers("var_mean.correction")(_moments(_Moments.var, _Moments.mean))
+lowers("std_mean.correction")(_moments(_Moments.std, _Moments.mean))
+
+
+@lowers("hash_tensor")
+def hash_tensor(call: Call, x: Tensor, dims: Any, *, keepdim: bool, mode: int) -> Tensor:
+    """The exclusive or of the elements' bits, once they are widened to 64."""
+    if x.dtype.kind == "c":
+        raise TypeError(f"hash_tensor takes no {x.dtype}")
+    bits = ops.view_dtype(x.to(kr.float64), kr.int64) if x.dtype.kind == "f" else x.to(kr.int64)
+    for axis in _axes(x, dims) or range(x.ndim):
+        bits = ops.moveaxis(bits, [axis], [0])
+        bits = bits if bits.shape[0] > 0 else filled([1, *bits.shape[1:]], 0, kr.int64, x.device)
+        while (half := bits.shape[0] // 2) > 0:
+            bits = ops.concat([bits[:half] ^ bits[half : 2 * half], bits[2 * half :]])
+        bits = ops.moveaxis(bits, [0], [axis])
+    return bits if keepdim else ops.squeeze(bits, _axes(x, dims))
+
+
 @lowers("var.dim")
 def var_unbiased(call: Call, x: Tensor, dims: Any, unbiased: bool, keepdim: bool) -> Tensor:
-    return var(call, x, dims, correction=int(unbiased), keepdim=keepdim)
-
-
-@lowers("var_mean.correction")
-def var_mean(call: Call, x: Tensor, dims: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    return var(call, x, dims, **options), ops.mean(x, _axes(x, dims), keepdims=options["keepdim"])
+    return _Moments(x, dims, correction=int(unbiased), keepdim=keepdim).var()
 
 
 def scan(parts: list[Tensor], axis: int, combine: Callable[..., list[Tensor]]) -> list[Tensor]:
@@ -170,11 +230,26 @@ def median_along(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]
     return [ops.where(has_nan, largest, values), ops.where(has_nan, first_nan, places)]
 
 
-@lowers("median")
-def median(call: Call, x: Tensor) -> Tensor:
-    if type(x.size) is int and x.size == 0 and x.dtype.kind == "f":
-        return filled((), math.nan, x.dtype, x.device)
-    return median_along(call, x.reshape(-1), 0, False)[0]
+@lowers("nanmedian.dim")
+def nanmedian_along(call: Call, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    x = vector(x)
+    count = ops.sum(x == x, [dim], keepdims=True)
+    middle = (ops.where(count == 0, x.shape[dim], count) - 1) // 2
+    places = ops.take_along_axis(ops.argsort(x, dim), middle, dim)
+    return [y if keepdim else y.squeeze(dim) for y in (ops.take_along_axis(x, places, dim), places)]
+
+
+def _of_all(along_axis: Callable[..., list[Tensor]]) -> Callable[..., Tensor]:
+    def lower(call: Call, x: Tensor) -> Tensor:
+        if type(x.size) is int and x.size == 0:
+            return filled((), math.nan, kr.float32, x.device)
+        return along_axis(call, x.reshape(-1), 0, False)[0]
+
+    return lower
+
+
+lowers("median")(_of_all(median_along))
+lowers("nanmedian")(_of_all(nanmedian_along))
 
 
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")
@@ -197,27 +272,3 @@ def searchsorted(
 def bucketize(call: Call, x: Any, bounds: Tensor, *, right: bool, **_: Any) -> Tensor:
     x, bounds = promoted(call, x, bounds)
     return ops.searchsorted(bounds, x, "right" if right else "left")
-
-
-@lowers("_unique2")
-def unique(call: Call, x: Tensor, _: bool, with_inverse: bool, with_counts: bool) -> list[Any]:
-    values, _, inverse, counts = ops.unique_all(x)
-    nothing = ops.zeros([0], kr.int64, device=x.device)
-    wanted = zip((inverse, counts), call.example[1:], (with_inverse, with_counts), strict=True)
-    return [
-        values,
-        *(y if asked else nothing if e.shape == (0,) else None for y, e, asked in wanted),
-    ]
-
-
-@lowers("histc")
-def histogram(call: Call, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
-    """Equal bounds mean those of the data, or if those are equal too, one to either side."""
-    x = widen(x).reshape(-1)
-    if low == high and not (type(x.size) is int and x.size == 0):
-        low, high = x.min(), x.max()
-        ops.check_all(ops.isfinite(low) & ops.isfinite(high), "the range of histc is not finite")
-        low, high = low - (low == high), high + (low == high)
-    inside = (x >= low) & (x <= high)
-    places = ops.where(inside, ops.minimum((x - low) * bins / (high - low), bins - 1), 0)
-    return ops.scatter_add(inside.to(x.dtype), places.to(kr.int64), 0, bins)
