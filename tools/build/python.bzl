@@ -23,6 +23,8 @@ def _launch(ctx, arguments, working_directory):
     if ctx.files.plugins:
         plugins = [_in_runfiles(file.short_path) for file in ctx.files.plugins]
         env["KEYRAIL_PLUGIN_PATH"] = ":".join(plugins) + '"${KEYRAIL_PLUGIN_PATH:+:$KEYRAIL_PLUGIN_PATH}"'
+    if ctx.file.compiler:
+        env["CXX"] = _in_runfiles(ctx.file.compiler.short_path)
     for name, value in ctx.attr.env.items():
         env[name] = _quote(ctx.expand_location(value, ctx.attr.data))
 
@@ -39,7 +41,7 @@ def _launch(ctx, arguments, working_directory):
             "%workspace%": ctx.workspace_name,
         },
     )
-    files = ctx.files.srcs + ctx.files.data + ctx.files.plugins + [ctx.file.python]
+    files = ctx.files.srcs + ctx.files.data + ctx.files.plugins + ctx.files.compiler + [ctx.file.python]
     needed = ctx.attr.data + ([ctx.attr.package] if ctx.attr.package else [])
     runfiles = ctx.runfiles(files).merge_all([t[DefaultInfo].default_runfiles for t in needed])
     return [DefaultInfo(executable = launcher, runfiles = runfiles)]
@@ -60,6 +62,7 @@ def _test_impl(ctx):
     return _launch(ctx, pytest + tests, '"$root"')
 
 _ATTRS = {
+    "compiler": attr.label(allow_single_file = True),
     "data": attr.label_list(allow_files = True),
     "env": attr.string_dict(),
     "package": attr.label(providers = [PythonPackageInfo]),
@@ -88,6 +91,7 @@ def _define(rule, environment = "toolchain", package = "//python_bridge:keyrail"
             "//tools/build:asan": "@toolchain//:python_under_asan",
             "//conditions:default": "@%s//:python" % environment,
         }),
+        compiler = "@toolchain//:c++" if environment == "peers" else None,  # For PyTorch's adapter.
         package = package,
         env = (_ONE_MACHINE if environment == "mpi" else {}) | env,
         tags = depset(tags + ["python"] + peers).to_list(),

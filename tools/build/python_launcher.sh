@@ -7,6 +7,7 @@ runfiles=$0.runfiles
 root=$(cd "$runfiles/%workspace%" && pwd)
 
 unset PYTHONHOME
+[[ -z ${TEST_TMPDIR:-} ]] || export KEYRAIL_CACHE=$TEST_TMPDIR/keyrail
 export PYTHONNOUSERSITE=1 %environment%
 cd %working_directory%
 exec %python% -P %arguments% "$@"

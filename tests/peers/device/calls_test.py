@@ -187,6 +187,22 @@ def test_a_custom_operator_runs_on_the_cpu_and_is_counted(mtia):
     assert list(kr.fallback_counts("mtia").values()) == [1]
 
 
+def test_a_lowering_wins_over_a_custom_operators_own_kernel(mtia):
+    keyrail.torch.lowering("device_test::early")(lambda x: x + 10)
+    early, late = (
+        torch.library.custom_op(
+            name, lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor"
+        )
+        for name in ("device_test::early", "device_test::late")
+    )
+    for op in early, late:
+        op.register_fake(torch.empty_like)
+    x = torch.zeros(1, device=mtia)
+    assert (early(x), late(x)) == (10, 1)
+    keyrail.torch.lowering(late)(lambda x: x + 20)
+    assert (late(x), late(x.cpu())) == (20, 1)
+
+
 def test_hooks_may_raise(device):
     x = torch.ones(2, device=device, requires_grad=True)
     y = x * 2
@@ -300,7 +316,7 @@ def test_threads(traces, mtia):
 
 
 def test_the_slot_is_taken_only_when_asked_for_and_needs_a_compiler(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("KEYRAIL_CACHE", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
     program = """
 import torch, keyrail, keyrail.torch

@@ -20,15 +20,22 @@ _FLAGS = "-std=c++20 -O2 -DNDEBUG -shared -fPIC -fvisibility=hidden -Wl,-z,defs"
 
 
 def adapter_path() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "keyrail" / "torch"
-    library = cache / f"adapter-{_digest()}.so"
-    if not library.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with library.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # The processes of a job start together.
-            if not library.exists():
-                _compile(unfinished := library.with_suffix(".unfinished"))
-                unfinished.replace(library)
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    cache = Path(os.environ.get("KEYRAIL_CACHE") or Path(caches) / "keyrail")
+    library = cache.absolute() / "torch" / f"adapter-{_digest()}.so"
+    if library.exists():
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        lock = library.with_suffix(".lock").open("w")
+    except OSError as error:
+        error.add_note("Keyrail keeps PyTorch's adapter there. KEYRAIL_CACHE names another folder.")
+        raise
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The processes of a job start together.
+        if not library.exists():
+            _compile(unfinished := library.with_suffix(".unfinished"))
+            unfinished.replace(library)
     return library
 
 

@@ -6,11 +6,11 @@ the device, or reaches the adapter's general kernel anyway.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import partial
 
 import torch
 
+import keyrail as kr
 from keyrail.torch._table import LOWERINGS
 
 # PyTorch would break these up above the device. They stay whole when no gradient is recorded.
@@ -33,25 +33,56 @@ _LOWER = """
 _WIDEST = "cat stack index_copy"
 
 
-def operators_by_way() -> dict[str, list[str]]:
-    """For `torch_adapter::serve`."""
-    lowered = {op._schema.name for op in LOWERINGS if isinstance(op, torch._ops.OpOverload)}
-    ways = defaultdict(list)
-    for full_name in torch._C._dispatch_get_all_op_names():
-        namespace, _, name = full_name.partition("::")
-        if namespace == "aten":
-            for way in _kernel(name, lowered), _autocast_policy(name):
-                if way is not None:
-                    ways[way].append(name)
-    return ways
+class Kernels:
+    """Registers the adapter's kernels, and more of them as users add lowerings."""
+
+    def __init__(self) -> None:
+        self._lowered: set[str] = set()  # Operators, defined or not.
+        self._packets: set[str] = set()
+        self._note_lowerings()
+        for name in torch._C._dispatch_get_all_op_names():
+            if name.startswith("aten::"):
+                _serve(name, _kernel(name, self._packets))
+                _serve(name, _autocast_policy(name))
+
+    def follow_table(self) -> None:
+        packets = self._note_lowerings()
+        for name in torch._C._dispatch_get_all_op_names() if packets else ():
+            if name.partition(".")[0].removesuffix("_") in packets:
+                _serve(name, _kernel(name, packets))
+        kr.ops.torch_adapter.forget_recipes()
+
+    def _note_lowerings(self) -> set[str]:
+        """Serves the custom operators among the new ones, and gives ATen's new packets."""
+        names = {op.name() for op in LOWERINGS if isinstance(op, torch._ops.OpOverload)}
+        names |= {name.removesuffix(".default") for name, _ in LOWERINGS.late}
+        packets = set()
+        for name in names - self._lowered:
+            if name.startswith("aten::"):
+                packets.add(name.partition(".")[0])
+            elif not name.startswith("prims::") and not _has_kernel(name, "PrivateUse1"):
+                _serve(name, "replay")  # Or a kernel for all devices would hide the lowering.
+        self._lowered |= names
+        self._packets |= packets
+        return packets
 
 
-def _kernel(name: str, lowered: set[str]) -> str | None:
-    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{name}")
-    if name in _WHOLE.split():
-        return "whole"
-    if has_kernel("PrivateUse1") or has_kernel("CompositeImplicitAutograd"):
+def _serve(name: str, way: str | None) -> None:
+    if way is not None:
+        kr.ops.torch_adapter.serve(name, way)
+
+
+def _has_kernel(name: str, key: str) -> bool:
+    is_known = torch._C._dispatch_has_kernel(name)
+    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def _kernel(full_name: str, lowered: set[str]) -> str | None:
+    name, has_kernel = full_name.removeprefix("aten::"), partial(_has_kernel, full_name)
+    if has_kernel("PrivateUse1"):
         return None
+    if has_kernel("CompositeImplicitAutograd"):
+        return "whole" if name in _WHOLE.split() else None
     packet, _, overload = name.partition(".")
     is_lowered = f"aten::{packet.removesuffix('_')}" in lowered
     if not (has_kernel("CPU") or is_lowered) or packet in _LEFT_TO_PYTORCH.split():
@@ -69,9 +100,9 @@ def _kernel(name: str, lowered: set[str]) -> str | None:
 
 
 def _autocast_policy(name: str) -> str | None:
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCPU"):
+    if not _has_kernel(name, "AutocastCPU"):
         return None
-    packet = name.partition(".")[0]
+    packet = name.removeprefix("aten::").partition(".")[0]
     return (
         "lower" if packet in _LOWER.split() else "widest" if packet in _WIDEST.split() else "single"
     )

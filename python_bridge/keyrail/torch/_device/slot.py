@@ -77,11 +77,8 @@ def _take_slot() -> torch.library.Library:
     if (owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise kr.DeviceError(f"PyTorch has one slot for a device like this, and {owner!r} has it")
     kr.load_plugin(building.adapter_path())
-    adapter = kr.ops.torch_adapter
-    adapter.take_slot()
-    on_change.append(adapter.forget_recipes)
-    for way, names in operators.operators_by_way().items():
-        adapter.serve(way, names)
+    kr.ops.torch_adapter.take_slot()
+    on_change.append(operators.Kernels().follow_table)
 
     library = torch.library.Library("keyrail_adapter", "DEF")
     library.define(recipes.SCHEMA)

@@ -73,7 +73,7 @@ void RunOnCpu(const c10::OperatorHandle& op, const KrDevice* device, Stack* stac
 
 // ---- autocast.cc
 
-void RegisterAutocast(torch::Library& library, const char* op, std::string_view policy);
+torch::CppFunction AutocastKernel(std::string_view policy);
 
 // ---- python.cc
 

@@ -40,13 +40,11 @@ void CastAndCall(const c10::OperatorHandle& op, Stack* stack) {
 
 }  // namespace
 
-void RegisterAutocast(torch::Library& library, const char* op, std::string_view policy) {
+torch::CppFunction AutocastKernel(std::string_view policy) {
   using torch::CppFunction;
-  library.impl(op, policy == "lower"
-                       ? CppFunction::makeFromBoxedFunction<CastAndCall<Policy::kLower>>()
-                   : policy == "widest"
-                       ? CppFunction::makeFromBoxedFunction<CastAndCall<Policy::kWidest>>()
-                       : CppFunction::makeFromBoxedFunction<CastAndCall<Policy::kSingle>>());
+  if (policy == "lower") return CppFunction::makeFromBoxedFunction<CastAndCall<Policy::kLower>>();
+  if (policy == "widest") return CppFunction::makeFromBoxedFunction<CastAndCall<Policy::kWidest>>();
+  return CppFunction::makeFromBoxedFunction<CastAndCall<Policy::kSingle>>();
 }
 
 }  // namespace keyrail::pytorch

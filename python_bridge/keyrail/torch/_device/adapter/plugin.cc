@@ -13,7 +13,7 @@ namespace {
 using torch::CppFunction;
 
 // A registration lasts as long as its library.
-torch::Library& LibraryFor(const char* name_space, c10::DispatchKey key) {
+torch::Library& LibraryFor(const std::string& name_space, c10::DispatchKey key) {
   auto& libraries = Immortal<std::map<std::pair<std::string, c10::DispatchKey>, torch::Library>>();
   return libraries
       .try_emplace({name_space, key}, torch::Library::IMPL, name_space, key, "keyrail", 0)
@@ -40,22 +40,21 @@ void TakeSlot(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {
 }
 
 void Serve(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
-  const std::string_view way = StringOf(args[0]);
-  for (const KrValue& item : ItemsOf(args[1])) {
-    const std::string name(StringOf(item));
-    if (way != "metadata" && way != "replay" && way != "whole") {
-      RegisterAutocast(LibraryFor("aten", c10::DispatchKey::AutocastPrivateUse1), name.c_str(),
-                       way);
-      continue;
-    }
-    LibraryFor("aten", kDeviceKey)
-        .impl(name.c_str(), way == "metadata"
-                                ? CppFunction::makeFromBoxedFunction<RunMetadataKernel>()
-                                : CppFunction::makeFromBoxedFunction<Replay>());
-    if (way == "whole") {
-      LibraryFor("aten", c10::DispatchKey::AutogradPrivateUse1)
-          .impl(name.c_str(), CppFunction::makeFromBoxedFunction<ReplayOrDecompose>());
-    }
+  const std::string name(StringOf(args[0]));
+  const std::string_view way = StringOf(args[1]);
+  const auto serve = [&](c10::DispatchKey key, CppFunction kernel) {
+    LibraryFor(name.substr(0, name.find(':')), key).impl(name.c_str(), std::move(kernel));
+  };
+  if (way == "metadata") {
+    serve(kDeviceKey, CppFunction::makeFromBoxedFunction<RunMetadataKernel>());
+  } else if (way == "replay" || way == "whole") {
+    serve(kDeviceKey, CppFunction::makeFromBoxedFunction<Replay>());
+  } else {
+    serve(c10::DispatchKey::AutocastPrivateUse1, AutocastKernel(way));
+  }
+  if (way == "whole") {
+    serve(c10::DispatchKey::AutogradPrivateUse1,
+          CppFunction::makeFromBoxedFunction<ReplayOrDecompose>());
   }
 }
 
@@ -112,8 +111,8 @@ KEYRAIL_PLUGIN("torch_adapter", registrar) {
     registrar.Service(Concat("torch_adapter::", schema).c_str(), kernel, doc);
   };
   service("take_slot() -> ()", kKernel<TakeSlot>, "Makes PrivateUse1 Keyrail's, for good.");
-  service("serve(str way, str[] operators) -> ()", kKernel<Serve>,
-          "Registers a kernel for each: metadata, replay, whole, or a policy of autocast.");
+  service("serve(str op, str way) -> ()", kKernel<Serve>,
+          "Registers a kernel: metadata, replay, whole, or a policy of autocast.");
   service("add_device(Device device) -> ()", kKernel<Add>, "Gives it the next index.");
   service("set_first_device(int index) -> ()", kKernel<SetFirst>,
           "Makes it current on each thread that has chosen none.");
