@@ -168,13 +168,14 @@ def test_a_reparameterized_draw_keeps_its_quantile():
     values = torch.tensor([0.1, 0.7, 3, 40, 2000], dtype=torch.float64)
     a, b, q = torch.cartesian_prod(values, values, values.new_tensor([0.01, 0.3, 0.6, 0.99])).T
     for quantile, slope in [
-        (lambda a: special.gammaincinv(a, q), lambda x, a, _: torch._standard_gamma_grad(a, x)),
+        (lambda a: special.gammaincinv(a.numpy(), q.numpy()), lambda x, a, _: torch._standard_gamma_grad(a, x)),
         (
-            lambda a: special.betaincinv(a, b, q),
+            lambda a: special.betaincinv(a.numpy(), b.numpy(), q.numpy()),
             lambda x, a, b: torch._dirichlet_grad(x, a, a + b) * (1 - x),
         ),
     ]:
-        x, expected = quantile(a), (quantile(a * 1.00001) - quantile(a * 0.99999)) / (a * 2e-5)
+        below, x, above = (torch.from_numpy(quantile(a * f)) for f in (0.99999, 1, 1.00001))
+        expected = (above - below) / (a * 2e-5)
         inside = abs(x - 1) > 1e-3  # Nearer to 1, float32 has too few digits of a beta variate.
         for dtype, tolerance in (torch.float64, 1e-4), (torch.float32, 2e-3):
             ours = lowered(slope, on_cpu)(*(each[inside].to(dtype) for each in (x, a, b)))
