@@ -1,7 +1,11 @@
-"""Tells PyTorch's tracer the shapes of the results that it cannot work out by itself."""
+"""Tells PyTorch's tracer the shapes of the results that it cannot work out by itself.
+
+A rule takes the operator's arguments. For other backends, PyTorch goes on as it would without it.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +13,11 @@ import torch
 from torch._dynamo import symbolic_convert
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_impls
-from torch._subclasses.fake_tensor import DynamicOutputShapeException
 
 from keyrail.torch._layouts import aten
+from keyrail.torch._table import find_operator
+
+_Rule = Callable[..., Any]
 
 
 def is_for_another_backend() -> bool:
@@ -22,36 +28,90 @@ def is_for_another_backend() -> bool:
     return not getattr(backend, "__module__", "").startswith("keyrail.")
 
 
-def _ctc_loss(mode: Any, op: Any, x: torch.Tensor, *_: Any, **__: Any) -> Any:
+def _shapes(names: str) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        def apply(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+            return NotImplemented if is_for_another_backend() else rule(*args, **kwargs)
+
+        for name in names.split():
+            op = find_operator(f"aten::{name}" if "." in name else f"aten::{name}.default")
+            if op is not None and op not in fake_impls.op_implementations_dict:
+                fake_impls.register_op_impl(op)(apply)
+        return rule
+
+    return register
+
+
+@_shapes("_ctc_loss _ctc_loss.Tensor")
+def _ctc_loss(x: torch.Tensor, *_: Any, **__: Any) -> Any:
     """The second result is working memory of a size that depends on data. Keyrail needs none."""
-    if is_for_another_backend():
-        raise DynamicOutputShapeException(op)  # As PyTorch does without this rule.
     return x.new_empty(x.shape[1]), x.new_empty(x.shape[1], x.shape[0], 0)
 
 
-def _like_argument(index: int) -> Callable[..., torch.Tensor]:
-    return lambda mode, op, *args, **_: args[index].new_empty(args[index].shape)
+@_shapes("_ctc_loss_backward _ctc_loss_backward.Tensor fractional_max_pool3d_backward")
+@_shapes("multi_margin_loss_backward multilabel_margin_loss_backward")
+def _like_input(gradient: torch.Tensor, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    return x.new_empty(x.shape)
 
 
-def _before_resizing(mode: Any, op: Any, gradient: torch.Tensor, *args: Any, **_: Any) -> Any:
-    return gradient.new_empty(args[1]).contiguous(memory_format=suggest_memory_format(gradient))
+@_shapes("binomial _sample_dirichlet _standard_gamma_grad _dirichlet_grad")
+def _like_parameters(*args: Any, **_: Any) -> torch.Tensor:
+    first, *others = (x for x in args if isinstance(x, torch.Tensor))
+    _check_floats(first, *others)
+    return first.new_empty(torch.broadcast_shapes(first.shape, *(x.shape for x in others)))
 
 
-_RULES: dict[Any, Callable[..., Any]] = {
-    aten._ctc_loss.default: _ctc_loss,
-    aten._ctc_loss.Tensor: _ctc_loss,
-    aten._ctc_loss_backward.default: _like_argument(1),
-    aten._ctc_loss_backward.Tensor: _like_argument(1),
-    aten.fractional_max_pool3d_backward.default: _like_argument(1),
-    aten._dirichlet_grad.default: _like_argument(0),
-    aten._standard_gamma_grad.default: _like_argument(0),
-}
-for _name in "_upsample_bicubic2d_aa_backward", "_upsample_lanczos2d_aa_backward":
-    if hasattr(aten, _name):
-        _RULES[getattr(aten, _name).default] = _before_resizing
-for _op, _rule in _RULES.items():
-    if _op not in fake_impls.op_implementations_dict:
-        fake_impls.register_op_impl(_op)(_rule)
+@_shapes("_upsample_bicubic2d_aa_backward _upsample_lanczos2d_aa_backward")
+def _before_resizing(gradient: torch.Tensor, size: Any, shape: Any, *_: Any, **__: Any) -> Any:
+    return gradient.new_empty(shape).contiguous(memory_format=suggest_memory_format(gradient))
+
+
+def _check_floats(first: torch.Tensor, *others: Any) -> None:
+    dtypes = {x.dtype for x in (first, *others) if isinstance(x, torch.Tensor)}
+    is_valid = first.is_floating_point() and len(dtypes) == 1
+    torch._check(is_valid, lambda: f"expected floats of one dtype, not {dtypes}")
+
+
+@_shapes("_histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
+def _histogram(points: torch.Tensor, bins: Any, **options: Any) -> torch.Tensor:
+    """Each of `bins` is a number of bins, or a vector of their edges."""
+    weight, bounds = options.get("weight"), options.get("range")
+    _check_floats(points, weight, *bins)
+    counts = [b.numel() - 1 if isinstance(b, torch.Tensor) else b for b in bins]
+    torch._check(
+        points.ndim > 1
+        and len(bins) == points.shape[-1]
+        and all(count > 0 for count in counts)
+        and all(b.ndim == 1 for b in bins if isinstance(b, torch.Tensor)),
+        lambda: "a histogram needs at least one bin for each coordinate",
+    )
+    torch._check(
+        weight is None or (weight.shape or (1,)) == points.shape[:-1],
+        lambda: "a histogram needs one weight for each point",
+    )
+    torch._check(
+        bounds is None
+        or (
+            len(bounds) == 2 * len(bins)
+            and all(
+                -math.inf < low <= high < math.inf
+                for low, high in zip(bounds[::2], bounds[1::2], strict=True)
+            )
+        ),
+        lambda: f"the range {bounds} is not a finite interval for each coordinate",
+    )
+    return points.new_empty(counts)
+
+
+@_shapes("_histogramdd_bin_edges")
+def _edges(points: torch.Tensor, bins: Any, **options: Any) -> list[torch.Tensor]:
+    return [points.new_empty(count + 1) for count in _histogram(points, bins, **options).shape]
+
+
+@_shapes("histogram.bin_ct histogram.bins_tensor")
+def _histogram_and_edges(x: torch.Tensor, bins: Any = 100, **options: Any) -> Any:
+    counts = _histogram(x.new_empty(*(x.shape or (1,)), 1), [bins], **options)
+    return counts, x.new_empty(counts.shape[0] + 1)
 
 
 def _unique_consecutive(

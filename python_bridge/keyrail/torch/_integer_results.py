@@ -73,7 +73,7 @@ def resize_bytes(
         if size == count:
             continue
         if align_corners:
-            scale = (size - 1) / (count - 1) if count > 1 else 0.0
+            scale = (size - 1) * torch.sym_min(count - 1, 1) / torch.sym_max(count - 1, 1)
         else:
             scale = 1 / factors[axis] if factors else size / count
         pixels = torch.arange(count, device=x.device).double().unsqueeze(1)

@@ -85,13 +85,27 @@ def _upsample_bytes(name: str, x: torch.Tensor, size: list[int], *options: Any) 
     return resize_bytes(x, size, *_settings(name, x.shape, size, options))
 
 
-BYTE_RESIZINGS: dict[Any, Callable[..., Any]] = {}
-for _name, _mode in _UPSAMPLINGS.items():
-    if hasattr(aten, _name):  # Lanczos's is new.
-        lowers(_name)(partial(_upsample, _name))
-        lowers(f"{_name}_backward")(partial(_upsample_backward, _name))
-        if "2d" in _name and not _mode.startswith("nearest"):
-            BYTE_RESIZINGS[getattr(aten, _name).default] = partial(_upsample_bytes, _name)
+for _name in _UPSAMPLINGS:
+    lowers(_name)(partial(_upsample, _name))
+    lowers(f"{_name}_backward")(partial(_upsample_backward, _name))
+
+BYTE_RESIZINGS: dict[Any, Callable[..., Any]] = {
+    getattr(aten, name).default: partial(_upsample_bytes, name)
+    for name in _UPSAMPLINGS
+    if name.endswith("_aa") and hasattr(aten, name)
+}
+
+
+def kept_whole(op: Any) -> Any:
+    """What to trace for an eager call. PyTorch decomposes these before any table is consulted."""
+    name = op.name().removeprefix("aten::")
+    if name not in _UPSAMPLINGS or name.endswith("_aa"):
+        return op
+
+    def resize(x: torch.Tensor, size: list[int], *options: Any) -> Any:
+        return _replace(op(x, size, *options), x, *_settings(name, x.shape, size, options)[:3])
+
+    return resize
 
 
 def _replace(y: torch.Tensor, x: torch.Tensor, mode: str, corners: bool, factors: Any) -> Any:

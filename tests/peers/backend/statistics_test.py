@@ -70,6 +70,9 @@ REFUSED = lines("""
     F.ctc_loss(logits, spelled, [7, 4, 3], [3, 2, 3])
     F.ctc_loss(logits, spelled[0], [6, 4, 3], [1, 1, 0])
     torch.poisson(x)
+    torch.histogram(x, 3, range=(1.0, 0.0))
+    torch.histogram(x, 3, weight=v)
+    torch.histogram(x, v[:1])
     x.cov(fweights=j)
 """)
 
@@ -102,7 +105,7 @@ def test_sizes_that_depend_on_data(expression):
 def test_what_eager_refuses_is_refused(expression):
     with pytest.raises(RuntimeError):
         outcome(expression)
-    with pytest.raises(RuntimeError, match=r"negative|finite|outside|cover only|rate must"):
+    with pytest.raises(RuntimeError, match=r"negative|finite|outside|cover only|rate must|needs"):
         outcome(expression, lambda f: compiled(f, fullgraph=True))
 
 

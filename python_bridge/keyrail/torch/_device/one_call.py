@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from keyrail.torch._decompositions import decompositions
+from keyrail.torch._interpolation import kept_whole
 
 # `make_fx` keeps some of its state in globals.
 _lock = threading.RLock()
@@ -106,7 +107,7 @@ class OneCall:
             leaves[place] = value
         schema = self._op._schema
         pairs = list(zip(schema.arguments, tree_unflatten(leaves, self._spec), strict=True))
-        returned = self._op(
+        returned = kept_whole(self._op)(
             *(value for parameter, value in pairs if not parameter.kwarg_only),
             **{parameter.name: value for parameter, value in pairs if parameter.kwarg_only},
         )
