@@ -4,6 +4,12 @@ import torch
 import keyrail.torch
 
 
+@pytest.fixture(autouse=True, scope="session")
+def adapter():
+    """If it does not compile, the tests should not each try again."""
+    keyrail.torch.device("cpu")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -16,7 +16,7 @@ import keyrail as kr
 
 _SOURCES = Path(__file__).parent / "adapter"
 _HEADERS = Path(kr.__file__).parent / "include"
-_FLAGS = "-std=c++20 -O2 -DNDEBUG -shared -fPIC -fvisibility=hidden -Wl,-z,defs"
+_FLAGS = "-std=c++20 -O2 -DNDEBUG -shared -pthread -fPIC -fvisibility=hidden -Wl,-z,defs"
 
 
 def adapter_path() -> Path:
