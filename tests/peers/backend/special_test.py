@@ -187,7 +187,7 @@ def test_gcd_and_lcm(dtype):
 
 def test_gradients():
     def function(x):
-        names = "i0 i0e i1 i1e erfcx log_ndtr digamma".split()
+        names = ["i0", "i0e", "i1", "i1e", "erfcx", "log_ndtr", "digamma"]
         a = x.detach() + 2
         return [
             *(getattr(torch.special, name)(x * 4 - 1.1) for name in names),
