@@ -315,16 +315,18 @@ def test_threads(traces, mtia):
         list(pool.map(work, range(4)))
 
 
-def test_the_slot_is_taken_only_when_asked_for_and_needs_a_compiler(tmp_path, monkeypatch):
-    monkeypatch.setenv("KEYRAIL_CACHE", str(tmp_path))
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    program = """
-import torch, keyrail, keyrail.torch
-try:
-    keyrail.torch.device("cpu")
-except keyrail.PluginError as error:
-    print(error)
-print(torch._C._get_privateuse1_backend_name())
+def test_the_slot_is_taken_only_when_asked_for_and_needs_a_compiler(tmp_path, mtia):
+    torch.save(torch.arange(3, device=mtia), file := tmp_path / "saved.pt")
+    program = f"""
+import os, unittest.mock, torch, keyrail, keyrail.torch
+with unittest.mock.patch.dict(os.environ, KEYRAIL_CACHE={str(tmp_path)!r}, CXX="no-such-compiler"):
+    try:
+        keyrail.torch.device("cpu")
+    except keyrail.PluginError as error:
+        print(error)
+print(torch.load({str(file)!r}, map_location="cpu"), torch._C._get_privateuse1_backend_name())
+print(torch.load({str(file)!r}))
 """
-    output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "no C++ compiler 'no-such-compiler'" in output and output.endswith("privateuseone\n")
+    lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert "no C++ compiler 'no-such-compiler'" in lines[0]
+    assert lines[1:] == ["tensor([0, 1, 2]) privateuseone", f"tensor([0, 1, 2], device='{mtia}')"]

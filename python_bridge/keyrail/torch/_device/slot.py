@@ -71,6 +71,17 @@ def to_torch(x: kr.Tensor) -> torch.Tensor:
     return wrap(x)
 
 
+def _before_loading(storage: torch.UntypedStorage, location: str) -> None:
+    """A saved tensor asks for its device. PyTorch's own reader, which comes next, moves it there."""
+    kind, _, index = location.partition(":")
+    if kind == DEVICE_TYPE and not DEVICES:
+        names = kr.devices()
+        device(names[int(index)] if index.isdecimal() and int(index) < len(names) else None)
+
+
+torch.serialization.register_package(9, lambda storage: None, _before_loading)
+
+
 @cache
 def _take_slot() -> torch.library.Library:
     """The result holds the operators that the adapter calls."""

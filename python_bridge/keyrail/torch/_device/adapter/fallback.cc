@@ -38,6 +38,7 @@ bool IsGenerator(const c10::Argument& argument) {
 }  // namespace
 
 void RunOnCpu(const c10::OperatorHandle& op, const KrDevice* device, Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard dtypes_are_settled(c10::autocast_dispatch_keyset);
   const c10::FunctionSchema& schema = op.schema();
   const Stack args = torch::jit::pop(*stack, schema.arguments().size());
   Stack on_cpu;
