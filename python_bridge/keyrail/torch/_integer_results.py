@@ -1,4 +1,4 @@
-"""Decompositions that give integers, where PyTorch has none or rounds otherwise than its kernels."""
+"""Decompositions that give integers, where PyTorch has none, or none that rounds as eager does."""
 
 from __future__ import annotations
 

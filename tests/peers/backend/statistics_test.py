@@ -171,7 +171,10 @@ def test_a_reparameterized_draw_keeps_its_quantile():
     values = torch.tensor([0.1, 0.7, 3, 40, 2000], dtype=torch.float64)
     a, b, q = torch.cartesian_prod(values, values, values.new_tensor([0.01, 0.3, 0.6, 0.99])).T
     for quantile, slope in [
-        (lambda a: special.gammaincinv(a.numpy(), q.numpy()), lambda x, a, _: torch._standard_gamma_grad(a, x)),
+        (
+            lambda a: special.gammaincinv(a.numpy(), q.numpy()),
+            lambda x, a, _: torch._standard_gamma_grad(a, x),
+        ),
         (
             lambda a: special.betaincinv(a.numpy(), b.numpy(), q.numpy()),
             lambda x, a, b: torch._dirichlet_grad(x, a, a + b) * (1 - x),

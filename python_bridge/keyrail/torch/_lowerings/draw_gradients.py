@@ -47,7 +47,7 @@ def beta_slope(call: Call, x: Tensor, alpha: Tensor, total: Tensor) -> Tensor:
     is_lower = x * (total + 2) < alpha + 1
 
     def at(s: Tensor) -> tuple[Tensor, Tensor]:
-        """How the logarithms of `x` and of `1 - x` change. One of them does so by `-abs(s)` more."""
+        """How the logarithms of `x` and of `1 - x` change. The change differs by the offset."""
         shared = -ops.log1p(ops.where(is_lower, x, 1 - x) * ops.expm1(-abs(s)))
         of_x, of_rest = shared + ops.minimum(s, 0), shared - ops.maximum(s, 0)
         return alpha * of_x + (total - alpha) * of_rest, score + of_x

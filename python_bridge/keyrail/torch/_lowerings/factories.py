@@ -7,6 +7,7 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
+from keyrail._functions.dtypes import widened
 from keyrail.torch._lowerings.common import check_fits, filled, positions
 from keyrail.torch._table import Call, lowers
 from keyrail.torch._tensors import CPU

@@ -78,7 +78,7 @@ def margin_backward(call: Call, gradient: Tensor, x: Tensor, target: Tensor, *op
 def multilabel_margin_backward(
     call: Call, gradient: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Tensor:
-    """Each label, up to the first negative one, is pushed apart from each class that is no label."""
+    """Each label, up to the first negative one, is pushed apart from all the other classes."""
     shape = math.prod(x.shape[:-1]), vector(x).shape[-1]
     rows, target = widen(x).reshape(shape), target.reshape(shape)
     is_label = ops.cumulative_sum(target < 0, 1) == 0
