@@ -15,29 +15,10 @@ from keyrail.torch._integer_results import linspace, random
 from keyrail.torch._interpolation import BYTE_RESIZINGS, upsample
 from keyrail.torch._layouts import aten
 from keyrail.torch._rehearsal import is_rehearsed, rehearsed
+from keyrail.torch._spellings import SPELLINGS
 from keyrail.torch._table import LOWERINGS, on_change
 
 _Table = dict[Any, Callable[..., Any]]
-
-# Optimizers and `clip_grad_norm_` apply these to lists of tensors.
-_SAME_NAME = "abs add clamp_max clamp_min div lerp mul neg pow reciprocal rsqrt sign sqrt sub"
-_FOREACH: dict[str, Callable[..., torch.Tensor]] = {
-    name: getattr(torch, name) for name in _SAME_NAME.split()
-} | {
-    "addcdiv": lambda x, y, z, factor=1: x + y / z * factor,
-    "addcmul": lambda x, y, z, factor=1: x + y * z * factor,
-    "copy": torch.ops.aten.copy,
-    "maximum": torch.clamp_min,
-    "minimum": torch.clamp_max,
-    "norm": lambda x, p=2, dtype=None: torch.linalg.vector_norm(x, p, dtype=dtype),
-    "zero": torch.zeros_like,
-}
-
-
-def _for_each(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> list[Any]:
-    count = next(len(arg) for arg in args if isinstance(arg, (list, tuple)))
-    columns = (arg if isinstance(arg, (list, tuple)) else [arg] * count for arg in args)
-    return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
 
 
 @cache
@@ -70,12 +51,7 @@ def _like_eager(table: _Table, *, sets_layout: bool) -> _Table:
 
 @cache
 def _of_pytorch() -> _Table:
-    known = decomposition_table | _core_aten_decompositions_post_autograd()
-    for name, function in _FOREACH.items():
-        packet = getattr(torch.ops.aten, f"_foreach_{name}")
-        for overload in packet.overloads():
-            if not (name.startswith("addc") and overload == "Tensor"):  # It packs its factors.
-                known[getattr(packet, overload)] = partial(_for_each, function)
+    known = decomposition_table | _core_aten_decompositions_post_autograd() | SPELLINGS
     return {
         op: function
         for op, function in known.items()

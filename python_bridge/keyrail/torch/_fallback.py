@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 
 import keyrail as kr
 from keyrail import _core
+from keyrail.torch._host_floats import moved
 from keyrail.torch._layouts import STORAGE_READERS, aten, order_of
 from keyrail.torch._table import Call, UnsupportedError, name_of, operator_of
 from keyrail.torch._tensors import DTYPES, inverse, snapshot, span_of, to_torch
@@ -74,7 +75,7 @@ class _ForeignCall:
         self._leaves, self._spec = tree_flatten((tuple(node.args), dict(node.kwargs)))
         self._written = _written_by(node)
         self._loaders = {
-            x: self._loader(call, call.interpreter.values[x], x.meta.get("val"))
+            x: self._loader(call, moved(call.interpreter.values[x], call.device), x.meta.get("val"))
             for x in node.all_input_nodes
         }
         seed = call.interpreter.random_state() if call.interpreter.draws_for(node) else None

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import keyrail as kr
 from keyrail.torch._fallback import can_fall_back, fall_back
+from keyrail.torch._host_floats import moved, place_of_operands, stays_on_host
 from keyrail.torch._layouts import aten, is_symbolic, laid_out_like
 from keyrail.torch._lowerings.common import convert
 from keyrail.torch._table import (
@@ -27,7 +28,7 @@ from keyrail.torch._table import (
     operator_of,
     with_defaults,
 )
-from keyrail.torch._tensors import DTYPES, dtype_of, snapshot
+from keyrail.torch._tensors import CPU, DTYPES, dtype_of, snapshot
 
 _SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
@@ -132,7 +133,9 @@ class Interpreter:
             if node.op != "call_function":
                 continue
             try:
-                self.values[node] = _conform(self._lower(Call(node, self)), node.meta.get("val"))
+                result = _conform(self._lower(Call(node, self)), node.meta.get("val"))
+                is_kept = self.device == CPU or stays_on_host(node)
+                self.values[node] = result if is_kept else moved(result, self.device)
             except Exception as error:
                 error.add_note(f"while lowering {node.format_node()}")
                 raise
@@ -145,7 +148,8 @@ class Interpreter:
             if not has_lowering(node):
                 call.refuse("at all")
             arguments = with_defaults(node.target, node.args, node.kwargs)
-            args, kwargs = map_arg(arguments, self.values.__getitem__)
+            place = place_of_operands(node, self.values, self.device)
+            args, kwargs = map_arg(arguments, lambda x: moved(self.values[x], place))
             return LOWERINGS[node.target](call, *args, **kwargs)
         except UnsupportedError:
             if not (self._falls_back and can_fall_back(node)):
@@ -211,7 +215,7 @@ class Interpreter:
             kr.assume(self._symbols.setdefault(example.node.expr, value) == value)
 
     def _own(self, node: Node) -> Any:
-        value, example = self.values[node], node.meta.get("val")
+        value, example = moved(self.values[node], self.device), node.meta.get("val")
         if not isinstance(example, torch.Tensor):
             return value
         result = laid_out_like(value, example)

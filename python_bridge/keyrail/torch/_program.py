@@ -13,6 +13,7 @@ import keyrail as kr
 from keyrail import _core
 from keyrail._gradients.grad_mode import is_autocasting
 from keyrail.torch._errors import raise_as_eager
+from keyrail.torch._host_floats import is_python_float
 from keyrail.torch._interpreter import (
     Interpreter,
     constants_of,
@@ -154,6 +155,8 @@ class Program:
         self, node: Node, is_weight: bool, is_written: bool, is_strided: bool
     ) -> Callable[[Any], Any]:
         device, weights, example = self._device, self._weights, node.meta["val"]
+        if is_python_float(example) and not (is_weight or is_written or is_strided):
+            device = CPU
         if isinstance(example, (torch.SymFloat, torch.SymBool)):
             return partial(kr.asarray, device=device)
         if not isinstance(example, torch.Tensor):

@@ -162,6 +162,18 @@ DIFFERENTIABLE = lines("""
 """)
 
 FORWARD_ONLY = lines("""
+    [f(n, 0.3) for f in (torch.fft.fftfreq, torch.fft.rfftfreq) for n in (1, 4, 5)]
+    [f(n, n > 4) for f in (torch.bartlett_window, torch.blackman_window) for n in (0, 1, 4, 5)],
+        torch.hamming_window(6), torch.hamming_window(5, False, 0.6, 0.3)
+    torch.arange(-1, 1, 0.3), torch.arange(2.0, 9.0, 3), torch.logspace(-1, s, 5),
+        torch.logspace(0.5, 3, 4, 2, dtype=torch.int32), torch.logspace(1, 2, 1)
+    torch.select_copy(x, 1, 2), torch.slice_copy(x, 1, 1), torch.view_as_real_copy(z),
+        torch._foreach_max([x, v]), torch._foreach_exp([x, v]), mask._is_any_true()
+    aten.hardshrink_backward(odd * 0 + 1, odd, 0.5), aten.softshrink_backward(y, x, 0.5),
+        aten._index_put_impl(x, [rows], s, True, True)
+    aten.multi_margin_loss_backward(v[:3], x, rows[:3], 2, 0.7, v, 0),
+        aten.multi_margin_loss_backward(s, v, long0, 1, 1.0)
+    aten.multilabel_margin_loss_backward(s, v, torch.tensor([2, 2, -1, 0]), 1, torch.eye(4)[2])
     odd.ceil(), odd.floor(), odd.round(), odd.trunc(), odd.sign(), odd.signbit(),
         x.round(decimals=1)
     odd.isnan(), odd.isinf(), odd.isfinite(), odd.nan_to_num(), odd.relu(), odd.clamp(0, 1),

@@ -2,6 +2,7 @@
 
 from keyrail.torch._lowerings import (  # noqa: F401
     attention,
+    chunked_loss,
     convolution,
     draw_gradients,
     draws,

@@ -8,6 +8,8 @@ from typing import Any
 import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail._functions.dtypes import widened
+from keyrail.torch._host_floats import stays_on_host
+from keyrail.torch._layouts import aten
 from keyrail.torch._lowerings.common import check_fits, filled, positions
 from keyrail.torch._table import Call, lowers
 from keyrail.torch._tensors import CPU
@@ -18,7 +20,8 @@ def _constant(names: str, shape_and_value: Callable[..., tuple[Sequence[int], An
         shape, value = shape_and_value(*args)
         if not isinstance(value, Tensor):  # A tensor is only cast.
             check_fits(value, call.dtype, call.device)
-        return filled(shape, value, call.dtype, call.device)
+        is_number = call.node.target is aten.scalar_tensor.default and stays_on_host(call.node)
+        return filled(shape, value, call.dtype, CPU if is_number else call.device)
 
     lowers(*names.split())(lower)
 
@@ -47,8 +50,14 @@ def arange(call: Call, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
     places = positions(call.interpreter.evaluate(call.example.shape[0]), call.device)
     if call.dtype.kind != "f":
         return places * int(step) + int(start)
-    # As in PyTorch, only the CPU counts in float64 unasked. Another device may not have it.
-    return places.to(kr.float64 if call.device == CPU else widened(call.dtype)) * step + start
+    return places.to(_counting_dtype(call)) * step + start
+
+
+def _counting_dtype(call: Call) -> kr.DType:
+    """As in PyTorch, only the CPU makes floats in float64 unasked. A device may not have it."""
+    if call.device != CPU and call.dtype.kind in "fc":
+        return widened(call.dtype)
+    return kr.complex128 if call.dtype.kind == "c" else kr.float64
 
 
 def _whole_if_possible(number: Any) -> Any:
@@ -59,6 +68,46 @@ def _whole_if_possible(number: Any) -> Any:
 @lowers("arange")
 def arange_from_zero(call: Call, end: Any, **_: Any) -> Tensor:
     return arange(call, 0, end)
+
+
+@lowers("logspace", "logspace.Tensor_Tensor", "logspace.Tensor_Scalar", "logspace.Scalar_Tensor")
+def logspace(call: Call, start: Any, end: Any, steps: int, base: float, **_: Any) -> Tensor:
+    """It counts from the nearer end. For integers, the ends are truncated first."""
+    dtype = _counting_dtype(call)
+    given = dtype if call.dtype.kind in "fc" else kr.int64
+    start, end = (filled((), x, given, call.device).to(dtype) for x in (start, end))
+    places, step = positions(steps, call.device), (end - start) / kr.sym_max(steps - 1, 1)
+    early, late = start + step * places.to(dtype), end - step * (steps - 1 - places).to(dtype)
+    return ops.pow(base, ops.where(places < kr.sym_max(steps // 2, 1), early, late))
+
+
+@lowers("fft_fftfreq")
+def frequencies(call: Call, count: int, spacing: float, **_: Any) -> Tensor:
+    places = (positions(count, call.device) + count // 2) % kr.sym_max(count, 1) - count // 2
+    return places.to(_counting_dtype(call)) / (count * spacing)
+
+
+@lowers("fft_rfftfreq")
+def real_frequencies(call: Call, count: int, spacing: float, **_: Any) -> Tensor:
+    return positions(count // 2 + 1, call.device).to(_counting_dtype(call)) / (count * spacing)
+
+
+def _window(name: str, shape: Callable[..., Tensor]) -> None:
+    """`shape` takes places from 0 to 1, and then the operator's own arguments."""
+
+    def lower(call: Call, count: int, periodic: bool = True, *args: float, **_: Any) -> Tensor:
+        if count == 1:
+            return filled([1], 1, call.dtype, call.device)
+        places = positions(count, call.device).to(_counting_dtype(call))
+        return shape(places / (count if periodic else count - 1), *args)
+
+    packet = getattr(aten, f"{name}_window")
+    lowers(*(getattr(packet, each) for each in packet.overloads() if "out" not in each))(lower)
+
+
+_window("bartlett", lambda t: 1 - abs(2 * t - 1))
+_window("hamming", lambda t, alpha=0.54, beta=0.46: alpha - beta * ops.cos(2 * kr.pi * t))
+_window("blackman", lambda t: 0.42 - 0.5 * ops.cos(2 * kr.pi * t) + 0.08 * ops.cos(4 * kr.pi * t))
 
 
 @lowers("prims::iota")

@@ -105,6 +105,12 @@ def index_put(
     return _permuted(result, inverse(order))
 
 
+@lowers("_index_put_impl")
+def index_put_in_eager(call: Call, *args: Any) -> Tensor:
+    """Its last argument only lets a kernel skip the checks of the indices."""
+    return index_put(call, *args[:-1])
+
+
 def _accumulated(
     shape: tuple[int, ...], indices: list[Tensor], values: Tensor, axis: int
 ) -> Tensor:

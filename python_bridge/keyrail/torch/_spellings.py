@@ -1,0 +1,113 @@
+"""Decompositions for the operators that PyTorch has none for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from keyrail.torch._layouts import aten
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_MEAN = 1  # PyTorch's code for that reduction of a loss.
+
+SPELLINGS: dict[Any, Callable[..., Any]] = {}
+
+
+def _spells(*names: str) -> Callable[[_F], _F]:
+    """Enters a function for every overload of the operators that this release has."""
+
+    def enter(function: _F) -> _F:
+        for packet in (getattr(aten, name) for name in names if hasattr(aten, name)):
+            SPELLINGS.update({getattr(packet, each): function for each in packet.overloads()})
+        return function
+
+    return enter
+
+
+# Optimizers and `clip_grad_norm_` apply these to lists of tensors.
+_SAME_NAME = """
+    abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac
+    lerp lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh
+    sqrt sub tan tanh trunc
+"""
+_FOREACH: dict[str, Callable[..., Tensor]] = {
+    name: getattr(torch, name) for name in _SAME_NAME.split()
+} | {
+    "addcdiv": lambda x, y, z, factor=1: x + y / z * factor,
+    "addcmul": lambda x, y, z, factor=1: x + y * z * factor,
+    "copy": aten.copy,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": lambda x, p=2, dtype=None: torch.linalg.vector_norm(x, p, dtype=dtype),
+    "zero": torch.zeros_like,
+}
+
+
+def _for_each(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Any]:
+    count = next(len(arg) for arg in args if isinstance(arg, (list, tuple)))
+    columns = (arg if isinstance(arg, (list, tuple)) else [arg] * count for arg in args)
+    return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+
+for _name, _function in _FOREACH.items():
+    _spells(f"_foreach_{_name}")(partial(_for_each, _function))
+for _packet in aten._foreach_addcdiv, aten._foreach_addcmul:
+    del SPELLINGS[_packet.Tensor]  # It packs its factors.
+
+for _name in "detach", "select", "slice", "view_as_complex", "view_as_real":
+    _view = getattr(aten, _name)
+    _spells(f"{_name}_copy")(
+        lambda *args, view=_view, **kwargs: view(*args, **kwargs).clone(
+            memory_format=torch.contiguous_format
+        )
+    )
+
+_spells("_is_all_true")(torch.all)
+_spells("_is_any_true")(torch.any)
+
+
+@_spells("hardshrink_backward", "softshrink_backward")
+def _shrink_backward(gradient: Tensor, x: Tensor, bound: float) -> Tensor:
+    return torch.where(x.abs() <= bound, 0, gradient)
+
+
+def _by_rows(gradient: Tensor, x: Tensor, slopes: Tensor, reduction: int) -> Tensor:
+    """The gradient of a margin loss, from the slopes of each row's sum over its classes."""
+    rows, classes = slopes.shape
+    divisor = classes * rows if reduction == _MEAN else classes
+    return (slopes * gradient.reshape(-1, 1) / divisor).reshape(x.shape).to(x.dtype)
+
+
+@_spells("multi_margin_loss_backward")
+def _margin_backward(
+    gradient: Tensor,
+    x: Tensor,
+    target: Tensor,
+    p: int,
+    margin: float,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+) -> Tensor:
+    scores, target = torch.atleast_2d(x), target.reshape(-1, 1)
+    excess = (margin - scores.gather(1, target) + scores).scatter(1, target, 0)
+    slopes = torch.where(excess > 0, 1 if p == 1 else 2 * excess, 0).to(x.dtype)
+    slopes = slopes if weight is None else slopes * weight.take(target)
+    slopes = slopes.scatter(1, target, -slopes.sum(1, keepdim=True))
+    return _by_rows(gradient, x, slopes, reduction)
+
+
+@_spells("multilabel_margin_loss_backward")
+def _multilabel_margin_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
+) -> Tensor:
+    scores, target, is_target = torch.atleast_2d(x, target, is_target)
+    is_listed = (target < 0).cumsum(1) == 0  # A row's labels end at its first negative one.
+    target = target * is_listed
+    is_close = 1 - scores.gather(1, target).unsqueeze(2) + scores.unsqueeze(1) > 0
+    pairs = is_close & is_listed.unsqueeze(2) & (is_target == 0).unsqueeze(1)
+    slopes = pairs.sum(1).scatter_add(1, target, -pairs.sum(2))
+    return _by_rows(gradient, x, slopes, reduction)
