@@ -128,3 +128,11 @@ def _unique_consecutive(
 
 
 fake_impls.op_implementations_dict[aten.unique_consecutive.default] = _unique_consecutive
+
+
+def _masked_select(mode: Any, op: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
+    """PyTorch's rule bounds the count by the size of `x`, though the mask may stretch it."""
+    return fake_impls.masked_select(mode, op, *torch.broadcast_tensors(x, mask))
+
+
+fake_impls.op_implementations_dict[aten.masked_select.default] = _masked_select

@@ -26,8 +26,9 @@ def is_python_float(example: Any) -> bool:
 
 
 def stays_on_host(node: Node) -> bool:
-    """Whether its result is such a float, or a size on the way to being one."""
-    if node.target is aten.scalar_tensor.default and node.users and all(map(_makes_float, node.users)):
+    """Whether its result is such a float, or another number that only goes into such floats."""
+    is_operand = node.target is aten.scalar_tensor.default and bool(node.users)
+    if is_operand and all(is_python_float(user.meta.get("val")) for user in node.users):
         return True
     return is_python_float(node.meta.get("val"))
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from keyrail.torch._layouts import aten
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_MEAN = 1  # PyTorch's code for that reduction of a loss.
 
 SPELLINGS: dict[Any, Callable[..., Any]] = {}
 
@@ -73,41 +72,3 @@ _spells("_is_any_true")(torch.any)
 @_spells("hardshrink_backward", "softshrink_backward")
 def _shrink_backward(gradient: Tensor, x: Tensor, bound: float) -> Tensor:
     return torch.where(x.abs() <= bound, 0, gradient)
-
-
-def _by_rows(gradient: Tensor, x: Tensor, slopes: Tensor, reduction: int) -> Tensor:
-    """The gradient of a margin loss, from the slopes of each row's sum over its classes."""
-    rows, classes = slopes.shape
-    divisor = classes * rows if reduction == _MEAN else classes
-    return (slopes * gradient.reshape(-1, 1) / divisor).reshape(x.shape).to(x.dtype)
-
-
-@_spells("multi_margin_loss_backward")
-def _margin_backward(
-    gradient: Tensor,
-    x: Tensor,
-    target: Tensor,
-    p: int,
-    margin: float,
-    weight: Tensor | None = None,
-    reduction: int = _MEAN,
-) -> Tensor:
-    scores, target = torch.atleast_2d(x), target.reshape(-1, 1)
-    excess = (margin - scores.gather(1, target) + scores).scatter(1, target, 0)
-    slopes = torch.where(excess > 0, 1 if p == 1 else 2 * excess, 0).to(x.dtype)
-    slopes = slopes if weight is None else slopes * weight.take(target)
-    slopes = slopes.scatter(1, target, -slopes.sum(1, keepdim=True))
-    return _by_rows(gradient, x, slopes, reduction)
-
-
-@_spells("multilabel_margin_loss_backward")
-def _multilabel_margin_backward(
-    gradient: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
-) -> Tensor:
-    scores, target, is_target = torch.atleast_2d(x, target, is_target)
-    is_listed = (target < 0).cumsum(1) == 0  # A row's labels end at its first negative one.
-    target = target * is_listed
-    is_close = 1 - scores.gather(1, target).unsqueeze(2) + scores.unsqueeze(1) > 0
-    pairs = is_close & is_listed.unsqueeze(2) & (is_target == 0).unsqueeze(1)
-    slopes = pairs.sum(1).scatter_add(1, target, -pairs.sum(2))
-    return _by_rows(gradient, x, slopes, reduction)

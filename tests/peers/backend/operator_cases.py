@@ -370,6 +370,7 @@ DATA_DEPENDENT = lines("""
     x * long0.item(), x + s.item() * 2, x.index_put((mask,), y[mask]), i.unique(return_counts=True)
     byte + long0.item() * 100, byte < long0.item() * 100
     x.narrow(1, long0, 1) + 1, x.select(1, (long0 - 5).item()) * 2
+    v.masked_select(mask | flags[0])
     [part * 2 for part in x.tensor_split(j[:3].long(), 1)], v.tensor_split(rows)
 """)
 

@@ -20,9 +20,7 @@ def _shares(target: Tensor, classes: int, ignored: int, dtype: kr.DType) -> Tens
     return ((target == positions(classes, target.device)) & (target != ignored)).to(dtype)
 
 
-def _chunk(
-    x: Tensor, matrix: Tensor, bias: Tensor | None, shares: Tensor
-) -> tuple[Tensor, Tensor]:
+def _chunk(x: Tensor, matrix: Tensor, bias: Tensor | None, shares: Tensor) -> tuple[Tensor, Tensor]:
     """The loss of each row, and its derivative by the logits."""
     logs = ops.log_softmax(ops.linear(x, matrix, bias), -1)
     losses = -ops.sum(ops.where(shares == 0, 0.0, shares * logs), [-1])
@@ -66,7 +64,10 @@ def reduced_loss(
     divisor = ops.where(count == 0, 1.0, count)
     return [
         ops.sum(ops.concat(losses)) / count,
-        *(y / divisor if asked else filled([0] * y.ndim, 0, x.dtype, x.device) for y, asked in gradients),
+        *(
+            y / divisor if asked else filled([0] * y.ndim, 0, x.dtype, x.device)
+            for y, asked in gradients
+        ),
     ]
 
 
