@@ -50,6 +50,35 @@ void Matmul(Draw& d) {
   }
 }
 
+void GroupedMatmul(Draw& d) {
+  // The size of the axis that is divided, then the ends.
+  const Shapes divisions = {{6, 2, 2, 6},        {9, 1, 8}, {2, 0, 1, 1, 2, 2},
+                            {70, 1, 66, 67, 70}, {3},       {0, 0, 0}};
+  for (const Shape& division : divisions) {
+    const Ints ends(division.begin() + 1, division.end());
+    const int64_t size = division[0], groups = std::ssize(ends);
+    for (const DType dtype : kFloats) {
+      const int64_t m = d.Pick({1, 4, 19}), n = dtype == kBFloat16 ? 0 : d.Pick({3, 17});
+      for (const auto& [left, right] : ShapePairs{
+               {{size, m}, {groups, m, n}}, {{groups, m, n}, {n, size}}, {{m, size}, {size, n}}}) {
+        d.Call({d.Input(left, dtype), d.Input(right, dtype),
+                d.LayOut(FromInts(ends, d.Pick({kInt32, kInt64})))});
+      }
+    }
+  }
+  // Neither another group nor what lies after the last may leak into a result.
+  const Array wild = Matrix({{1, 2}, {kInf, kNan}, {kNan, kInf}}, kFloat32);
+  d.Call({wild, d.Input({2, 2, 3}, kFloat64), Vector({1, 2})});
+  d.Call({wild.Transposed(), d.Input({3, 2}), Vector({1, 2})});
+  const Array x = d.Input({4, 3}), stack = d.Input({2, 3, 5});
+  for (const Ints& ends : {Ints{3, 2}, Ints{-1, 2}, Ints{2, 5}, Ints{4}}) {
+    d.Invalid(KR_ERROR_VALUE, {x, stack, FromInts(ends)}, {"ends"});
+  }
+  d.Invalid(KR_ERROR_VALUE, {x, x, Vector({1, 2})}, {"(4, 3)"});
+  d.Invalid(KR_ERROR_VALUE, {stack, stack, Vector({1, 2})}, {"(2, 3, 5)"});
+  d.Invalid(KR_ERROR_TYPE, {x, stack, d.Input({2})}, {kFloat32});
+}
+
 void Linear(Draw& d) {
   // The batch, then the numbers of inputs and outputs.
   const Shapes sizes = {{5, 3}, {1, 37, 67}, {4, 19, 33}, {2, 3, 4, 5}, {0, 3, 2}, {2, 0, 3}};
@@ -295,6 +324,7 @@ void Attention(Draw& d) {
 Sources Layers() {
   return {
       {"matmul", Matmul, {.ulps = 16, .floor = 64}},
+      {"grouped_matmul", GroupedMatmul, {.ulps = 16, .floor = 64}},
       {"linear", Linear, {.ulps = 16, .floor = 64}},
       {"cpu::matmul_of_bytes", MatmulOfBytes, {.ulps = 16, .floor = 64}},
       {"einsum", Einsum, {.ulps = 16, .floor = 64}},

@@ -62,11 +62,15 @@ void Determinant(Draw& d) {
   NotSquare(d);
 }
 
+Shapes RightSides(Draw& d, const Array& a) {
+  const int64_t n = a.Extent(-2);
+  const Shape batch = Shape{2} + d.Broadcastable(Shape(a.shape.begin(), a.shape.end() - 2));
+  return {{n}, {n, 2}, {n, 0}, batch + Shape{n, 3}};
+}
+
 void RegularSystems(Draw& d) {
   for (const Array& a : Regular(d)) {
-    const int64_t n = a.Extent(-1);
-    const Shape batch = Shape{2} + d.Broadcastable(Shape(a.shape.begin(), a.shape.end() - 2));
-    for (const Shape& shape : Shapes{{n}, {n, 2}, {n, 0}, batch + Shape{n, 3}}) {
+    for (const Shape& shape : RightSides(d, a)) {
       d.Call({a, d.Input(shape, a.dtype)});
     }
   }
@@ -85,6 +89,78 @@ void TrySolve(Draw& d) {
   RegularSystems(d);
   d.CallEach(Regular(d, SmallSquares()));
   d.Call({Full({1, 1}, 0)});
+  NotSquare(d);
+}
+
+void SolveTriangular(Draw& d) {
+  RegularSystems(d);
+  d.Invalid(KR_ERROR_LINALG, {Matrix({{1, 1}, {1, 0}}, kFloat64), Full({2}, 1)}, {"singular"});
+  for (const Array& a : Regular(d, {{3, 3}, {2, 2, 2}})) {
+    for (const Shape& shape : RightSides(d, a)) {
+      d.Call({a, d.Input(shape, a.dtype), d.Flag(), d.Flag(), d.Flag()});
+    }
+  }
+}
+
+// Its first two rows are swapped by `lu_factor`, and are one block to `ldl_factor`.
+Array Indefinite() { return Matrix({{0, 8, 1}, {8, 0, 2}, {1, 2, 4}}, kFloat64); }
+
+void LuFactor(Draw& d) {
+  d.CallEach(Regular(d, Rectangles()) + Arrays{Singular(), Indefinite()});
+  d.Invalid(KR_ERROR_LINALG, {d.Input({3})}, {Shape{3}});
+}
+
+void PivotsToPermutation(Draw& d) {
+  for (const Shape& shape : Shapes{{0}, {1}, {5}, {0, 2}, {2, 3, 4}}) {
+    for (const int size : {5, 9}) {
+      d.Call({d.LayOut(d.Integers(shape, 0, size - 1, d.Pick(kSigned))), size});
+    }
+  }
+  for (const int bad : {-1, 2}) d.Invalid(KR_ERROR_INDEX, {Vector({0, bad}), 2}, {bad});
+  d.Invalid(KR_ERROR_VALUE, {Vector({0, 0}), 1}, {Shape{2}});
+  d.Invalid(KR_ERROR_TYPE, {d.Input({2}), 2}, {kFloat32});
+}
+
+void LdlFactor(Draw& d) {
+  WithAndWithout(d, Regular(d), Named("hermitian", true));
+  d.Call({Full({1, 1}, 0)});
+  NotSquare(d);
+}
+
+void LdlSolve(Draw& d) {
+  for (const Array& a : Regular(d, {{0, 0}, {1, 1}, {3, 3}, {0, 2, 2}, {2, 3, 2, 2}})) {
+    const Shape each(a.shape.begin(), a.shape.end() - 1);
+    const Array pivots = Tabulate(each, kInt32, [&](int64_t i) { return i % each.back() + 1; });
+    for (const Shape& shape : RightSides(d, a)) {
+      d.Call({a, d.Input(shape, a.dtype), pivots, d.Flag()});
+    }
+  }
+  for (const Ints& pivots : {Ints{1, 3}, Ints{0, 1}, Ints{1, -2}, Ints{-2, -1}, Ints{1}}) {
+    d.Invalid(KR_ERROR_VALUE, {Identity(), Identity(), FromInts(pivots)}, {"pivot"});
+  }
+}
+
+void HouseholderQr(Draw& d) { d.CallEach(Regular(d, Rectangles())); }
+
+void PivotedLstsq(Draw& d) {
+  for (const Array& a : Regular(d, Rectangles())) {
+    for (const Shape& shape : RightSides(d, a)) {
+      if (shape.size() > 1) d.Call({a, d.Input(shape, a.dtype), 1e-6});
+    }
+  }
+  d.Call({Singular(), Identity(), 1e-6});
+  d.Invalid(KR_ERROR_VALUE, {Identity(), d.Input({2}), 0.0}, {Shape{2}});
+  d.Invalid(KR_ERROR_LINALG, {Full({2, 2}, kNan), Identity(), 0.0}, {"nan"});
+}
+
+void Expm(Draw& d) {
+  for (const Shape& shape : Squares()) {
+    const double scale = 0.25 / static_cast<double>(shape.back() + 1);
+    for (const DType dtype : DTypes{kFloat32, kFloat64} + kComplexes) {
+      d.Call({d.LayOut(Map(d.Values(shape, dtype), [&](Complex x) { return x * scale; }))});
+    }
+  }
+  d.Call({Matrix({{0, 20}, {-20, 0}})});
   NotSquare(d);
 }
 
@@ -154,6 +230,14 @@ Sources Transforms() {
       {"cholesky", Cholesky, {.ulps = 64, .floor = 4}},
       {"try_solve", TrySolve, {.ulps = 64, .floor = 1}},
       {"try_cholesky", TryCholesky, {.ulps = 64, .floor = 4}},
+      {"solve_triangular", SolveTriangular, {.ulps = 64, .floor = 8}},
+      {"lu_factor", LuFactor, {.ulps = 64, .floor = 4}},
+      {"pivots_to_permutation", PivotsToPermutation},
+      {"ldl_factor", LdlFactor, {.ulps = 64, .floor = 4}},
+      {"ldl_solve", LdlSolve, {.ulps = 64, .floor = 8}},
+      {"householder_qr", HouseholderQr, {.ulps = 64, .floor = 8}},
+      {"pivoted_lstsq", PivotedLstsq, {.ulps = 64, .floor = 1}},
+      {"expm", Expm, {.ulps = 64, .floor = 1}},
       {"eigvalsh svdvals", Spectrum, {.ulps = 256}},
       {"eigh", Eigen, kMultipliedOut, InvariantsOfEigh},
       {"eig", Eigen, kMultipliedOut, InvariantsOfEig},

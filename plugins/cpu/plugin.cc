@@ -114,7 +114,10 @@ void Register(const Registrar& registrar) {
   RegisterSorting(registrar);
   RegisterProducts(registrar);
   RegisterMisaligned(registrar);
+  RegisterGroupedProducts(registrar);
   RegisterFactorizations(registrar);
+  RegisterSolvers(registrar);
+  RegisterExponential(registrar);
   RegisterFourier(registrar);
   RegisterNormalizations(registrar);
   RegisterBags(registrar);

@@ -67,6 +67,7 @@ KEYRAIL_PLUGIN("ops", registrar) {
   DefineFactories(registrar);
   DefineFactorizations(registrar);
   DefineFourier(registrar);
+  DefineGroupedProducts(registrar);
   DefineHostReads(registrar);
   DefineIndexing(registrar);
   DefineJoining(registrar);

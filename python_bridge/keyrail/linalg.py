@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from functools import partial
 from math import inf, prod
 from operator import index
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from keyrail._core import LinAlgError, Tensor, asarray, assume, float64, sym_max
 from keyrail._functions.dtypes import finfo, isdtype, widened
@@ -23,6 +24,11 @@ __all__ = ["LinAlgError", "tensordot", "vecdot"]
 class EigResult(NamedTuple):
     eigenvalues: Tensor
     eigenvectors: Tensor
+
+
+class LUResult(NamedTuple):
+    lu: Tensor
+    pivots: Tensor
 
 
 class QRResult(NamedTuple):
@@ -71,6 +77,53 @@ def _matrices(name: str, x: ArrayLike) -> Tensor:
     if tensor.ndim < 2:
         raise LinAlgError(f"{name}: needs matrices, not shape {tensor.shape}")
     return tensor
+
+
+def lu_factor(x: ArrayLike, /) -> LUResult:
+    """SciPy's: both triangles in one matrix, and the row that each step swapped, from 0."""
+    return LUResult(*ops.lu_factor(x)[:2])
+
+
+def lu_solve(
+    factors: tuple[ArrayLike, ArrayLike],
+    b: ArrayLike,
+    /,
+    trans: Literal[0, 1, 2] = 0,
+    *,
+    check_singular: bool = True,
+) -> Tensor:
+    """`solve` for the matrix that `lu_factor` has factorised.
+
+    A `trans` of 1 solves for its transpose, and 2 for its conjugate transpose. Without
+    `check_singular`, a singular matrix gives infinities and NaN in place of a `LinAlgError`.
+    """
+    lu, sides = _matrices("lu_solve", factors[0]), asarray(b)
+    pivots = asarray(factors[1], device=lu.device)
+    if trans not in (0, 1, 2):
+        raise ValueError(f"lu_solve: trans must be 0, 1 or 2, not {trans!r}")
+    if sides.shape[-2:][:1] != lu.shape[-1:] or pivots.shape != lu.shape[:-1]:
+        raise ValueError(
+            f"lu_solve: factors of shape {lu.shape}, pivots of shape {pivots.shape} and "
+            f"right-hand sides of shape {sides.shape} do not match"
+        )
+    if sides.ndim == 1:
+        return lu_solve(factors, sides[:, None], trans, check_singular=check_singular)[..., 0]
+    order = ops.pivots_to_permutation(pivots, lu.shape[-1])
+    solve = partial(ops.solve_triangular, check_singular=check_singular)
+    if trans == 0:
+        halfway = solve(lu, _reordered(sides, order), lower=True, unit_diagonal=True)
+        return cast(Tensor, solve(lu, halfway))
+    lu = conjugate(lu).mT if trans == 2 else lu.mT
+    return _reordered(
+        solve(lu, solve(lu, sides, lower=True), unit_diagonal=True), ops.argsort(order)
+    )
+
+
+def _reordered(x: Tensor, rows: Tensor) -> Tensor:
+    """Batches broadcast."""
+    extra = x.ndim - 1 - rows.ndim
+    x, rows = x[(*[None] * -extra, ...)], rows[(*[None] * extra, ..., None)]
+    return cast(Tensor, ops.take_along_axis(x, rows, -2))
 
 
 def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Tensor:

@@ -11,7 +11,9 @@ import keyrail as kr
 
 FOURIER = {"fft", "ifft", "rfft", "irfft"}
 FACTORISATIONS = {"cholesky", "eig", "eigh", "eigvals", "eigvalsh", "qr", "svd", "svdvals"}
-FACTORISATIONS |= {"try_cholesky", "try_solve"}
+FACTORISATIONS |= {"try_cholesky", "try_solve", "lu_factor", "ldl_factor", "householder_qr"}
+MORE_ARGUMENTS = {"ldl_solve": [kr.eye(2), kr.asarray([1, 2])], "pivoted_lstsq": [kr.eye(2), 0.0]}
+FACTORISATIONS |= MORE_ARGUMENTS.keys()
 SPECIAL = {"airy_ai", "bessel", "gammainc", "orthogonal_polynomial", "zeta"}
 # They reinterpret bytes, replace a storage, or hand values to the host.
 NOT_FUNCTIONS = {"view_dtype", "view_bytes", "resize_", "resize_as_", "set_", "read_data"}
@@ -205,7 +207,7 @@ def test_every_form_device_and_mode_gives_the_same_gradient(op):
 @pytest.mark.parametrize("name", sorted(FOURIER | FACTORISATIONS))
 def test_the_rest_raise_when_a_gradient_reaches_them(name):
     x = kr.asarray([[2.0, 1.0], [1.0, 3.0]]).requires_grad_()
-    y = tensors_in(kr.ops[name](x))[0]
+    y = tensors_in(kr.ops[name](x, *MORE_ARGUMENTS.get(name, [])))[0]
     with pytest.raises(NotImplementedError, match=f"cannot differentiate {name}|complex gradients"):
         abs(y).sum().backward()
 

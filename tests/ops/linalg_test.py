@@ -281,3 +281,75 @@ def test_lines_transform_together_as_they_do_alone(name, dtype):
             alone = [transform(line, n=n).numpy() for line in lines]
             np.testing.assert_array_equal(together, alone)
             np.testing.assert_array_equal(transform(lines.T, n=n, axis=0).numpy().T, alone)
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("matrices", "sides"),
+    [((5, 5), (3, 5, 2)), ((3, 5, 5), (5,)), ((2, 1, 4, 4), (3, 4, 1)), ((0, 0), (0, 2))],
+)
+def test_lu_solve(matrices, sides, dtype):
+    a, b = normal(*matrices, dtype=dtype), normal(*sides, dtype=dtype)
+    for trans, matrix in enumerate([a, a.mT, a.conj().mT]):
+        close(kr.linalg.lu_solve(kr.linalg.lu_factor(a), b, trans), np.linalg.solve(matrix, b))
+
+
+def test_lu_solve_refuses_what_has_no_solution():
+    with pytest.raises(kr.linalg.LinAlgError, match="singular"):
+        kr.linalg.lu_solve(kr.linalg.lu_factor(kr.ones((2, 2))), kr.ones(2))
+    with pytest.raises(ValueError, match=r"\(3,\)"):
+        kr.linalg.lu_solve(kr.linalg.lu_factor(kr.eye(2)), kr.ones(3))
+
+
+@every_dtype
+@pytest.mark.parametrize("hermitian", [False, True])
+def test_ldl_with_swaps_and_blocks(hermitian, dtype):
+    lower, b = np.tril(normal(3, 6, 6, dtype=dtype), -1), normal(6, 2, dtype=dtype)
+    factors, pivots, status = kr.ops.ldl_factor(kr.asarray(lower), hermitian=hermitian)
+    assert (pivots < 0).any() and not status.any()
+    x = kr.ops.ldl_solve(factors, kr.asarray(b), pivots, hermitian=hermitian)
+    close((lower + (lower.conj() if hermitian else lower).mT) @ x, np.broadcast_to(b, x.shape))
+
+
+def test_expm_of_large_and_of_bad_matrices():
+    turn = kr.linalg.expm(np.float32([[0, 1e5], [-1e5, 0]]))
+    close(turn, [[np.cos(1e5), np.sin(1e5)], [-np.sin(1e5), np.cos(1e5)]])
+    np.testing.assert_allclose(
+        kr.linalg.expm(np.diag([-600.0, 600])), np.diag(np.exp([-600, 600])), 1e-11
+    )
+    assert kr.linalg.expm(np.diag([-1e300, -1e300])).tolist() == [[0, 0], [0, 0]]
+    batch = kr.linalg.expm(np.array([np.diag([bad, 0]) for bad in (np.inf, np.nan, 0)]))
+    assert kr.isnan(batch[:2]).all() and batch[2].tolist() == [[1, 0], [0, 1]]
+
+
+@every_dtype
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_pivots_stay_valid_for_numbers_that_are_not_finite(bad, dtype):
+    for n in (1, 2, 7, 70):
+        x = normal(4, n, n, dtype=dtype)
+        x[0], x[1, -1], x[2, :, 0], x[3, n // 2, n // 2] = [bad] * 4
+        x, b = kr.asarray(x), kr.ones(n, dtype=getattr(kr, dtype))
+        assert kr.linalg.lu_solve(kr.linalg.lu_factor(x), b, check_singular=False).shape == (4, n)
+        factors, pivots, _ = kr.ops.ldl_factor(x)
+        assert kr.ops.ldl_solve(factors, b, pivots).shape == (4, n)
+
+
+def test_least_squares_refuses_too_many_columns():
+    with pytest.raises(ValueError, match="workspace"):
+        kr.ops.pivoted_lstsq(kr.ones((0, 2**25), dtype=kr.float32), kr.ones((0, 0)), 0.0)
+
+
+@pytest.mark.parametrize("shapes", [((9, 4), (3, 4, 5)), ((3, 4, 5), (5, 9)), ((4, 9), (9, 5))])
+def test_grouped_products_and_their_gradients_stay_on_mtia(shapes):
+    def run(device):
+        x, y = (kr.asarray(normal(*shape, dtype="float32"), device=device) for shape in shapes)
+        ends = kr.asarray([1, 1, 8], dtype=kr.int32, device=device)
+        loss = kr.value_and_grad(
+            lambda x, y: kr.sin(kr.nn.grouped_matmul(x, y, ends)).sum(), (0, 1)
+        )
+        with kr.no_fallback():
+            value, gradients = loss(x, y)
+        return [each.numpy() for each in (value, *gradients)]
+
+    for pair in zip(run("mtia"), run("cpu"), strict=True):
+        close(*pair)

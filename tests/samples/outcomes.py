@@ -17,7 +17,9 @@ _REFUSE_VALUES = {"gather", "take", "embedding", "index", "index_put", "take_alo
 _REFUSE_VALUES |= {"cholesky", "inv", "solve", "searchsorted", "cross_entropy", "embedding_bag"}
 _REFUSE_VALUES |= {"scatter_add", "check_all", "ctc_loss", "ctc_loss_gradient"}
 _REFUSE_VALUES |= {"random_binomial", "random_gamma", "random_poisson"}
+_REFUSE_VALUES |= {"solve_triangular", "ldl_solve", "pivoted_lstsq", "pivots_to_permutation"}
 _REFUSE_VALUES |= {
+    "grouped_matmul",
     "repeat",
     "repeat_indices",
     "eig",

@@ -110,12 +110,17 @@ CALLS = {
     "fft.rfftfreq": [lambda x, y: fft.rfftfreq(x.size)],
     "linalg.cholesky": [lambda x, y: linalg.cholesky(definite(x))],
     "linalg.inv": [lambda x, y: linalg.inv(definite(x))],
+    "linalg.lu_solve": [
+        lambda x, y, trans=trans: linalg.lu_solve(linalg.lu_factor(definite(x)), y, trans)
+        for trans in (0, 1)
+    ],
     "linalg.matrix_norm": [
         lambda x, y, ord=ord: linalg.matrix_norm(x, ord=ord) for ord in ("fro", 1, -kr.inf, 2)
     ],
     "linalg.matrix_power": [lambda x, y: linalg.matrix_power(x, y.shape[0] - 1)],
     "linalg.outer": [lambda x, y: linalg.outer(x[0], y[0])],
     "linalg.solve": [lambda x, y: linalg.solve(definite(x), y)],
+    "linalg.solve_triangular": [lambda x, y: linalg.solve_triangular(definite(x), y)],
     "linalg.vector_norm": [
         lambda x, y, ord=ord: linalg.vector_norm(x, axis=1, ord=ord)
         for ord in (2, 0, 0.5, 1, 3, kr.inf)
@@ -135,6 +140,7 @@ CALLS = {
         lambda x, y: nn.embedding_bag(indices(x), y),
         lambda x, y: nn.embedding_bag(indices(x), y, scale_grad_by_freq=True),
     ],
+    "nn.grouped_matmul": [lambda x, y: nn.grouped_matmul(x, kr.stack([y, -y]), kr.asarray([1, 2]))],
     "nn.interpolate": [
         lambda x, y: nn.interpolate(images(x), y.shape),
         lambda x, y: nn.interpolate(images(x), scale_factor=(1.5, 1.7), mode="bilinear"),

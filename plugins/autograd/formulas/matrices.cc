@@ -30,17 +30,54 @@ Tensor Linear(const Step& s) {
   return s.wrt() == 1 ? "matmul"_op(Swapped(Rows(s.g)), Rows(s.x(0))) : s.g;
 }
 
+Tensor GroupedMatmul(const Step& s) {
+  return s.wrt() == 0 ? "grouped_matmul"_op(s.g, Swapped(s.x(1)), s.arg(2))
+                      : "grouped_matmul"_op(Swapped(s.x(0)), s.g, s.arg(2));
+}
+
 Tensor Inverse(const Step& s) {
   const Tensor swapped = Swapped(s.result());
   return -"matmul"_op(swapped, "matmul"_op(s.g, swapped));
 }
 
-Tensor Solve(const Step& s) {
+// `solve_transposed` solves the transposed system for the matrices that it is given.
+template <typename Solver>
+Tensor ThroughSystem(const Step& s, const Solver& solve_transposed) {
   const bool vector = s.shape(1).size() == 1;
   const auto as_matrix = [&](const Tensor& x) { return vector ? "unsqueeze"_op(x, -1) : x; };
-  const Tensor of_right = "solve"_op(Swapped(s.x(0)), as_matrix(s.g));
+  const Tensor of_right = solve_transposed(as_matrix(s.g));
   if (s.wrt() == 1) return Reshaped(of_right, ShapeOf(s.g.get()));
   return -"matmul"_op(of_right, Swapped(as_matrix(s.result())));
+}
+
+Tensor Solve(const Step& s) {
+  return ThroughSystem(s, [&](const Tensor& g) { return "solve"_op(Swapped(s.x(0)), g); });
+}
+
+Tensor SolveTriangular(const Step& s) {
+  const bool lower = s.arg(2).as.i != 0;
+  const int skipped = s.arg(3).as.i != 0 ? 1 : 0;  // A unit diagonal is not read.
+  Tensor full = ThroughSystem(s, [&](const Tensor& g) {
+    return "solve_triangular"_op(Swapped(s.x(0)), g, !lower, s.arg(3), false);
+  });
+  if (s.wrt() == 1) return full;
+  return lower ? "tril"_op(full, -skipped) : "triu"_op(full, skipped);
+}
+
+// The top right block of the exponential of [[x^T, g], [0, x^T]]. It is linear in g, which is
+// scaled down so that it adds no squarings.
+Tensor Exponential(const Step& s) {
+  const int last = s.shape().size() - 1;
+  const Size n = s.shape()[last];
+  const Tensor g = Widened(s.g);
+  const Tensor x = Widened(Swapped(s.x()));
+  const Tensor scale = SumAlong(SumAlong("abs"_op(g), last), last - 1) + 1.0;
+  const auto join = [](const Tensor& a, const Tensor& b, int axis) {
+    return "concat"_op(Borrow({Borrow(a), Borrow(b)}), axis);
+  };
+  const Tensor blocks =
+      "expm"_op(join(Padded(x, last - 1, n, 0), join(g / scale, x, last - 1), last));
+  return Part(Part(blocks, last - 1, kr_none(), n.AsValue()), last, n.AsValue(), kr_none()) * scale;
 }
 
 Tensor Scaled(const Tensor& matrices, const Tensor& factors) {
@@ -79,6 +116,9 @@ Tensor Determinant(const Step& s) {
 void AddMatrices(Formulas& f) {
   f["matmul"] = {Matmul, {kSecond, kFirst}};
   f["linear"] = {Linear, {kSecond, kFirst}};
+  f["grouped_matmul"] = {GroupedMatmul, {kSecond | kThird, kFirst | kThird}};
+  f["expm"] = {Exponential, {kFirst}};
+  f["solve_triangular"] = {SolveTriangular, {kFirst | kResults, kFirst}};
   f["inv"] = {Inverse, {kResults}};
   f["solve"] = {Solve, {kFirst | kResults, kFirst}};
   f["det"] = {Determinant, {kFirst | kResults}};

@@ -10,7 +10,8 @@ import keyrail as kr
 # The primitives that go through the CPU.
 SORTING = "argsort isin searchsorted sort unique_all"
 FACTORIZATIONS = "cholesky det eig eigh eigvals eigvalsh inv qr slogdet solve svd svdvals"
-FACTORIZATIONS += " try_cholesky try_solve"
+FACTORIZATIONS += " try_cholesky try_solve solve_triangular lu_factor pivots_to_permutation"
+FACTORIZATIONS += " ldl_factor ldl_solve householder_qr pivoted_lstsq expm"
 DRAWS_AND_LOSSES = "ctc_loss ctc_loss_gradient random_binomial random_gamma random_poisson"
 FOURIER = "fft ifft irfft rfft"
 SPECIAL = "airy_ai bessel gammainc gcd orthogonal_polynomial zeta"
@@ -33,6 +34,7 @@ def test_nothing_is_wrong():
     expected = (
         f"{SORTING} {FACTORIZATIONS} {FOURIER} embedding_bag matmul repeat_indices scatter_add"
     )
+    expected += " grouped_matmul"  # One of its forms needs `scatter_add`.
     falling = [name for name, finding in operators.items() if "fallback" in finding["calls"]]
     assert set(falling) <= {*expected.split(), *SPECIAL.split(), *DRAWS_AND_LOSSES.split()}
     assert kr.device_stats("cuda")["name"] == "Stand-in for a GPU"

@@ -76,6 +76,7 @@ void DefineEinsum(const Registrar& registrar);
 void DefineFactories(const Registrar& registrar);
 void DefineFactorizations(const Registrar& registrar);
 void DefineFourier(const Registrar& registrar);
+void DefineGroupedProducts(const Registrar& registrar);
 void DefineHostReads(const Registrar& registrar);
 void DefineIndexing(const Registrar& registrar);
 void DefineJoining(const Registrar& registrar);

@@ -109,6 +109,10 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
     Compare("mean", x, Borrow({kr_int(0), kr_int(-1)}), kr_none(), true);
     Compare("layer_norm", x, row, row, 0.5);
     Compare("linear", x, Wave({4, 5}, dtype), Wave({4}, dtype));
+    const Tensor ends = Op("minimum")(Op("arange")(0, 6, 2), rows);
+    Compare("grouped_matmul", Wave({rows, 5}, dtype), Wave({3, 5, 4}, dtype), ends);
+    Compare("grouped_matmul", Wave({3, 4, 5}, dtype), Wave({5, rows}, dtype), ends);
+    Compare("grouped_matmul", Wave({5, rows}, dtype), Wave({rows, 4}, dtype), ends);
     const Tensor bytes = Op("view_dtype")(Wave({5, 4, 1}, dtype), kr_dtype(KR_DTYPE_UINT8));
     Compare("cpu::matmul_of_bytes", x, bytes, Wave({4}, dtype), kr_dtype(dtype));
 

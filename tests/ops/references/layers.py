@@ -163,6 +163,20 @@ def avg_pool2d(x, kernel, stride=None, padding=0, ceil_mode=False, with_padding=
     return windows(x, *geometry).sum(-1) / (divisor or counts)
 
 
+def grouped_matmul(x, y, ends):
+    dtype = np.result_type(x, y)
+    stack = ends.shape if x.ndim == y.ndim else ()
+    x, y, result = x.astype(float), y.astype(float), np.zeros((*stack, x.shape[-2], y.shape[-1]))
+    for group, part in enumerate(map(slice, [0, *ends], ends)):
+        if y.ndim == 3:
+            result[part] = x[part] @ y[group]
+        elif x.ndim == 3:
+            result[:, part] = x[group] @ y[:, part]
+        else:
+            result[group] = x[:, part] @ y[part]
+    return result.astype(dtype)
+
+
 def embedding_bag(x, table, offsets=None, mode="mean", factors=None, has_last=False, padding=None):
     if offsets is None:
         bounds = np.arange(len(x) + 1) * x.shape[1]
@@ -233,6 +247,7 @@ REFERENCES = {
     "dropout_attention": in_double_precision(dropout_attention),
     "einsum": einsum,
     "embedding_bag": embedding_bag,
+    "grouped_matmul": grouped_matmul,
     "group_norm": group_norm,
     "layer_norm": in_double_precision(layer_norm),
     "linear": in_double_precision(linear),
