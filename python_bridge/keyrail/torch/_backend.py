@@ -14,6 +14,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from keyrail.torch._decompositions import decompositions
 from keyrail.torch._interpolation import replace_interpolations
 from keyrail.torch._interpreter import check_devices
+from keyrail.torch._least_squares import replace_least_squares
+from keyrail.torch._lowerings.experts import replace_grouped_products
 from keyrail.torch._options import Tracer, choose_device
 from keyrail.torch._overlap import guard_overlap, needs_fixed_sizes
 from keyrail.torch._program import Program, whole_in_pytorch
@@ -62,6 +64,8 @@ def backend(
         return make_program(graph, weights)
 
     replace_interpolations(module)
+    replace_grouped_products(module)
+    replace_least_squares(module)
     check_margin_targets(module)
     compile_module = aot_autograd(
         fw_compiler=compile_forward,

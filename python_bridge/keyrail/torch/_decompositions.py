@@ -11,9 +11,10 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
 from keyrail.torch import _composites, _fake_results  # noqa: F401
-from keyrail.torch._integer_results import linspace, random
+from keyrail.torch._integer_results import histc, linspace, random
 from keyrail.torch._interpolation import BYTE_RESIZINGS, upsample
 from keyrail.torch._layouts import aten
+from keyrail.torch._lowerings.experts import decompose_grouped_mm
 from keyrail.torch._rehearsal import is_rehearsed, rehearsed
 from keyrail.torch._spellings import SPELLINGS
 from keyrail.torch._table import LOWERINGS, on_change
@@ -37,6 +38,7 @@ def export_decompositions() -> _Table:
 def _like_eager(table: _Table, *, sets_layout: bool) -> _Table:
     draws = (getattr(aten.random, overload) for overload in ("default", "to", "from"))
     table = table | BYTE_RESIZINGS | dict.fromkeys(draws, random)
+    table |= {aten._grouped_mm.default: decompose_grouped_mm, aten.histc.default: histc}
     for op in table:
         if op.overloadpacket is aten.linspace:
             table[op] = partial(linspace, table[op])

@@ -6,15 +6,17 @@ A rule takes the operator's arguments. For other backends, PyTorch goes on as it
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo import symbolic_convert
+from torch._library.fake_impl import FakeImplCtx
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_impls
 
 from keyrail.torch._layouts import aten
+from keyrail.torch._least_squares import lstsq_driver
 from keyrail.torch._table import find_operator
 
 _Rule = Callable[..., Any]
@@ -112,6 +114,46 @@ def _edges(points: torch.Tensor, bins: Any, **options: Any) -> list[torch.Tensor
 def _histogram_and_edges(x: torch.Tensor, bins: Any = 100, **options: Any) -> Any:
     counts = _histogram(x.new_empty(*(x.shape or (1,)), 1), [bins], **options)
     return counts, x.new_empty(counts.shape[0] + 1)
+
+
+def _column_major(like: torch.Tensor, batch: Sequence[int], rows: int, cols: int) -> torch.Tensor:
+    return like.new_empty([*batch, cols, rows]).mT
+
+
+@_shapes("geqrf")
+def _geqrf(x: torch.Tensor) -> Any:
+    torch._check(x.ndim >= 2, lambda: "torch.geqrf: input must have at least 2 dimensions.")
+    *batch, rows, cols = x.shape
+    return _column_major(x, batch, rows, cols), x.new_empty([*batch, torch.sym_min(rows, cols)])
+
+
+@_shapes("linalg_lstsq")
+def _lstsq(
+    a: torch.Tensor, b: torch.Tensor, rcond: Any = None, *, driver: str | None = None
+) -> Any:
+    driver = lstsq_driver(driver)
+    is_vector = b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1])
+    b = b.unsqueeze(-1) if is_vector else b
+    torch._check(
+        a.ndim == b.ndim >= 2 and a.shape[-2] == b.shape[-2],
+        lambda: f"linalg.lstsq: needs matrices with as many rows, not {a.shape} and {b.shape}",
+    )
+    torch._check(
+        a.dtype == b.dtype and a.dtype.to_real() in (torch.float32, torch.float64),
+        lambda: f"linalg.lstsq: needs one single or double dtype, not {a.dtype} and {b.dtype}",
+    )
+    *own_batch, rows, cols = a.shape
+    batch, real = torch.broadcast_shapes(own_batch, b.shape[:-2]), a.dtype.to_real()
+    has_values = driver in ("gelsd", "gelss")
+    residuals = [*batch, b.shape[-1]] if driver != "gelsy" and rows > cols else [0]
+    if has_values and rows > cols:  # They are there only if every matrix has full rank.
+        residuals[0] = FakeImplCtx(a.fake_mode, aten.linalg_lstsq.default).new_dynamic_size()
+    return (
+        a.new_empty([*batch, cols]) if is_vector else _column_major(a, batch, cols, b.shape[-1]),
+        a.new_empty(residuals, dtype=real),
+        a.new_empty([0] if driver == "gels" else own_batch, dtype=torch.int64),
+        a.new_empty([*own_batch, torch.sym_min(rows, cols)] if has_values else [0], dtype=real),
+    )
 
 
 def _unique_consecutive(

@@ -17,6 +17,13 @@ _REACHES = {"linear": 1, "cubic": 2, "lanczos": 3}
 _MOST_WEIGHT_BITS = 22
 
 
+def histc(x: torch.Tensor, *settings: Any, **options: Any) -> Any:
+    """Only the CPU refuses integers, and Transformers counts them so on any other device."""
+    if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+        return NotImplemented
+    return torch.histc(x.double(), *settings, **options).to(x.dtype)
+
+
 def linspace(others: Callable[..., Any], start: Any, end: Any, steps: int, **options: Any) -> Any:
     """Eager truncates the ends first, and counts from the nearer one in float64."""
     dtype = options.get("dtype")

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from keyrail import Tensor, ops
 from keyrail.torch._integer_results import resize_bytes
 from keyrail.torch._layouts import aten
+from keyrail.torch._stand_ins import replace_calls
 from keyrail.torch._table import Call, lowers
 from keyrail.torch._tensors import CPU, from_torch, to_torch
 
@@ -130,14 +131,7 @@ def upsample(theirs: Callable[..., Any], mode: str, x: torch.Tensor, *settings: 
 
 def replace_interpolations(module: torch.fx.GraphModule) -> None:
     """For Dynamo's graph. PyTorch decomposes `interpolate` before any table is consulted."""
-    for part in module.modules():
-        if not isinstance(part, torch.fx.GraphModule):
-            continue
-        calls = part.graph.find_nodes(op="call_function", target=functional.interpolate)
-        for node in calls:
-            node.target = _interpolate
-        if calls:
-            part.recompile()
+    replace_calls(module, [functional.interpolate], _interpolate)
 
 
 def _interpolate(

@@ -7,8 +7,10 @@ from keyrail.torch._lowerings import (  # noqa: F401
     draw_gradients,
     draws,
     embeddings,
+    experts,
     exponents,
     factories,
+    factorizations,
     histograms,
     indexing,
     layers,
@@ -22,5 +24,6 @@ from keyrail.torch._lowerings import (  # noqa: F401
     sampling,
     segments,
     special,
+    systems,
     views,
 )

@@ -1,22 +1,18 @@
-"""Products, distances, factorisations and Fourier transforms."""
+"""Products, distances and Fourier transforms."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-import torch
-
 import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail._functions.dtypes import widened
-from keyrail.torch._layouts import aten
 from keyrail.torch._lowerings.common import check_same_dtype, filled, operand, positions, widen
 from keyrail.torch._table import Call, lowers, lowers_as_given
 
 # With fewer multiplications in each matrix of a batch, eager does not call BLAS.
 _LEAST_BATCHED_BLAS = 400
-_CHECKS_OF_STATUS = (aten._linalg_check_errors.default, torch.ops.higher_order.with_effects)
 
 lowers_as_given("mm bmm mv dot", ops.matmul)
 
@@ -118,86 +114,6 @@ def pdist_backward(call: Call, gradient: Tensor, x: Tensor, p: float, distances:
     return ops.scatter_add(pull, first, 0, x.shape[0]) - ops.scatter_add(
         pull, second, 0, x.shape[0]
     )
-
-
-def _must_succeed(call: Call, check_errors: bool) -> bool:
-    """Whether a failure is raised anyway. Then the operators that devices know best will do."""
-    results = call.node.users
-    return check_errors or any(
-        user.target in _CHECKS_OF_STATUS for x in results for user in x.users
-    )
-
-
-def _succeeded(x: Tensor) -> Tensor:
-    return filled(x.shape[:-2], 0, kr.int32, x.device)
-
-
-@lowers("linalg_inv_ex")
-def inverse(call: Call, x: Tensor, *, check_errors: bool) -> Any:
-    return (ops.inv(x), _succeeded(x)) if _must_succeed(call, check_errors) else ops.try_solve(x)
-
-
-@lowers("linalg_cholesky_ex")
-def cholesky(call: Call, x: Tensor, *, upper: bool, check_errors: bool) -> Any:
-    if not _must_succeed(call, check_errors):
-        return ops.try_cholesky(x, upper=upper)
-    factor = ops.cholesky(x, upper=upper)  # Like NumPy's, it lets NaN through.
-    is_number = ~ops.isnan(ops.diagonal(factor, 0, -2, -1))
-    ops.check_all(is_number, "a matrix is not positive definite", error="linalg")
-    return factor, _succeeded(x)
-
-
-@lowers("_linalg_check_errors")
-def check_status(call: Call, status: Tensor, name: str, **_: Any) -> None:
-    ops.check_all(status == 0, f"{name} failed with LAPACK's status {{}}", status, error="linalg")
-
-
-@lowers("linalg_qr")
-def qr(call: Call, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-    q, r = ops.qr(x, mode="reduced" if mode == "r" else mode)
-    return filled([0], 0, x.dtype, x.device) if mode == "r" else q, r
-
-
-@lowers("_linalg_svd")
-def svd(call: Call, x: Tensor, full: bool, with_vectors: bool, **_: Any) -> Any:
-    return ops.svd(x, full_matrices=full) if with_vectors else (None, ops.svdvals(x), None)
-
-
-@lowers("_linalg_eigh")
-def eigh(call: Call, x: Tensor, triangle: str, with_vectors: bool) -> Any:
-    x = x if triangle.upper() == "L" else ops.conj(x.mT)
-    return ops.eigh(x) if with_vectors else (ops.eigvalsh(x), None)
-
-
-def _refuse_factors(call: Call, *results: int) -> None:
-    if any(map(call.uses, results)):
-        call.refuse("where its LU factors are used, as they are by a backward pass")
-
-
-@lowers("_linalg_det")
-def det(call: Call, x: Tensor) -> Any:
-    _refuse_factors(call, 1, 2)
-    return ops.det(x), None, None
-
-
-@lowers("_linalg_slogdet")
-def slogdet(call: Call, x: Tensor) -> Any:
-    _refuse_factors(call, 2, 3)
-    return *ops.slogdet(x), None, None
-
-
-@lowers("_linalg_solve_ex")
-def solve(call: Call, a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
-    _refuse_factors(call, 1, 2)
-    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    system = (a, b.unsqueeze(-1)) if is_vector else (a, b) if left else (a.mT, b.mT)
-    if _must_succeed(call, check_errors):
-        x, status = ops.solve(*system), _succeeded(a)
-    else:
-        x, status = ops.try_solve(*system)
-        # PyTorch has one for each matrix, however many right-hand sides share it.
-        status = ops.slice(status, [*[0] * (x.ndim - a.ndim), *map(slice, a.shape[:-2])])
-    return x.squeeze(-1) if is_vector else x if left else x.mT, None, None, status
 
 
 # By PyTorch's codes: no scaling, by 1 / sqrt(n), and by 1 / n.
