@@ -157,9 +157,8 @@ def test_a_failed_kernel_raises_its_own_error(traces):
     def broken(x):
         raise RuntimeError("the chip is on fire")
 
-    with kr.library.impl(kr.ops.sin, "acme", broken):
-        with pytest.raises(RuntimeError, match="on fire"):
-            x.sin()
+    with kr.library.impl(kr.ops.sin, "acme", broken), pytest.raises(RuntimeError, match="on fire"):
+        x.sin()
     close(x.sin(), torch.ones(3).sin())
 
 

@@ -55,7 +55,7 @@ def _compile(library: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         raise kr.PluginError(
-            f"keyrail.torch.device has to compile a small adapter for your PyTorch, but there is no "
+            "keyrail.torch.device has to compile a small adapter for your PyTorch, but there is no "
             f"C++ compiler {compiler[0]!r}. Install g++ 12 or later, or name a compiler in CXX. "
             "torch.compile with the option 'device' needs none"
         )

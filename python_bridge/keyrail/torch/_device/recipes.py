@@ -20,7 +20,7 @@ from keyrail.torch._layouts import is_dense, is_symbolic
 from keyrail.torch._program import needed_nodes
 from keyrail.torch._size_one import assume_in_run
 
-SCHEMA = "trace(str name, str overload, Any[] args, Tensor[] tensors, Device device, int[]? varied) -> ()"
+SCHEMA = "trace(str op, str form, Any[] args, Tensor[] tensors, Device device, int[]? varied) -> ()"
 _FRACTION_BITS = 53
 
 

@@ -24,5 +24,5 @@ def wrap(x: kr.Tensor) -> torch.Tensor:
 
 
 def random_state(seed: int, device: kr.Device) -> kr.Tensor:
-    """What `Interpreter` takes, from `torch_adapter::draw_seed`, with nothing sent to the device."""
+    """What `Interpreter` takes, from `torch_adapter::draw_seed`, with no copy to the device."""
     return kr.ops.arange(2, device=device) + seed

@@ -72,7 +72,7 @@ def to_torch(x: kr.Tensor) -> torch.Tensor:
 
 
 def _before_loading(storage: torch.UntypedStorage, location: str) -> None:
-    """A saved tensor asks for its device. PyTorch's own reader, which comes next, moves it there."""
+    """A saved tensor asks for its device. PyTorch's own reader comes next, and moves it there."""
     kind, _, index = location.partition(":")
     if kind == DEVICE_TYPE and not DEVICES:
         names = kr.devices()

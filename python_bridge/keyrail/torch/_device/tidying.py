@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import keyrail as kr
 from keyrail import ops
-
-_Node, _Value = kr.Graph.Node, kr.Graph.Value
+from keyrail._graphs.nodes import Node, Value
 
 
 class _Postponed(NamedTuple):
@@ -28,7 +27,7 @@ class _Postponed(NamedTuple):
         )
 
 
-def tidier(graph: kr.Graph) -> Callable[[_Node, tuple[Any, ...]], Any] | None:
+def tidier(graph: kr.Graph) -> Callable[[Node, tuple[Any, ...]], Any] | None:
     """A function for `graph.interpret`, or None if there is nothing to gain."""
     needed, steps = set(_values(graph.outputs)), []
     for node in reversed(graph.nodes):
@@ -41,7 +40,7 @@ def tidier(graph: kr.Graph) -> Callable[[_Node, tuple[Any, ...]], Any] | None:
     if len(live) == len(graph.nodes) and not idle and postponed is None:
         return None
 
-    def run(node: _Node, args: tuple[Any, ...]) -> Any:
+    def run(node: Node, args: tuple[Any, ...]) -> Any:
         if node not in live:
             return _nones(list(node.results) if len(node.results) > 1 else node.results[0])
         if node in idle:
@@ -55,9 +54,9 @@ def tidier(graph: kr.Graph) -> Callable[[_Node, tuple[Any, ...]], Any] | None:
     return run
 
 
-def _values(terms: Iterable[Any]) -> Iterator[_Value]:
+def _values(terms: Iterable[Any]) -> Iterator[Value]:
     for term in terms:
-        if isinstance(term, _Value):
+        if isinstance(term, Value):
             yield term
         elif isinstance(term, list):
             yield from _values(term)
@@ -67,17 +66,17 @@ def _nones(term: Any) -> Any:
     return list(map(_nones, term)) if isinstance(term, list) else None
 
 
-def _changes_nothing(node: _Node) -> bool:
+def _changes_nothing(node: Node) -> bool:
     if node.op not in (ops.view, ops.broadcast_to):
         return False
     return _shape(node.args[0]) == _shape(node.results[0])
 
 
-def _shape(value: _Value) -> list[str]:
+def _shape(value: Value) -> list[str]:
     return list(map(str, value.shape))
 
 
-def _writable_directly(steps: list[_Node], graph: kr.Graph) -> _Node | None:
+def _writable_directly(steps: list[Node], graph: kr.Graph) -> Node | None:
     """The node before a final `copy_`, if that is all that reads it. `steps` run backwards.
 
     Not at the end of a chain, which the device may fuse, but only while it makes a new tensor.
@@ -86,7 +85,7 @@ def _writable_directly(steps: list[_Node], graph: kr.Graph) -> _Node | None:
     if len(computing) != 2 or graph.outputs or steps[:2] != computing or steps[0].op != ops.copy_:
         return None
     (target, source), producer = steps[0].args, steps[1]
-    while isinstance(source, _Value) and source.producer and _changes_nothing(source.producer):
+    while isinstance(source, Value) and source.producer and _changes_nothing(source.producer):
         source = source.producer.args[0]
     is_direct = producer.op in (ops.cast, ops.full) or hasattr(producer.op, "out")
     if not is_direct or source not in producer.results or source.dtype != target.dtype:

@@ -123,9 +123,12 @@ SharedRecipe Trace(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arg
   auto recipe = std::make_shared<Recipe>();
   recipe->exact = call.Exact();
   recipe->numbers = call.numbers;
-  Stack stack = {op.schema().name(),       op.schema().overload_name(),
-                 std::move(arguments),     std::vector(call.tensors.begin(), call.tensors.end()),
-                 TorchDevice(call.device), is_symbolic ? c10::IValue(varied) : c10::IValue()};
+  Stack stack = {op.schema().name(),
+                 op.schema().overload_name(),
+                 arguments,
+                 std::vector(call.tensors.begin(), call.tensors.end()),
+                 TorchDevice(call.device),
+                 is_symbolic ? c10::IValue(varied) : c10::IValue()};
   Recipe* const outer = std::exchange(being_traced, recipe.get());
   const auto restore = c10::make_scope_exit([&] { being_traced = outer; });
   CallPython("keyrail_adapter::trace", stack);
