@@ -15,7 +15,9 @@ using loops::CopyMatrix;
 using loops::Matrix;
 
 void RegisterDma(const Registrar& registrar);
+void RegisterDraws(const Registrar& registrar);
 void RegisterLayers(const Registrar& registrar);
+void RegisterLines(const Registrar& registrar);
 void RegisterLookups(const Registrar& registrar);
 void RegisterPointwise(const Registrar& registrar);
 void RegisterProducts(const Registrar& registrar);
@@ -81,6 +83,12 @@ struct Factors {
   static Factors Around(const KrTensor* x, const KrValue& axis) {
     const int index = static_cast<int>(axis.as.i < 0 ? axis.as.i + RankOf(x) : axis.as.i);
     return Of(x, index, index + 1);
+  }
+
+  // One of the `outer * inner` lines along the middle, of a tensor that is given as one row.
+  Matrix Line(const Matrix& all, int64_t index) const {
+    const int64_t start = middle > 0 ? index / inner * middle * inner + index % inner : 0;
+    return {all.At(0, start), all.dtype, 1, middle, 0, inner * all.col_stride};
   }
 };
 

@@ -34,21 +34,17 @@ struct Normalize {
     const Matrix target = out.Write(chip);
     float* given = room();
     float* computed = room();
-    const auto line = [&](const Matrix& all, int64_t index) -> Matrix {
-      const int64_t start = index / shape.inner * shape.middle * shape.inner + index % shape.inner;
-      return {all.At(0, start), all.dtype, 1, shape.middle, 0, shape.inner * all.col_stride};
-    };
     chip.Spread(shape.outer * shape.inner, 1, kOperationsPerElement * shape.middle,
                 [&](int64_t index, int64_t /*count*/) {
-                  const Matrix x = Staged(line(source, index), KR_DTYPE_FLOAT32, given);
-                  const Matrix y = StandIn(line(target, index), KR_DTYPE_FLOAT32, computed);
+                  const Matrix x = Staged(shape.Line(source, index), KR_DTYPE_FLOAT32, given);
+                  const Matrix y = StandIn(shape.Line(target, index), KR_DTYPE_FLOAT32, computed);
                   if (layer == Layer::kNorm) {
                     engine.layer_norm(y.data, x.data, factors, terms, eps, x.cols);
                   } else {
                     (layer == Layer::kSoftmax ? engine.softmax : engine.log_softmax)(y.data, x.data,
                                                                                      x.cols);
                   }
-                  WriteBack(line(target, index), y);
+                  WriteBack(shape.Line(target, index), y);
                 });
   }
 };

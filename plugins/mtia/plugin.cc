@@ -75,7 +75,9 @@ void Register(const Registrar& registrar) {
   registrar.Service("mtia::reset_stats(Device device) -> ()", kKernel<ResetStats>,
                     "Waits for a simulated device, then zeroes its counts and its estimated time.");
   RegisterDma(registrar);
+  RegisterDraws(registrar);
   RegisterLayers(registrar);
+  RegisterLines(registrar);
   RegisterLookups(registrar);
   RegisterPointwise(registrar);
   RegisterProducts(registrar);

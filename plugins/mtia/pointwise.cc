@@ -130,7 +130,8 @@ void RegisterPointwise(const Registrar& registrar) {
   add({kAdd, kSubtract, kMultiply, kDivide, kFloorDivide, kRemainder, kNegative, kAbs});
   add({kEqual, kNotEqual, kLess, kLessEqual, kGreater, kGreaterEqual, kMaximum, kMinimum, kWhere});
   add({kBitwiseAnd, kBitwiseOr, kBitwiseXor, kBitwiseInvert});
-  add({kExp, kLog, kSqrt, kSin, kCos, kTanh, kErf, kRelu, kSigmoid, kSilu, kGelu});
+  add({kExp, kExpm1, kLog, kLog1p, kSqrt, kSin, kCos, kTanh, kErf});
+  add({kRelu, kSigmoid, kSilu, kGelu});
   add({kPow, kFloor}, kFloatDTypes);
 }
 

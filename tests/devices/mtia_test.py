@@ -57,6 +57,26 @@ def test_what_models_need_has_kernels(name, dtype):
     np.testing.assert_allclose(got, wanted, rtol=2 * kr.finfo(dtype).eps, atol=1e-4)
 
 
+WHOLE_LINES = {
+    "cumulative_sum": lambda x: kr.cumulative_sum(x > 0, axis=0, include_initial=True),
+    "argsort": lambda x: kr.argsort(kr.floor(x), axis=0, descending=True),
+    "searchsorted": lambda x: kr.searchsorted(kr.cumulative_sum(abs(x[0]) > 1), x > 0),
+    "nonzero": lambda x: kr.stack(kr.nonzero(x > 1)),
+    "masked_select": lambda x: x[x > 1],
+    "random_normal": lambda x: kr.ops.random_normal(
+        kr.arange(2, device=x.device), [999, 333], dtype=x.dtype
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_LINES)
+def test_what_sampling_needs_has_kernels(name):
+    x = normal(70, 130)
+    with kr.no_fallback():
+        actual = WHOLE_LINES[name](x.to("mtia"))
+    assert actual.tolist() == WHOLE_LINES[name](x).tolist()
+
+
 def test_int8_products_wrap_unless_an_int32_bias_widens_them():
     a, b = np.random.default_rng(0).integers(-128, 128, (2, 70, 300), np.int8)
     x, weight = kr.asarray(a, device="mtia"), kr.asarray(b, device="mtia")

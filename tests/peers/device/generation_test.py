@@ -15,9 +15,9 @@ def test_only_tokens_cross(mtia, cache):
     config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
     model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 99, (2, 5))
     options = {"min_new_tokens": 12, "max_new_tokens": 12, "cache_implementation": cache}
-    expected = model.generate(prompt, **options)
+    expected = copy.deepcopy(model).generate(prompt, **options)  # It keeps its static cache.
 
-    model = copy.deepcopy(model).to(mtia)
+    model.to(mtia)
     kr.transfer_stats("mtia", reset=True)
     with kr.no_fallback():
         assert model.generate(prompt.to(mtia), **options).tolist() == expected.tolist()
