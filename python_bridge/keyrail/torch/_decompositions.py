@@ -15,6 +15,7 @@ from keyrail.torch._integer_results import histc, linspace, random
 from keyrail.torch._interpolation import BYTE_RESIZINGS, upsample
 from keyrail.torch._layouts import aten
 from keyrail.torch._lowerings.experts import decompose_grouped_mm
+from keyrail.torch._recurrent import CELLS
 from keyrail.torch._rehearsal import is_rehearsed, rehearsed
 from keyrail.torch._spellings import SPELLINGS
 from keyrail.torch._table import LOWERINGS, on_change
@@ -53,7 +54,7 @@ def _like_eager(table: _Table, *, sets_layout: bool) -> _Table:
 
 @cache
 def _of_pytorch() -> _Table:
-    known = decomposition_table | _core_aten_decompositions_post_autograd() | SPELLINGS
+    known = decomposition_table | _core_aten_decompositions_post_autograd() | SPELLINGS | CELLS
     return {
         op: function
         for op, function in known.items()

@@ -44,7 +44,7 @@ def _digest() -> str:
     libtorch = Path(torch._C.__file__).resolve()
     facts = _FLAGS, torch.__version__, torch.version.git_version, libtorch, libtorch.stat().st_size
     digest = hashlib.sha256(repr(facts).encode())
-    for file in [*sorted(_SOURCES.iterdir()), *sorted(_HEADERS.rglob("*.h"))]:
+    for file in [*sorted(_SOURCES.rglob("*.*")), *sorted(_HEADERS.rglob("*.h"))]:
         digest.update(file.read_bytes())
     return digest.hexdigest()[:20]
 
@@ -63,8 +63,10 @@ def _compile(library: Path) -> None:
         *compiler,
         *_FLAGS.split(),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *["-DUSE_DISTRIBUTED"] * torch.distributed.is_available(),
         f"-I{_HEADERS}",
         f"-I{_SOURCES}",
+        f"-I{_SOURCES / 'stand_ins'}",
         *(f"-isystem{folder}" for folder in cpp_extension.include_paths()),
         *("-x", "c++", "-", "-o", str(library)),
         *(f"-L{folder}" for folder in cpp_extension.library_paths()),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import keyrail as kr
-from keyrail.torch._device import building, module, operators, recipes
+from keyrail.torch._device import building, distributed, module, operators, optimizers, recipes
 from keyrail.torch._device.sharing import DEVICE_TYPE, DEVICES, view_of, wrap
 from keyrail.torch._errors import raise_as_eager
 from keyrail.torch._options import choose_device
@@ -89,6 +89,7 @@ def _take_slot() -> torch.library.Library:
         raise kr.DeviceError(f"PyTorch has one slot for a device like this, and {owner!r} has it")
     kr.load_plugin(building.adapter_path())
     kr.ops.torch_adapter.take_slot()
+    optimizers.register()
     on_change.append(operators.Kernels().follow_table)
 
     library = torch.library.Library("keyrail_adapter", "DEF")
@@ -100,6 +101,7 @@ def _take_slot() -> torch.library.Library:
     torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
     torch._register_device_module(DEVICE_TYPE, module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    distributed.register()
     return library
 
 

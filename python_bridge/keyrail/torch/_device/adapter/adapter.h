@@ -52,6 +52,15 @@ KrDType KeyrailDType(c10::ScalarType type);  // KR_DTYPE_NONE if Keyrail lacks i
 Tensor ToKeyrail(const c10::TensorImpl& tensor);
 at::Tensor ToTorch(const KrTensor* tensor);
 
+// ---- pinned.cc
+
+c10::Allocator* PinnedAllocator();
+bool IsPinned(const void* data);
+
+// ---- collectives.cc
+
+void RegisterCollectives(torch::Library& library);
+
 // ---- tensors.cc
 
 void RegisterTensorKernels(torch::Library& library);

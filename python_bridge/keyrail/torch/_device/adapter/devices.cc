@@ -1,6 +1,5 @@
 // The table of devices, and their streams and events, as PyTorch asks for them.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
@@ -184,8 +183,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
     return NewGenerator(Resolve(index));
   }
-  // A device's copy takes any host memory.
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return PinnedAllocator(); }
+  bool isPinnedPtr(const void* data) const override { return IsPinned(data); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
     ResizeStorage(storage, nbytes);
   }

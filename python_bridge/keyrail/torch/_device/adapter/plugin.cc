@@ -29,6 +29,7 @@ class ForgetRemovedOperators final : public c10::OpRegistrationListener {
 void TakeSlot(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {
   RegisterDevices();
   RegisterTensorKernels(LibraryFor("aten", kDeviceKey));
+  RegisterCollectives(LibraryFor("c10d", kDeviceKey));
   LibraryFor("_", kDeviceKey).fallback(CppFunction::makeFromBoxedFunction<Replay>());
   LibraryFor("_", c10::DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
   // The lowerings know the fused attention that PyTorch picks on the CPU.
