@@ -127,7 +127,7 @@ def main(rank, folder):
     check_data_parallel(torch.device("cpu"), rank, find_unused_parameters=True)
 
     if rank == 0:  # The other has left by now, or soon will.
-        with pytest.raises(RuntimeError, match="Connection (closed|reset) by peer"):
+        with pytest.raises(RuntimeError, match=r"Connection (closed|reset) by peer"):
             dist.all_reduce(torch.ones(4).to(device))
     dist.destroy_process_group()
     print("passed")

@@ -138,6 +138,13 @@ def test_a_loader_pins_its_batches(mtia, workers):
     assert_same(torch.cat([x.to(mtia, non_blocking=True) for x in batches]), data)
 
 
+def test_a_shuffle_is_drawn_on_the_device(mtia):
+    with kr.no_fallback():
+        first, second = (torch.randperm(20, device=mtia).tolist() for _ in range(2))
+    assert first != second
+    assert sorted(first) == list(range(20))
+
+
 def check_training(device, model, x, loss_of, steps=2):
     def train(model, x):
         optimizer = optim.SGD(model.parameters(), 0.1)

@@ -65,7 +65,7 @@ def randint_like(call: Call, x: Tensor, *bounds: int, **_: Any) -> Tensor:
     return randint(call, *bounds, x.shape)
 
 
-@lowers("randperm")
+@lowers("randperm", "randperm.generator")
 def randperm(call: Call, count: int, **_: Any) -> Tensor:
     return ops.argsort(randint(call, 2**62, [count]))
 
