@@ -15,8 +15,8 @@ except ModuleNotFoundError as error:
         "keyrail.torch needs PyTorch; install it with `pip install torch`", name="torch"
     ) from None
 
-if _torch.__version__ < (2, 14):
-    raise ImportError(f"keyrail.torch needs PyTorch 2.14, not {_torch.__version__}")
+if _torch.__version__ < (2, 11):
+    raise ImportError(f"keyrail.torch needs PyTorch 2.11 or later, not {_torch.__version__}")
 
 from keyrail import _pickling
 from keyrail.torch import _lowerings  # noqa: F401

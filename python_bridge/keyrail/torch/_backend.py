@@ -12,6 +12,7 @@ from torch._dynamo.exc import TorchDynamoException
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from keyrail.torch._decompositions import decompositions
+from keyrail.torch._device.sharing import DEVICE_TYPE
 from keyrail.torch._interpolation import replace_interpolations
 from keyrail.torch._interpreter import check_devices
 from keyrail.torch._least_squares import replace_least_squares
@@ -33,7 +34,8 @@ def backend(
 ) -> Callable[..., Any]:
     """The backend that `torch.compile` knows as "keyrail".
 
-    The option "device" says where the model runs, and is by default Keyrail's default device.
+    Tensors on a `keyrail.torch.device` are computed where they live. For a model of CPU tensors,
+    the option "device" says where it runs, and is by default Keyrail's default device.
     "on_graph" is a function that gets each `Graph` that is made. "decompose" and "keep" are as for
     `make_graph`. The modes of `torch.compile` tune PyTorch's own compiler, and have no effect.
     """
@@ -48,7 +50,7 @@ def backend(
     weight_names: set[str] = set()
 
     def make_program(graph: torch.fx.GraphModule, weights: Collection[int]) -> Callable[..., Any]:
-        check_devices(graph.graph)
+        check_devices(graph.graph, "cpu", DEVICE_TYPE)
         return whole_in_pytorch(graph, device) or Program(graph, device, weights, on_graph, tracer)
 
     def compile_forward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:

@@ -46,6 +46,15 @@ def place_of_operands(node: Node, values: dict[Node, Any], device: kr.Device) ->
     return CPU if is_arithmetic and all(x.is_cpu for x in tensors) else device
 
 
+def before_widening(user: Node, node: Node) -> Node:
+    """What `user` may read in place of `node`, to skip a cast to float64 that it only undoes."""
+    if user.target is _CONVERT and node.target is _CONVERT and node.args[1] == torch.float64:
+        source = node.args[0]
+        if source.meta["val"].is_floating_point():
+            return source
+    return node
+
+
 def moved(value: Any, device: kr.Device) -> Any:
     """Takes a single number to or from the host, and leaves all else."""
     is_single = isinstance(value, kr.Tensor) and (value.size == 1) is True

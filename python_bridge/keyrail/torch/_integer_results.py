@@ -35,7 +35,7 @@ def linspace(others: Callable[..., Any], start: Any, end: Any, steps: int, **opt
         else torch.full((), math.trunc(x), dtype=torch.float64)
         for x in (start, end)
     )
-    step, places = (end - start) / (steps - 1), torch.arange(steps)
+    step, places = (end - start) / (steps - 1), torch.arange(steps, device=options.get("device"))
     is_early = places < steps // 2
     counts = torch.where(is_early, places, places - (steps - 1))
     # Its multiply-add rounds once. Each half of the step times a count is exact.

@@ -25,7 +25,8 @@ def _lower(call: Call | None, x: Any, *settings: Any) -> Any:
 
 
 def _like_result(x: torch.Tensor, size: Sequence[int], *_: Any) -> torch.Tensor:
-    return torch.empty([*x.shape[:2], *size], dtype=x.dtype, memory_format=suggest_memory_format(x))
+    shape, layout = [*x.shape[:2], *size], suggest_memory_format(x)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
 
 
 def _run(x: torch.Tensor, *settings: Any) -> torch.Tensor:

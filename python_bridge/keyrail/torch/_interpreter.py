@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import keyrail as kr
 from keyrail.torch._fallback import can_fall_back, fall_back
-from keyrail.torch._host_floats import moved, place_of_operands, stays_on_host
+from keyrail.torch._host_floats import before_widening, moved, place_of_operands, stays_on_host
 from keyrail.torch._layouts import aten, is_symbolic, laid_out_like
 from keyrail.torch._lowerings.common import convert
 from keyrail.torch._table import (
@@ -28,7 +28,7 @@ from keyrail.torch._table import (
     operator_of,
     with_defaults,
 )
-from keyrail.torch._tensors import CPU, DTYPES, dtype_of, snapshot
+from keyrail.torch._tensors import CPU, DTYPES, dtype_of, home_of, snapshot
 
 _SYMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
@@ -56,13 +56,13 @@ def check_graph(graph: torch.fx.Graph) -> None:
     for node in graph.nodes:
         if (kind := foreign_kind(node)) is not None:
             raise UnsupportedError(f"Keyrail has no {kind}, which {node} has")
-    check_devices(graph)
+    check_devices(graph, "cpu")
 
 
-def check_devices(graph: torch.fx.Graph) -> None:
+def check_devices(graph: torch.fx.Graph, *allowed: str) -> None:
     for node in graph.nodes:
         for example in tensors_of(node):
-            if example.device.type != "cpu":
+            if example.device.type not in allowed:
                 raise UnsupportedError(
                     f"{node} is on PyTorch's device {example.device}; keep the model and its "
                     "inputs on the CPU, and name Keyrail's device with the option 'device'"
@@ -81,6 +81,16 @@ def foreign_kind(node: Node) -> torch.dtype | torch.layout | None:
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
     return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+
+
+def home_of_node(node: Node) -> kr.Device | None:
+    """Where its results live, unless they are PyTorch's CPU tensors."""
+    return next(filter(None, map(home_of, tensors_of(node))), None)
+
+
+def places_of_draws(graph: torch.fx.Graph) -> list[kr.Device | None]:
+    """The devices whose generators it needs. None stands for PyTorch's CPU."""
+    return list(dict.fromkeys(home_of_node(node) for node in graph.nodes if _draws(node)))
 
 
 def is_random(graph: torch.fx.Graph) -> bool:
@@ -107,6 +117,9 @@ def varying(example: Any) -> bool | list[int]:
 class Interpreter:
     """One run. It starts with the values of the inputs and constants, and a generator's state.
 
+    `device` stands for PyTorch's CPU. A tensor that lives on a device is computed there, and then
+    `seed` has a state for each of `places_of_draws`.
+
     If it `falls_back`, PyTorch runs each call that has no lowering, or that its lowering refuses.
     """
 
@@ -114,26 +127,33 @@ class Interpreter:
         self,
         device: kr.Device,
         given: dict[Node, Any],
-        seed: kr.Tensor | None,
+        seed: kr.Tensor | dict[kr.Device | None, kr.Tensor] | None,
         *,
         falls_back: bool = True,
     ):
         self.device = device
         self.values = dict(given)
         self.draws = 0
-        self._seed = seed
+        self._seeds = {None: seed} if isinstance(seed, kr.Tensor) else seed or {}
+        self._home: kr.Device | None = None  # That of the node which is being lowered.
         self._falls_back = falls_back
         self._symbols: dict[Any, Any] = {}
         self._owned = [x for x in given.values() if isinstance(x, kr.Tensor)]
         for node, value in given.items():
             self.bind_symbols(node.meta.get("val"), value)
 
+    @property
+    def place(self) -> kr.Device:
+        """Where the node that is being lowered runs."""
+        return self._home or self.device
+
     def run(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             if node.op != "call_function":
                 continue
             try:
-                result = _conform(self._lower(Call(node, self)), node.meta.get("val"))
+                self._home = home_of_node(node)
+                result = _conform(self._lower(Call(node, self)), node.meta.get("val"), self._home)
                 is_kept = self.device == CPU or stays_on_host(node)
                 self.values[node] = result if is_kept else moved(result, self.device)
             except Exception as error:
@@ -148,13 +168,24 @@ class Interpreter:
             if not has_lowering(node):
                 call.refuse("at all")
             arguments = with_defaults(node.target, node.args, node.kwargs)
-            place = place_of_operands(node, self.values, self.device)
-            args, kwargs = map_arg(arguments, lambda x: moved(self.values[x], place))
+            place = self._home or place_of_operands(node, self.values, self.device)
+            args, kwargs = map_arg(arguments, partial(self._operand, node, place))
             return LOWERINGS[node.target](call, *args, **kwargs)
         except UnsupportedError:
             if not (self._falls_back and can_fall_back(node)):
                 raise
         return fall_back(call)
+
+    def _operand(self, user: Node, place: kr.Device, node: Node) -> Any:
+        """PyTorch lets a CPU scalar or index join tensors on a device. Lowerings see one device."""
+        value = self.values[before_widening(user, node)]
+        if not isinstance(value, kr.Tensor) or home_of_node(node) == self._home:
+            return moved(value, place)
+        if not tensors_of(user) and user.target is not aten._local_scalar_dense.default:
+            return value  # A size or an assertion needs no transfer.
+        if value.dtype == kr.float64 and value.is_cpu and _computes_in_single(user):
+            value = value.to(kr.float32)  # The device may have no float64.
+        return value.to(self.place)
 
     def finish(self, outputs: Sequence[Node], writes: Sequence[tuple[Node, Node]]) -> list[Any]:
         """Gives the outputs in memory of their own, and then makes each write (input, source)."""
@@ -169,12 +200,11 @@ class Interpreter:
 
     def random_state(self) -> kr.Tensor:
         """A state that no other draw has."""
-        assert self._seed is not None
         self.draws += 1
-        return self._seed + self.draws
+        return self._seeds[self._home] + self.draws
 
     def draws_for(self, node: Node) -> bool:
-        return self._seed is not None and _draws(node)
+        return self._home in self._seeds and _draws(node)
 
     def evaluate(self, number: Any) -> Any:
         """The value in this run of a size, a stride or an offset of one of PyTorch's examples."""
@@ -215,7 +245,8 @@ class Interpreter:
             kr.assume(self._symbols.setdefault(example.node.expr, value) == value)
 
     def _own(self, node: Node) -> Any:
-        value, example = moved(self.values[node], self.device), node.meta.get("val")
+        value, example = self.values[node], node.meta.get("val")
+        value = moved(value, home_of_node(node) or self.device)
         if not isinstance(example, torch.Tensor):
             return value
         result = laid_out_like(value, example)
@@ -228,7 +259,10 @@ class Interpreter:
 def constants_of(module: torch.fx.GraphModule, device: kr.Device) -> dict[Node, Any]:
     """Tensors, and things that only PyTorch uses, such as the branches of a `cond`."""
     found = {x: attrgetter(x.target)(module) for x in module.graph.find_nodes(op="get_attr")}
-    return {n: snapshot(x, device) if isinstance(x, torch.Tensor) else x for n, x in found.items()}
+    return {
+        node: snapshot(x, home_of(x) or device) if isinstance(x, torch.Tensor) else x
+        for node, x in found.items()
+    }
 
 
 def _attribute(node: Node) -> Any:
@@ -245,10 +279,17 @@ def _shares(x: kr.Tensor, others: list[kr.Tensor]) -> bool:
     return any(kr.shares_storage(x, other) for other in others)
 
 
-def _conform(result: Any, example: Any) -> Any:
-    """Rounds to the dtype that PyTorch gives, and checks the shape."""
+def _computes_in_single(node: Node) -> bool:
+    """Whether it has floats on a device, and none of them is wider than float32."""
+    examples = [x for each in (node, *node.all_input_nodes) for x in tensors_of(each)]
+    dtypes = {x.dtype for x in examples if home_of(x) and (x.is_floating_point() or x.is_complex())}
+    return bool(dtypes) and dtypes.isdisjoint([torch.float64, torch.complex128])
+
+
+def _conform(result: Any, example: Any, home: kr.Device | None) -> Any:
+    """Gives it the dtype and the place that it has in PyTorch, and checks the shape."""
     if isinstance(example, (tuple, list)) and result is not None:
-        return [_conform(*pair) for pair in zip(result, example, strict=True)]
+        return [_conform(*pair, home) for pair in zip(result, example, strict=True)]
     if not isinstance(example, torch.Tensor) or result is None:
         return result
     if not isinstance(result, kr.Tensor):
@@ -260,4 +301,5 @@ def _conform(result: Any, example: Any) -> Any:
         for ours, theirs in zip(result.shape, example.shape, strict=True)
     ):
         raise RuntimeError(f"Keyrail gives shape {result.shape}, but PyTorch {example.shape}")
-    return convert(result, dtype_of(example))
+    result = convert(result, dtype_of(example))
+    return result if home is None else result.to(home_of(example) or CPU)

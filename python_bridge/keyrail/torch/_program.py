@@ -12,13 +12,15 @@ from torch.fx import Node
 import keyrail as kr
 from keyrail import _core
 from keyrail._gradients.grad_mode import is_autocasting
+from keyrail.torch._device.sharing import random_state, wrap
 from keyrail.torch._errors import raise_as_eager
 from keyrail.torch._host_floats import is_python_float
 from keyrail.torch._interpreter import (
     Interpreter,
     constants_of,
     foreign_kind,
-    is_random,
+    home_of_node,
+    places_of_draws,
     varying,
     writes_of,
 )
@@ -28,7 +30,7 @@ from keyrail.torch._options import Tracer
 from keyrail.torch._outputs import split_outputs
 from keyrail.torch._size_one import assume_in_run
 from keyrail.torch._table import has_lowering, name_of, operator_of
-from keyrail.torch._tensors import CPU, can_share, from_torch, new_token, share, to_torch
+from keyrail.torch._tensors import CPU, can_share, from_torch, home_of, new_token, share, to_torch
 from keyrail.torch._weights import weights_on
 
 _MOST_GRAPHS = 16
@@ -43,12 +45,18 @@ def whole_in_pytorch(module: torch.fx.GraphModule, device: kr.Device) -> Callabl
     calls = [x for x in (obstacle, *obstacle.users) if x.op == "call_function"]
     name = name_of(operator_of(calls[0]) if calls else aten.alias.default)
 
+    place = _first_home(module.graph) or device
+
     def run(args: list[Any]) -> Any:
-        _core.announce_fallback(device, name)
+        _core.announce_fallback(place, name)
         return module(*args)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def _first_home(graph: torch.fx.Graph) -> kr.Device | None:
+    return next(filter(None, map(home_of_node, graph.nodes)), None)
 
 
 def _needs_pytorchs_tensors(node: Node) -> bool:
@@ -75,11 +83,13 @@ class Program:
         """`weights` are the positions of the parameters and buffers among the inputs."""
         self._boxed_call = True  # AOTAutograd then passes one list, and lets go of its items.
         graph = module.graph
+        if _first_home(graph) is not None:  # The program has itself put each tensor in its place.
+            device = CPU
         self._module, self._device, self._on_graph = module, device, on_graph
         self._tracer = tracer or Tracer()
         self._weights = weights_on(device)
         self._graphs: list[kr.Graph] = []
-        self._is_random = is_random(graph)
+        self._generators = places_of_draws(graph)
         self._writes = writes_of(graph)
         self._outputs, self._take_views = split_outputs(graph)
         self._finishers = [_finisher(node.meta["val"]) for node in self._outputs]
@@ -107,14 +117,13 @@ class Program:
             with kr.autocast(enabled=False):
                 return self(args)
         inputs = [load(args[i]) for i, load in self._loaders]
-        if self._is_random:  # From PyTorch's generator, so that `torch.manual_seed` works.
-            inputs.append(from_torch(torch.randint(2**62, (2,), device="cpu"), self._device))
+        inputs += map(self._draw_seed, self._generators)
         try:  # An asynchronous device reports bad values when its results are read.
             results = self._run(inputs)
             results = [finish(x) for finish, x in zip(self._finishers, results, strict=True)]
             for i, slot, stays in self._written:
                 if self._device != CPU or not can_share(args[i]):
-                    args[i].data.copy_(to_torch(inputs[slot]))
+                    args[i].data.copy_((to_torch if args[i].is_cpu else wrap)(inputs[slot]))
                 if stays:
                     self._weights.put_back(args[i], inputs[slot])
         except Exception as error:
@@ -123,6 +132,12 @@ class Program:
         outputs = self._take_views(args, results)
         args.clear()
         return outputs
+
+    def _draw_seed(self, home: kr.Device | None) -> kr.Tensor:
+        """From one of PyTorch's generators, so that `torch.manual_seed` works."""
+        if home is not None:
+            return random_state(kr.ops.torch_adapter.draw_seed(home), home)
+        return from_torch(torch.randint(2**62, (2,), device="cpu"), self._device)
 
     def _run(self, inputs: list[Any]) -> Any:
         for graph in self._graphs:
@@ -141,9 +156,9 @@ class Program:
         constants = constants_of(self._module, self._device)
 
         def interpret(*inputs: Any) -> list[Any]:
-            seed = inputs[-1] if self._is_random else None
+            seeds = dict(zip(self._generators, inputs[len(self._inputs) :], strict=True))
             with reading_in_place(dict(zip(self._inputs, inputs, strict=False))) as given:
-                interpreter = Interpreter(self._device, given | constants, seed)
+                interpreter = Interpreter(self._device, given | constants, seeds)
                 interpreter.run(self._nodes)
                 assume_in_run(self._nodes, interpreter)
                 return interpreter.finish(self._outputs, self._writes)
@@ -163,6 +178,8 @@ class Program:
             return lambda number: number
         if any(user.target is _WITH_EFFECTS and user.args[0] is node for user in node.users):
             return lambda _: new_token(device)  # It arrives as None.
+        if (home := home_of(example)) is not None:
+            return partial(from_torch, device=home)
         if is_written and is_weight and not is_strided and device != CPU:
             return weights.take
         if is_written or is_strided:
@@ -194,12 +211,13 @@ def _finisher(example: Any) -> Callable[[Any], Any]:
     """How a result of the graph becomes what PyTorch expects."""
     if not isinstance(example, torch.Tensor):
         return lambda number: number.item() if isinstance(number, kr.Tensor) else number
+    adopt = to_torch if home_of(example) is None else wrap
     if not _has_fixed_layout(example) or not is_dense(example):
-        return to_torch
+        return adopt
     strides = tuple(map(int, example.stride()))
 
     def finish(result: kr.Tensor) -> torch.Tensor:
-        tensor = to_torch(result)
+        tensor = adopt(result)
         # Only the strides of axes of size 1 can differ, but PyTorch tells memory formats by them.
         return tensor if tensor.stride() == strides else tensor.as_strided_(tensor.shape, strides)
 

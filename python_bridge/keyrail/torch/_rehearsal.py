@@ -19,6 +19,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from keyrail.torch._device.sharing import DEVICE_TYPE
 from keyrail.torch._errors import EagerOverflowError, EagerValueError
 from keyrail.torch._layouts import aten, order_of
 from keyrail.torch._tensors import DTYPES
@@ -147,7 +148,7 @@ def _can_stand_in(value: Any) -> bool:
     if isinstance(value, torch.dtype):
         return value in DTYPES
     if isinstance(value, torch.device):
-        return value.type == "cpu"
+        return value.type in ("cpu", DEVICE_TYPE)
     if isinstance(value, torch.layout):
         return value == torch.strided
     return not isinstance(value, torch.Generator) and (value is None or _hint(value) is not None)
@@ -165,6 +166,8 @@ def _small_arguments(op: OpOverload, named: dict[str, Any]) -> dict[str, Any]:
     def stand_in(name: str, value: Any) -> Any:
         if name in _SHAPE_PARAMETERS:
             return shrink(value)
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
         if not isinstance(value, torch.Tensor):
             return 0 if name == "index" else value
         # 0 is always an index, and 1 a divisor or a probability.
@@ -206,7 +209,8 @@ def _in_order_of(model: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     if model.numel() == 0 or order == order_of(result) or _program_has_read_strides():
         return result
     # The lowering of this copy moves nothing.
-    return aten.copy(torch.empty_permuted(result.shape, order, dtype=result.dtype), result)
+    room = torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
+    return aten.copy(room, result)
 
 
 def _program_has_read_strides() -> bool:

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from keyrail.torch._layouts import aten
 from keyrail.torch._table import UnsupportedError
-from keyrail.torch._tensors import overlapping_pairs, place_of, span_of
+from keyrail.torch._tensors import address_of, overlapping_pairs, place_of, span_of
 
 State = dict[str, torch.Tensor]
 
@@ -109,16 +109,16 @@ def _overlapping(state: State) -> list[list[str]]:
 def _merge(program: ExportedProgram, name: str, views: State) -> torch.Tensor:
     """Makes the input `name` a base of all the views, and gives its value."""
     size = views[name].itemsize
-    start = min(x.const_data_ptr() for x in views.values())
+    start = min(address_of(x) for x in views.values())
     if any(
         x.dtype != views[name].dtype
         or x.is_conj()
         or x.is_neg()
-        or (x.const_data_ptr() - start) % size
+        or (address_of(x) - start) % size
         for x in views.values()
     ):
         raise _refusal(list(views), "they read that memory as different numbers")
-    offsets = {each: (x.const_data_ptr() - start) // size for each, x in views.items()}
+    offsets = {each: (address_of(x) - start) // size for each, x in views.items()}
     count = max(offsets[each] + span_of(x) for each, x in views.items())
     base = torch.zeros(count, dtype=views[name].dtype, device="cpu")
 

@@ -70,7 +70,7 @@ class Call:
 
     @property
     def device(self) -> kr.Device:
-        return self.interpreter.device
+        return self.interpreter.place
 
     @property
     def operator(self) -> Any:

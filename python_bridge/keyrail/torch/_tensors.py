@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 import keyrail as kr
 from keyrail._functions import dtypes
+from keyrail.torch._device.sharing import DEVICE_TYPE, DEVICES, view_of
 from keyrail.torch._resizing import adopt
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.DTYPES}
@@ -19,8 +21,19 @@ def dtype_of(tensor: torch.Tensor) -> kr.DType:
     return DTYPES[tensor.dtype]
 
 
+def address_of(tensor: torch.Tensor) -> int:
+    """As `data_ptr`, which would copy memory that is copy-on-write."""
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize
+
+
+def home_of(tensor: torch.Tensor) -> kr.Device | None:
+    """The device of Keyrail's that it lives on, if it does."""
+    place = tensor.device
+    return DEVICES[place.index] if place.type == DEVICE_TYPE else None
+
+
 def is_aligned(tensor: torch.Tensor) -> bool:
-    return tensor.const_data_ptr() % tensor.itemsize == 0
+    return address_of(tensor) % tensor.itemsize == 0
 
 
 def can_share(tensor: torch.Tensor) -> bool:
@@ -36,14 +49,30 @@ def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """The same for tensors on any storages."""
-    return tensor.const_data_ptr(), *layout_of(tensor)[1:]
+    return address_of(tensor), *layout_of(tensor)[1:]
+
+
+def _find_read_only_export() -> Callable[[torch.Tensor], Any]:
+    """A legacy capsule is read-only to Keyrail too, but PyTorch ends copy-on-write to make one."""
+    export = partial(torch._C._to_dlpack_versioned, read_only=True)
+    try:
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            export(torch.empty(0, device="cpu"))
+    except TypeError:
+        return torch._C._to_dlpack
+    return export
+
+
+_for_reading = _find_read_only_export()
 
 
 def _import(tensor: torch.Tensor, writable: bool = False) -> kr.Tensor:
     if tensor.is_conj() or tensor.is_neg():
         # DLPack has no place for these bits, and would give the wrong signs.
         tensor = tensor.resolve_conj().resolve_neg()
-    return kr.from_dlpack(torch._C._to_dlpack_versioned(tensor, read_only=not writable))
+    if not tensor.is_cpu:
+        return view_of(tensor)
+    return kr.from_dlpack(torch._C._to_dlpack_versioned(tensor) if writable else _for_reading(tensor))
 
 
 def share(tensor: torch.Tensor) -> kr.Tensor:
@@ -56,9 +85,9 @@ def share(tensor: torch.Tensor) -> kr.Tensor:
 def from_torch(
     tensor: torch.Tensor, device: kr.Device, *, writable: bool = False, same_layout: bool = False
 ) -> kr.Tensor:
-    """Shares the memory on the CPU. A copy to another device is row-major, unless `same_layout`."""
+    """Shares the memory if it is on that device. A copy is row-major, unless `same_layout`."""
     host = _import(tensor, writable)
-    if device == CPU:
+    if device == host.device:
         return host
     if same_layout:
         memory = host.as_strided((span_of(host),), (1,), 0).to(device)
@@ -68,7 +97,7 @@ def from_torch(
 
 def snapshot(tensor: torch.Tensor, device: kr.Device) -> kr.Tensor:
     """A row-major copy, on the CPU too."""
-    return kr.ops.transfer(from_torch(tensor, CPU), device)
+    return kr.ops.transfer(_import(tensor), device)
 
 
 def new_token(device: kr.Device) -> kr.Tensor:
@@ -97,7 +126,7 @@ def overlapping_pairs(
     tensors: Sequence[torch.Tensor], among: Container[int]
 ) -> Iterator[tuple[int, int]]:
     """The positions of each two that may share a byte, if one of those is in `among`."""
-    starts = [x.const_data_ptr() for x in tensors]
+    starts = [address_of(x) for x in tensors]
     open_spans: list[tuple[int, int]] = []
     for i in sorted(range(len(tensors)), key=starts.__getitem__):
         x, start = tensors[i], starts[i]
@@ -119,7 +148,7 @@ def _interleave(a: torch.Tensor, b: torch.Tensor) -> bool:
     def width(x: torch.Tensor, period: int) -> int:
         return x.itemsize + sum(count * step for count, step in steps(x) if step % period)
 
-    distance = b.const_data_ptr() - a.const_data_ptr()
+    distance = address_of(b) - address_of(a)
     return any(
         width(a, period) <= distance % period <= period - width(b, period)
         for _, period in steps(a) + steps(b)

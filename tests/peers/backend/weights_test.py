@@ -113,9 +113,9 @@ def test_a_weight_that_becomes_its_conjugate(device):
 @torch.no_grad()
 def test_the_model_is_left_as_it_was(device):
     model, x = nn.Linear(2, 2).requires_grad_(False), torch.ones(2)
-    fast, address = compiled(model, device), model.weight.const_data_ptr()
+    fast, address = compiled(model, device), model.weight.data_ptr()
     fast(x)
-    assert model.weight.const_data_ptr() == address and not torch._C._is_cow_tensor(model.weight)
+    assert not torch._C._is_cow_tensor(model.weight) and model.weight.data_ptr() == address
     for nbytes in 0, 64:
         model.weight.untyped_storage().resize_(nbytes)
     model.weight.fill_(3)

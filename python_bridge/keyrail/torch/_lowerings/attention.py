@@ -125,6 +125,8 @@ def _known_mask(node: Node) -> torch.Tensor | None:
     values: dict[Node, Any] = {}
     for step in sorted(steps):
         args, kwargs = map_arg((step.args, step.kwargs), values.__getitem__)
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": "cpu"}
         values[step] = step.target(*args, **kwargs)
     return values[node.kwargs["attn_mask"]]
 
