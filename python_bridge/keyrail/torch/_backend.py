@@ -48,6 +48,7 @@ def backend(
     device = choose_device(options.get("device"))
     tracer = Tracer(options.get("decompose", False), options.get("keep", ()))
     weight_names: set[str] = set()
+    first_inputs = list(example_inputs)
 
     def make_program(graph: torch.fx.GraphModule, weights: Collection[int]) -> Callable[..., Any]:
         check_devices(graph.graph, "cpu", DEVICE_TYPE)
@@ -58,7 +59,7 @@ def backend(
         weights = context.fw_metadata.static_input_indices if context else ()
         weight_names.update(name for i, name in enumerate(_input_names(graph)) if i in weights)
         program = make_program(graph, weights)
-        guard_overlap(module, example_inputs, graph.graph)
+        guard_overlap(module, first_inputs, graph.graph)
         return program
 
     def compile_backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -83,6 +84,8 @@ def backend(
     except RuntimeError:
         if not needs_fixed_sizes(module, example_inputs):
             raise
+    finally:
+        first_inputs.clear()  # Some releases of PyTorch keep `compile_forward` for good.
     options = {**options, "device": device}
     for_each_size = torch.compile(module.forward, backend=backend, options=options, dynamic=False)
     return lambda *args: for_each_size(*args)  # Dynamo would unwrap a compiled function.

@@ -152,7 +152,10 @@ def _are_views(tensors: list[torch.Tensor], slots: list[int], layout: list[int |
     if slots != [slot for slot, x in enumerate(tensors) if x.untyped_storage() is storage]:
         return False
     base = next((tensors[slot]._base for slot in slots if tensors[slot]._base is not None), None)
-    actual = [storage.nbytes() // first.itemsize, 1, 0] if base is None else _layout(base)
+    if base is None:  # It makes one of the whole storage, and `Program` uses the start of that.
+        size, *rest = layout
+        return rest == [1, 0] and (size or 0) <= storage.nbytes() // first.itemsize
+    actual = _layout(base)
     return len(actual) == len(layout) and all(
         wanted in (None, n) for wanted, n in zip(layout, actual, strict=True)
     )

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput
 from torch.fx import Node
 
 import keyrail as kr
@@ -106,6 +107,13 @@ class Program:
             (i, self._loader(node, i in weights, node in written, node in strided))
             for i, node in used
         ]
+        # PyTorch 2.11 may trace with only as much of a storage as the inputs on it cover.
+        self._storage_sizes = [
+            (i, int(size))
+            for i, node in used
+            if isinstance(node.meta.get("desc"), SyntheticBaseAOTInput)
+            and not is_symbolic(size := node.meta["val"].numel())
+        ]
         self._written = [
             (i, slot, i in weights and node not in strided and device != CPU)
             for slot, (i, node) in enumerate(used)
@@ -116,6 +124,8 @@ class Program:
         if is_autocasting():  # PyTorch has settled every dtype.
             with kr.autocast(enabled=False):
                 return self(args)
+        for i, size in self._storage_sizes:
+            args[i] = args[i][:size]
         inputs = [load(args[i]) for i, load in self._loaders]
         inputs += map(self._draw_seed, self._generators)
         try:  # An asynchronous device reports bad values when its results are read.

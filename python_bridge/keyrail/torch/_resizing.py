@@ -26,25 +26,25 @@ class _StorageImpl(ctypes.Structure):
         ("is_symbolic", ctypes.c_bool),
         ("resizable", ctypes.c_bool),
         ("other_flags", ctypes.c_bool * 5),
-        ("materializer", ctypes.c_void_p),
-        ("allocator", ctypes.c_void_p),
+        ("pointers", ctypes.c_void_p * 2),  # The allocator, after a null hook in later releases.
     )
 
 
-def _find_allocator() -> int | None:
-    """That of PyTorch's CPU tensors, or None if storages are not laid out as above."""
+def _find_allocator() -> tuple[int, int] | None:
+    """Its place among the pointers and its address, or None if storages are laid out otherwise."""
     own = torch.UntypedStorage(24, device="cpu")
     part = own[8:]  # It has the allocator, but cannot be resized.
     foreign = torch.frombuffer(bytearray(8), dtype=torch.uint8).untyped_storage()
     samples = own, part, foreign
     fields = [_StorageImpl.from_address(storage._cdata) for storage in samples]
-    allocator: int | None = fields[0].allocator
+    place = 0 if fields[0].pointers[0] else 1
+    allocator: int | None = fields[0].pointers[place]
     expected = [
-        (storage.data_ptr(), storage.nbytes(), storage is own, None, its_allocator)
+        (storage.data_ptr(), storage.nbytes(), storage is own, its_allocator)
         for storage, its_allocator in zip(samples, (allocator, allocator, None), strict=True)
     ]
-    seen = [(x.data, x.nbytes, x.resizable, x.materializer, x.allocator) for x in fields]
-    return allocator if seen == expected else None
+    seen = [(x.data, x.nbytes, x.resizable, x.pointers[place]) for x in fields]
+    return (place, allocator) if allocator and seen == expected else None
 
 
 with torch._subclasses.fake_tensor.unset_fake_temporarily():  # The import may come under one.
@@ -57,5 +57,6 @@ def adopt(result: kr.Tensor) -> torch.Tensor:
     if _ALLOCATOR is None:
         return tensor.clone()
     fields = _StorageImpl.from_address(tensor.untyped_storage()._cdata)
-    fields.allocator, fields.resizable = _ALLOCATOR, True
+    place, allocator = _ALLOCATOR
+    fields.pointers[place], fields.resizable = allocator, True
     return tensor

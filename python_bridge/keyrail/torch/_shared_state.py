@@ -111,10 +111,7 @@ def _merge(program: ExportedProgram, name: str, views: State) -> torch.Tensor:
     size = views[name].itemsize
     start = min(address_of(x) for x in views.values())
     if any(
-        x.dtype != views[name].dtype
-        or x.is_conj()
-        or x.is_neg()
-        or (address_of(x) - start) % size
+        x.dtype != views[name].dtype or x.is_conj() or x.is_neg() or (address_of(x) - start) % size
         for x in views.values()
     ):
         raise _refusal(list(views), "they read that memory as different numbers")

@@ -72,7 +72,9 @@ def _import(tensor: torch.Tensor, writable: bool = False) -> kr.Tensor:
         tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.is_cpu:
         return view_of(tensor)
-    return kr.from_dlpack(torch._C._to_dlpack_versioned(tensor) if writable else _for_reading(tensor))
+    return kr.from_dlpack(
+        torch._C._to_dlpack_versioned(tensor) if writable else _for_reading(tensor)
+    )
 
 
 def share(tensor: torch.Tensor) -> kr.Tensor:
