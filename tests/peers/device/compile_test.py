@@ -69,9 +69,9 @@ def test_generate_with_a_static_cache(mtia):
     config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
     model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 99, (2, 5))
     options = {"min_new_tokens": 12, "max_new_tokens": 12, "cache_implementation": "static"}
-    expected = model.generate(prompt, **options)
+    expected = copy.deepcopy(model).generate(prompt, **options)
 
-    model, prompt, graphs = copy.deepcopy(model).to(mtia), prompt.to(mtia), []
+    model, prompt, graphs = model.to(mtia), prompt.to(mtia), []
     model.forward = compiled(model.forward, graphs, fullgraph=True)
     moved()
     with kr.no_fallback():
