@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -160,9 +161,12 @@ def test_a_saved_file_opens_on_the_cpu(device):
     assert_close(saved_and_loaded(model.to(device).state_dict(), map_location="cpu"), expected)
 
 
+@kr.no_fallback()
 def test_printing(device):
     x = torch.tensor([1.5, float("nan")], device=device, requires_grad=True)
     assert repr(x) == f"tensor([1.5000,    nan], device='{device}', requires_grad=True)"
+    large = torch.arange(5000.0).reshape(50, 100)
+    assert re.findall(r"\d+\.", str(large.to(device))) == re.findall(r"\d+\.", str(large))
     assert f"{x[0]:.1f}" == "1.5"
 
 

@@ -98,11 +98,20 @@ def _take_slot() -> torch.library.Library:
     for name, function in ("trace", _trace), ("raise_pending", _raise_pending):
         library.impl(name, torch.compiler.disable(function), "CompositeImplicitAutograd")
 
+    _print_from_cpu(torch._tensor_str._Formatter)
     torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
     torch._register_device_module(DEVICE_TYPE, module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     distributed.register()
     return library
+
+
+def _print_from_cpu(formatter: Any) -> None:
+    """PyTorch chooses a format by computing in float64, which would count as fallbacks."""
+    initialize = formatter.__init__
+    formatter.__init__ = lambda self, shown: initialize(
+        self, shown.cpu() if shown.device.type == DEVICE_TYPE else shown
+    )
 
 
 def _trace(*args: Any) -> None:
