@@ -134,6 +134,7 @@ class Interpreter:
         self.device = device
         self.values = dict(given)
         self.draws = 0
+        self._seeds: dict[kr.Device | None, kr.Tensor]
         self._seeds = {None: seed} if isinstance(seed, kr.Tensor) else seed or {}
         self._home: kr.Device | None = None  # That of the node which is being lowered.
         self._falls_back = falls_back

@@ -15,7 +15,6 @@ from comparing import DEVICES, assert_same, compiled, twin, with_gradients
 from torch import nn
 
 import keyrail as kr
-from keyrail.torch import UnsupportedError
 
 on_devices = pytest.mark.parametrize("device", DEVICES)
 
