@@ -296,7 +296,8 @@ PIN(KrGraphValue, constant, 48, 8);
 PIN(KrGraphValue, producer, 56, 4);
 PIN(KrGraphValue, base, 60, 4);
 PIN(KrGraphValue, last_use, 64, 4);
-PIN(KrGraphValue, flags, 68, 4);
+PIN(KrGraphValue, reserved, 68, 4);
+PIN(KrGraphValue, flags, 72, 8);
 
 PIN(KrGraphNode, size, 0, 8);
 PIN(KrGraphNode, op, 8, 8);

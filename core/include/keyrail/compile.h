@@ -40,7 +40,8 @@ typedef struct KrGraphValue {
   int32_t base;
   // The last node that uses any value on that storage; `num_nodes` if it outlives the run.
   int32_t last_use;
-  uint32_t flags;
+  int32_t reserved;
+  uint64_t flags;  // KR_VALUE_WEIGHT. The first release does not fill it, so start it as zero.
 } KrGraphValue;
 
 enum {
