@@ -53,7 +53,8 @@ def test_a_training_step_stays_on_the_device(mtia):
     theirs = trainer(model, x, lambda f: f)
     ours = trainer(twin, x.to(mtia), lambda f: compiled(f, graphs))
     addresses = [p.data_ptr() for p in twin.parameters()]
-    for _ in range(3):
+    assert_close(ours(), theirs())  # While it compiles, PyTorch may read tensors to describe them.
+    for _ in range(2):
         moved()
         with kr.no_fallback():
             loss = ours()

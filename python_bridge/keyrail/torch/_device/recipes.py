@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 import keyrail as kr
@@ -35,6 +36,8 @@ def trace(
     """Hands the adapter a recipe. With none, it runs the call in PyTorch on the CPU."""
     namespace, _, packet = name.partition("::")
     op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    if _narrows_its_result(op, args):
+        return
     if varied is not None:
         with suppress(Exception):  # Not all can take symbols. A true error comes again below.
             return _keep(OneCall(op, args, tensors, varied), tensors, DEVICES[device.index])
@@ -44,6 +47,19 @@ def trace(
     except Exception:
         return  # If it is the arguments that are wrong, the CPU's kernel has the better message.
     _keep(call, tensors, DEVICES[device.index])
+
+
+def _narrows_its_result(op: torch._ops.OpOverload, args: list[Any]) -> bool:
+    """As `div_` of integers would. Eager refuses that, but PyTorch 2.11's fake tensors do not."""
+    if torch.Tag.pointwise not in op.tags or not op._schema.is_mutable:
+        return False
+    ones = tree_map_only(torch.Tensor, lambda x: x.new_ones([1] * x.ndim, device="cpu"), args)
+    named = {parameter.name: x for parameter, x in zip(op._schema.arguments, ones, strict=True)}
+    try:
+        op(**named)
+    except Exception as error:
+        return "can't be cast" in str(error)
+    return False
 
 
 def _keep(call: OneCall, tensors: Sequence[torch.Tensor], device: kr.Device) -> None:
