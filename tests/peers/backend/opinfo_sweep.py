@@ -45,16 +45,15 @@ def read(log):
 def work(jobs, log, options):
     run = partial(ROUTES[options.route], device=options.device)
     for name, direction in jobs:
-        write = partial(append, log, name=name, direction=direction)
-        write(status="crashed", reason="the process died, or ran out of time")
         signal.alarm(SECONDS_FOR_AN_OPERATOR)
         start, backward = time.process_time(), direction == "backward"
         verdict = judge(name, run, backward=backward, samples=options.samples, seed=options.seed)
-        status, reason = verdict or (None, "")
-        write(status=status, reason=reason, seconds=round(time.process_time() - start, 2))
+        seconds = round(time.process_time() - start, 2)
+        append(log, name, direction, *(verdict or (None, "")), seconds=seconds)
 
 
-def append(log, **record):
+def append(log, name, direction, status, reason, **more):
+    record = {"name": name, "direction": direction, "status": status, "reason": reason, **more}
     with log.open("a") as file:
         print(json.dumps(record), file=file)
 
@@ -71,8 +70,9 @@ def sweep(jobs, log, options):
         child.start()
         child.join()
         done = read(log)
-        if left[0] not in done:
-            raise SystemExit("the worker could not start")
+        if lost := next((job for job in left if job not in done), None):
+            append(log, *lost, "crashed", f"the process ended with status {child.exitcode}")
+            done = read(log)
     return [done[job] for job in jobs if done[job]["status"]]
 
 
