@@ -61,6 +61,7 @@ def lines(text):
 
 # Their gradients are compared too.
 DIFFERENTIABLE = lines("""
+    torch.cdist(x[None], cube[:0], 2.5), torch.cdist(x[None], cube[:, :0], 1)
     x.take(long0), x.t().take(i), s.take(long0 * 0), x.put(long0, s), s.put(long0 * 0, s * 2)
     x.abs(), -x, x.exp(), x.expm1(), x.sin(), x.cos(), unit.tan(), x.sinh(), x.cosh(), x.tanh()
     unit.asin(), unit.acos(), x.atan(), x.asinh(), (positive + 1).acosh(), unit.atanh(), x.erf()

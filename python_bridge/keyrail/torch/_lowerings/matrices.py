@@ -79,6 +79,8 @@ def cdist(call: Call, x: Tensor, y: Tensor, p: float, mode: int | None) -> Tenso
 def cdist_backward(
     call: Call, gradient: Tensor, x: Tensor, y: Tensor, p: float, distances: Tensor
 ) -> Tensor:
+    if (gradient.size == 0) is True:  # Then PyTorch does not broadcast the batch.
+        return ops.zeros_like(x)
     slopes = _slopes(x.unsqueeze(-2) - y.unsqueeze(-3), distances, p)
     return ops.sum(gradient.unsqueeze(-1) * slopes, [-2])
 
