@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
 from keyrail.torch._fake_results import is_for_another_backend
 from keyrail.torch._layouts import aten
@@ -66,26 +65,3 @@ def _check_weights(weights: torch.Tensor, name: str, is_float: bool, count: int)
     torch._check(is_suitable and weights.dtype != torch.bool, lambda: problem)
     torch._check(weights.numel() == count, lambda: problem)
     aten._assert_async.msg((weights >= 0).all(), f"the {name} of cov cannot be negative")
-
-
-def _repair_multilabel_margin_loss() -> None:
-    """PyTorch's decomposition used to count the padding of a row as a label of class 0."""
-    op = aten.multilabel_margin_loss_forward.default
-    theirs = decomposition_table[op]
-
-    def decompose(x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
-        like_loss, is_target = theirs(x, target, reduction)
-        x, target = torch.atleast_2d(x, target)
-        is_label = (target == -1).cumsum(1) == 0
-        margins = 1 - x.gather(1, torch.where(is_label, target, 0)).unsqueeze(2) + x.unsqueeze(1)
-        counts = is_label.unsqueeze(2) & (is_target.reshape(x.shape) == 0).unsqueeze(1)
-        losses = torch.where(counts, margins.clamp_min(0), 0).sum((1, 2)) / x.shape[1]
-        loss = (losses, losses.mean(), losses.sum())[reduction]
-        return loss.reshape(like_loss.shape), is_target
-
-    decomposition_table[op] = op.py_kernels[torch._C.DispatchKey.Autograd] = decompose
-    op._dispatch_cache.clear()
-
-
-if torch.__version__ < (2, 14):
-    _repair_multilabel_margin_loss()

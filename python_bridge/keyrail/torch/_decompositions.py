@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
-from keyrail.torch import _composites, _fake_results  # noqa: F401
+from keyrail.torch import _composites, _fake_results, _older_releases  # noqa: F401
 from keyrail.torch._integer_results import histc, linspace, random
 from keyrail.torch._interpolation import BYTE_RESIZINGS, upsample
 from keyrail.torch._layouts import aten

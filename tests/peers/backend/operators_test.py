@@ -133,7 +133,10 @@ def test_values_are_checked_at_each_call(device):
     ("function", "good", "bad"),
     [
         (lambda n: torch.arange(3) // n.item(), 2, 0),
-        (lambda n: torch.nn.functional.one_hot(n, 3), 2, -1),
+        pytest.param(
+            *(lambda n: torch.nn.functional.one_hot(n, 3), 2, -1),
+            marks=pytest.mark.xfail(torch.__version__ < (2, 14), reason="it traces no check"),
+        ),
         (lambda n: torch.full((3,), n.item(), dtype=torch.int8), 2, 300),
     ],
 )

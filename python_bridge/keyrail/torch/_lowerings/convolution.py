@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from keyrail import Tensor, ops
-from keyrail.torch._lowerings.common import filled
+from keyrail.torch._lowerings.common import check_same_dtype, filled
 from keyrail.torch._table import Call, lowers
 
 
@@ -20,6 +20,7 @@ def _as_call(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> 
 
 @lowers("convolution", "_convolution")
 def convolution(call: Call, *given: Any) -> Tensor:
+    check_same_dtype("convolution", *given[:3])
     op, args = _as_call(*given)
     return op(*args)
 
