@@ -72,3 +72,35 @@ _spells("_is_any_true")(torch.any)
 @_spells("hardshrink_backward", "softshrink_backward")
 def _shrink_backward(gradient: Tensor, x: Tensor, bound: float) -> Tensor:
     return torch.where(x.abs() <= bound, 0, gradient)
+
+
+@_spells("_native_multi_head_attention")
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    weight: Tensor,
+    bias: Tensor,
+    merger_weight: Tensor,
+    merger_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    averages: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """All of `nn.MultiheadAttention`, which is one operator outside training."""
+    query, key, value = (
+        torch.nn.functional.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for operands in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
+    )
+    seen = None if mask is None else (mask[:, None, None] if mask_type == 1 else mask) == 0
+    if need_weights:
+        scores = query * (width // heads) ** -0.5 @ key.mT
+        weights = (scores if seen is None else scores.where(seen, -torch.inf)).softmax(-1)
+        y, weights = weights @ value, weights.mean(1) if averages else weights
+    else:
+        y, weights = torch.nn.functional.scaled_dot_product_attention(query, key, value, seen), None
+    y = y.transpose(1, 2).flatten(2)
+    return torch.nn.functional.linear(y, merger_weight, merger_bias), weights

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -63,6 +64,26 @@ def test_a_symbolic_graph_keeps_pytorchs_errors(mtia):
         x.add_(x[0, 1:])
     with pytest.raises(RuntimeError, match="out of range"):
         x.topk(100)
+
+
+@pytest.mark.parametrize(
+    "call, wrong",
+    [
+        (lambda x, n: x.half().masked_fill(x > 0, n / 2), -1e9),
+        (lambda x, n: x.char().masked_fill(x > 0, n), 300),
+        (lambda x, n: x.new_full([2], n, dtype=torch.int16), -40_000),
+        (lambda x, n: functional.pad(x, (n, 1), "reflect"), 20),
+        (lambda x, n: torch.randint(n, 20, [2], device=x.device), 20),
+        (lambda x, n: torch.multinomial(x, n), 21),
+    ],
+)
+def test_a_symbolic_graph_refuses_the_numbers_that_pytorch_does(call, wrong, traces, mtia):
+    x = torch.ones(1, 20, device=mtia)
+    for n in range(2, 14):
+        call(x, n)
+    for where in "cpu", mtia:
+        with pytest.raises(RuntimeError):
+            call(x.to(where), wrong).cpu()
 
 
 def test_operands_may_overlap_in_new_ways(device):
@@ -220,6 +241,17 @@ def test_no_fallback_holds_in_the_backward_pass(mtia):
         y.backward(gradient)
 
 
+def test_the_backward_pass_stays_on_any_thread_that_calls_it(mtia):
+    x, threads = torch.ones(2, device=mtia, requires_grad=True), []
+    x.register_hook(lambda gradient: threads.append(threading.get_ident()))
+    y, gradient = x.view(1, 2).cpu().sin().to(mtia).t(), torch.ones(2, 1, device=mtia)
+    with torch.autograd.set_multithreading_enabled(True):
+        y.backward(gradient, retain_graph=True)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(y.backward, gradient).result()
+        assert threads == [threading.get_ident(), pool.submit(threading.get_ident).result()]
+
+
 def test_seeds_and_generators(device):
     def draws(**options):
         return torch.cat([torch.rand(50, device=device, **options) for _ in range(2)])
@@ -324,8 +356,19 @@ with unittest.mock.patch.dict(os.environ, KEYRAIL_CACHE={str(tmp_path)!r}, CXX="
     except keyrail.PluginError as error:
         print(error)
 print(torch.load({str(file)!r}, map_location="cpu"), torch._C._get_privateuse1_backend_name())
-print(torch.load({str(file)!r}))
+print(torch.load({str(file)!r}), flush=True)
+if os.fork() == 0:  # The child has lost mtia, but not the other devices.
+    torch.keyrail.set_device(keyrail.torch.device("cpu"))
+    x = torch.ones(1, device="keyrail", requires_grad=True)
+    print(torch.autograd.grad(x * 2, x)[0].item(), flush=True)
+    try:
+        torch.empty(1, device="{mtia}")
+    except keyrail.DeviceError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
 """
     lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
     assert "no C++ compiler 'no-such-compiler'" in lines[0]
-    assert lines[1:] == ["tensor([0, 1, 2]) privateuseone", f"tensor([0, 1, 2], device='{mtia}')"]
+    assert lines[1:3] == ["tensor([0, 1, 2]) privateuseone", f"tensor([0, 1, 2], device='{mtia}')"]
+    assert lines[3] == "2.0" and lines[4].startswith("mtia:0 cannot be used")

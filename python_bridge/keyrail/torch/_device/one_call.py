@@ -53,6 +53,7 @@ class OneCall:
         self.symbols: list[Any] = []  # Of the tensors' sizes in order, and then of the variables.
         self.variables: list[int] = []
         self.numbers: list[int | float] = []
+        self.scalars: list[int] = []  # Which variables stand for elements, and not for sizes.
         self.outs: list[int] = []  # Which tensors are `out=` arguments.
         self._op, self.is_symbolic = op, varied is not None
         with (
@@ -65,6 +66,8 @@ class OneCall:
             examples += [self._symbol(self.numbers[i], is_size=False) for i in self.variables]
             functional = dispatch_functionalize(self._call, FunctionalTensorMode())
             with enable_python_dispatcher():
+                if self.is_symbolic and op._opname.startswith("reflection_pad"):
+                    functional(*examples)  # For its checks, which the decomposition lacks.
                 self.module = make_fx(functional, decompositions())(*examples)
 
         graph = self.module.graph
@@ -94,6 +97,7 @@ class OneCall:
                 elif type(leaf) in (int, float):
                     may_vary = kind in ("SymIntType", "NumberType", "TensorType")
                     if may_vary and len(self.numbers) in varied:
+                        self.scalars += [len(self.variables)] * (kind == "NumberType")
                         self.variables.append(len(self.numbers))
                         number_places.append(len(self._leaves))
                     self.numbers.append(leaf)

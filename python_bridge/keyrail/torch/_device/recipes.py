@@ -23,6 +23,7 @@ from keyrail.torch._size_one import assume_in_run
 
 SCHEMA = "trace(str op, str form, Any[] args, Tensor[] tensors, Device device, int[]? varied) -> ()"
 _FRACTION_BITS = 53
+_LARGEST_INTEGER = 2**63 - 1
 
 
 def trace(
@@ -69,6 +70,7 @@ def _keep(call: OneCall, tensors: Sequence[torch.Tensor], device: kr.Device) -> 
     nodes = needed_nodes(graph, graph.output_node().all_input_nodes)
     constants, draws = constants_of(call.module, device), is_random(graph)
     numbers = [call.numbers[i] for i in call.variables]
+    dtypes = {x.dtype for x in (*tensors, *(node.meta["val"] for node in call.results))}
 
     def interpret(views: list[kr.Tensor], parts: list[list[int]], seed: list[int]) -> list[Any]:
         values = [part[0] if len(part) == 1 else part[0] * 2.0 ** part[1] for part in parts]
@@ -76,6 +78,8 @@ def _keep(call: OneCall, tensors: Sequence[torch.Tensor], device: kr.Device) -> 
         state = random_state(seed[0], device) if draws else None
         if call.is_symbolic:
             _assume_guards(call, [n for x in views for n in x.shape if _is_varying(n)] + values)
+            for i in call.scalars:
+                _assume_in_range(numbers[i], parts[i], dtypes)
         interpreter = Interpreter(device, given | constants, state)
         interpreter.run(nodes)
         assume_in_run(nodes, interpreter)
@@ -107,6 +111,19 @@ def _as_integers(number: int | float) -> list[int]:
         return [number]
     fraction, exponent = math.frexp(number)
     return [int(math.ldexp(fraction, _FRACTION_BITS)), exponent - _FRACTION_BITS]
+
+
+def _assume_in_range(number: int | float, parts: list[int], dtypes: set[torch.dtype]) -> None:
+    """PyTorch may refuse a number that a dtype cannot hold, but only a new trace asks it."""
+    for dtype in dtypes - {torch.bool}:
+        is_inexact = dtype.is_floating_point or dtype.is_complex
+        limits = (torch.finfo if is_inexact else torch.iinfo)(dtype)
+        if isinstance(number, int):
+            if limits.min <= number <= limits.max < _LARGEST_INTEGER:
+                kr.assume(parts[0] >= int(limits.min))
+                kr.assume(parts[0] <= int(limits.max))
+        elif abs(number) < 2.0 ** (exponent := math.frexp(limits.max)[1] - 1):
+            kr.assume(parts[1] <= exponent - _FRACTION_BITS)
 
 
 def _assume_guards(call: OneCall, values: list[Any]) -> None:

@@ -126,5 +126,7 @@ def _raise_pending() -> None:
     try:
         kr.ops.torch_adapter.rethrow()
     except Exception as error:
+        if error.args and isinstance(error.args[0], str):  # The messenger is not to blame.
+            error.args = (error.args[0].removeprefix("torch_adapter::rethrow: "), *error.args[1:])
         raise_as_eager(error)
         raise

@@ -89,6 +89,8 @@ def dropout(call: Call, x: Tensor, p: float, train: bool | None) -> tuple[Tensor
 @lowers("multinomial")
 def multinomial(call: Call, weights: Tensor, count: int, replacement: bool, **_: Any) -> Tensor:
     """Each class waits for an exponential time at its own rate, and the first to finish wins."""
+    if count < 1 or (not replacement and count > weights.shape[-1]):
+        raise ValueError(f"multinomial: cannot draw {count} of {weights.shape[-1]} classes")
     weights = widen(weights)
     is_valid = (weights >= 0) & (weights < math.inf)
     ops.check_all(is_valid, "a probability of multinomial is inf, nan or below 0: {}", weights)

@@ -35,6 +35,9 @@ const KrDevice* DeviceAt(c10::DeviceIndex index);
 c10::Device TorchDevice(const KrDevice* device);
 void SetFirstDevice(c10::DeviceIndex index);
 void RegisterDevices();
+// PyTorch would run a backward pass on a thread of its own, where this thread's modes and
+// `no_fallback` do not hold. Devices queue their work, so that thread would gain nothing.
+void KeepBackwardOnThisThread();
 
 // ---- generators.cc
 
@@ -63,7 +66,7 @@ void RegisterCollectives(torch::Library& library);
 
 // ---- tensors.cc
 
-void RegisterTensorKernels(torch::Library& library);
+void RegisterTensorKernels(torch::Library& library, torch::Library& autograd);
 // For an operator that touches no element, so that the CPU's kernel serves.
 void RunMetadataKernel(const c10::OperatorHandle& op, Stack* stack);
 

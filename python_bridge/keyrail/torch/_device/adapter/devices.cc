@@ -1,5 +1,6 @@
 // The table of devices, and their streams and events, as PyTorch asks for them.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
@@ -19,6 +20,7 @@ constexpr size_t kPooledStreams = 32;
 
 struct DeviceEntry {
   const KrDevice* device = nullptr;
+  std::atomic<bool> has_streams = false;
   std::vector<Ref<KrStream>> streams;  // By PyTorch's id. The first is the default stream.
   std::vector<c10::StreamId> pool;
   size_t streams_given = 0;
@@ -51,6 +53,19 @@ Ref<KrStream> CurrentStream(const KrDevice* device) {
   return stream;
 }
 
+// A stream costs a context on a GPU, so a device has none until the program uses that device.
+DeviceEntry& EntryWithStreams(c10::DeviceIndex index) {
+  DeviceEntry& entry = EntryAt(index);
+  if (entry.has_streams) return entry;
+  // This thread may have made another stream current.
+  Ref<KrStream> default_stream =
+      ForPyTorch([&] { return std::async(std::launch::async, CurrentStream, entry.device).get(); });
+  const std::lock_guard lock(Immortal<DeviceTable>().mutex);
+  if (entry.streams.empty()) entry.streams.push_back(std::move(default_stream));
+  entry.has_streams = true;
+  return entry;
+}
+
 // Needs the table's lock.
 c10::StreamId IdOf(DeviceEntry& entry, const Ref<KrStream>& stream) {
   auto found = std::ranges::find(entry.streams, stream.get(), &Ref<KrStream>::get);
@@ -63,7 +78,7 @@ c10::Stream TorchStream(const DeviceEntry& entry, c10::StreamId id) {
 }
 
 KrStream* KeyrailStream(const c10::Stream& stream) {
-  const DeviceEntry& entry = EntryAt(stream.device_index());
+  const DeviceEntry& entry = EntryWithStreams(stream.device_index());
   const std::lock_guard lock(Immortal<DeviceTable>().mutex);
   TORCH_CHECK(stream.id() >= 0 && stream.id() < std::ssize(entry.streams), "no such ", stream);
   return entry.streams[stream.id()].get();
@@ -101,7 +116,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return TorchStream(EntryAt(device.index()), 0);
   }
   c10::Stream getStream(c10::Device device) const override {
-    DeviceEntry& entry = EntryAt(device.index());
+    KeepBackwardOnThisThread();  // PyTorch asks for streams before it hands out each step of one.
+    DeviceEntry& entry = EntryWithStreams(device.index());
     const Ref<KrStream> stream = ForPyTorch([&] { return CurrentStream(entry.device); });
     const std::lock_guard lock(Immortal<DeviceTable>().mutex);
     return TorchStream(entry, IdOf(entry, stream));
@@ -112,7 +128,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return before;
   }
   c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
-    DeviceEntry& entry = EntryAt(device.index());
+    DeviceEntry& entry = EntryWithStreams(device.index());
     return ForPyTorch([&] {
       const std::lock_guard lock(Immortal<DeviceTable>().mutex);
       if (entry.pool.size() < kPooledStreams) {
@@ -167,7 +183,15 @@ class Hooks final : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
+  // A backward pass asks each such device for its stream, so one that a fork has lost is none.
+  bool hasPrimaryContext(c10::DeviceIndex index) const override {
+    const DeviceEntry& entry = EntryAt(index);
+    if (!entry.has_streams) return false;
+    Ref<KrStream> stream;
+    KrError* error = api->stream_current(entry.device, stream.Out());
+    api->error_free(error);
+    return static_cast<bool>(stream);
+  }
   c10::DeviceIndex deviceCount() const override { return DeviceCount(); }
   c10::DeviceIndex getCurrentDevice() const override { return Resolve(-1); }
   void setCurrentDevice(c10::DeviceIndex index) const override { chosen_index = Resolve(index); }
@@ -194,13 +218,9 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 
 void AddDevice(const KrDevice* device) {
   auto& table = Immortal<DeviceTable>();
-  // This thread may have made another stream current.
-  Ref<KrStream> default_stream = std::async(std::launch::async, CurrentStream, device).get();
   const std::lock_guard lock(table.mutex);
   if (table.count == kMostDevices) Fail(KR_ERROR_DEVICE, "PyTorch has room for 127 devices");
-  DeviceEntry& entry = table.entries[table.count];
-  entry.device = device;
-  entry.streams.push_back(std::move(default_stream));
+  table.entries[table.count].device = device;
   ++table.count;
 }
 
@@ -217,6 +237,10 @@ c10::Device TorchDevice(const KrDevice* device) {
 }
 
 void SetFirstDevice(c10::DeviceIndex index) { Immortal<DeviceTable>().first = Resolve(index); }
+
+void KeepBackwardOnThisThread() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+}
 
 void RegisterDevices() {
   if (at::isPrivateUse1HooksRegistered()) {

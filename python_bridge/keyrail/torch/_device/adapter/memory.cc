@@ -1,5 +1,4 @@
 // PyTorch's allocator for the device, and the passage of tensors between the two libraries.
-#include <c10/core/AutogradState.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/util/flat_hash_map.h>
 
@@ -193,10 +192,7 @@ KrDType KeyrailDType(c10::ScalarType type) {
 
 Tensor ToKeyrail(const c10::TensorImpl& tensor) {
   if (tensor.is_cpu()) return ImportFromCpu(tensor);
-  // PyTorch would run a backward pass on a thread of its own, where this thread's modes and
-  // `no_fallback` do not hold. Devices queue their work, so that thread would gain nothing.
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-
+  KeepBackwardOnThisThread();
   const Place place = PlaceOf(tensor.storage().data_ptr());
   const auto itemsize = static_cast<uint64_t>(tensor.itemsize());
   TORCH_CHECK(place.offset % itemsize == 0, "the tensor's memory is misaligned");

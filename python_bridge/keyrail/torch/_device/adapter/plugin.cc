@@ -28,7 +28,8 @@ class ForgetRemovedOperators final : public c10::OpRegistrationListener {
 
 void TakeSlot(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {
   RegisterDevices();
-  RegisterTensorKernels(LibraryFor("aten", kDeviceKey));
+  RegisterTensorKernels(LibraryFor("aten", kDeviceKey),
+                        LibraryFor("aten", c10::DispatchKey::AutogradPrivateUse1));
   RegisterCollectives(LibraryFor("c10d", kDeviceKey));
   LibraryFor("_", kDeviceKey).fallback(CppFunction::makeFromBoxedFunction<Replay>());
   LibraryFor("_", c10::DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());

@@ -166,6 +166,19 @@ bool Equal(const at::Tensor& a, const at::Tensor& b) {
   return a.sizes() == b.sizes() && a.eq(b).all().item().toBool();
 }
 
+// Lets `x.data = y` move `x`. Otherwise `Module.to` makes new parameters, which unties shared
+// weights and leaves an optimizer with the old ones.
+bool CanTakeDataOf(const at::Tensor& self, const at::Tensor& source) {
+  const auto is_ordinary = [](c10::DispatchKeySet keys) {
+    return keys.has(c10::DispatchKey::CPU) || keys.has(kDeviceKey);
+  };
+  return (is_ordinary(self.key_set()) && is_ordinary(source.key_set())) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(source.key_set());
+}
+
+// `nn.TransformerEncoder` asks before it packs its input into a nested tensor, which we lack.
+bool SuitsNestedTensor(const at::Tensor& /*x*/, const at::Tensor& /*mask*/) { return false; }
+
 void RecordStream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}  // Keyrail notes every use.
 
 }  // namespace
@@ -179,8 +192,12 @@ void FillOut(const at::Tensor& out, const at::Tensor& value) {
   out.copy_(value);
 }
 
-void RegisterTensorKernels(torch::Library& library) {
+void RegisterTensorKernels(torch::Library& library, torch::Library& autograd) {
   using torch::CppFunction;
+  for (torch::Library* each : {&library, &autograd}) {  // Above subclasses too, as PyTorch's is.
+    each->impl("_has_compatible_shallow_copy_type", TORCH_FN(CanTakeDataOf));
+  }
+  library.impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(SuitsNestedTensor));
   library.impl("empty.memory_format", TORCH_FN(Empty));
   library.impl("empty_strided", TORCH_FN(EmptyStrided));
   library.impl("resize_", CppFunction::makeFromBoxedFunction<Resize>());
