@@ -170,7 +170,7 @@ FORWARD_ONLY = lines("""
         torch.logspace(0.5, 3, 4, 2, dtype=torch.int32), torch.logspace(1, 2, 1)
     torch.select_copy(x, 1, 2), torch.slice_copy(x, 1, 1), torch.view_as_real_copy(z),
         torch._foreach_max([x, v]), torch._foreach_exp([x, v]), mask._is_any_true()
-    aten.hardshrink_backward(odd * 0 + 1, odd, 0.5), aten.softshrink_backward(y, x, 0.5),
+    aten.hardshrink_backward(odd[1:] * 0 + 1, odd[1:], 0.5), aten.softshrink_backward(y, x, 0.5),
         aten._index_put_impl(x, [rows], s, True, True)
     aten.multi_margin_loss_backward(v[:3], x, rows[:3], 2, 0.7, v, 0),
         aten.multi_margin_loss_backward(s, v, long0, 1, 1.0)

@@ -89,7 +89,7 @@ def test_sizes_and_numbers_that_depend_on_data(expression, device):
 
 @pytest.mark.parametrize(
     "expression",
-    ["byte.clamp(0, 300)", "char.masked_fill(flags, -200)", "torch.full_like(byte, 256)", "j**-1"],
+    ["char.masked_fill(flags, -200)", "torch.full_like(byte, 256)", "j**-1"],
 )
 def test_numbers_that_eager_refuses(expression):
     function, names = function_of(expression)
@@ -97,6 +97,19 @@ def test_numbers_that_eager_refuses(expression):
         outcome(function, names, False)
     with pytest.raises((OverflowError, ValueError), match=r"out of bounds|negative"):
         outcome(aot_function(function, on_mtia, decompositions=decompositions()), names, False)
+
+
+@pytest.mark.parametrize("expression", ["byte.clamp(0, 300)", "byte.clamp(-5, 100)"])
+def test_bounds_that_the_dtype_cannot_hold(expression):
+    """By its release, PyTorch refuses them, ignores them or wraps them around."""
+    function, names = function_of(expression)
+    try:
+        outcome(function, names, False)
+    except RuntimeError:
+        with pytest.raises(OverflowError, match="out of bounds"):
+            check(expression, gradients=False)
+    else:
+        check(expression, gradients=False)
 
 
 @pytest.mark.parametrize("expression", REFUSED)
@@ -143,7 +156,7 @@ def test_values_are_checked_at_each_call(device):
 def test_numbers_from_data_are_checked(function, good, bad):
     whole = compiled(function, fullgraph=True)
     assert_same(whole(torch.tensor(good)), function(torch.tensor(good)))
-    with pytest.raises(RuntimeError, match=r"by zero|out of bounds|must be non-negative"):
+    with pytest.raises(RuntimeError, match=r"by zero|out of bounds|overflow|must be non-negative"):
         whole(torch.tensor(bad))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail._functions.dtypes import widened
 from keyrail._runtime.exports import PLACES
+from keyrail.torch._eager_habits import ANGLE_SEES_NEGATIVE_ZERO, CLAMP_IGNORES_LOOSE_BOUNDS
 from keyrail.torch._lowerings.common import (
     check_fits,
     convert,
@@ -45,21 +47,34 @@ def tensor_operands(call: Call, *args: Any) -> list[Tensor]:
     return [x if isinstance(x, Tensor) else filled((), x, call.dtype, call.device) for x in values]
 
 
+def _tightened(dtype: kr.DType, side: str, bound: Any) -> Any:
+    if not isinstance(bound, (int, kr.SymInt)) or dtype.itemsize == 8:
+        return bound
+    info = kr.iinfo(dtype)
+    return kr.sym_max(bound, info.min) if side == "min" else kr.sym_min(bound, info.max)
+
+
 def _arithmetic(
     names: str,
     function: Callable[..., Tensor],
     *,
     wraps: bool = True,
+    bounds: tuple[str, ...] = (),
     of_complex: Callable[..., Tensor] | None = None,
 ) -> None:
-    """Computes in the result's dtype, or for a half type in float32 if that could round less."""
+    """Computes in the result's dtype, or for a half type in float32 if that could round less.
+
+    `bounds` says "min" or "max" for each argument after the first, if they are limits.
+    """
     is_one_step = isinstance(function, type(ops.add))
 
     def lower(call: Call, *args: Any, **options: Any) -> Tensor:
         dtype = call.dtype
         if of_complex is not None and dtype.kind == "c":
             return of_complex(*tensor_operands(call, *args))
-        for x in () if wraps else args:
+        if bounds and dtype.kind in "iu" and CLAMP_IGNORES_LOOSE_BOUNDS:
+            args = args[0], *map(partial(_tightened, dtype), bounds, args[1:])
+        for x in args if bounds or not wraps else ():
             if not isinstance(x, Tensor):
                 check_fits(x, dtype, call.device)
         if not (is_one_step and all(isinstance(x, Tensor) and x.dtype == dtype for x in args)):
@@ -170,7 +185,8 @@ def _angle(x: Tensor) -> Tensor:
     if x.dtype.kind == "c":
         return ops.atan2(x.imag, x.real)
     x = x if x.dtype.kind == "f" else x.to(kr.float32)
-    return ops.where(ops.isnan(x), x, (x < 0).to(x.dtype) * kr.pi)
+    is_negative = ops.signbit(x) if ANGLE_SEES_NEGATIVE_ZERO else x < 0
+    return ops.where(ops.isnan(x), x, is_negative.to(x.dtype) * kr.pi)
 
 
 def _skipping_nan(pick: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -238,9 +254,9 @@ _arithmetic("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", _power, wraps=Fals
 _arithmetic("neg", ops.negative)
 _arithmetic("bitwise_not", ops.bitwise_invert)
 _arithmetic("copysign.Tensor copysign.Scalar", ops.copysign)
-_arithmetic("clamp clamp.Tensor hardtanh", ops.clip, wraps=False)
-_arithmetic("clamp_min clamp_min.Tensor", ops.maximum, wraps=False)
-_arithmetic("clamp_max clamp_max.Tensor", ops.minimum, wraps=False)
+_arithmetic("clamp clamp.Tensor hardtanh", ops.clip, bounds=("min", "max"))
+_arithmetic("clamp_min clamp_min.Tensor", ops.maximum, bounds=("min",))
+_arithmetic("clamp_max clamp_max.Tensor", ops.minimum, bounds=("max",))
 _arithmetic("fmax", _skipping_nan(ops.maximum))
 _arithmetic("fmin", _skipping_nan(ops.minimum))
 _arithmetic("round.decimals", ops.round)
