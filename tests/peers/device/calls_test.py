@@ -326,6 +326,13 @@ def test_memory_figures(mtia):
     ) * 2
 
 
+@pytest.mark.skipif(not hasattr(torch.accelerator, "empty_host_cache"), reason="an older PyTorch")
+def test_emptying_the_host_cache_leaves_pinned_tensors(mtia):
+    x = torch.ones(3, device=mtia).cpu().pin_memory()
+    torch.accelerator.empty_host_cache()
+    assert x.is_pinned() and x.sum() == 3
+
+
 def test_writes_and_recipes_hold_no_memory(traces, mtia):
     x, memory = torch.ones(1000, device=mtia), torch.accelerator
     halves = x.half()

@@ -44,6 +44,8 @@ def test_each_device_has_an_index():
         keyrail.torch.device("nowhere")
     with pytest.raises(RuntimeError, match="no device keyrail:99"):
         torch.ones(1, device="keyrail:99")
+    with pytest.raises(ValueError, match="not cuda:1"):
+        torch.keyrail.get_device_name("cuda:1")
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex")

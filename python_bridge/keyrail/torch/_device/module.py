@@ -10,7 +10,7 @@ import torch
 from torch import accelerator
 
 import keyrail as kr
-from keyrail.torch._device.sharing import DEVICES
+from keyrail.torch._device.sharing import DEVICE_TYPE, DEVICES
 
 _Device: TypeAlias = "torch.device | str | int | None"
 _STATE = struct.Struct("=QQ")  # As adapter/generators.cc has it.
@@ -90,7 +90,12 @@ def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
 
 
 def _index(device: _Device) -> int:
-    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    if device is None or isinstance(device, int):
+        index = device
+    elif torch.device(device).type == DEVICE_TYPE:
+        index = torch.device(device).index
+    else:
+        raise ValueError(f"expected a device from keyrail.torch.device, not {device}")
     if index is not None and index >= len(DEVICES):
         raise ValueError(f"there is no device keyrail:{index}")
     return current_device() if index is None or index < 0 else index

@@ -58,6 +58,7 @@ at::Tensor ToTorch(const KrTensor* tensor);
 // ---- pinned.cc
 
 c10::Allocator* PinnedAllocator();
+void RegisterPinnedAllocator();
 bool IsPinned(const void* data);
 
 // ---- collectives.cc

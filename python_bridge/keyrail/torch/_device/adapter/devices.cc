@@ -249,6 +249,7 @@ void RegisterDevices() {
   at::RegisterPrivateUse1HooksInterface(&Immortal<Hooks>());
   c10::impl::registerDeviceGuard(kDeviceType, &Immortal<Guard>());
   c10::SetAllocator(kDeviceType, Allocator());
+  RegisterPinnedAllocator();
 }
 
 }  // namespace keyrail::pytorch
