@@ -16,6 +16,7 @@ KNOWN_FAILURES = {
     "allclose": "Dynamo cannot trace a bool that depends on data",
     "equal": "Dynamo cannot trace a bool that depends on data",
     "nn.functional.gaussian_nll_loss": "its Python branches on data",
+    "resize_": "Dynamo does not trace it",
     "resize_as_": "Dynamo does not trace it",
     "sparse.mm.reduce": "Dynamo takes no sparse tensors",
     "sparse.sampled_addmm": "Dynamo takes no sparse tensors",

@@ -41,12 +41,12 @@ def reduced_loss(
     rows: int,
     *settings: Any,
 ) -> list[Tensor]:
-    """Also gives those gradients of `x`, `matrix` and `bias` that the last three settings ask for."""
+    """The last three settings ask for the gradients of `x`, `matrix` and `bias` as well."""
     if smoothing != 0:
         call.refuse("with label smoothing")
     x, matrix, bias = widen(x), widen(matrix), None if bias is None else widen(bias)
     losses, by_x = [], []
-    count, by_matrix, by_bias = 0.0, 0.0, 0.0
+    count = by_matrix = by_bias = filled((), 0, x.dtype, x.device)
     for start in range(0, max(x.shape[0], 1), rows):
         part = slice(start, start + rows)
         shares = _shares(target[part], matrix.shape[0], ignored, x.dtype)
