@@ -47,6 +47,14 @@ def test_operator(name):
     assert judge(name, compiled, samples=samples, backward=True) in [("passed", ""), None]
 
 
+def test_a_convolution_whose_settings_are_symbolic():
+    symbolic = partial(compiled, dynamic=True)
+    assert judge("nn.functional.conv_transpose1d", symbolic, samples=1, backward=True) == (
+        "passed",
+        "",
+    )
+
+
 @pytest.mark.parametrize("name", KNOWN_FAILURES)
 def test_known_failure(name):
     assert judge(name, compiled, samples=2).status in ("refused", "error")

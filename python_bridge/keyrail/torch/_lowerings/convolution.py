@@ -12,6 +12,11 @@ from keyrail.torch._table import Call, lowers
 def _as_call(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> tuple[Any, Any]:
     """Keyrail's operator, and its arguments."""
     stride, padding, dilation, transposed, output_padding, groups, *_ = settings
+    # A call fixes symbolic settings by itself, but the derivative takes them only as numbers.
+    stride, padding, dilation, output_padding = (
+        list(map(int, each)) for each in (stride, padding, dilation, output_padding)
+    )
+    groups = int(groups)
     args = [x, weight, bias, stride, padding]
     if transposed:
         return ops.conv_transpose, [*args, output_padding, groups, dilation]
