@@ -44,6 +44,12 @@ def _shapes(names: str) -> Callable[[_Rule], _Rule]:
     return register
 
 
+if not aten._transformer_encoder_layer_fwd.default.has_kernel_for_dispatch_key(
+    torch._C.DispatchKey.Meta
+):  # As in PyTorch 2.11.
+    _shapes("_transformer_encoder_layer_fwd")(lambda x, *_, **__: x.new_empty(x.shape))
+
+
 @_shapes("_ctc_loss _ctc_loss.Tensor")
 def _ctc_loss(x: torch.Tensor, *_: Any, **__: Any) -> Any:
     """The second result is working memory of a size that depends on data. Keyrail needs none."""

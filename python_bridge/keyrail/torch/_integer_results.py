@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from keyrail.torch._errors import EagerValueError
 
@@ -15,13 +16,19 @@ _Taps = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 _REACHES = {"linear": 1, "cubic": 2, "lanczos": 3}
 _MOST_WEIGHT_BITS = 22
+_EXACT_FLOATS = 2**23
 
 
-def histc(x: torch.Tensor, *settings: Any, **options: Any) -> Any:
+def histc(x: torch.Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Any:
     """Only the CPU refuses integers, and Transformers counts them so on any other device."""
     if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
         return NotImplemented
-    return torch.histc(x.double(), *settings, **options).to(x.dtype)
+    # Many devices lack float64, and small integers find their bins in float32 just as well.
+    are_bounds_small = (
+        type(min) is type(max) is int and min < max and (abs(min) + abs(max)) * bins < _EXACT_FLOATS
+    )
+    fits_float = are_bounds_small and guard_or_false(x.numel() < _EXACT_FLOATS)
+    return torch.histc(x.float() if fits_float else x.double(), bins, min, max).to(x.dtype)
 
 
 def linspace(others: Callable[..., Any], start: Any, end: Any, steps: int, **options: Any) -> Any:

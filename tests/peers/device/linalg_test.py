@@ -33,5 +33,8 @@ def test_grouped_mm_in_float32(shapes, mtia):
 
 
 def test_histc_counts_integers_as_a_mixture_of_experts_needs(device):
-    counts = torch.tensor([3, 0, 3, 4, 1], dtype=torch.int32, device=device).histc(4, 0, 3)
+    large = torch.tensor([2**40, 2**40 + 1], device=device).histc(2, 2**40, 2**40 + 1)
+    assert large.tolist() == [1, 1]
+    with kr.no_fallback():
+        counts = torch.tensor([3, 0, 3, 4, 1], dtype=torch.int32, device=device).histc(4, 0, 3)
     assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 1, 0, 2])
