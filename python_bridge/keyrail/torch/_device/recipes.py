@@ -45,6 +45,8 @@ def trace(
     try:
         call = OneCall(op, args, tensors, None)
         check_graph(call.module.graph)
+    except (MemoryError, RecursionError):  # The same call may do better another time.
+        raise
     except Exception:
         return  # If it is the arguments that are wrong, the CPU's kernel has the better message.
     _keep(call, tensors, DEVICES[device.index])
