@@ -69,6 +69,16 @@ def test_the_branches_that_the_model_took_are_guards(route):
             graph(*(ours(torch.ones(n)) for n in lengths))
 
 
+def test_grid_sample_takes_an_image_of_one_pixel():
+    grid = torch.randn(2, 3, 4, 2)
+    model = Calling(lambda x: nn.functional.grid_sample(x, grid, align_corners=False))
+    sizes = ({2: Dim("height"), 3: Dim("width")},)
+    graph = from_exported(export(model, (torch.randn(2, 3, 4, 5),), dynamic_shapes=sizes))
+    for size in 1, 7:
+        x = torch.randn(2, 3, size, size)
+        assert_same(theirs(graph(ours(x))), model(x))
+
+
 def test_a_size_that_is_derived_from_one_that_no_input_has():
     model = Calling(lambda x: x + 1 if x.shape[0] % 2 else x - 1)
     graph = from_exported(export(model, (torch.ones(7),), dynamic_shapes=({0: 2 * Dim("n") + 1},)))

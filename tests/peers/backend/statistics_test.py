@@ -53,6 +53,7 @@ FORWARD_ONLY = lines("""
         torch.histogram(x, v.sort()[0], weight=y, density=True)
     torch.histogramdd(cube[..., :2], [2, 3], weight=cube[..., 2], density=True)
     torch.hash_tensor(cube, [0, 2]).long(), torch.hash_tensor(i, 0, keepdim=True).long()
+    torch.histc(x * 0 + 1.7e9, 5), torch.histc(x * 0, 4)
     [F.interpolate(pixels, (4, 14), mode=m, antialias=True) for m in ("bilinear", "bicubic")]
 """)
 DATA_DEPENDENT = lines("""
@@ -64,6 +65,7 @@ DATA_DEPENDENT = lines("""
 """)
 REFUSED = lines("""
     i[0].bincount()
+    (rows * 0 + (2**63 - 1)).bincount()
     torch.histogram(odd, 3)
     torch.segment_reduce(ties, "sum", lengths=steps)
     torch.segment_reduce(ties, "sum", lengths=j)
@@ -140,6 +142,42 @@ def test_one_graph_antialiases_any_size():
     assert len(graphs) == 2
 
 
+@pytest.mark.parametrize(
+    ("mode", "padding"), [("bilinear", "zeros"), ("nearest", "zeros"), ("bilinear", "border")]
+)
+def test_a_nan_in_grid_sample_goes_where_eagers_does(mode, padding):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, mode, padding, align_corners=False)
+
+    first_is_nan = floats(2, 1, 3, 3)
+    first_is_nan[0, 0, 0, 0] = nan
+    grid = torch.tensor([[0.9, 0.9], [3, 3], [nan, 0.5], [0, math.inf]]).expand(2, 1, 4, 2)
+    assert_same(lowered(sample)(first_is_nan, grid), sample(first_is_nan, grid))
+
+
+def test_one_graph_searches_rows_of_any_length():
+    def search(bounds, x):
+        return torch.searchsorted(bounds, x), torch.searchsorted(bounds, x, right=True)
+
+    graphs = []
+    fast = compiled(search, "mtia", graphs=graphs, dynamic=True, fullgraph=True)
+    for length in 9, 200_000:  # Comparing every pair of the longer would take 80 GB.
+        bounds, x = (floats(2, length + extra).mul(3).round() for extra in (0, 4))
+        x[0, :3] = torch.tensor([nan, -math.inf, -0.0])
+        assert_same(fast(bounds.sort()[0], x), search(bounds.sort()[0], x))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("shape", [[200_000], [2, 200_000]])
+def test_multinomial_draws_many_of_many_classes(shape):
+    weights = torch.tensor([0, 1e38, 3e38, 0]).repeat(math.prod(shape) // 4).reshape(shape)
+    drawn = lowered(lambda x: x.multinomial(shape[-1], True), on_cpu)(weights)
+    assert drawn.shape == weights.shape
+    assert (weights.gather(-1, drawn) > 0).all()
+    assert (drawn % 4 == 2).double().mean() == pytest.approx(0.75, abs=0.01)
+    assert drawn.double().mean() / shape[-1] == pytest.approx(0.5, abs=0.01)
+
+
 def test_operators_that_only_eager_mode_calls():
     aten, x, labels = torch.ops.aten, INPUTS["x"], torch.tensor([[3, 0, -1, 1], [-1] * 4, [2] * 4])
     is_label = aten.multilabel_margin_loss_forward(x, labels, 0)[1]
@@ -156,6 +194,11 @@ def test_operators_that_only_eager_mode_calls():
 
     args = x, INPUTS["v"], INPUTS["image"], labels, is_label
     assert_same(lowered(gradients)(*args), gradients(*args))
+
+
+def test_dirichlet_refuses_a_negative_concentration():
+    with pytest.raises(RuntimeError, match="must not be negative"):
+        compiled(lambda a: torch._sample_dirichlet(a), fullgraph=True)(torch.tensor([-0.5, 1]))
 
 
 def test_rrelu_has_the_gradient_of_the_slopes_that_it_drew():

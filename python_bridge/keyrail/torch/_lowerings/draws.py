@@ -10,6 +10,7 @@ import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail._functions.dtypes import widened
 from keyrail.torch._lowerings.common import as_complex, check_probabilities, filled, vector, widen
+from keyrail.torch._lowerings.reductions import search_rows
 from keyrail.torch._table import Call, lowers
 
 
@@ -88,18 +89,18 @@ def dropout(call: Call, x: Tensor, p: float, train: bool | None) -> tuple[Tensor
 
 @lowers("multinomial")
 def multinomial(call: Call, weights: Tensor, count: int, replacement: bool, **_: Any) -> Tensor:
-    """Each class waits for an exponential time at its own rate, and the first to finish wins."""
     if count < 1 or (not replacement and count > weights.shape[-1]):
         raise ValueError(f"multinomial: cannot draw {count} of {weights.shape[-1]} classes")
     weights = widen(weights)
     is_valid = (weights >= 0) & (weights < math.inf)
     ops.check_all(is_valid, "a probability of multinomial is inf, nan or below 0: {}", weights)
     ops.check_all(ops.sum(weights, [-1]) > 0, "the probabilities of multinomial add up to 0")
-    weights = weights.unsqueeze(-2) if replacement else weights
-    shape = [*weights.shape[:-2], count, weights.shape[-1]] if replacement else weights.shape
-    speeds = weights / (1e-30 - ops.log1p(-_uniform(call, shape, weights.dtype)))
     if replacement:
-        return ops.argmax(speeds, -1)
+        totals = ops.cumulative_sum(weights / ops.max(weights, [-1], keepdims=True), -1)
+        draws = _uniform(call, [*weights.shape[:-1], count], weights.dtype)
+        return search_rows(totals / totals[..., -1:], draws, "right")  # The last bound is 1.
+    # Each class waits for an exponential time at its own rate, and the first to finish win.
+    speeds = weights / (1e-30 - ops.log1p(-_uniform(call, weights.shape, weights.dtype)))
     return ops.argsort(speeds, descending=True)[..., :count]
 
 
@@ -139,6 +140,7 @@ def gamma(call: Call, concentration: Tensor, *_: Any) -> Tensor:
 def dirichlet(call: Call, concentration: Tensor, *_: Any) -> Tensor:
     """Gamma variates over their sum. They are drawn as logarithms, since small ones underflow."""
     alpha, limits = widen(vector(concentration)), kr.finfo(call.dtype)
+    ops.check_all(alpha >= 0, "the concentration must not be negative, but one is {}", alpha)
     larger = ops.random_gamma(call.interpreter.random_state(), alpha + 1)
     shrink = ops.log1p(-_uniform(call, alpha.shape, alpha.dtype)) / alpha
     shares = ops.softmax(ops.log(larger) + shrink, -1)

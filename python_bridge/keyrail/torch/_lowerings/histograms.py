@@ -21,6 +21,7 @@ def bincount(call: Call, x: Tensor, weights: Tensor | None, minlength: int) -> T
         raise ValueError(f"bincount needs a minlength of at least 0, not {minlength}")
     x = x.to(kr.int64)
     ops.check_all(x >= 0, "bincount takes no negative numbers, such as {}", x)
+    ops.check_all(x < 2**62, "bincount cannot make as many bins as {} needs", x)
     size = ops.item(ops.concat([x + 1, filled([1], minlength, kr.int64, x.device)]).max())
     if weights is not None and call.dtype.kind == "f":
         return ops.scatter_add(weights.to(call.dtype), x, 0, size)
@@ -29,15 +30,15 @@ def bincount(call: Call, x: Tensor, weights: Tensor | None, minlength: int) -> T
 
 @lowers("histc")
 def histc(call: Call, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
-    """Equal bounds mean those of the data, or if those are equal too, one to either side."""
+    """Equal bounds mean those of the data. If those are equal too, all goes to the middle bin."""
     x = widen(x).reshape(-1)
     if low == high and not (type(x.size) is int and x.size == 0):
         low, high = x.min(), x.max()
         ops.check_all(ops.isfinite(low) & ops.isfinite(high), "the range of histc is not finite")
-        low, high = low - (low == high), high + (low == high)
     inside = (x >= low) & (x <= high)
-    places = ops.where(inside, ops.minimum((x - low) * bins / (high - low), bins - 1), 0)
-    return ops.scatter_add(inside.to(x.dtype), places.to(kr.int64), 0, bins)
+    places = ops.minimum((x - low) * bins / (high - low), bins - 1)
+    places = ops.where(inside & (low != high), places.to(kr.int64), bins // 2)
+    return ops.scatter_add(inside.to(x.dtype), places, 0, bins)
 
 
 def _even_edges(x: Tensor, bins: int, bounds: list[float] | None) -> Tensor:

@@ -252,6 +252,27 @@ lowers("median")(_of_all(median_along))
 lowers("nanmedian")(_of_all(nanmedian_along))
 
 
+# Up to so many bounds or values in a row, comparing every pair is quicker than sorting.
+_FEW_TO_SEARCH = 128
+
+
+def search_rows(bounds: Tensor, x: Tensor, side: str, sorter: Tensor | None = None) -> Tensor:
+    """`ops.searchsorted`, where each row of `x` may have bounds of its own."""
+    if bounds.ndim == 1:
+        return ops.searchsorted(bounds, x, side, sorter)
+    count = bounds.shape[-1]
+    if any(type(size) is int and size <= _FEW_TO_SEARCH for size in (count, x.shape[-1])):
+        x, bounds = x.unsqueeze(-1), bounds.unsqueeze(-2)
+        return ops.sum((bounds <= x if side == "right" else bounds < x) | (x != x), [-1])
+    # In a stable sort of both together, the bounds that come before a value are counted.
+    is_right = side == "right"
+    order = ops.argsort(ops.concat([bounds, x] if is_right else [x, bounds], -1))
+    passed = ops.cumulative_sum(order < count if is_right else order >= x.shape[-1], -1)
+    ranks = ops.argsort(order)
+    ranks = ranks[..., count:] if is_right else ranks[..., : x.shape[-1]]
+    return ops.where(x != x, count, ops.take_along_axis(passed, ranks))
+
+
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")
 def searchsorted(
     call: Call, bounds: Tensor, x: Any, *, right: bool, side: str | None, sorter: Any, **_: Any
@@ -260,12 +281,7 @@ def searchsorted(
     if sorter is not None:
         inside = (sorter >= 0) & (sorter < bounds.shape[-1])
         ops.check_all(inside, "sorter index {} is out of range", sorter, error="index")
-    if bounds.ndim == 1:
-        return ops.searchsorted(bounds, x, side, sorter)
-    # Each row has bounds of its own, so those that lie below are counted.
-    x, bounds = x.unsqueeze(-1), bounds.unsqueeze(-2)
-    below = (bounds <= x) | (x != x) if side == "right" else (bounds < x) | (x != x)
-    return ops.sum(below, [-1])
+    return search_rows(bounds, x, side, sorter)
 
 
 @lowers("bucketize.Tensor", "bucketize.Scalar")

@@ -1,4 +1,8 @@
-"""What PyTorch has no decomposition for: `grid_sample` of volumes, and all its gradients."""
+"""`grid_sample` and its gradients.
+
+PyTorch's decomposition for images reads the first pixel for each point outside, and multiplies it
+by 0. So one NaN or infinity there would fill all the padding.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,7 @@ def _padded(place: Tensor, size: int, padding: int, align_corners: bool) -> tupl
         slope = ops.where(phase < width, slope, -slope)
     if padding != _ZEROS:
         slope = ops.where((place > 0) & (place < size - 1), slope, 0.0)
-        place = ops.clip(place, 0, size - 1)
+        place = ops.where(place > 0, ops.minimum(place, size - 1), 0.0)  # NaN too goes to 0.
     return place, slope
 
 
@@ -68,7 +72,7 @@ def _taps(unit: Tensor, size: int, mode: int, padding: int, align_corners: bool)
 def _table(x: Tensor) -> Tensor:
     """A row of channels for each pixel."""
     batch, channels, *sizes = x.shape
-    return ops.moveaxis(widen(x), [1], [-1]).reshape(batch * math.prod(sizes), channels)
+    return ops.copy(ops.moveaxis(widen(x), [1], [-1])).reshape(batch * math.prod(sizes), channels)
 
 
 def _corners(
@@ -86,14 +90,17 @@ def _corners(
         yield pixels.squeeze(-1), inside, taps
 
 
-@lowers("grid_sampler_3d")
+@lowers("grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(call: Call, x: Tensor, grid: Tensor, *settings: Any) -> Tensor:
     check_same_dtype("grid_sample", x, grid)
     table = _table(x)
-    y = sum(
-        ops.where(inside, table[pixels] * math.prod(tap.weight for tap in taps), 0.0)
-        for pixels, inside, taps in _corners(x, grid, *settings)
-    )
+    y: Any = 0
+    for pixels, inside, taps in _corners(x, grid, *settings):
+        weight = math.prod(tap.weight for tap in taps)
+        if x.ndim == 4:  # Only in images does a coordinate that is not finite give NaN.
+            y = y + ops.where(inside, table[pixels], 0.0) * weight
+        else:
+            y = y + ops.where(inside, table[pixels] * weight, 0.0)
     return ops.moveaxis(y, [-1], [1])
 
 
