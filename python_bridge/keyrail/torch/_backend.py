@@ -13,12 +13,14 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from keyrail.torch._decompositions import decompositions
 from keyrail.torch._device.sharing import DEVICE_TYPE
+from keyrail.torch._guards import guard_current_device
 from keyrail.torch._interpolation import replace_interpolations
 from keyrail.torch._interpreter import check_devices
 from keyrail.torch._least_squares import replace_least_squares
 from keyrail.torch._lowerings.experts import replace_grouped_products
 from keyrail.torch._options import Tracer, choose_device
 from keyrail.torch._overlap import guard_overlap, needs_fixed_sizes
+from keyrail.torch._own_tracing import own_tracing
 from keyrail.torch._program import Program, whole_in_pytorch
 from keyrail.torch._rehearsal import check_margin_targets
 
@@ -60,6 +62,8 @@ def backend(
         weight_names.update(name for i, name in enumerate(_input_names(graph)) if i in weights)
         program = make_program(graph, weights)
         guard_overlap(module, first_inputs, graph.graph)
+        if context:
+            guard_current_device(graph.graph)
         return program
 
     def compile_backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -78,7 +82,8 @@ def backend(
         keep_inference_input_mutations=True,
     )
     try:
-        return compile_module(module, example_inputs)
+        with own_tracing():
+            return compile_module(module, example_inputs)
     except TorchDynamoException:  # Such as a request to trace again.
         raise
     except RuntimeError:

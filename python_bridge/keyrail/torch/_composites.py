@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from keyrail.torch._fake_results import is_for_another_backend
 from keyrail.torch._layouts import aten
+from keyrail.torch._own_tracing import is_own_tracing
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def _replaces(op: Any) -> Callable[[Callable[..., Any]], None]:
-    """Only tracing consults these, and other backends keep PyTorch's form."""
+    """Only tracing consults these, and all but Keyrail's keeps PyTorch's form."""
 
     def register(ours: Callable[..., Any]) -> None:
         def compose(*args: Any, **kwargs: Any) -> Any:
-            if is_for_another_backend():
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
-            return ours(*args, **kwargs)
+            if is_own_tracing():
+                return ours(*args, **kwargs)
+            return op._op_dk(_COMPOSITE, *args, **kwargs)
 
         if _COMPOSITE not in op.py_kernels:
             op.py_impl(_COMPOSITE)(compose)

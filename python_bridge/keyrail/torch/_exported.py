@@ -15,8 +15,16 @@ import keyrail as kr
 from keyrail._tensors import trees
 from keyrail.torch._assumptions import assume_conditions, assume_ranges, sizes_from_two
 from keyrail.torch._decompositions import export_decompositions
-from keyrail.torch._interpreter import Interpreter, check_graph, constants_of, is_random, varying
+from keyrail.torch._interpreter import (
+    Interpreter,
+    check_devices,
+    check_graph,
+    constants_of,
+    is_random,
+    varying,
+)
 from keyrail.torch._options import Tracer, choose_device
+from keyrail.torch._own_tracing import own_tracing
 from keyrail.torch._shared_state import State, decompose_with_state, written_state
 from keyrail.torch._size_one import assume_in_run, sizes_taken_as_larger
 from keyrail.torch._table import UnsupportedError, check_operators
@@ -43,11 +51,13 @@ def from_exported(
             f"from_exported: expected what torch.export.export gives, not {type(program).__name__}"
         )
     place, tracer = choose_device(device), Tracer(decompose, keep)
+    check_devices(program.graph, "cpu")
     table = export_decompositions()
     # The next step loses these sizes, and the conditions of a program that was loaded.
     conditions, larger = program._guards_code, sizes_taken_as_larger(program.graph_module)
     larger += sizes_from_two(program)
-    program, state = decompose_with_state(program, lambda p: p.run_decompositions(dict(table)))
+    with own_tracing():
+        program, state = decompose_with_state(program, lambda p: p.run_decompositions(dict(table)))
     conditions = dict.fromkeys([*conditions, *program._guards_code])
     check_operators(program.graph)
     check_graph(program.graph)

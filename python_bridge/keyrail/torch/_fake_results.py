@@ -1,6 +1,7 @@
 """Tells PyTorch's tracer the shapes of the results that it cannot work out by itself.
 
-A rule takes the operator's arguments. For other backends, PyTorch goes on as it would without it.
+A rule takes the operator's arguments. It applies only while PyTorch traces for Keyrail. The two
+at the end correct rules of PyTorch's, and hold for every tracer, or `torch.export` would be wrong.
 """
 
 from __future__ import annotations
@@ -10,30 +11,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import symbolic_convert
 from torch._library.fake_impl import FakeImplCtx
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_impls
 
 from keyrail.torch._layouts import aten
 from keyrail.torch._least_squares import lstsq_driver
+from keyrail.torch._own_tracing import is_own_tracing
 from keyrail.torch._table import find_operator
 
 _Rule = Callable[..., Any]
 
 
-def is_for_another_backend() -> bool:
-    translator = getattr(symbolic_convert.tls, "current_tx", None)
-    if translator is None:
-        return False
-    backend = getattr(translator.output.compiler_fn, "compiler_fn", None)
-    return not getattr(backend, "__module__", "").startswith("keyrail.")
-
-
 def _shapes(names: str) -> Callable[[_Rule], _Rule]:
     def register(rule: _Rule) -> _Rule:
         def apply(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-            return NotImplemented if is_for_another_backend() else rule(*args, **kwargs)
+            return rule(*args, **kwargs) if is_own_tracing() else NotImplemented
 
         for name in names.split():
             op = find_operator(f"aten::{name}" if "." in name else f"aten::{name}.default")
@@ -180,7 +173,10 @@ fake_impls.op_implementations_dict[aten.unique_consecutive.default] = _unique_co
 
 def _masked_select(mode: Any, op: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
     """PyTorch's rule bounds the count by the size of `x`, though the mask may stretch it."""
-    return fake_impls.masked_select(mode, op, *torch.broadcast_tensors(x, mask))
+    pairs = zip(reversed(x.shape), reversed(mask.shape), strict=False)
+    if mask.ndim > x.ndim or any((a == 1) is True and (b == 1) is not True for a, b in pairs):
+        x, mask = torch.broadcast_tensors(x, mask)
+    return fake_impls.masked_select(mode, op, x, mask)
 
 
 fake_impls.op_implementations_dict[aten.masked_select.default] = _masked_select

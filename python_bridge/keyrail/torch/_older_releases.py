@@ -1,7 +1,8 @@
 """Repairs faults in the tracing of PyTorch before 2.14, which would give wrong results.
 
-Each repair makes it trace as later releases do, for every backend. No interface tells of these
-faults, so this is the one place that goes by the version.
+Each repair makes it trace as later releases do. Those of wrong dtypes and values hold for every
+tracer, since `torch.export` would record the faults. No interface tells of them, so this is the one
+place that goes by the version.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from torch._higher_order_ops import effects
 from torch._subclasses import fake_impls
 
 from keyrail.torch._layouts import aten
+from keyrail.torch._own_tracing import is_own_tracing
 
 
 def _repair_fake(op: Any, repair: Callable[..., Any]) -> None:
@@ -57,11 +59,20 @@ def _repair_multilabel_margin_loss() -> None:
     op._dispatch_cache.clear()
 
 
+def _keep_linalg_checks() -> None:
+    """They were dropped as unused, so a singular matrix raised no error."""
+    theirs = effects._get_effect
+
+    def get_effect(op: Any) -> Any:
+        is_check = op is aten._linalg_check_errors.default and is_own_tracing()
+        return effects._EffectType.ORDERED if is_check else theirs(op)
+
+    effects._get_effect = get_effect
+
+
 if torch.__version__ < (2, 14):
     _repair_multilabel_margin_loss()
     _repair_fake(aten.bincount.default, _bins)
     for _op in aten._unique2, aten.unique_dim, aten.unique_consecutive:
         _repair_fake(_op.default, _uniques)
-    # Otherwise it is dropped as unused, and a singular matrix raises no error.
-    if effects._get_effect("aten::_linalg_check_errors") is None:
-        effects._register_effectful_op("aten::_linalg_check_errors", effects._EffectType.ORDERED)
+    _keep_linalg_checks()

@@ -1,9 +1,11 @@
 """Runs a function in eager PyTorch and through Keyrail, and compares all that can be seen."""
 
 import torch
+from torch._functorch.aot_autograd import aot_function
 from torch.utils._pytree import tree_leaves
 
-import keyrail.torch  # noqa: F401
+from keyrail.torch._decompositions import decompositions
+from keyrail.torch._own_tracing import own_tracing
 
 DEVICES = ["cpu", "mtia"]
 
@@ -11,6 +13,12 @@ DEVICES = ["cpu", "mtia"]
 def compiled(function, device="cpu", graphs=None, **settings):
     options = {"device": device, "on_graph": None if graphs is None else graphs.append}
     return torch.compile(function, backend="keyrail", options=options, **settings)
+
+
+def without_dynamo(function, compiler, **settings):
+    """Traced as the backend would, but faster. `compiler` gets each of AOTAutograd's graphs."""
+    traced = aot_function(function, compiler, decompositions=decompositions(), **settings)
+    return own_tracing()(traced)
 
 
 def twin(tensor, requires_grad=False):

@@ -4,9 +4,8 @@ import ast
 
 import pytest
 import torch
-from comparing import DEVICES, assert_same, compiled, twin, with_gradients
+from comparing import DEVICES, assert_same, compiled, twin, with_gradients, without_dynamo
 from operator_cases import DATA_DEPENDENT, DIFFERENTIABLE, FORWARD_ONLY, RANDOM, REFUSED, TENSORS
-from torch._functorch.aot_autograd import aot_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keyrail as kr
@@ -53,9 +52,7 @@ def on_each_device(module, _):
 
 def check(expression, gradients, dynamic=False):
     function, names = function_of(expression)
-    lowered = aot_function(
-        function, on_each_device, decompositions=decompositions(), dynamic=dynamic
-    )
+    lowered = without_dynamo(function, on_each_device, dynamic=dynamic)
     assert_same(outcome(lowered, names, gradients), outcome(function, names, gradients))
 
 
@@ -96,7 +93,7 @@ def test_numbers_that_eager_refuses(expression):
     with pytest.raises(RuntimeError, match=r"overflow|negative"):
         outcome(function, names, False)
     with pytest.raises((OverflowError, ValueError), match=r"out of bounds|negative"):
-        outcome(aot_function(function, on_mtia, decompositions=decompositions()), names, False)
+        outcome(without_dynamo(function, on_mtia), names, False)
 
 
 @pytest.mark.parametrize("expression", ["byte.clamp(0, 300)", "byte.clamp(-5, 100)"])
@@ -118,7 +115,7 @@ def test_what_eager_refuses_is_refused(expression):
     with pytest.raises((RuntimeError, IndexError)) as eager:
         outcome(function, names, False)
     for compiler in on_cpu, on_mtia:
-        lowered = aot_function(function, compiler, decompositions=decompositions())
+        lowered = without_dynamo(function, compiler)
         with pytest.raises((RuntimeError, IndexError)) as ours:
             outcome(lowered, names, False)
         assert not isinstance(ours.value, keyrail.torch.UnsupportedError)
@@ -217,7 +214,7 @@ def test_an_exported_program_is_checked_too():
 
 @pytest.mark.parametrize("expression", RANDOM)
 def test_distributions(expression):
-    draw = aot_function(function_of(expression)[0], on_mtia, decompositions=decompositions())
+    draw = without_dynamo(function_of(expression)[0], on_mtia)
     torch.manual_seed(0)
     first, second = draw(), draw()
     torch.manual_seed(0)

@@ -6,12 +6,10 @@ from math import inf, nan
 import numpy as np
 import pytest
 import torch
-from comparing import assert_same, with_gradients
+from comparing import assert_same, with_gradients, without_dynamo
 from scipy import special
-from torch._functorch.aot_autograd import aot_function
 
 import keyrail as kr
-from keyrail.torch._decompositions import decompositions
 from keyrail.torch._program import Program
 
 SIZES = np.concatenate([np.geomspace(1e-300, 1e300, 61), np.geomspace(1e-3, 700, 400)])
@@ -31,7 +29,7 @@ def lowered(function):
         run._boxed_call = True
         return run
 
-    return aot_function(function, compiler, decompositions=decompositions())
+    return without_dynamo(function, compiler)
 
 
 def grid(first, second):

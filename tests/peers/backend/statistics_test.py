@@ -5,13 +5,10 @@ import re
 
 import pytest
 import torch
-from comparing import assert_same, compiled, twin, with_gradients
+from comparing import assert_same, compiled, twin, with_gradients, without_dynamo
 from operator_cases import TENSORS, floats, lines
 from operators_test import NAMES, on_cpu, on_each_device
 from scipy import special
-from torch._functorch.aot_autograd import aot_function
-
-from keyrail.torch._decompositions import decompositions
 
 F = torch.nn.functional
 generator = torch.Generator().manual_seed(1)
@@ -87,7 +84,7 @@ def outcome(expression, wrap=lambda f: f, gradients=False):
 
 
 def lowered(function, compiler=on_each_device, **options):
-    return aot_function(function, compiler, decompositions=decompositions(), **options)
+    return without_dynamo(function, compiler, **options)
 
 
 @pytest.mark.parametrize("expression", DIFFERENTIABLE + FORWARD_ONLY)

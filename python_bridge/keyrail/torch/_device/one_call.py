@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from keyrail.torch._decompositions import decompositions
 from keyrail.torch._interpolation import kept_whole
+from keyrail.torch._own_tracing import own_tracing
 
 # `make_fx` keeps some of its state in globals.
 _lock = threading.RLock()
@@ -59,6 +60,7 @@ class OneCall:
         with (
             _lock,
             _silenced(),
+            own_tracing(),
             FakeTensorMode(shape_env=self.shape_env, allow_fallback_kernels=False),
         ):
             examples = [self._example_of(x) for x in tensors]
