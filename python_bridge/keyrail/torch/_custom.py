@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves
 
 import keyrail as kr
 from keyrail import Tensor, ops
@@ -22,6 +24,7 @@ from keyrail.torch._table import (
     Lowering,
     find_operator,
     lowers,
+    name_of,
     on_change,
     with_defaults,
 )
@@ -94,9 +97,17 @@ def _covering(function: Callable[..., Any], earlier: Lowering | None) -> Lowerin
     def lower(call: Call, *args: Any, **kwargs: Any) -> Any:
         result = NotImplemented
         if (known := _known_keywords(function, call.operator, kwargs)) is not None:
-            ours = map_aggregate((args, known), partial(_translated, call))
-            result = function(*ours[0], **ours[1])
+            parameters = call.operator._schema.arguments
+            given = dict(zip((p.name for p in parameters), args, strict=False)) | known
+            ours = {
+                p.name: map_aggregate(given[p.name], partial(_translated, call, p.is_write))
+                for p in parameters
+                if p.name in given
+            }
+            keywords = {name: ours.pop(name) for name in known}
+            result = function(*ours.values(), **keywords)
         if result is not NotImplemented:
+            _check_results(call, result)
             return result
         if earlier is None:
             call.refuse("with these arguments, which its lowering declined")
@@ -123,10 +134,37 @@ def _known_keywords(
     return {name: value for name, value in kwargs.items() if name in known}
 
 
-def _translated(call: Call, argument: Any) -> Any:
+def _translated(call: Call, is_written: bool, argument: Any) -> Any:
+    if isinstance(argument, Tensor) and not (is_written or argument.readonly):
+        return ops.broadcast_to(argument, argument.shape)  # Read-only, since others still need it.
     if isinstance(argument, torch.dtype):
         return DTYPES.get(argument, argument)
     return call.device if isinstance(argument, torch.device) else argument
+
+
+def _check_results(call: Call, results: Any) -> None:
+    """Also the sizes that vary, which the interpreter trusts its own lowerings to get right."""
+    examples, count = call.node.meta.get("val"), len(call.operator._schema.returns)
+    if call.node.target is not call.operator:  # A wrapper has more results than its operator.
+        first = int(call.node.target is _HIGHER_ORDER.with_effects)
+        examples = examples[first : first + count]
+    ours, theirs = tree_leaves(results) if count else [], tree_leaves(examples) if count else []
+    problem = f"the lowering of {name_of(call.operator)} gave"
+    if len(ours) != len(theirs):
+        raise TypeError(f"{problem} {len(ours)} results, but the operator has {len(theirs)}")
+    may_skip = call.node.target is call.operator and count == len(ours) > 1
+    for i, (x, example) in enumerate(zip(ours, theirs, strict=True)):
+        if not isinstance(example, torch.Tensor) or (x is None and may_skip and not call.uses(i)):
+            continue
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{problem} {type(x).__name__}, and not a tensor of Keyrail's")
+        shape = [
+            None if free_unbacked_symbols(size) else call.interpreter.evaluate(size)
+            for size in example.shape
+        ]
+        pairs = zip(x.shape, shape, strict=False)
+        if x.ndim != len(shape) or any(b is not None and a != b for a, b in pairs):
+            raise ValueError(f"{problem} the shape {x.shape}, but PyTorch expects {tuple(shape)}")
 
 
 def _lower_inner(call: Call, op: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

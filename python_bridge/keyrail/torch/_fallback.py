@@ -1,7 +1,8 @@
 """Has PyTorch run, on the CPU, a call that Keyrail has no lowering for.
 
 The call becomes one node of Keyrail's graph. That node holds a Python object, so no pass merges,
-folds or drops it, and no device's compiler is offered it.
+folds or drops it, and no device's compiler is offered it. A custom operator that has a kernel for
+tensors on Keyrail's devices gets those where they are.
 """
 
 from __future__ import annotations
@@ -20,10 +21,11 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 
 import keyrail as kr
 from keyrail import _core
+from keyrail.torch._device.sharing import wrap
 from keyrail.torch._host_floats import moved
 from keyrail.torch._layouts import STORAGE_READERS, aten, order_of
-from keyrail.torch._table import Call, UnsupportedError, name_of, operator_of
-from keyrail.torch._tensors import DTYPES, inverse, snapshot, span_of, to_torch
+from keyrail.torch._table import Call, UnsupportedError, has_lowering, name_of, operator_of
+from keyrail.torch._tensors import DTYPES, home_of, inverse, snapshot, span_of, to_torch
 
 # They reach past their operand's elements, and only those would be passed.
 _NEED_THE_STORAGE = (*STORAGE_READERS, aten.as_strided_scatter.default, aten.resize.default)
@@ -39,6 +41,17 @@ _Loader = Callable[[list[kr.Tensor], list[Any]], Any]
 def can_fall_back(node: Node) -> bool:
     changes_layout = torch.Tag.inplace_view in getattr(node.target, "tags", ())
     return node.target not in _NEED_THE_STORAGE and not changes_layout
+
+
+def announce(device: kr.Device, name: str) -> None:
+    """Counts a fallback, or raises if those are switched off."""
+    try:
+        _core.announce_fallback(device, name)
+    except kr.DeviceError:
+        raise kr.DeviceError(
+            f"Keyrail has no lowering for this call of {name}, and may not leave it to PyTorch "
+            "(falling back is switched off)"
+        ) from None
 
 
 def fall_back(call: Call) -> Any:
@@ -72,7 +85,10 @@ class _ForeignCall:
         self._tensors: list[kr.Tensor] = []
         self._numbers: list[Any] = []
         self._target = node.target
+        self.stays = _has_kernel_for_devices(node)
         self._leaves, self._spec = tree_flatten((tuple(node.args), dict(node.kwargs)))
+        if not self.stays:
+            self._leaves = list(map(_for_cpu, self._leaves))
         self._written = _written_by(node)
         self._loaders = {
             x: self._loader(call, moved(call.interpreter.values[x], call.device), x.meta.get("val"))
@@ -93,14 +109,16 @@ class _ForeignCall:
     def __call__(self, tensors: list[kr.Tensor], numbers: list[Any]) -> list[torch.Tensor]:
         values = {node: load(tensors, numbers) for node, load in self._loaders.items()}
         values |= {node: values[node].clone() for node in self._written}
-        leaves = [values[x] if isinstance(x, Node) else _for_cpu(x) for x in self._leaves]
+        leaves = [values[x] if isinstance(x, Node) else x for x in self._leaves]
         args, kwargs = tree_unflatten(leaves, self._spec)
         state = None if self._seed is None else self._seed(tensors, numbers)
         with torch.no_grad(), torch._C._DisableAutocast(), _drawing_from(state):
             result = self._target(*args, **kwargs)
         results = [*_computed_parts(self.wanted, result), *map(values.get, self._written)]
         return [
-            _finished(torch.as_tensor(x, dtype=_dtype_of(example), device="cpu"))
+            _finished(
+                torch.as_tensor(x, dtype=_dtype_of(example), device=getattr(x, "device", "cpu"))
+            )
             for x, example in zip(results, self.examples, strict=True)
         ]
 
@@ -116,17 +134,28 @@ class _ForeignCall:
         slot = len(self._tensors) - 1
         if not isinstance(example, torch.Tensor):
             return lambda tensors, _: tensors[slot].tolist()
+        share = _on_device if self.stays and not example.is_cpu else _on_host
         try:
             layout = [
                 *map(call.interpreter.evaluate, (example.storage_offset(), *example.stride()))
             ]
         except UnsupportedError:
             order = order_of(example)
-            return lambda tensors, _: _packed(_on_host(tensors[slot]), order)
+            return lambda tensors, _: _packed(share(tensors[slot]), order)
         first = len(self._numbers)
         self._numbers += layout
         place = slice(first, first + len(layout))
-        return lambda tensors, numbers: _laid_out(_on_host(tensors[slot]), *numbers[place])
+        return lambda tensors, numbers: _laid_out(share(tensors[slot]), *numbers[place])
+
+
+def _has_kernel_for_devices(node: Node) -> bool:
+    """Whether it has tensors on a device, and its author has registered a kernel for those."""
+    op = operator_of(node)
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace == "aten" or has_lowering(node):
+        return False
+    examples = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    is_on_device = any(isinstance(x, torch.Tensor) and home_of(x) for x in examples)
+    return is_on_device and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.PrivateUse1)
 
 
 def _wanted(node: Node) -> Any:
@@ -195,6 +224,10 @@ def _on_host(x: kr.Tensor) -> torch.Tensor:
     return to_torch(kr.ops.copy(x) if min(x.stride(), default=0) < 0 else x)
 
 
+def _on_device(x: kr.Tensor) -> torch.Tensor:
+    return wrap(kr.ops.copy(x) if x.readonly or min(x.stride(), default=0) < 0 else x)
+
+
 def _packed(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     return x.permute(order).contiguous().permute(inverse(order))
 
@@ -248,10 +281,18 @@ def _shapes(name: str, held: Any, _: Any, __: Any, sizes: list[Any], device: kr.
     ]
 
 
-def _run(name: str, held: Any, tensors: Any, numbers: Any, _: Any, device: kr.Device) -> Any:
-    _core.announce_fallback(device, name)
+def _run(name: str, held: Any, tensors: Any, numbers: Any, sizes: Any, device: kr.Device) -> Any:
+    foreign = _core.held(held)
+    if not foreign.stays:
+        announce(device, name)
+    results, remaining = foreign(tensors, numbers), iter(sizes)
+    for x, example in zip(results, foreign.examples, strict=True):
+        shape = tuple(next(remaining) for _ in getattr(example, "shape", ()))
+        pairs = zip(x.shape, shape, strict=False)
+        if x.ndim != len(shape) or any(b not in (a, _UNKNOWN) for a, b in pairs):
+            raise ValueError(f"{name} gave the shape {tuple(x.shape)}, but its fake gave {shape}")
     # Copies, since PyTorch may give an argument back, or a tensor that it keeps.
-    return [snapshot(x, device) for x in _core.held(held)(tensors, numbers)]
+    return [snapshot(x, device) for x in results]
 
 
 def _define(name: str, *tags: str) -> kr.Operator:

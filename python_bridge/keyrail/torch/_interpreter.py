@@ -65,7 +65,7 @@ def check_devices(graph: torch.fx.Graph, *allowed: str) -> None:
             if example.device.type not in allowed:
                 raise UnsupportedError(
                     f"{node} is on PyTorch's device {example.device}; keep the model and its "
-                    "inputs on the CPU, and name Keyrail's device with the option 'device'"
+                    "inputs on the CPU, and pass the name of Keyrail's device as 'device'"
                 )
 
 
@@ -293,8 +293,6 @@ def _conform(result: Any, example: Any, home: kr.Device | None) -> Any:
         return [_conform(*pair, home) for pair in zip(result, example, strict=True)]
     if not isinstance(example, torch.Tensor) or result is None:
         return result
-    if not isinstance(result, kr.Tensor):
-        raise TypeError(f"a lowering must give Keyrail's tensors, not {type(result).__name__}")
     if example.ndim == 0 and result.ndim > 0:  # Operators along an axis take 0-d as a vector.
         result = result.reshape(())
     if result.ndim != example.ndim or any(

@@ -13,6 +13,8 @@ from keyrail.torch._device.sharing import DEVICE_TYPE, DEVICES
 
 def choose_device(named: Any) -> kr.Device:
     """Raises at once if it cannot run here."""
+    if DEVICES and isinstance(named, str) and named.partition(":")[0] == DEVICE_TYPE:
+        named = torch.device(named)
     if isinstance(named, torch.device):
         is_ours = named.type == DEVICE_TYPE
         named = DEVICES[torch.empty(0, device=named).device.index] if is_ours else str(named)
@@ -23,6 +25,8 @@ class Tracer:
     """Makes optimized graphs with symbolic sizes. Bad options raise now, not at the first call."""
 
     def __init__(self, decompose: bool = False, keep: Iterable[kr.Operator] = ()):
+        if isinstance(keep, str) or not isinstance(keep, Iterable):
+            raise TypeError(f"the option 'keep' takes a list of operators of kr.ops, not {keep!r}")
         self._decompose, self._keep = bool(decompose), tuple(keep)
         if strange := [op for op in self._keep if not isinstance(op, kr.Operator)]:
             raise TypeError(f"the option 'keep' takes operators of kr.ops, not {strange[0]!r}")

@@ -11,10 +11,10 @@ from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput
 from torch.fx import Node
 
 import keyrail as kr
-from keyrail import _core
 from keyrail._gradients.grad_mode import is_autocasting
 from keyrail.torch._device.sharing import random_state, wrap
 from keyrail.torch._errors import raise_as_eager
+from keyrail.torch._fallback import announce
 from keyrail.torch._host_floats import is_python_float
 from keyrail.torch._interpreter import (
     Interpreter,
@@ -49,7 +49,7 @@ def whole_in_pytorch(module: torch.fx.GraphModule, device: kr.Device) -> Callabl
     place = _first_home(module.graph) or device
 
     def run(args: list[Any]) -> Any:
-        _core.announce_fallback(place, name)
+        announce(place, name)
         return module(*args)
 
     run._boxed_call = True  # type: ignore[attr-defined]

@@ -272,3 +272,33 @@ def test_a_lowering_that_could_never_run_is_refused():
             lowering(op)
     with pytest.raises(TypeError, match=r"torch\.ops"):
         lowering(torch.sin)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, by: x[1:], r"demo\.scale.* gave the shape"),
+        (lambda x, by: None, r"demo\.scale.* gave NoneType"),
+        (lambda x, by: (x, x), r"demo\.scale.* gave 2 results"),
+        (lambda x, by: x.mul_(by), "read-only"),
+    ],
+)
+def test_a_lowering_that_breaks_the_rules_is_an_error(function, message):
+    lowering(scale)(function)
+    with pytest.raises(RuntimeError, match=message):
+        compiled(lambda x: scale(x + 1), dynamic=True)(torch.ones(4))
+
+
+def test_a_lowering_may_leave_out_results_that_nothing_uses():
+    lowering(tile)(lambda x, times: (kr.concat([x] * times), None))
+    assert compiled(lambda x: tile(x, 2)[0])(torch.ones(2)).tolist() == [1] * 4
+
+
+def test_an_operator_that_contradicts_its_fake_is_named():
+    @torch.library.custom_op("demo::shortened", mutates_args=())
+    def shortened(x: Tensor) -> Tensor:
+        return x[1:].clone()
+
+    shortened.register_fake(torch.empty_like)
+    with pytest.raises(ValueError, match=r"demo\.shortened.*\(3,\).*fake gave \(4,\)"):
+        compiled(lambda x: shortened(x) + 1)(torch.ones(4))

@@ -40,8 +40,9 @@ def test_keep_is_checked_at_once():
     program = torch.export.export(nn.GELU(), (torch.ones(2),))
     with pytest.raises(ValueError, match="needs the option 'decompose'"):
         from_exported(program, keep=[kr.ops.gelu])
-    with pytest.raises(TypeError, match=r"kr\.ops"):
-        from_exported(program, decompose=True, keep=["gelu"])
+    for keep in ["gelu"], kr.ops.gelu:
+        with pytest.raises(TypeError, match=r"kr\.ops"):
+            from_exported(program, decompose=True, keep=keep)
 
 
 def test_parameters_and_buffers_are_weights_forward_and_backward():
