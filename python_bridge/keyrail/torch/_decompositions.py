@@ -11,6 +11,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
 from keyrail.torch import _composites, _fake_results, _older_releases  # noqa: F401
+from keyrail.torch._device.operators import WHOLE
 from keyrail.torch._integer_results import histc, linspace, random
 from keyrail.torch._interpolation import BYTE_RESIZINGS, upsample
 from keyrail.torch._layouts import aten
@@ -55,6 +56,9 @@ def _like_eager(table: _Table, *, sets_layout: bool) -> _Table:
 @cache
 def _of_pytorch() -> _Table:
     known = decomposition_table | _core_aten_decompositions_post_autograd() | SPELLINGS | CELLS
+    # Inside another decomposition, PyTorch leaves these whole if the tensors' device has a kernel.
+    composites = [getattr(aten, name).default for name in WHOLE.split()]
+    known |= {op: op.decompose for op in composites}
     return {
         op: function
         for op, function in known.items()

@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import guards
-from torch._dynamo.source import GlobalStateSource
 from torch._functorch._aot_autograd import descriptors
 from torch.fx import Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from keyrail.torch._guards import compile_again_unless
 from keyrail.torch._interpreter import writes_of
 from keyrail.torch._layouts import STORAGE_READERS, is_symbolic, root_of
 from keyrail.torch._table import UnsupportedError
@@ -41,14 +40,8 @@ def guard_overlap(module: torch.fx.GraphModule, args: Sequence[Any], graph: torc
             f"{sources[pair[0]].name} and {sources[pair[1]].name} overlap and one is written, but "
             "PyTorch does not know them as views of one tensor; slice them from one, or copy one"
         )
-
-    def overlap_of_inputs(builder: Any, _: Any) -> None:
-        code = f"overlap_as_compiled([{', '.join(builder.arg_ref(s.name) for s in sources)}])"
-        names = guards._get_closure_vars() | {"overlap_as_compiled": assumption.holds}
-        reason = "the inputs overlap, or lie in their storage, in another way"
-        builder.add_python_lambda_leaf_guard_to_root([code], [reason], names)
-
-    guards.install_guard(GlobalStateSource().make_guard(overlap_of_inputs))
+    reason = "the inputs overlap, or lie in their storage, in another way"
+    compile_again_unless(assumption.holds, sources, reason)
 
 
 def needs_fixed_sizes(module: torch.fx.GraphModule, args: Sequence[Any]) -> bool:

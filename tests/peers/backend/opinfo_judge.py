@@ -64,31 +64,43 @@ def _in_float64(sample):
     return sample.bound(tensors)(), tensors
 
 
-def through_compile(sample, device, dynamic=False):
+def _run_compiled(call, **settings):
     """With `fullgraph`, so that no part of the call is left to PyTorch."""
     torch._dynamo.reset_code_caches()
-    tensors, options = sample.copies(), {"device": device}
-    call = torch.compile(
-        sample.bound(tensors), backend="keyrail", fullgraph=True, dynamic=dynamic, options=options
-    )
     with torch._dynamo.config.patch(ignore_logging_functions={warnings.warn}):
-        return call(), tensors
+        return torch.compile(call, backend="keyrail", fullgraph=True, **settings)()
+
+
+def through_compile(sample, device, dynamic=False):
+    tensors = sample.copies()
+    return _run_compiled(
+        sample.bound(tensors), dynamic=dynamic, options={"device": device}
+    ), tensors
 
 
 def through_dynamic(sample, device):
     return through_compile(sample, device, dynamic=True)
 
 
-def on_the_device(sample, device):
+def on_the_device(sample, device, run=lambda call: call()):
     place = keyrail.torch.device(device)
     tensors = sample.copies(place)
     if sample.name == "tensor_split":  # PyTorch wants its indices on the CPU, for any device.
         tensors[1:] = sample.copies()[1:]
     with contextlib.nullcontext() if tensors else place:  # Or a factory would stay on the CPU.
-        return sample.bound(tensors, place)(), tensors
+        return run(sample.bound(tensors, place)), tensors
 
 
-ROUTES = {"compile": through_compile, "dynamic": through_dynamic, "eager": on_the_device}
+def compiled_on_the_device(sample, device):
+    return on_the_device(sample, device, _run_compiled)
+
+
+ROUTES = {
+    "compile": through_compile,
+    "dynamic": through_dynamic,
+    "eager": on_the_device,
+    "moved": compiled_on_the_device,
+}
 
 
 def _observe(sample, run, backward):

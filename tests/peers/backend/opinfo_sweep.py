@@ -27,7 +27,8 @@ def parse_arguments():
     add("names", nargs="*", help="regular expressions for whole names (default: every operator)")
     add("--samples", type=int, help="how many to try for each operator (default: all)")
     add("--seed", type=int, default=0, help="decides which samples those are")
-    add("--route", choices=ROUTES, default="compile", help="dynamic compiles with symbolic sizes")
+    routes = "dynamic compiles with symbolic sizes, and moved with tensors that are on the device"
+    add("--route", choices=ROUTES, default="compile", help=routes)
     add("--device", default="cpu", help="Keyrail's device")
     add("--only", choices=["forward", "backward"], help="default: both, but forward for eager")
     add("--shard", default="1/1", help="2/3 takes the second of every three operators")

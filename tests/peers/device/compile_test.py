@@ -174,3 +174,42 @@ def test_pytorch_runs_what_has_no_lowering_on_the_cpu(mtia):
     y = compiled(f, fullgraph=True)(torch.ones(2, device=mtia))
     assert y.device == mtia and y.tolist() == [3, 3]
     assert kr.fallback_counts("mtia") == {"device_demo.twice.default": 1, "higher_order.cond": 1}
+
+
+def test_a_custom_operators_kernel_for_the_device_runs_there(mtia):
+    @torch.library.custom_op("device_demo::bump", mutates_args=["x"], device_types="keyrail")
+    def bump(x: torch.Tensor, by: torch.Tensor) -> torch.Tensor:
+        assert by.is_cpu
+        keyrail.torch.to_keyrail(x).add_(by.item())
+        return x * 2
+
+    bump.register_fake(lambda x, by: torch.empty_like(x))
+    x, fast = torch.ones(64, device=mtia), compiled(lambda x, by: bump(x[1:], by) + 1)
+    fast(x, torch.tensor(1.0))
+    moved()
+    with kr.no_fallback():
+        y = fast(x, torch.tensor(2.0))
+    assert moved() <= 8 and y.tolist() == [9] * 63 and x.tolist() == [1] + [4] * 63
+
+
+def test_a_device_with_no_index_is_the_current_one(mtia):
+    fast = compiled(lambda: torch.ones(2, device="keyrail") + 1)
+    for device in mtia, keyrail.torch.device("mtia:1"), mtia:
+        with torch.accelerator.device_index(device.index):
+            assert fast().device == device
+
+
+def test_calls_that_pytorch_traces_otherwise_for_a_device(mtia):
+    def f(norm, x):
+        return norm(x), torch.cdist(x, x + 1, compute_mode="use_mm_for_euclid_dist")
+
+    norm, x = nn.BatchNorm1d(3).eval(), torch.randn(4, 3)
+    expected = f(norm, x)
+    with kr.no_fallback():
+        assert_close(compiled(f)(norm.to(mtia), x.to(mtia)), expected)
+
+
+def test_export_asks_for_a_model_on_the_cpu(mtia):
+    program = torch.export.export(nn.Linear(2, 2).to(mtia), (torch.ones(2, device=mtia),))
+    with pytest.raises(keyrail.torch.UnsupportedError, match="inputs on the CPU"):
+        keyrail.torch.from_exported(program, str(mtia))

@@ -14,7 +14,7 @@ import keyrail as kr
 from keyrail.torch._table import LOWERINGS
 
 # PyTorch would break these up above the device. They stay whole when no gradient is recorded.
-_WHOLE = """
+WHOLE = """
     linear matmul scaled_dot_product_attention layer_norm group_norm batch_norm max_pool2d
 """
 # Like views, these touch no element.
@@ -82,7 +82,7 @@ def _kernel(full_name: str, lowered: set[str]) -> str | None:
     if has_kernel("PrivateUse1"):
         return None
     if has_kernel("CompositeImplicitAutograd"):
-        return "whole" if name in _WHOLE.split() else None
+        return "whole" if name in WHOLE.split() else None
     packet, _, overload = name.partition(".")
     is_lowered = f"aten::{packet.removesuffix('_')}" in lowered
     if not (has_kernel("CPU") or is_lowered) or packet in _LEFT_TO_PYTORCH.split():

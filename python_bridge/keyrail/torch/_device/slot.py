@@ -99,6 +99,7 @@ def _take_slot() -> torch.library.Library:
         library.impl(name, torch.compiler.disable(function), "CompositeImplicitAutograd")
 
     _print_from_cpu(torch._tensor_str._Formatter)
+    _cache_fakes_by_index(torch._subclasses.FakeTensorMode)
     torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
     torch._register_device_module(DEVICE_TYPE, module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
@@ -112,6 +113,19 @@ def _print_from_cpu(formatter: Any) -> None:
     formatter.__init__ = lambda self, shown: initialize(
         self, shown.cpu() if shown.device.type == DEVICE_TYPE else shown
     )
+
+
+def _cache_fakes_by_index(mode: Any) -> None:
+    """Or a fake made on `device="keyrail"` would stay on the device that was first current."""
+    key_of = mode._cache_key
+
+    def cache_key(self: Any, state: Any, op: Any, args: Any, kwargs: Any) -> Any:
+        named = kwargs.get("device")
+        if isinstance(named, torch.device) and named.type == DEVICE_TYPE and named.index is None:
+            kwargs = {**kwargs, "device": torch.device(DEVICE_TYPE, module.current_device())}
+        return key_of(self, state, op, args, kwargs)
+
+    mode._cache_key = cache_key
 
 
 def _trace(*args: Any) -> None:

@@ -97,6 +97,9 @@ def batch_norm(
     """Gives the result, the batch's mean and 1 / deviation, and the new running statistics."""
     if not training:
         y = ops.batch_norm(x, running_mean, running_var, weight, bias, eps)
+        if (call.example[1].numel() == 0) is not True:  # Only PyTorch's CPU gives no statistics.
+            assert running_var is not None
+            return [y, running_mean, 1 / ops.sqrt(running_var + eps), running_mean, running_var]
         nothing = filled([0], 0, x.dtype, x.device)
         return [y, nothing, nothing, running_mean, running_var]
     op = ops.batch_norm_training
