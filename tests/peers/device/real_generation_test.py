@@ -1,5 +1,7 @@
 """SmolLM2-135M-Instruct, with its real weights, living on mtia. It downloads 270 MB."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -18,7 +20,8 @@ def test_it_generates_eagers_tokens_and_moves_little(mtia, cache, is_compiled):
     chat = [{"role": "user", "content": "Why is the sky blue?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     options = {"max_new_tokens": TOKENS, "do_sample": False, "cache_implementation": cache}
-    expected = model.generate(**prompt, **options)
+    # On a copy, since a model keeps its static cache, and `to` does not move that.
+    expected = copy.deepcopy(model).generate(**prompt, **options)
     assert expected.shape[1] == prompt["input_ids"].shape[1] + TOKENS
 
     model.to(mtia)
