@@ -78,7 +78,10 @@ def _overloads_of(found: Any) -> list[OpOverload]:
             "lowering: expected an operator of torch.ops, a custom operator or a name, "
             f"not {found!r}"
         )
-    every = [found] if isinstance(found, OpOverload) else [getattr(found, x) for x in found]
+    # Iterating over a packet gives only the overloads that have been used so far.
+    every = (
+        [found] if isinstance(found, OpOverload) else [getattr(found, x) for x in found.overloads()]
+    )
     if overloads := list(filter(_reaches_backends, every)):
         return overloads
     raise ValueError(

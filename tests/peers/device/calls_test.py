@@ -223,6 +223,22 @@ def test_a_lowering_wins_over_a_custom_operators_own_kernel(mtia):
     assert (late(x), late(x.cpu())) == (20, 1)
 
 
+def test_an_operator_with_no_result_still_runs(mtia):
+    with torch.library._scoped_library("device_effects", "DEF") as library:
+        library.define("check(Tensor x) -> ()")
+        seen = []
+        library.impl("check", lambda x: seen.append(len(x)), "CPU")
+        torch.library.register_fake("device_effects::check", lambda x: None, lib=library)
+        for n in range(1, 12):
+            torch.ops.device_effects.check(torch.ones(n, device=mtia))
+        assert seen == [*range(1, 12)]
+
+        keyrail.torch.lowering("device_effects::check")(lambda x: kr.ops.check_all(x > 1, "small"))
+        with pytest.raises(RuntimeError, match="small"):
+            torch.ops.device_effects.check(torch.ones(1, device=mtia))
+            torch.accelerator.synchronize(mtia)
+
+
 def test_hooks_may_raise(device):
     x = torch.ones(2, device=device, requires_grad=True)
     y = x * 2

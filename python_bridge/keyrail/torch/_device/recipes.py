@@ -67,7 +67,9 @@ def _narrows_its_result(op: torch._ops.OpOverload, args: list[Any]) -> bool:
 
 def _keep(call: OneCall, tensors: Sequence[torch.Tensor], device: kr.Device) -> None:
     graph = call.module.graph
-    graph.output_node().args = ([*call.results, *(source for _, source in call.writes)],)
+    wanted = [*call.results, *(source for _, source in call.writes)]
+    # A call that gives nothing is made for its effects, as a check is.
+    graph.output_node().args = (wanted or [x for x in graph.nodes if x.op == "call_function"],)
     graph.eliminate_dead_code()  # So that lowerings skip the results that nothing uses.
     nodes = needed_nodes(graph, graph.output_node().all_input_nodes)
     constants, draws = constants_of(call.module, device), is_random(graph)
