@@ -68,6 +68,8 @@ def test_values(expression):
 
 @pytest.mark.parametrize("expression", [e for e in DIFFERENTIABLE if e.startswith(WITH_SYMBOLS)])
 def test_symbolic_sizes(expression):
+    if "trace()" in expression and torch.__version__ < (2, 12):
+        pytest.skip("PyTorch 2.11 cannot trace that gradient with symbolic sizes")
     check(expression, gradients=True, dynamic=True)
 
 

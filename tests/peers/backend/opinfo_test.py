@@ -42,6 +42,8 @@ compiled = partial(through_compile, device="cpu")
 
 @pytest.mark.parametrize("name", ALWAYS + SHARD)
 def test_operator(name):
+    if name not in OPERATORS and torch.__version__ < (2, 14):
+        pytest.skip("an older PyTorch")
     samples = 3 if name in ALWAYS else 1
     assert judge(name, compiled, samples=samples) == ("passed", "")
     assert judge(name, compiled, samples=samples, backward=True) in [("passed", ""), None]

@@ -39,6 +39,10 @@ def is_initialized() -> bool:
     return True
 
 
+def _lazy_init() -> None:
+    """Without this, PyTorch 2.11 takes the device to be unused, and `synchronize` does not wait."""
+
+
 def _is_in_bad_fork() -> bool:
     return False  # Seeding touches no driver.
 
