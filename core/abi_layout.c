@@ -326,6 +326,7 @@ PIN(KrCompilation, num_values, 12, 4);
 PIN(KrCompilation, node, 16, 8);
 PIN(KrCompilation, value, 24, 8);
 PIN(KrCompilation, take, 32, 8);
+PIN(KrCompilation, flags, 40, 8);
 
 PIN(KrValueInfo, size, 0, 8);
 PIN(KrValueInfo, layout, 8, 32);

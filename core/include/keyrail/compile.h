@@ -101,6 +101,13 @@ typedef struct KrPartDef {
   void (*destroy)(void* data);
 } KrPartDef;
 
+enum {
+  // The graph was optimized, which lets a part round otherwise than its nodes would: it may add in
+  // another order, fuse a product with a sum, or fold constant factors. A NaN or an infinity still
+  // has to reach the same results. Without this flag a part gives the bits of the device's kernels.
+  KR_COMPILE_MAY_ROUND = 1 << 0,
+};
+
 // One graph, with one set of sizes. It and all that it gives are valid until `compile` returns, on
 // that thread: copy what a part needs. Each function fails with KR_ERROR_VALUE on a bad argument.
 struct KrCompilation {
@@ -111,6 +118,7 @@ struct KrCompilation {
   KrError* (*value)(KrCompilation* self, int32_t number, KrGraphValue* out);
   // Owns `part->data` from the call on, even if it fails.
   KrError* (*take)(KrCompilation* self, const KrPartDef* part);
+  uint64_t flags;  // KR_COMPILE_MAY_ROUND. From ABI version 2.
 };
 
 #endif  // KEYRAIL_COMPILE_H_

@@ -44,17 +44,16 @@ size_t CountTensors(std::span<const Stage> stages) {
 // closes a group, since a part runs at the place of its last node.
 class Fuser {
  public:
-  explicit Fuser(KrCompilation* compilation)
-      : compilation_(compilation), graph_(compilation), maker_(graph_) {}
+  explicit Fuser(GraphView graph) : graph_(graph), maker_(graph) {}
 
   void Run() {
-    for (int32_t index = 0; index < compilation_->num_nodes; ++index) {
+    for (int32_t index = 0; index < graph_.num_nodes(); ++index) {
       const KrGraphNode node = graph_.NodeAt(index);
       std::optional<Stage> stage = maker_.Make(index, node);
       if (!stage && open_.empty()) continue;
       const bool is_barrier = (node.flags & KR_NODE_OFFERED) == 0 || HasTag(node.op, KR_OP_MUTATES);
       const std::span<const KrValue> args(node.args, is_barrier ? 0 : node.op->schema->num_args);
-      if (!budget_) budget_.emplace(graph_, compilation_->num_nodes, compilation_->num_values);
+      if (!budget_) budget_.emplace(graph_, graph_.num_nodes(), graph_.num_values());
       if (stage || HasTag(node.op, KR_OP_VIEW)) budget_->MarkLean(index);
       if (stage) Open(std::move(*stage), args);
       CloseIf([&](const Group& group) {
@@ -134,10 +133,9 @@ class Fuser {
             },
         .data = new Program(graph_, stages),
         .destroy = [](void* program) { delete static_cast<Program*>(program); }};
-    Check(compilation_->take(compilation_, &part));
+    graph_.Take(part);
   }
 
-  KrCompilation* compilation_;
   GraphView graph_;
   StageMaker maker_;
   std::optional<MemoryBudget> budget_;
@@ -147,7 +145,10 @@ class Fuser {
 }  // namespace
 
 KrError* CompileGraph(const KrDevice* /*device*/, KrCompilation* compilation) {
-  return Protect([&] { Fuser(compilation).Run(); });
+  return Protect([&] {
+    std::vector<bool> taken;
+    Fuser(GraphView(compilation, taken)).Run();
+  });
 }
 
 }  // namespace keyrail::cpu

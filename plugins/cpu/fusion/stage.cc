@@ -43,14 +43,6 @@ KrDType PromotedDType(const pointwise::Row& row, const KrValue* args, KrDType re
 
 }  // namespace
 
-int64_t CountElements(const KrLayout& layout) {
-  double count = 1;
-  for (int i = 0; i < layout.ndim; ++i) {
-    count = std::min(count * static_cast<double>(layout.shape[i]), 0x1p36);
-  }
-  return static_cast<int64_t>(count);
-}
-
 StageMaker::Known StageMaker::Classify(const KrOp* op) {
   const std::string_view name = op->name;
   if (name == "cast" || name == "copy" || name == "restride") {
@@ -113,7 +105,7 @@ bool StageMaker::FillFromKernel(const PointwiseKernel& kernel, const KrGraphNode
 
 std::optional<Stage> StageMaker::Make(int32_t index, const KrGraphNode& node) {
   const KrSchema& schema = *node.op->schema;
-  if ((node.flags & KR_NODE_OFFERED) == 0 || schema.num_results != 1 ||
+  if (!graph_.IsFree(index, node) || schema.num_results != 1 ||
       HasTag(node.op, KR_OP_VIEW | KR_OP_MUTATES) || node.results[0].tag != KR_GRAPH_VALUE) {
     return {};
   }

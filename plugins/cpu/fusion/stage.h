@@ -6,39 +6,15 @@
 #include <unordered_map>
 #include <vector>
 
-#include "keyrail/compile.h"
+#include "libs/fusion/graph_view.h"
 #include "plugins/cpu/pointwise/pointwise.h"
 
 namespace keyrail::cpu {
 
-inline constexpr int32_t kNoValue = -1;
-
-// The graph that is being compiled.
-class GraphView {
- public:
-  explicit GraphView(KrCompilation* compilation) : compilation_(compilation) {}
-
-  KrGraphNode NodeAt(int32_t index) const {
-    KrGraphNode node = {.size = sizeof(node)};
-    Check(compilation_->node(compilation_, index, &node));
-    return node;
-  }
-  KrGraphValue ValueAt(int64_t number) const {
-    KrGraphValue value = {.size = sizeof(value)};
-    Check(compilation_->value(compilation_, static_cast<int32_t>(number), &value));
-    return value;
-  }
-
- private:
-  KrCompilation* compilation_;
-};
-
-inline bool SameShape(const KrLayout& a, const KrLayout& b) {
-  return std::equal(a.shape, a.shape + a.ndim, b.shape, b.shape + b.ndim);
-}
-
-// It saturates, since a graph may name sizes that no memory holds.
-int64_t CountElements(const KrLayout& layout);
+using fusion::CountElements;
+using fusion::GraphView;
+using fusion::kNoValue;
+using fusion::SameShape;
 
 struct Number {
   alignas(8) std::byte bytes[8];

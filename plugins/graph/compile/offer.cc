@@ -19,7 +19,8 @@ class Offer : public KrCompilation {
                       static_cast<int32_t>(concrete.graph().values.size()),
                       Entry<&Offer::DescribeNode, int32_t, KrGraphNode*>,
                       Entry<&Offer::DescribeValue, int32_t, KrGraphValue*>,
-                      Entry<&Offer::Take, const KrPartDef*>},
+                      Entry<&Offer::Take, const KrPartDef*>,
+                      concrete.graph().rewrite.may_round ? uint64_t{KR_COMPILE_MAY_ROUND} : 0},
         concrete_(concrete),
         graph_(concrete.graph()),
         owners_(num_nodes, kNobody) {}

@@ -30,7 +30,10 @@ inline void AddOnce(std::vector<ChangedCall>& calls, const ChangedCall& call) {
 }
 
 struct Rewrite {
+  bool IsEmpty() const { return changed.empty() && !may_round; }
+
   std::vector<ChangedCall> changed;
+  bool may_round = false;  // What compilers see as KR_COMPILE_MAY_ROUND.
   // A graph that has no original itself. Its sources and expressions are the first of this one's.
   // Where it is null, a run that needs it refuses.
   Object original;

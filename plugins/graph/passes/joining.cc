@@ -12,7 +12,7 @@ namespace keyrail::graph {
 namespace {
 
 constexpr std::string_view kWord = "rewritten";
-enum Field : uint8_t { kName, kOutputs, kChanged, kChangedInOriginal, kNumFields };
+enum Field : uint8_t { kName, kOutputs, kChanged, kChangedInOriginal, kMayRound, kNumFields };
 
 bool BringsNoMemory(const Graph& original, const Graph& graph) {
   HashSet<const KrStorage*> held;
@@ -77,7 +77,8 @@ bool IsBetween(const Node& node) {
     return false;
   }
   const std::span<const KrValue> note = TermsIn(node.args[0]);
-  return note.size() == kNumFields && Identical(note[kName], StringValue(kWord));
+  return (note.size() == kMayRound || note.size() == kNumFields) &&
+         Identical(note[kName], StringValue(kWord));
 }
 
 bool IsOutput(const KrValue& term) {
@@ -95,11 +96,13 @@ Object JoinOriginal(const Graph& graph, bool is_for_file) {
   }
   Rewriter rewriter(graph);
   rewriter.graph().rewrite.changed.clear();
+  rewriter.graph().rewrite.may_round = false;
   for (const Node& node : graph.nodes) rewriter.Add(node);
   const Value changed = Describe(graph.rewrite.changed);
   const Value in_original = original != nullptr ? Describe(original->rewrite.changed) : Value();
-  const KrValue fields[] = {StringValue(kWord), ListValue(graph.outputs), *changed, *in_original};
-  const KrValue note = ListValue(fields);
+  const KrValue fields[] = {StringValue(kWord), ListValue(graph.outputs), *changed, *in_original,
+                            kr_bool(true)};
+  const KrValue note = kr_list(fields, graph.rewrite.may_round ? kNumFields : kMayRound);
   rewriter.Add({kNote.get(), {&note, 1}, {}, {}});
   if (original != nullptr) {
     rewriter.SwitchTo(*original);
@@ -122,6 +125,8 @@ Object SeparateOriginal(const Graph& joined, const KrDevice* device) {
   Rewriter rewritten(joined);
   std::for_each(joined.nodes.begin(), between, [&](const Node& node) { rewritten.Add(node); });
   rewritten.graph().rewrite.changed = ParseCalls(note[kChanged], device);
+  rewritten.graph().rewrite.may_round =
+      note.size() > kMayRound && Identical(note[kMayRound], kr_bool(true));
   if (note[kChangedInOriginal].tag != KR_NONE) {
     Rewriter original(joined);
     std::for_each(between + 1, joined.nodes.end(), [&](const Node& node) { original.Add(node); });

@@ -79,7 +79,7 @@ void MoveSources(const Graph& old, Graph& graph, const KrDevice* device) {
 }  // namespace
 
 Object Relocate(const Graph& graph, const KrDevice* device) {
-  if (!graph.rewrite.changed.empty()) {
+  if (!graph.rewrite.IsEmpty()) {
     const Object joined = JoinOriginal(graph, /*is_for_file=*/false);
     const Object moved = Relocate(Unwrap<Graph>(joined.get()), device);
     return SeparateOriginal(Unwrap<Graph>(moved.get()), device);

@@ -17,7 +17,7 @@ namespace {
 const Graph& GraphIn(const KrValue& value) { return Unwrap<Graph>(value.as.object); }
 
 Value AsInFile(const KrValue& graph) {
-  if (GraphIn(graph).rewrite.changed.empty()) return Value::Copy(graph);
+  if (GraphIn(graph).rewrite.IsEmpty()) return Value::Copy(graph);
   return JoinOriginal(GraphIn(graph), /*is_for_file=*/true);
 }
 
@@ -88,7 +88,9 @@ void Optimize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
     if (GraphIn(*graph).sources[i].tensor) Unwrap<Graph>(folded.get()).sources[i].watched = {};
   }
   Object optimized = RemoveDeadNodes(Unwrap<Graph>(folded.get()));
-  if (Rewrite& rewrite = Unwrap<Graph>(optimized.get()).rewrite; !rewrite.changed.empty()) {
+  Rewrite& rewrite = Unwrap<Graph>(optimized.get()).rewrite;
+  rewrite.may_round |= args[2].as.i != 0;
+  if (!rewrite.changed.empty()) {
     const Object& earlier = GraphIn(args[0]).rewrite.original;
     rewrite.original = earlier ? earlier : Object::Share(args[0].as.object);
   }
@@ -153,7 +155,8 @@ void RegisterGraphTools(const Registrar& registrar) {
       kKernel<Optimize>,
       "A graph with no dead or repeated nodes, and with constants folded. With "
       "freeze, captured tensors that it does not change count as constants. With "
-      "recognize, layers that are spelled out become one node each.");
+      "recognize, layers that are spelled out become one node each, and "
+      "compilers may round otherwise.");
   registrar.Service("proxy::to(Object graph, Device device) -> Object", kKernel<To>,
                     "A graph with every tensor on that device.");
   registrar.Service("proxy::parts(Object graph, Any inputs) -> Any", kOnGraph<ListParts>,
