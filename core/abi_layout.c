@@ -320,6 +320,14 @@ PIN(KrPartDef, run, 32, 8);
 PIN(KrPartDef, data, 40, 8);
 PIN(KrPartDef, destroy, 48, 8);
 
+PIN(KrKeptDef, size, 0, 8);
+PIN(KrKeptDef, value, 8, 4);
+PIN(KrKeptDef, reserved, 12, 4);
+PIN(KrKeptDef, nbytes, 16, 8);
+PIN(KrKeptDef, restore, 24, 8);
+PIN(KrKeptDef, data, 32, 8);
+PIN(KrKeptDef, destroy, 40, 8);
+
 PIN(KrCompilation, size, 0, 8);
 PIN(KrCompilation, num_nodes, 8, 4);
 PIN(KrCompilation, num_values, 12, 4);
@@ -327,6 +335,7 @@ PIN(KrCompilation, node, 16, 8);
 PIN(KrCompilation, value, 24, 8);
 PIN(KrCompilation, take, 32, 8);
 PIN(KrCompilation, flags, 40, 8);
+PIN(KrCompilation, keep, 48, 8);
 
 PIN(KrValueInfo, size, 0, 8);
 PIN(KrValueInfo, layout, 8, 32);

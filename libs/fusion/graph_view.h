@@ -44,6 +44,7 @@ class GraphView {
     taken_->resize(num_nodes());
     for (const int32_t index : std::span(part.nodes, part.num_nodes)) (*taken_)[index] = true;
   }
+  void Keep(const KrKeptDef& kept) const { Check(compilation_->keep(compilation_, &kept)); }
 
  private:
   KrCompilation* compilation_;

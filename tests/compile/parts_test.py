@@ -70,6 +70,50 @@ def test_random_views_and_writes_give_eagers_answer():
     assert count("runs") - before > 1000
 
 
+@pytest.mark.parametrize(("longest_part", "declining_period"), [(1, 0), (2, 7), (3, 3)])
+def test_random_programs_with_kept_values_give_eagers_answer(longest_part, declining_period):
+    greedy.configure(longest_part=longest_part, declining_period=declining_period, kept=True)
+    kept, restores = count("kept_values"), count("restores")
+    for seed in range(100 * longest_part, 100 * longest_part + 60):
+        case = Case(seed, "greedy")
+        for way in filter(case.allows, TRACED[seed % 2 :: 2]):
+            case.check(way)
+    assert count("kept_values") - kept > 500
+    assert (count("restores") - restores > 50) == (declining_period > 0)
+
+
+def layers(x):
+    y = x * 2  # Node 0 makes value 1.
+    tail = y[1:]
+    z = x + 1
+    return tail * z[1:]
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("declining_period", range(5))
+def test_a_kept_value_is_restored_whichever_part_declines(size, declining_period):
+    graph = kr.make_graph(layers)(seq(size))
+    greedy.configure([[0], [2], [4]], declining_period=declining_period, kept=[1, 3])
+    for _ in range(4):
+        assert graph(seq(size)).tolist() == layers(seq(size)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("parts", "kept", "message"),
+    [
+        ([[0], [4]], 0, "it outlives the run"),
+        ([[0], [4]], 5, "it outlives the run"),
+        ([[0], [4]], 2, "it is not a base"),
+        ([[4]], 1, r"node 0 \(multiply\) is in none of the device's parts"),
+        ([[0, 1]], 1, r"node 4 \(multiply\) is in none of the device's parts"),
+    ],
+)
+def test_a_value_that_others_would_see_cannot_be_kept(parts, kept, message):
+    greedy.configure(parts, kept=[kept])
+    with pytest.raises(ValueError, match=f"value {kept} cannot be kept: {message}"):
+        kr.make_graph(layers)(seq(3))(seq(3))
+
+
 def test_views_that_a_part_makes_alias_and_its_writes_are_counted():
     def f(x, cache):
         y = x * 2

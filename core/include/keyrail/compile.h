@@ -79,6 +79,7 @@ typedef struct KrPartCall {
 
 enum {
   // A result may be the very same elements as an input of its layout that nothing else will read.
+  // Neither is ever a kept value.
   KR_PART_IN_PLACE = 1 << 0,
 };
 
@@ -101,6 +102,24 @@ typedef struct KrPartDef {
   void (*destroy)(void* data);
 } KrPartDef;
 
+// A value that stays in a form of the device's own, such as channels-last or blocked, from the part
+// that makes it to the parts that read it. Its tensor and its views still have the layouts that
+// were shown, and the form lies in the `nbytes` that start at the value's first element.
+typedef struct KrKeptDef {
+  uint64_t size;
+  // A `base` that one of the device's parts makes, and that does not outlive the run. Every node
+  // that uses its storage has to be in one of those parts, or be an offered view.
+  int32_t value;
+  uint32_t reserved;
+  uint64_t nbytes;  // The host gives it at least as many as its layout needs, too.
+  // Required. Writes the elements to `plain`, a new tensor of the layout that was shown, as a part
+  // would. The host calls it only if a part that uses a kept value cannot run: it then restores all
+  // of them, and dispatches the nodes of such parts for the rest of that run.
+  KrError* (*restore)(void* data, const KrTensor* kept, KrTensor* plain, void* stream);
+  void* data;
+  void (*destroy)(void* data);  // As KrPartDef.destroy.
+} KrKeptDef;
+
 enum {
   // The graph was optimized, which lets a part round otherwise than its nodes would: it may add in
   // another order, fuse a product with a sum, or fold constant factors. A NaN or an infinity still
@@ -119,6 +138,9 @@ struct KrCompilation {
   // Owns `part->data` from the call on, even if it fails.
   KrError* (*take)(KrCompilation* self, const KrPartDef* part);
   uint64_t flags;  // KR_COMPILE_MAY_ROUND. From ABI version 2.
+  // From ABI version 2. Call it before or after taking the parts: the host checks them against each
+  // other when `compile` returns. Owns `kept->data` from the call on, even if it fails.
+  KrError* (*keep)(KrCompilation* self, const KrKeptDef* kept);
 };
 
 #endif  // KEYRAIL_COMPILE_H_

@@ -27,6 +27,17 @@ std::vector<int32_t> FindDeaths(const ConcreteGraph& concrete, const std::deque<
   return deaths;
 }
 
+// A kept value is restored by way of its base, which so has to last as long as its views.
+void ProlongKept(const ConcreteGraph& concrete, const std::vector<KeptValue>& kept,
+                 std::vector<int32_t>& deaths) {
+  std::vector<bool> is_kept(deaths.size());
+  for (const KeptValue& value : kept) is_kept[value.id] = true;
+  for (ValueId id = 0; id < std::ssize(deaths); ++id) {
+    const ValueId base = concrete.BaseOf(id);
+    if (is_kept[base]) deaths[base] = std::max(deaths[base], deaths[id]);
+  }
+}
+
 void ScheduleDeaths(const std::vector<int32_t>& deaths, Schedule& schedule) {
   std::vector<int32_t> starts(schedule.steps.size() + 2);
   for (const int32_t death : deaths) ++starts[death + 1];
@@ -43,11 +54,12 @@ void ChooseDonors(const ConcreteGraph& concrete, const std::vector<int32_t>& dea
   for (const Part::Port& input : part.inputs) {
     if (unserved == 0) return;
     if (deaths[input.id] != last || concrete.LastUseOfStorage(input.id) > last ||
-        input.device != part.device) {
+        input.device != part.device || input.is_kept) {
       continue;
     }
     for (Part::Port& result : part.results) {
-      if (result.donor != kNobody || !SameLayout(input.layout, result.layout)) continue;
+      if (result.donor != kNobody || result.is_kept || !SameLayout(input.layout, result.layout))
+        continue;
       result.donor = input.id;
       --unserved;
       break;
@@ -102,14 +114,17 @@ std::shared_ptr<CompiledPlan> Compile(const Graph& graph, const Schedule& plain,
                                       Bindings& bindings) {
   auto plan = std::make_shared<CompiledPlan>();
   ConcreteGraph concrete(graph, bindings, plan->arena);
-  plan->parts = OfferToDevices(concrete);
+  Taken taken = OfferToDevices(concrete);
+  plan->parts = std::move(taken.parts);
+  plan->kept = std::move(taken.kept);
   if (Expansion expansion = Expand(concrete, plan->parts); expansion.graph) {
     return CompileExpansion(std::move(expansion), bindings);
   }
   if (plan->parts.empty()) return nullptr;
 
   std::vector<Step>& steps = plan->schedule.steps = plain.steps;
-  const std::vector<int32_t> deaths = FindDeaths(concrete, plan->parts);
+  std::vector<int32_t> deaths = FindDeaths(concrete, plan->parts);
+  ProlongKept(concrete, plan->kept, deaths);
   for (Part& part : plan->parts) {
     for (const int32_t index : part.nodes) steps[index] = {.kind = Kind::kSkip};
     steps[part.nodes.back()] = {.kind = Kind::kPart, .part = &part};

@@ -6,6 +6,7 @@
 #include <memory_resource>
 
 #include "plugins/graph/compile/expansion.h"
+#include "plugins/graph/compile/kept.h"
 #include "plugins/graph/ir/expression.h"
 #include "plugins/graph/run/plan.h"
 
@@ -15,6 +16,7 @@ struct CompiledPlan {
   Expansion expansion;  // If it has a graph, the parts and the schedule are for that one.
   std::pmr::monotonic_buffer_resource arena;  // For the layouts in the parts.
   std::deque<Part> parts;
+  std::vector<KeptValue> kept;
   Schedule schedule;
 };
 

@@ -1,6 +1,7 @@
 #include "plugins/graph/compile/offer.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "plugins/graph/ir/fill.h"
@@ -20,7 +21,8 @@ class Offer : public KrCompilation {
                       Entry<&Offer::DescribeNode, int32_t, KrGraphNode*>,
                       Entry<&Offer::DescribeValue, int32_t, KrGraphValue*>,
                       Entry<&Offer::Take, const KrPartDef*>,
-                      concrete.graph().rewrite.may_round ? uint64_t{KR_COMPILE_MAY_ROUND} : 0},
+                      concrete.graph().rewrite.may_round ? uint64_t{KR_COMPILE_MAY_ROUND} : 0,
+                      Entry<&Offer::Keep, const KrKeptDef*>},
         concrete_(concrete),
         graph_(concrete.graph()),
         owners_(num_nodes, kNobody) {}
@@ -33,7 +35,10 @@ class Offer : public KrCompilation {
     if (!IsHost(device)) api->yield();
     device_ = device;
     const size_t earlier = parts_.size();
+    has_dropped_part_ = false;
     KrError* failure = def_->compile(device, this);
+    if (failure == nullptr) failure = Protect([&] { SettleKept(earlier); });
+    proposed_.clear();
     if (failure == nullptr) return;
     const Error error(failure);
     if (error.code() != KR_ERROR_DECLINED) {
@@ -44,7 +49,7 @@ class Offer : public KrCompilation {
     for (; parts_.size() > earlier; parts_.pop_back()) Assign(parts_.back(), kNobody);
   }
 
-  std::deque<Part> Finish() { return std::move(parts_); }
+  Taken Finish() { return {std::move(parts_), std::move(kept_)}; }
 
  private:
   template <auto kMethod, typename... Args>
@@ -83,11 +88,73 @@ class Offer : public KrCompilation {
     CheckSkippedNodes(part);
     // Dispatching such nodes gives the error that the program has to see.
     const auto agrees = [&](int32_t index) { return concrete_.AgreesWithRule(index, device_); };
-    if (!std::ranges::all_of(part.nodes, agrees)) return;
+    if (!std::ranges::all_of(part.nodes, agrees)) {
+      has_dropped_part_ = true;
+      return;
+    }
     FindPorts(part);
     FindAliasingNodes(part);
     parts_.push_back(std::move(part));
     Assign(parts_.back(), static_cast<int32_t>(parts_.size() - 1));
+  }
+
+  void Keep(const KrKeptDef* given) {
+    if (given == nullptr || given->size < sizeof(KrKeptDef)) {
+      Fail(KR_ERROR_VALUE, "KrKeptDef.size has to be its sizeof");
+    }
+    const KrKeptDef& def = *given;
+    KeptValue kept = {.id = def.value,
+                      .nbytes = static_cast<int64_t>(def.nbytes),
+                      .is_asynchronous = def_->stream_create != nullptr,
+                      .restore = def.restore,
+                      .data = def.data};
+    if (def.destroy != nullptr) kept.owner.reset(def.data, def.destroy);
+    const ValueId id = def.value;
+    if (id < 0 || id >= num_values) Fail(KR_ERROR_VALUE, "the graph has no value ", id);
+    if (def.restore == nullptr) RefuseToKeep(id, "it needs `restore`");
+    if (def.nbytes > uint64_t{-KR_SIZE_MIN - 1}) RefuseToKeep(id, "`nbytes` is too large");
+    if (concrete_.BaseOf(id) != id) RefuseToKeep(id, "it is not a base");
+    if (concrete_.LastUseOfStorage(id) == num_nodes) RefuseToKeep(id, "it outlives the run");
+    if (!proposed_.emplace(id, std::move(kept)).second) RefuseToKeep(id, "it is kept already");
+  }
+
+  template <typename... Why>
+  [[noreturn]] static void RefuseToKeep(ValueId id, const Why&... why) {
+    Fail(KR_ERROR_VALUE, "value ", id, " cannot be kept: ", why...);
+  }
+
+  // Checks the values that the device wants to keep against its parts, which start at `first`.
+  void SettleKept(size_t first) {
+    if (proposed_.empty()) return;
+    if (has_dropped_part_) Fail(KR_ERROR_DECLINED, "a part that may use a kept value was dropped");
+    const auto is_taken = [&](int32_t index) {
+      return owners_[index] >= static_cast<int32_t>(first);
+    };
+    for (int32_t index = 0; index < num_nodes; ++index) {
+      if (is_taken(index)) continue;
+      const Node& node = graph_.nodes[index];
+      const auto check = [&](ValueId id) {
+        const ValueId base = concrete_.BaseOf(id);
+        if (!proposed_.contains(base) || (HasTag(node.op, KR_OP_VIEW) && IsOffered(index))) return;
+        RefuseToKeep(base, "node ", index, " (", node.op->name,
+                     ") is in none of the device's parts");
+      };
+      ForEachReference(node.results, check);
+      ForEachReference(node.args, check);
+    }
+    for (size_t i = first; i < parts_.size(); ++i) {
+      for (Part::Port& input : parts_[i].inputs) MarkIfKept(parts_[i], input);
+      for (Part::Port& result : parts_[i].results) MarkIfKept(parts_[i], result);
+    }
+    for (auto& [id, kept] : proposed_) kept_.push_back(std::move(kept));
+  }
+
+  void MarkIfKept(Part& part, Part::Port& port) {
+    const auto kept = proposed_.find(concrete_.BaseOf(port.id));
+    if (kept == proposed_.end()) return;
+    part.uses_kept = port.is_kept = true;
+    const Tensor plain = NewTensor(device_, concrete_.LayoutOf(kept->first), KR_STORAGE_NO_DATA);
+    port.kept_bytes = std::max(kept->second.nbytes, plain->storage->nbytes);
   }
 
   void Assign(const Part& part, int32_t owner) {
@@ -186,11 +253,15 @@ class Offer : public KrCompilation {
   const KrDeviceDef* def_ = nullptr;
   std::vector<int32_t> owners_;  // By node: the index of its part.
   std::deque<Part> parts_;
+  std::vector<KeptValue> kept_;
+  // Of the device that is compiling.
+  std::unordered_map<ValueId, KeptValue> proposed_;
+  bool has_dropped_part_ = false;
 };
 
 }  // namespace
 
-std::deque<Part> OfferToDevices(ConcreteGraph& concrete) {
+Taken OfferToDevices(ConcreteGraph& concrete) {
   std::vector<const KrDevice*> devices;
   for (const ValueInfo& info : concrete.graph().values) {
     if (std::ranges::find(devices, info.device) == devices.end()) devices.push_back(info.device);

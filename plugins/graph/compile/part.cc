@@ -29,6 +29,15 @@ bool IsSpare(const KrTensor* tensor) {
          storage->nbytes == tensor->numel * tensor->itemsize;
 }
 
+Tensor NewResultFor(const Part::Port& port) {
+  if (!port.is_kept) return NewTensor(port.device, port.layout);
+  Storage storage;
+  Check(api->storage_new(port.device, port.kept_bytes, 0, storage.Out()));
+  Tensor tensor;
+  Check(api->tensor_view(storage.get(), &port.layout, 0, tensor.Out()));
+  return tensor;
+}
+
 // Copying no bytes tells the host that the current stream is about to use the storage.
 void NoteUses(std::span<const Part::Port> ports, std::span<const Tensor> slots) {
   for (const Part::Port& port : ports) {
@@ -48,8 +57,8 @@ bool Part::Run(std::span<Tensor> slots) const {
   };
   for (const Port& result : results) {
     const KrTensor* donor = result.donor != kNobody ? slots[result.donor].get() : nullptr;
-    slots[result.id] = donor != nullptr && IsSpare(donor) ? NewView(donor, result.layout)
-                                                          : NewTensor(device, result.layout);
+    slots[result.id] =
+        donor != nullptr && IsSpare(donor) ? NewView(donor, result.layout) : NewResultFor(result);
   }
   Ref<KrStream> stream;
   if (is_asynchronous) {

@@ -17,6 +17,8 @@ struct Part {
     KrLayout layout;
     const KrDevice* device;
     ValueId donor = kNobody;  // Of a result: an input that dies here, and whose memory would do.
+    bool is_kept = false;     // Its storage holds a form of the device's own.
+    int64_t kept_bytes = 0;   // Of such a result: the size of that storage.
   };
 
   // Makes the results in `slots`. False, with nothing changed, if the inputs are not as they were
@@ -37,7 +39,8 @@ struct Part {
   // Its views that are needed later and its writes, which leave the host some bookkeeping.
   std::vector<int32_t> aliasing_nodes;
   bool writes = false;
-  int64_t elements = 0;  // In the results of all its nodes, up to a limit.
+  bool uses_kept = false;  // Whether one of its ports is kept.
+  int64_t elements = 0;    // In the results of all its nodes, up to a limit.
 };
 
 }  // namespace keyrail::graph

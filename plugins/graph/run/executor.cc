@@ -171,7 +171,7 @@ class Frame {
   }
 
   [[gnu::noinline]] void RunPart(const Part& part) {
-    if (!part.Run(slots_)) return Dispatch(part);
+    if ((part.uses_kept && has_restored_) || !part.Run(slots_)) return Dispatch(part);
     work_ += part.elements;
     for (const Part::Port& input : part.inputs) work_ += slots_[input.id]->numel;
     for (const int32_t index : part.aliasing_nodes) {
@@ -182,6 +182,11 @@ class Frame {
 
   // Its inputs have to last until its step ends, but its own values need not.
   void Dispatch(const Part& part) {
+    if (part.uses_kept && !std::exchange(has_restored_, true)) {
+      for (const KeptValue& kept : compiled_->kept) {
+        if (slots_[kept.id]) kept.Restore(slots_[kept.id].get());
+      }
+    }
     for (const int32_t index : part.nodes) {
       CheckForInterrupt();
       RunNode(index);
@@ -343,6 +348,7 @@ class Frame {
   bool is_watched_ = api->keys_active() != 0;
   bool has_own_strides_ = false;
   bool may_skip_copies_ = false;
+  bool has_restored_ = false;  // From then on no value is in a device's own form.
 };
 
 }  // namespace
