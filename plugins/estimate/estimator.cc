@@ -41,6 +41,17 @@ bool TryExactSizes(const KrCall& call, const KrValue* args, KrValue* results) {
   return exact;
 }
 
+double NewBytes(const Call& call) {
+  double bytes = 0;
+  for (int i = 0; i < call.op->schema->num_results; ++i) {
+    if (call.op->schema->results[i].alias >= 0) continue;
+    ForEachTensor(call.results[i], [&](const KrTensor* tensor) {
+      bytes += static_cast<double>(Size(tensor->storage->nbytes).Specialize());
+    });
+  }
+  return bytes;
+}
+
 Value Number(double number) { return Value::Adopt(kr_float(number)); }
 Value Fields(std::initializer_list<Value> fields) {
   return Value::List(fields.size(), [&](size_t i) { return fields.begin()[i]; });
@@ -69,6 +80,12 @@ Tensor Estimator::AddArgument(KrTensor* fake) {
   return memory_.OnDevice(fake);
 }
 
+const KrDevice* Estimator::DeviceForPlan() {
+  const bool counts = keys::kFake.top() == fake_mode_.get() && Enclosing() == nullptr &&
+                      !PerThread<CallPlan>().is_planned;
+  return counts ? device_ : nullptr;
+}
+
 void Estimator::Handle(const KrCall& call, const KrValue* args, KrValue* results) {
   // What the function itself runs in a fake mode or a fake trace is no work for a device.
   if (keys::kFake.top() != fake_mode_.get()) return Continue(call, args, results);
@@ -88,13 +105,20 @@ void Estimator::Handle(const KrCall& call, const KrValue* args, KrValue* results
 
   Tally own;
   Tally& tally = Enclosing() != nullptr ? *Enclosing() : own;
+  const bool has_plan = &tally == &own && PerThread<CallPlan>().mode == self();
+  const CallPlan plan = has_plan ? PerThread<CallPlan>() : CallPlan();
   Infer(call, placed.data(), results, tally);
-  AddWork({call.op, placed.data(), results}, tally);
+  AddWork({call.op, placed.data(), results}, plan, tally);
+  const Memory::Use use = tally.is_hypothetical ? Memory::Use::kUncounted
+                          : plan.is_planned     ? Memory::Use::kPlanned
+                                                : Memory::Use::kMade;
   ForEachTensor(std::span(results, call.num_results), [&](const KrTensor* result) {
-    if (HasData(result)) return;
-    memory_.Meet(result, tally.is_hypothetical ? Memory::Use::kUncounted : Memory::Use::kMade);
+    if (!HasData(result)) memory_.Meet(result, use);
   });
   if (&tally != &own) return;
+  if (own.launches.size() == 1) {
+    own.launches[0].bytes = std::max(own.launches[0].bytes - plan.unmoved_bytes, 0.0);
+  }
 
   const std::lock_guard lock(mutex_);
   Row& row = rows_[call.op];
@@ -119,11 +143,16 @@ void Estimator::Infer(const KrCall& call, const KrValue* args, KrValue* results,
   tally.bounded = true;
 }
 
-void Estimator::AddWork(const Call& call, Tally& tally) {
+void Estimator::AddWork(const Call& call, const CallPlan& plan, Tally& tally) {
   const std::optional<Work> stated = StatedWork(call);
-  const bool decomposes = !tally.is_hypothetical && DeviceDecomposes(call.op);
+  const bool decomposes = !tally.is_hypothetical && !plan.is_whole && DeviceDecomposes(call.op);
   Tally parts = {.is_hypothetical = !decomposes};
-  if ((decomposes || !stated) && TryDecomposition(call, parts)) {
+  // A decomposition makes the results that the plan has counted already.
+  const double made_twice = decomposes && plan.is_planned ? NewBytes(call) : 0;
+  memory_.Hold(-made_twice);
+  const bool has_parts = (decomposes || !stated) && TryDecomposition(call, parts);
+  memory_.Hold(made_twice);
+  if (has_parts) {
     tally.bounded |= parts.bounded;
     tally.guessed |= parts.guessed;
     if (decomposes) {

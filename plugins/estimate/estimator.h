@@ -14,6 +14,14 @@ namespace keyrail::estimate {
 // Set once, when the plugin loads.
 inline const KrKey* estimate_key = nullptr;
 
+// What a graph has said of the calls that this thread makes next. See libs/contracts/estimate.h.
+struct CallPlan {
+  const KrObject* mode = nullptr;
+  bool is_planned = false;
+  bool is_whole = false;
+  double unmoved_bytes = 0;
+};
+
 class Estimator {
  public:
   static constexpr char kTypeName[] = "estimator";
@@ -26,6 +34,10 @@ class Estimator {
   void Handle(const KrCall& call, const KrValue* args, KrValue* results);
   // What the service estimate::totals gives.
   Value Totals();
+
+  // Null where a graph's plan would not count.
+  const KrDevice* DeviceForPlan();
+  Memory& memory() { return memory_; }
 
  private:
   // The work of one call that the program made, and of all that it decomposed into.
@@ -44,7 +56,7 @@ class Estimator {
 
   KrObject* self() { return ObjectOf(this); }
   void Infer(const KrCall& call, const KrValue* args, KrValue* results, Tally& tally);
-  void AddWork(const Call& call, Tally& tally);
+  void AddWork(const Call& call, const CallPlan& plan, Tally& tally);
   bool TryDecomposition(const Call& call, Tally& tally);
   bool DeviceDecomposes(const KrOp* op);
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 namespace keyrail::estimate {
-namespace {}  // namespace
 
 // One storage's share. Only the storage holds it, so the two die together.
 struct Memory::Entry {
@@ -21,7 +20,7 @@ struct Memory::Entry {
   void GrowTo(double size) {
     const std::lock_guard lock(ledger->mutex);
     MemoryTotals& totals = ledger->totals;
-    if (size <= bytes || use == Use::kUncounted) return;
+    if (size <= bytes || use == Use::kUncounted || use == Use::kPlanned) return;
     if (use == Use::kMade || use == Use::kCopy || bytes > 0) {
       // A storage that grows has its old block and its new one for a moment.
       totals.peak = std::max(totals.peak, totals.live + size);
@@ -46,6 +45,22 @@ void Memory::Meet(const KrTensor* tensor, Use use) {
   }
   Unwrap<Entry>(entry->as.object)
       .GrowTo(static_cast<double>(Size(tensor->storage->nbytes).Specialize()));
+}
+
+void Memory::TakeOverFromPlan(const KrTensor* tensor) {
+  const Value attached = GetAttachment(tensor->storage, owner_);
+  if (attached->tag == KR_NONE) return;
+  Entry& entry = Unwrap<Entry>(attached->as.object);
+  if (entry.use != Use::kPlanned) return;
+  entry.use = Use::kMade;
+  Meet(tensor, Use::kMade);
+}
+
+void Memory::Hold(double change) {
+  const std::lock_guard lock(ledger_->mutex);
+  MemoryTotals& totals = ledger_->totals;
+  totals.live += change;
+  totals.peak = std::max(totals.peak, totals.live);
 }
 
 Tensor Memory::OnDevice(KrTensor* fake) {

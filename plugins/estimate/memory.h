@@ -18,13 +18,18 @@ struct MemoryTotals {
 
 class Memory {
  public:
-  enum class Use : uint8_t { kArgument, kCaptured, kMade, kCopy, kUncounted };
+  // A graph's plan answers for the bytes of a storage that is kPlanned.
+  enum class Use : uint8_t { kArgument, kCaptured, kMade, kCopy, kUncounted, kPlanned };
 
   // Its notes on storages are attachments of `owner`.
   Memory(KrObject* owner, const KrDevice* device) : owner_(owner), device_(device) {}
 
   // Counts the tensor's storage, unless it has been met before and has not grown since.
   void Meet(const KrTensor* tensor, Use use);
+  // Counts the tensor's storage as made, if it was planned.
+  void TakeOverFromPlan(const KrTensor* tensor);
+  // Counts bytes that belong to no storage, or stops counting them.
+  void Hold(double change);
   // A fake on the device with the layout of this one, which has been met. Tensors that share a
   // storage get fakes that do. Call it where calls go straight to fake mode.
   Tensor OnDevice(KrTensor* fake);

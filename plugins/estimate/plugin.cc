@@ -1,6 +1,8 @@
 // The estimate key, just above fake mode, and the services that drive it.
 #include "keyrail/sdk/plugin.h"
 
+#include "libs/contracts/estimate.h"
+#include "libs/per_thread/per_thread.h"
 #include "plugins/estimate/estimator.h"
 
 namespace keyrail::estimate {
@@ -20,6 +22,29 @@ void AddArgument(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 
 void Totals(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   results[0] = Unwrap<Estimator>(args[0].as.object).Totals().Release();
+}
+
+double BytesIn(const KrValue& number) {
+  if (number.tag != KR_FLOAT) Fail(KR_ERROR_TYPE, "a count of bytes has to be a float");
+  return number.as.f;
+}
+
+Value EstimatedDevice(KrObject* mode) {
+  const KrDevice* device = Unwrap<Estimator>(mode).DeviceForPlan();
+  return Value::Adopt(device != nullptr ? kr_device(device) : kr_none());
+}
+
+void HoldBytes(KrObject* mode, KrValue change) {
+  Unwrap<Estimator>(mode).memory().Hold(BytesIn(change));
+}
+
+void PlanCalls(KrObject* mode, bool is_planned, bool is_whole, KrValue unmoved_bytes) {
+  PerThread<CallPlan>() = {mode, is_planned, is_whole, BytesIn(unmoved_bytes)};
+}
+
+void CountResults(KrObject* mode, contracts::TensorList results) {
+  Memory& memory = Unwrap<Estimator>(mode).memory();
+  ForEachTensor(results.items, [&](const KrTensor* tensor) { memory.TakeOverFromPlan(tensor); });
 }
 
 void Rates(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -57,4 +82,8 @@ KEYRAIL_PLUGIN("estimate", registrar) {
       "estimate::rates(Device device, DType? dtype=None) -> (float? flops, float? matrix_flops, "
       "float? bytes)",
       kKernel<Rates>, "What a device's plugin says that it can do in a second.");
+  contracts::kEstimatedDevice.Provide<EstimatedDevice>(registrar);
+  contracts::kHoldBytes.Provide<HoldBytes>(registrar);
+  contracts::kPlanCalls.Provide<PlanCalls>(registrar);
+  contracts::kCountResults.Provide<CountResults>(registrar);
 }

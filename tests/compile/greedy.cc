@@ -211,6 +211,15 @@ std::set<int32_t> FindKeepable(KrCompilation* graph) {
   return found;
 }
 
+void KeepInOwnForm(KrCompilation* graph, int32_t number) {
+  const KrKeptDef def = {.size = sizeof(def),
+                         .value = number,
+                         .nbytes = static_cast<uint64_t>(FormBytes(ValueAt(graph, number))),
+                         .restore = Restore};
+  Check(graph->keep(graph, &def));
+  ++kept_values;
+}
+
 void NoteWeights(KrCompilation* graph) {
   const std::lock_guard lock(weights_mutex);
   weights.clear();
@@ -231,14 +240,7 @@ KrError* Compile(const KrDevice* /*device*/, KrCompilation* graph) {
     NoteWeights(graph);
     const std::set<int32_t> kept =
         keeps_all ? FindKeepable(graph) : std::set(scripted_kept.begin(), scripted_kept.end());
-    for (const int32_t number : kept) {
-      const KrKeptDef def = {.size = sizeof(def),
-                             .value = number,
-                             .nbytes = static_cast<uint64_t>(FormBytes(ValueAt(graph, number))),
-                             .restore = Restore};
-      Check(graph->keep(graph, &def));
-      ++kept_values;
-    }
+    for (const int32_t number : kept) KeepInOwnForm(graph, number);
     for (const std::vector<int32_t>& nodes : script.empty() ? OfferedRuns(graph) : script) {
       const KrPartDef part = {
           .size = sizeof(part),

@@ -214,6 +214,22 @@ void CompiledGraph(int /*lane*/) {
   RequireThat(Op("proxy::parts").Invoke(graph, Borrow({Borrow(zeros)}))->count > 0, "no part");
 }
 
+// Its plan writes over the input, and puts a row in the block that the whole had.
+Tensor Update(const Tensor& x) {
+  const Tensor row = "add"_op(Row("multiply"_op(x, 2), 0), 1);
+  const Tensor total = "sum"_op("multiply"_op(row, 3));
+  "copy_"_op(x, "add"_op(x, 1));
+  return "add"_op(total, "sum"_op("add"_op(Row(x, 1), 1)));
+}
+
+void PlannedGraph(int /*lane*/) {
+  constexpr int64_t kWidth = 4096;
+  const Tensor zeros =
+      Op("zeros")(Borrow({kr_int(32), kr_int(kWidth)}), kr_dtype(KR_DTYPE_FLOAT64));
+  RequireSum(Replay(TraceModel(zeros, Tracing::kFake, Update), zeros), 5 * kWidth);
+  RequireSum(Row(zeros, 31), kWidth);
+}
+
 void GraphTools(int /*lane*/) {
   const Tensor x = Example();
   const Value optimized = Op("proxy::optimize").Invoke(TraceModel(x, Tracing::kFake));
@@ -238,6 +254,7 @@ constexpr Workload kWorkloads[] = {
     {"RealTrace", TraceAndReplay<Tracing::kReal>},
     {"SymbolicTrace", TraceAndReplay<Tracing::kSymbolic>},
     {"CompiledGraph", CompiledGraph},
+    {"PlannedGraph", PlannedGraph},
     {"GraphTools", GraphTools},
 };
 
@@ -263,7 +280,7 @@ Tensor Model(const Tensor& x) {
   return "matmul"_op(z, "transpose"_op(z));
 }
 
-Value TraceModel(const Tensor& example, Tracing tracing) {
+Value TraceModel(const Tensor& example, Tracing tracing, Tensor (*model)(const Tensor&)) {
   std::optional<FakeScope> fake;
   Tensor stand_in = example;
   if (tracing != Tracing::kReal) {
@@ -275,7 +292,7 @@ Value TraceModel(const Tensor& example, Tracing tracing) {
   const Value trace = Op("proxy::new_trace").Invoke(ListValue({}));
   Op("proxy::add_input").Invoke(trace, example, stand_in, "x");
   const ModeScope recording(GetKey("proxy"), trace->as.object);
-  Op("proxy::set_outputs").Invoke(trace, Borrow({Borrow(Model(stand_in))}));
+  Op("proxy::set_outputs").Invoke(trace, Borrow({Borrow(model(stand_in))}));
   return Op("proxy::finish").Invoke(trace);
 }
 

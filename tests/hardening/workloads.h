@@ -30,7 +30,7 @@ Tensor Model(const Tensor& x);
 inline constexpr double kModelSum = 1232;
 
 enum class Tracing : uint8_t { kReal, kFake, kSymbolic };
-Value TraceModel(const Tensor& example, Tracing tracing);
+Value TraceModel(const Tensor& example, Tracing tracing, Tensor (*model)(const Tensor&) = Model);
 Tensor Replay(const Value& graph, const Tensor& x);
 
 // Keeps a fake mode pushed on both of its keys.

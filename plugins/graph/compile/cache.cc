@@ -44,6 +44,8 @@ bool AllowCompiling(bool allowed) {
   return std::exchange(PerThread<ThreadSetting>().is_allowed, allowed);
 }
 
+bool IsCompilingAllowed() { return PerThread<ThreadSetting>().is_allowed && IsAllowedInProcess(); }
+
 PlanCache::PlanCache(const Graph& graph)
     : capacity_(std::clamp<size_t>(kMostStepsKept / (graph.nodes.size() + 1), 2, kMostPlans)) {
   if (graph.expressions.empty()) return;
@@ -88,7 +90,7 @@ bool PlanCache::IsWorthCompiling(std::span<const int64_t> key) {
 std::shared_ptr<const CompiledPlan> PlanCache::Search(const Graph& graph, const Schedule& plain,
                                                       Bindings& bindings, uint64_t version,
                                                       bool insist) {
-  if (!PerThread<ThreadSetting>().is_allowed || !IsAllowedInProcess()) return nullptr;
+  if (!IsCompilingAllowed()) return nullptr;
   absl::InlinedVector<int64_t, 16> key;
   for (const ExpressionId id : variables_) {
     const KrValue number = bindings.Evaluate(ExpressionTerm(id));
@@ -108,6 +110,7 @@ std::shared_ptr<const CompiledPlan> PlanCache::Search(const Graph& graph, const 
   dropped.clear();
 
   Entry made = {{key.begin(), key.end()}, Compile(graph, plain, bindings)};
+  if (!made.plan->Gains()) made.plan = nullptr;
   if (variables_.empty() && !made.plan) declined_at_.store(version, std::memory_order_relaxed);
   dropped.reserve(1);
   const std::lock_guard lock(mutex_);

@@ -15,6 +15,7 @@ struct Schedule;
 
 // Whether this thread's runs use compiled plans. Gives the earlier setting.
 bool AllowCompiling(bool allowed);
+bool IsCompilingAllowed();
 
 class PlanCache {
  public:
@@ -43,7 +44,7 @@ class PlanCache {
 
   std::vector<ExpressionId> variables_;  // Those that make the key.
   size_t capacity_;
-  // With no variables: the version of the registry at which no device took anything.
+  // With no variables: the version of the registry at which compiling gained nothing.
   std::atomic<uint64_t> declined_at_ = UINT64_MAX;
 
   // Nothing that a plugin wrote runs under it, since that may need an interpreter's lock.

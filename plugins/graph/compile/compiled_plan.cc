@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "plugins/graph/compile/loans.h"
 #include "plugins/graph/compile/offer.h"
-#include "plugins/graph/passes/calls.h"
+#include "plugins/graph/compile/packing.h"
 
 namespace keyrail::graph {
 namespace {
@@ -47,26 +48,6 @@ void ScheduleDeaths(const std::vector<int32_t>& deaths, Schedule& schedule) {
   for (ValueId id = 0; id < std::ssize(deaths); ++id) schedule.dying[starts[deaths[id]]++] = id;
 }
 
-// A run also makes sure that nobody else holds the donor's storage.
-void ChooseDonors(const ConcreteGraph& concrete, const std::vector<int32_t>& deaths, Part& part) {
-  const int32_t last = part.nodes.back();
-  auto unserved = static_cast<int32_t>(part.results.size());
-  for (const Part::Port& input : part.inputs) {
-    if (unserved == 0) return;
-    if (deaths[input.id] != last || concrete.LastUseOfStorage(input.id) > last ||
-        input.device != part.device || input.is_kept) {
-      continue;
-    }
-    for (Part::Port& result : part.results) {
-      if (result.donor != kNobody || result.is_kept || !SameLayout(input.layout, result.layout))
-        continue;
-      result.donor = input.id;
-      --unserved;
-      break;
-    }
-  }
-}
-
 // The plain plan writes some pure results over their bases, which no device was told. That must not
 // happen to what a part has yet to read, or to a source that a part may write to.
 void WithdrawWritesInPlace(const ConcreteGraph& concrete, const std::deque<Part>& parts,
@@ -96,7 +77,6 @@ std::shared_ptr<CompiledPlan> CompileExpansion(Expansion expansion, Bindings& bi
   Graph& graph = Unwrap<Graph>(expansion.graph.get());
   const Schedule& plain = PlanOf(graph).plain;
   std::shared_ptr<CompiledPlan> plan = Compile(graph, plain, bindings);
-  if (!plan) (plan = std::make_shared<CompiledPlan>())->schedule = plain;
   if (plan->expansion.graph) {
     for (int32_t& origin : plan->expansion.origins) origin = expansion.origins[origin];
     return plan;
@@ -110,28 +90,33 @@ std::shared_ptr<CompiledPlan> CompileExpansion(Expansion expansion, Bindings& bi
 
 }  // namespace
 
-std::shared_ptr<CompiledPlan> Compile(const Graph& graph, const Schedule& plain,
-                                      Bindings& bindings) {
+std::shared_ptr<CompiledPlan> Compile(const Graph& graph, const Schedule& plain, Bindings& bindings,
+                                      Effort effort) {
   auto plan = std::make_shared<CompiledPlan>();
   ConcreteGraph concrete(graph, bindings, plan->arena);
-  Taken taken = OfferToDevices(concrete);
-  plan->parts = std::move(taken.parts);
-  plan->kept = std::move(taken.kept);
-  if (Expansion expansion = Expand(concrete, plan->parts); expansion.graph) {
-    return CompileExpansion(std::move(expansion), bindings);
+  if (effort == Effort::kAll) {
+    Taken taken = OfferToDevices(concrete);
+    plan->parts = std::move(taken.parts);
+    plan->kept = std::move(taken.kept);
+    if (Expansion expansion = Expand(concrete, plan->parts); expansion.graph) {
+      return CompileExpansion(std::move(expansion), bindings);
+    }
   }
-  if (plan->parts.empty()) return nullptr;
-
   std::vector<Step>& steps = plan->schedule.steps = plain.steps;
-  std::vector<int32_t> deaths = FindDeaths(concrete, plan->parts);
-  ProlongKept(concrete, plan->kept, deaths);
-  for (Part& part : plan->parts) {
+  for (const Part& part : plan->parts) {
     for (const int32_t index : part.nodes) steps[index] = {.kind = Kind::kSkip};
     steps[part.nodes.back()] = {.kind = Kind::kPart, .part = &part};
-    if (part.in_place) ChooseDonors(concrete, deaths, part);
   }
   WithdrawWritesInPlace(concrete, plan->parts, steps);
+  std::vector<int32_t> deaths = FindDeaths(concrete, plan->parts);
+  ProlongKept(concrete, plan->kept, deaths);
   ScheduleDeaths(deaths, plan->schedule);
+
+  Draft draft(concrete, *plan);
+  if (effort != Effort::kNone) PlanLoans(draft);
+  const Buffers buffers = FindBuffers(draft, deaths);
+  plan->held_bytes = CountLiveBytes(buffers.all, draft.num_steps());
+  if (effort != Effort::kNone) PackBuffers(draft, buffers);
   return plan;
 }
 

@@ -93,15 +93,22 @@ KrLayout ConcreteGraph::LayoutOf(ValueId id) {
   return layouts_[id] = known ? layout : KrLayout{ndim, recorded.dtype, nullptr, nullptr, 0};
 }
 
+bool ConcreteGraph::HasSizedResults(const Node& node) {
+  bool is_sized = true;
+  ForEachReference(node.results, [&](ValueId id) { is_sized = is_sized && IsSized(id); });
+  return is_sized;
+}
+
 KrGraphValue ConcreteGraph::Describe(ValueId id) {
   static constexpr KrSize kNoSizes[1] = {};
   const ValueInfo& info = graph_.values[id];
   KrLayout layout = LayoutOf(id);
   if (layouts_.empty() && layout.ndim == 0) layout.shape = layout.strides = kNoSizes;
-  const bool is_source = info.producer == kNobody;
+  const KrTensor* held =
+      info.producer == kNobody ? graph_.sources[info.source].tensor.get() : nullptr;
   return {.layout = layout,
           .device = info.device,
-          .constant = is_source ? graph_.sources[info.source].tensor.get() : nullptr,
+          .constant = held != nullptr && HasData(held) ? held : nullptr,
           .producer = info.producer,
           .base = BaseOf(id),
           .last_use = LastUseOfStorage(id),
@@ -130,14 +137,13 @@ bool ConcreteGraph::CanOffer(const Node& node, const KrDevice* device) {
     return false;
   }
   bool suits = true;
-  const auto is_known = [&](ValueId id) { return layouts_.empty() || LayoutOf(id).shape; };
   ForEachReference(node.results, [&](ValueId id) {
-    suits = suits && graph_.values[id].device == device && is_known(id);
+    suits = suits && graph_.values[id].device == device && IsSized(id);
   });
   int num_tensors = 0;
   ForEachReference(node.args, [&](ValueId id) {
     const KrDevice* place = graph_.values[id].device;
-    suits = suits && (place == device || IsHost(place)) && is_known(id);
+    suits = suits && (place == device || IsHost(place)) && IsSized(id);
     ++num_tensors;
   });
   ForEachWrittenValue(node, [&](ValueId id) {

@@ -23,6 +23,12 @@ class ConcreteGraph {
   int32_t LastUseOf(ValueId id) const { return last_uses_[id]; }
   int32_t LastUseOfStorage(ValueId id) const { return storage_last_uses_[bases_[id]]; }
 
+  // Whether the graph has nodes after which `BaseOf` may not tell what shares a storage.
+  bool has_hidden_aliases() const { return has_hidden_aliases_; }
+
+  // False if data decides its layout.
+  bool IsSized(ValueId id) { return layouts_.empty() || LayoutOf(id).shape != nullptr; }
+  bool HasSizedResults(const Node& node);
   // With no shape and no strides if data decides them.
   KrLayout LayoutOf(ValueId id);
   KrGraphValue Describe(ValueId id);

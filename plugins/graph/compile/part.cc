@@ -48,7 +48,7 @@ void NoteUses(std::span<const Part::Port> ports, std::span<const Tensor> slots) 
 
 }  // namespace
 
-bool Part::Run(std::span<Tensor> slots) const {
+bool Part::Run(std::span<Tensor> slots, Homes& homes) const {
   for (const Port& input : inputs) {
     if (!Fits(slots[input.id].get(), input)) return false;
   }
@@ -56,6 +56,10 @@ bool Part::Run(std::span<Tensor> slots) const {
     for (const Port& result : results) slots[result.id] = nullptr;
   };
   for (const Port& result : results) {
+    if (homes.Has(result.id)) {
+      slots[result.id] = homes.Place(result.id, device, result.layout, slots);
+      continue;
+    }
     const KrTensor* donor = result.donor != kNobody ? slots[result.donor].get() : nullptr;
     slots[result.id] =
         donor != nullptr && IsSpare(donor) ? NewView(donor, result.layout) : NewResultFor(result);
@@ -71,11 +75,17 @@ bool Part::Run(std::span<Tensor> slots) const {
   static_assert(sizeof(Tensor) == sizeof(void*));
   const KrPartCall call = {device, data, stream ? stream->handle : nullptr,
                            reinterpret_cast<KrTensor* const*>(slots.data())};
-  if (KrError* failure = run(&call)) {
-    Error error(failure);
-    if (error.code() == KR_ERROR_DECLINED) return false;
-    Throw(error.Release());
+  KrError* failure = run(&call);
+  if (failure != nullptr && failure->code == KR_ERROR_DECLINED) {
+    api->error_free(failure);
+    return false;
   }
+  // A part that fails may have written to a home, too.
+  for (const Port& result : results) {
+    if (!homes.Has(result.id)) continue;
+    __atomic_fetch_add(&slots[result.id]->storage->version, 1, __ATOMIC_RELAXED);
+  }
+  Check(failure);
   std::move(drop_results).Cancel();
   return true;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "keyrail/compile.h"
+#include "plugins/graph/compile/homes.h"
 #include "plugins/graph/ir/graph.h"
 
 namespace keyrail::graph {
@@ -23,7 +24,7 @@ struct Part {
 
   // Makes the results in `slots`. False, with nothing changed, if the inputs are not as they were
   // shown or the device declines.
-  bool Run(std::span<Tensor> slots) const;
+  bool Run(std::span<Tensor> slots, Homes& homes) const;
 
   const KrDevice* device = nullptr;
   bool is_asynchronous = false;

@@ -38,11 +38,14 @@ bool MayOverflow(const Graph& graph, const Node& node) {
 
 }  // namespace
 
+bool IsBuiltIn(const KrOp* op) {
+  return op->schema->plugin != nullptr && std::string_view(op->schema->plugin) == "ops";
+}
+
 bool MayRaise(const Graph& graph, const Node& node) {
   const KrSchema& schema = *node.op->schema;
   // Nothing makes the author of another operator say that it checks its data.
-  const bool is_built_in = schema.plugin != nullptr && std::string_view(schema.plugin) == "ops";
-  if (!is_built_in || HasTag(node.op, KR_OP_CHECKS_DATA)) return true;
+  if (!IsBuiltIn(node.op) || HasTag(node.op, KR_OP_CHECKS_DATA)) return true;
   Value may_raise;  // True, or the name of an argument that is checked if it holds integers.
   Check(api->attribute_get(PlainForm(node.op), "may_raise", may_raise.Out()));
   if (Identical(*may_raise, kr_bool(true))) return true;

@@ -11,6 +11,9 @@ namespace keyrail::graph {
 // guard, or may use state that is kept elsewhere.
 bool HasHiddenEffects(const Node& node);
 
+// Whether it is one of Keyrail's own operators.
+bool IsBuiltIn(const KrOp* op);
+
 // Whether the node may raise for inputs that the guards accept.
 bool MayRaise(const Graph& graph, const Node& node);
 

@@ -6,6 +6,7 @@
 
 #include "plugins/graph/compile/compiled_plan.h"
 #include "plugins/graph/passes/effects.h"
+#include "plugins/graph/run/forecast.h"
 #include "plugins/graph/run/guards.h"
 #include "plugins/graph/run/plan.h"
 
@@ -81,12 +82,16 @@ class Frame {
     if (graph_.nodes.size() >= kLongGraph) api->yield();
     is_watched_ |= keys_ != 0 && (keys_ & ~api->keys_exclude(0, 0)) != 0;
     may_draw_ ? RunWithOwnDraws() : RunAll();
+    return Outputs();
+  }
+
+ private:
+  Value Outputs() {
     KrValue* no_items = nullptr;
     return Value::List(running_->outputs.size(),
                        [&](size_t i) { return Value::Copy(Bind(running_->outputs[i], no_items)); });
   }
 
- private:
   KrTensor* TensorAt(const KrValue& reference) const { return slots_[reference.as.i].get(); }
 
   void RunAll() {
@@ -120,12 +125,17 @@ class Frame {
   }
 
   // A mode has to see each call as the graph has it.
-  void RunNodes() {
-    for (int32_t index = 0; index < std::ssize(graph_.nodes); ++index) {
+  [[gnu::noinline]] void RunNodes() {
+    const std::unique_ptr<Forecast> forecast = Forecast::Begin(graph_, bindings_, keys_);
+    if (forecast) compiled_ = forecast->plan();
+    if (compiled_ && compiled_->expansion.graph) EnterExpansion();
+    for (int32_t index = 0; index < std::ssize(running_->nodes); ++index) {
       CheckForInterrupt();
+      if (forecast) forecast->BeforeNode(index);
       RunNode(index);
       for (const ValueId id : running_->nodes[index].last_uses) slots_[id] = nullptr;
     }
+    if (forecast) forecast->End(ItemsOf(*Outputs()));
   }
 
   void RunPlan() {
@@ -133,6 +143,7 @@ class Frame {
     compiled_ = plan.compiled.Find(graph_, plan.plain, bindings_);
     const bool is_expanded = compiled_ && compiled_->expansion.graph;
     may_skip_copies_ = (is_expanded ? EnterExpansion() : plan).MaySkipCopies();
+    if (compiled_ && !has_own_strides_) homes_ = Homes(compiled_->homes);
     const Schedule& schedule = compiled_ ? compiled_->schedule : plan.plain;
     const ValueId* dying = schedule.dying.data();
     int32_t index = 0;
@@ -171,7 +182,7 @@ class Frame {
   }
 
   [[gnu::noinline]] void RunPart(const Part& part) {
-    if ((part.uses_kept && has_restored_) || !part.Run(slots_)) return Dispatch(part);
+    if ((part.uses_kept && has_restored_) || !part.Run(slots_, homes_)) return Dispatch(part);
     work_ += part.elements;
     for (const Part::Port& input : part.inputs) work_ += slots_[input.id]->numel;
     for (const int32_t index : part.aliasing_nodes) {
@@ -238,6 +249,7 @@ class Frame {
     }
     if (step.kind == kInPlace)
       return may_skip_copies_ && WriteInPlace(step, running_->nodes[index]);
+    if (step.kind == kRedirected) return homes_.Has(step.result) && CallIntoHome(step);
     if (step.kind == kPart) RunPart(*step.part);
     return step.kind != kGeneral;
   }
@@ -253,6 +265,19 @@ class Frame {
     Check(api->call(step.op, args, step.num_args, result.Out()));
     slots_[step.result] = result.TakeTensor();
     work_ += slots_[step.result]->numel;
+    return true;
+  }
+
+  [[gnu::noinline]] bool CallIntoHome(const Step& step) {
+    const KrDevice* device = running_->values[step.result].device;
+    const Tensor home = homes_.Place(step.result, device, step.layout, slots_);
+    KrValue args[KR_MAX_ARGS];
+    args[0] = Borrow(home);
+    BindAll({step.args, static_cast<size_t>(step.num_args)}, args + 1);
+    CountWork({args, static_cast<size_t>(step.num_args + 1)});
+    Value result;
+    Check(api->call(step.op->schema->out, args, step.num_args + 1, result.Out()));
+    slots_[step.result] = result.TakeTensor();
     return true;
   }
 
@@ -340,6 +365,7 @@ class Frame {
   const std::span<const KrValue> inputs_;
   Bindings bindings_;
   std::vector<Tensor> slots_;
+  Homes homes_;
   std::vector<KrValue> open_items_;
   uint64_t work_ = 0;     // Since the last check for an interrupt.
   uint64_t keys_ = 0;     // Of the sources.

@@ -18,13 +18,14 @@ struct Part;
 struct Step {
   enum class Kind : uint8_t {
     kGeneral,
-    kCall,       // Takes references and plain values, and gives one tensor.
-    kView,       // Its layout is known, so its rule need not run again.
-    kSkip,       // Such a view that nothing reads, or a node that a later step's part has.
-    kCopy,       // Has nothing to do if both sides are the same elements.
-    kWriteBack,  // The same, where the write has been made in place and counted already.
-    kInPlace,    // A scatter or a pure form, whose base nothing will read again.
-    kPart,       // The last of the nodes that a device runs as one.
+    kCall,        // Takes references and plain values, and gives one tensor.
+    kView,        // Its layout is known, so its rule need not run again.
+    kSkip,        // Such a view that nothing reads, or a node that a later step's part has.
+    kCopy,        // Has nothing to do if both sides are the same elements.
+    kWriteBack,   // The same, where the write has been made in place and counted already.
+    kInPlace,     // A scatter or a pure form, whose base nothing will read again.
+    kPart,        // The last of the nodes that a device runs as one.
+    kRedirected,  // A call whose result has a home, so that its `out` form runs.
   };
 
   Kind kind = Kind::kGeneral;
@@ -37,7 +38,7 @@ struct Step {
   ValueId result = kNobody;
   const KrValue* args = nullptr;
   const KrOp* op = nullptr;  // In place: the view that a scatter writes to, or the form's origin.
-  KrLayout layout = {};      // Of a view, with the offset from its base's.
+  KrLayout layout = {};  // Of a view, with the offset from its base's; or of a redirected result.
   const Part* part = nullptr;
 };
 
