@@ -12,7 +12,7 @@ from torch.fx import Node
 
 import keyrail as kr
 from keyrail._gradients.grad_mode import is_autocasting
-from keyrail.torch._device.sharing import random_state, wrap
+from keyrail.torch._device.sharing import random_state, views_of, wrap
 from keyrail.torch._errors import raise_as_eager
 from keyrail.torch._fallback import announce
 from keyrail.torch._host_floats import is_python_float
@@ -107,6 +107,13 @@ class Program:
             (i, self._loader(node, i in weights, node in written, node in strided))
             for i, node in used
         ]
+        # A model that lives on a device has many weights, which are quicker to load together.
+        self._residents = [i for i, node in used if _is_resident(node)]
+        self._visitors = [
+            (slot, *self._loaders[slot])
+            for slot, node in enumerate(self._inputs)
+            if not _is_resident(node)
+        ]
         # PyTorch 2.11 may trace with only as much of a storage as the inputs on it cover.
         self._storage_sizes = [
             (i, int(size))
@@ -126,7 +133,7 @@ class Program:
                 return self(args)
         for i, size in self._storage_sizes:
             args[i] = args[i][:size]
-        inputs = [load(args[i]) for i, load in self._loaders]
+        inputs = self._load(args)
         inputs += map(self._draw_seed, self._generators)
         try:  # An asynchronous device reports bad values when its results are read.
             results = self._run(inputs)
@@ -142,6 +149,15 @@ class Program:
         outputs = self._take_views(args, results)
         args.clear()
         return outputs
+
+    def _load(self, args: list[Any]) -> list[Any]:
+        views = views_of([args[i] for i in self._residents]) if self._residents else None
+        if views is None:
+            return [load(args[i]) for i, load in self._loaders]
+        inputs = list(views)
+        for slot, i, load in self._visitors:
+            inputs.insert(slot, load(args[i]))
+        return inputs
 
     def _draw_seed(self, home: kr.Device | None) -> kr.Tensor:
         """From one of PyTorch's generators, so that `torch.manual_seed` works."""
@@ -186,7 +202,7 @@ class Program:
             return partial(kr.asarray, device=device)
         if not isinstance(example, torch.Tensor):
             return lambda number: number
-        if any(user.target is _WITH_EFFECTS and user.args[0] is node for user in node.users):
+        if _is_token(node):
             return lambda _: new_token(device)  # It arrives as None.
         if (home := home_of(example)) is not None:
             return partial(from_torch, device=home)
@@ -211,6 +227,17 @@ def needed_nodes(graph: torch.fx.Graph, outputs: Iterable[Node]) -> list[Node]:
         for node in graph.nodes
         if node in needed or (node.op == "placeholder" and is_symbolic(node.meta.get("val")))
     ]
+
+
+def _is_token(node: Node) -> bool:
+    return any(user.target is _WITH_EFFECTS and user.args[0] is node for user in node.users)
+
+
+def _is_resident(node: Node) -> bool:
+    """Whether the input is a tensor that lives on one of Keyrail's devices."""
+    example = node.meta["val"]
+    is_tensor = isinstance(example, torch.Tensor) and not _is_token(node)
+    return is_tensor and home_of(example) is not None
 
 
 def _has_fixed_layout(example: torch.Tensor) -> bool:

@@ -65,6 +65,56 @@ def test_a_training_step_stays_on_the_device(mtia):
     assert_close(twin.state_dict(), model.state_dict())
 
 
+def test_an_optimizers_step_holds_no_second_copy_of_its_state():
+    theirs = [nn.Parameter(torch.randn(100, 100)) for _ in range(6)]
+    ours = [nn.Parameter(p.detach().to(keyrail.torch.device("cpu"))) for p in theirs]
+    for p, twin in zip(theirs, ours, strict=True):
+        p.grad = torch.randn_like(p)
+        twin.grad = p.grad.to(twin.device)
+    their_step, our_step = torch.optim.Adam(theirs).step, compiled(torch.optim.Adam(ours).step)
+    for _ in range(2):
+        their_step()
+        kr.reset_peak_memory("cpu")
+        before = kr.memory_stats("cpu")["allocated_bytes"]
+        our_step()
+    assert kr.memory_stats("cpu")["peak_bytes"] - before < 2 * theirs[0].nbytes
+    assert_close(ours, theirs)
+
+
+def test_weights_that_are_edited_or_replaced_are_seen(device):
+    model, x = nn.Linear(8, 8).to(device), torch.randn(3, 8).to(device)
+
+    def f(scale, x):  # A number on the CPU comes between the tensors on the device.
+        return model(x * scale)
+
+    graphs = []
+    run = compiled(f, graphs)
+    edits = [
+        lambda: None,
+        lambda: model.weight.data.mul_(2),
+        lambda: setattr(model.bias, "data", torch.ones(8, device=device)),
+        lambda: setattr(model, "weight", nn.Parameter(torch.randn(8, 8).to(device))),
+    ]
+    with torch.no_grad():
+        for edit in edits:
+            edit()
+            assert_close(run(torch.tensor(3.0), x), f(3, x))
+    assert len(graphs) == 1
+
+
+def test_attention_with_a_broadcast_mask_stays_whole(device):
+    def attend(x, seen):
+        return functional.scaled_dot_product_attention(x, x, x, seen.expand(2, 1, 5, 5))
+
+    x, seen, graphs = torch.randn(2, 3, 5, 8), torch.arange(5).view(5, 1) != 2, []
+    assert_close(compiled(attend, graphs)(x.to(device), seen.to(device)), attend(x, seen))
+    assert "multiply" not in [node.op.name for node in graphs[0].nodes]
+    twin = x.to(device).requires_grad_()
+    attend(twin, seen.to(device)).sum().backward()
+    attend(x.requires_grad_(), seen).sum().backward()
+    assert_close(twin.grad, x.grad)
+
+
 def test_generate_with_a_static_cache(mtia):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 99}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 import keyrail as kr
@@ -13,6 +15,11 @@ DEVICES: list[kr.Device] = []  # By PyTorch's index.
 def view_of(tensor: torch.Tensor) -> kr.Tensor:
     """For a plain tensor on the device, whose signs are resolved."""
     return kr.ops.torch_adapter.view(tensor._cdata)
+
+
+def views_of(tensors: Sequence[torch.Tensor]) -> Sequence[kr.Tensor] | None:
+    """In one call. None unless all are on the device, with their signs resolved."""
+    return kr.ops.torch_adapter.views([tensor._cdata for tensor in tensors])
 
 
 def wrap(x: kr.Tensor) -> torch.Tensor:

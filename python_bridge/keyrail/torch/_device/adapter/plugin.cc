@@ -26,6 +26,22 @@ class ForgetRemovedOperators final : public c10::OpRegistrationListener {
   void onOperatorDeregistered(const c10::OperatorHandle& /*op*/) override { ForgetRecipes(); }
 };
 
+// PyTorch's choice for the CPU. Elsewhere it refuses a mask whose last axis is broadcast, as those
+// of Transformers are, though our attention takes any strides.
+int64_t ChooseAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                        const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
+                        std::optional<double> scale, bool enable_gqa) {
+  const auto suits = [&](int64_t axis) {
+    const c10::SymInt size = axis < 3 ? query.sym_size(axis) : key.sym_size(2);
+    return mask->sym_size(axis) == size || mask->sym_size(axis) == 1;
+  };
+  const bool is_harmless = mask && mask->dim() == 4 && query.dim() == 4 && key.dim() == 4 &&
+                           !mask->requires_grad() && mask->sym_stride(3) != 1 && suits(0) &&
+                           suits(1) && suits(2) && suits(3);
+  return at::native::_fused_sdp_choice_cpp(query, key, value, is_harmless ? std::nullopt : mask,
+                                           dropout, is_causal, scale, enable_gqa);
+}
+
 void TakeSlot(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {
   RegisterDevices();
   RegisterTensorKernels(LibraryFor("aten", kDeviceKey),
@@ -34,8 +50,7 @@ void TakeSlot(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {
   LibraryFor("_", kDeviceKey).fallback(CppFunction::makeFromBoxedFunction<Replay>());
   LibraryFor("_", c10::DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
   // The lowerings know the fused attention that PyTorch picks on the CPU.
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
-      at::native::_fused_sdp_choice_cpp);
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(ChooseAttention);
   std::ignore =
       new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(
           std::make_unique<ForgetRemovedOperators>()));
@@ -69,6 +84,18 @@ c10::DeviceIndex IndexIn(const KrValue& value) { return static_cast<c10::DeviceI
 
 void ViewOf(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   results[0] = kr_tensor(ToKeyrail(At<c10::TensorImpl>(args[0])).Release());
+}
+
+void ViewsOf(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const auto view = [&](size_t i) -> Value {
+    return ToKeyrail(At<c10::TensorImpl>(args[0].as.items[i]));
+  };
+  const auto is_plain = [](const KrValue& address) {
+    const c10::TensorImpl& tensor = At<c10::TensorImpl>(address);
+    return tensor.device().type() == kDeviceType && !tensor.is_conj() && !tensor.is_neg();
+  };
+  if (std::ranges::all_of(ItemsOf(args[0]), is_plain))
+    results[0] = Value::List(args[0].count, view).Release();
 }
 
 void Assign(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
@@ -119,6 +146,8 @@ KEYRAIL_PLUGIN("torch_adapter", registrar) {
   service("set_first_device(int index) -> ()", kKernel<SetFirst>,
           "Makes it current on each thread that has chosen none.");
   service("view(int tensor) -> Tensor", kKernel<ViewOf>, "The same memory, as Keyrail's tensor.");
+  service("views(int[] tensors) -> Any", kKernel<ViewsOf>,
+          "A view of each. None if one is elsewhere, or has a sign that is not resolved.");
   service("assign(int tensor, Tensor x) -> ()", kKernel<Assign>,
           "Gives a new tensor of the device the memory, dtype and layout of x.");
   service("random_state(int index) -> (Scalar, Scalar)", kKernel<GetRandomState>,
