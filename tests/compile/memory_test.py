@@ -282,7 +282,7 @@ def check(seed, device):
     """Gives the memory that the plan saved: at the peak, and in the allocator."""
     program, make_inputs = new_program(seed, device)
     traced = kr.functionalize(program) if seed % 3 else program
-    graph = kr.make_graph(traced)(*make_inputs())
+    graph = kr.make_graph(traced, "symbolic" if seed % 4 == 1 else "fake")(*make_inputs())
     graph = graph.optimize(recognize=False) if seed % 5 == 0 else graph
     inputs = make_inputs()
     with kr.no_compile():
