@@ -33,24 +33,40 @@ KEYRAIL_VECTOR_OP(Silu, (D d, V x), hn::Mul(x, Sigmoid::Apply(d, x)));
 
 // x times the normal distribution function of x.
 struct Gelu {
-  // A weighted minimax fit of log(erfc(t / sqrt(2))) / t up to 6, beyond which it keeps falling.
-  // The tail that it gives is within 1e-8 of the true one, at a third of the cost of erf.
-  static constexpr std::array kLogTail = {
-      -2.01475707e-08, 5.94256846e-07, -7.52722917e-06, 5.21578077e-05, -0.00018954312,
-      -1.17151121e-05, 0.004832434,    -0.0363625623,   -0.318303138,   -0.79788512};
-
   template <typename D, typename V>
   static HWY_INLINE V Apply(D d, V x) {
     const V half = hn::Set(d, 0.5);
-    if constexpr (sizeof(hn::TFromD<D>) == 4) {
-      const V t = hn::Abs(x);
-      const V tail = hn::Mul(half, Exp::Apply(d, hn::Mul(t, Polynomial(d, t, kLogTail))));
-      return hn::Mul(x, hn::IfThenElse(hn::Lt(x, hn::Zero(d)), tail, hn::Sub(hn::Set(d, 1), tail)));
-    } else {
-      return hn::Mul(x, hn::MulAdd(Erf::Apply(d, hn::Mul(x, hn::Set(d, M_SQRT1_2))), half, half));
-    }
+    return hn::Mul(x, hn::MulAdd(Erf::Apply(d, hn::Mul(x, hn::Set(d, M_SQRT1_2))), half, half));
   }
 };
+
+// A weighted minimax fit of log(erfc(t / sqrt(2))) / t up to 6, beyond which it keeps falling.
+// The tail that it gives is within 1e-8 of the true one, at a third of the cost of erf.
+constexpr std::array kLogTail = {-2.01475707e-08, 5.94256846e-07,  -7.52722917e-06, 5.21578077e-05,
+                                 -0.00018954312,  -1.17151121e-05, 0.004832434,     -0.0363625623,
+                                 -0.318303138,    -0.79788512};
+
+// In two passes over each block, since one long chain of steps would keep the processor waiting.
+void GeluOfFloats(void* out, const void* const* in, uint32_t repeated, int64_t count) {
+  constexpr int64_t kBlock = 256;
+  HWY_ALIGN float logs[kBlock];
+  const Tag<float> d;
+  for (int64_t first = 0; first < count; first += kBlock) {
+    const void* block = static_cast<const float*>(in[0]) + (repeated != 0 ? 0 : first);
+    const Input<Tag<float>> input(&block, repeated, 0);
+    const int64_t length = std::min(kBlock, count - first);
+    ForEachVector<float>(length, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+      const auto t = hn::Abs(input.Load(place));
+      hn::Store(hn::Mul(t, Polynomial(d, t, kLogTail)), d, logs + place.index);
+    });
+    ForEachVector<float>(length, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+      const auto x = input.Load(place);
+      const auto tail = hn::Mul(hn::Set(d, 0.5), Exp::Apply(d, hn::Load(d, logs + place.index)));
+      const auto below = hn::IfThenElse(hn::Lt(x, hn::Zero(d)), tail, hn::Sub(hn::Set(d, 1), tail));
+      place.Store(hn::Mul(x, below), d, static_cast<float*>(out) + first);
+    });
+  }
+}
 
 // (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)), which is cheaper and does not cancel.
 struct GeluTanh {
@@ -237,7 +253,8 @@ void AddLoops(Loops& loops) {
   AddMap<Erf>(loops, "erf", Floats());
   AddMap<Sigmoid>(loops, "sigmoid", Floats());
   AddMap<Silu>(loops, "silu", Floats());
-  AddMap<Gelu>(loops, "gelu", Floats());
+  loops.map("gelu", KR_DTYPE_FLOAT32) = GeluOfFloats;
+  AddMap<Gelu>(loops, "gelu", Types<double>());
   AddMap<GeluTanh>(loops, "gelu_tanh", Floats());
   loops.map("pow", KR_DTYPE_FLOAT32) = Power<float>;
   loops.map("pow", KR_DTYPE_FLOAT64) = Power<double>;
