@@ -52,6 +52,7 @@ PIN(KrStorage, version, 48, 8);
 PIN(KrStorage, keys, 56, 8);
 PIN(KrStorage, flags, 64, 4);
 PIN(KrStorage, pins, 68, 4);
+PIN(KrStorage, uncounted_writes, 72, 8);
 
 PIN(KrLayout, ndim, 0, 4);
 PIN(KrLayout, dtype, 4, 4);

@@ -61,6 +61,7 @@ void AllocateStorage(KrStorage* storage);
 void AllocateSharedStorage(KrStorage* storage);
 void GrowStorage(KrStorage* storage, KrSize nbytes);
 inline void PinStorage(KrStorage* storage, int32_t change) {
+  if (change < 0) ++std::atomic_ref(storage->uncounted_writes);
   std::atomic_ref(storage->pins) += change;
 }
 

@@ -23,6 +23,10 @@ enum {
   // parameters and buffers are. Most runs pass the same tensor, so a packed copy may be worth
   // keeping. It is no promise: a run may pass another, or one whose elements have changed.
   KR_VALUE_WEIGHT = 1 << 0,
+  // A weight that the program changes only by operators, `storage_copy` and exports, and of which
+  // it can afford a second copy. That copy is good for as long as the storage is not imported, has
+  // no `pins`, and keeps its `version` and its `uncounted_writes`.
+  KR_VALUE_CACHEABLE = 1 << 1,
 };
 
 // One tensor, as a node made it or left it. Set `size`; the host fills as much as fits.

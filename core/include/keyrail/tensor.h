@@ -28,6 +28,9 @@ struct KrStorage {
   // From ABI version 2. How many exports and waits keep the memory in place: while any does,
   // foreign code may write to it. Any thread may change it, so read it atomically.
   int32_t pins;
+  // From ABI version 2. Goes up when the bytes may have changed with no change of `version`: before
+  // a pin ends, and when `storage_copy` writes to them. Read it atomically, after `pins`.
+  uint64_t uncounted_writes;
 };
 
 // How elements lie in a storage. Its layout is final.

@@ -180,7 +180,8 @@ ValueId Node::Aliased(int result) const {
 uint32_t Graph::FlagsOf(ValueId id) const {
   if (values[id].source == kNobody) return 0;
   const Source& source = sources[values[id].source];
-  return source.kind != Source::Kind::kInput || source.is_declared_weight ? KR_VALUE_WEIGHT : 0;
+  if (source.is_declared_weight || source.is_cacheable) return KR_VALUE_WEIGHT | KR_VALUE_CACHEABLE;
+  return source.kind != Source::Kind::kInput ? KR_VALUE_WEIGHT : 0;
 }
 
 ValueId Graph::AddValue(KrLayout layout, const KrDevice* device) {

@@ -153,6 +153,7 @@ struct Source {
   bool exact_strides = false;  // Even those of an axis of size 1, or of an empty tensor.
   std::optional<bool> read_only;
   bool is_declared_weight = false;  // Of an input. Only a hint to compilers, which files leave out.
+  bool is_cacheable = false;        // Of a captured tensor. The same.
 
   bool written = false;  // Derived.
   bool relaid = false;   // Derived: by an in-place view operator.

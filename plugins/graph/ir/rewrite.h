@@ -29,6 +29,12 @@ inline void AddOnce(std::vector<ChangedCall>& calls, const ChangedCall& call) {
   if (std::ranges::find(calls, call) == calls.end()) calls.push_back(call);
 }
 
+// A captured tensor whose place a copy with another layout has taken, in the original too.
+struct MovedWeight {
+  int32_t source;
+  WeakRef<KrTensor> given;  // If the program still has it, it may yet ask for its gradient.
+};
+
 struct Rewrite {
   bool IsEmpty() const { return changed.empty() && !may_round; }
 
@@ -37,6 +43,7 @@ struct Rewrite {
   // A graph that has no original itself. Its sources and expressions are the first of this one's.
   // Where it is null, a run that needs it refuses.
   Object original;
+  std::vector<MovedWeight> moved;
   // The version of the registry at which none of `changed` was overridden.
   mutable std::atomic<uint64_t> clear_at = UINT64_MAX;
 

@@ -97,6 +97,7 @@ Object JoinOriginal(const Graph& graph, bool is_for_file) {
   Rewriter rewriter(graph);
   rewriter.graph().rewrite.changed.clear();
   rewriter.graph().rewrite.may_round = false;
+  rewriter.graph().rewrite.moved.clear();
   for (const Node& node : graph.nodes) rewriter.Add(node);
   const Value changed = Describe(graph.rewrite.changed);
   const Value in_original = original != nullptr ? Describe(original->rewrite.changed) : Value();

@@ -6,6 +6,7 @@
 #include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/passes.h"
 #include "plugins/graph/passes/rewriter.h"
+#include "plugins/graph/passes/weight_layouts.h"
 
 namespace keyrail::graph {
 namespace {
@@ -79,6 +80,9 @@ void MoveSources(const Graph& old, Graph& graph, const KrDevice* device) {
 }  // namespace
 
 Object Relocate(const Graph& graph, const KrDevice* device) {
+  if (const Object marked = OriginalOnMarkedWeights(graph)) {
+    return Relocate(Unwrap<Graph>(marked.get()), device);
+  }
   if (!graph.rewrite.IsEmpty()) {
     const Object joined = JoinOriginal(graph, /*is_for_file=*/false);
     const Object moved = Relocate(Unwrap<Graph>(joined.get()), device);

@@ -18,6 +18,7 @@ Rewriter::Rewriter(const Graph& old)
   graph_.premises.autocast_matters = AutocastMatters(old);
   graph_.rewrite.changed = old.rewrite.changed;
   graph_.rewrite.may_round = old.rewrite.may_round;
+  graph_.rewrite.moved = old.rewrite.moved;
   graph_.sources = old.sources;
   for (Source& source : graph_.sources) {
     const ValueInfo& info = old.values[source.value];

@@ -5,6 +5,7 @@
 #include "libs/contracts/autograd.h"
 #include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/overrides.h"
+#include "plugins/graph/passes/weight_layouts.h"
 #include "plugins/graph/run/executor.h"
 #include "plugins/graph/run/tracer.h"
 
@@ -26,6 +27,10 @@ void ForEachSource(const Graph& graph, std::span<const KrValue> inputs, const Vi
     for (const Source& source : std::span(holder->sources).subspan(holder->num_inputs)) {
       if (source.tensor) visit(source.tensor.get());
     }
+  }
+  for (const MovedWeight& weight : graph.rewrite.moved) {
+    if (const Tensor given = weight.given.expired() ? nullptr : weight.given.Lock())
+      visit(given.get());
   }
 }
 
@@ -69,7 +74,8 @@ bool HidesDerivative(const ChangedCall& call) {
 [[gnu::noinline]] Value ChooseAndExecute(const Graph& graph, std::span<const KrValue> inputs) {
   if (const Graph* original = OriginalOf(graph);
       original != nullptr && (HasRecordedSource(graph, inputs) || FindOverridden(graph, inputs))) {
-    return ExecuteRewritten(*original, inputs);
+    const Object marked = OriginalOnMarkedWeights(graph);
+    return ExecuteRewritten(marked ? Unwrap<Graph>(marked.get()) : *original, inputs);
   }
   BeginOwnNodes(graph, inputs);
   Value outputs = Execute(graph, inputs);

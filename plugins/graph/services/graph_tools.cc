@@ -8,6 +8,7 @@
 #include "plugins/graph/file/writer.h"
 #include "plugins/graph/passes/notes.h"
 #include "plugins/graph/passes/passes.h"
+#include "plugins/graph/passes/weight_layouts.h"
 #include "plugins/graph/run/guards.h"
 #include "plugins/graph/services/services.h"
 
@@ -90,9 +91,15 @@ void Optimize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   Object optimized = RemoveDeadNodes(Unwrap<Graph>(folded.get()));
   Rewrite& rewrite = Unwrap<Graph>(optimized.get()).rewrite;
   rewrite.may_round |= args[2].as.i != 0;
-  if (!rewrite.changed.empty()) {
-    const Object& earlier = GraphIn(args[0]).rewrite.original;
-    rewrite.original = earlier ? earlier : Object::Share(args[0].as.object);
+  const Object& earlier = GraphIn(args[0]).rewrite.original;
+  const Object original = earlier ? earlier : Object::Share(args[0].as.object);
+  if (!rewrite.changed.empty()) rewrite.original = original;
+  for (Source& source : Unwrap<Graph>(optimized.get()).sources) {
+    source.is_cacheable = source.kind == Source::Kind::kCaptured && !freeze && args[3].as.i != 0;
+  }
+  if (freeze && args[2].as.i != 0) {
+    Object laid_out = LayOutWeights(Unwrap<Graph>(optimized.get()), Unwrap<Graph>(original.get()));
+    if (laid_out) optimized = std::move(laid_out);
   }
   results[0] = kr_object(optimized.Release());
 }
@@ -151,12 +158,15 @@ void RegisterGraphTools(const Registrar& registrar) {
       "str interface)",
       kKernel<Deserialize>, "Like load, from a file's bytes.");
   registrar.Service(
-      "proxy::optimize(Object graph, bool freeze=False, bool recognize=True) -> Object",
+      "proxy::optimize(Object graph, bool freeze=False, bool recognize=True, bool cacheable=False) "
+      "-> Object",
       kKernel<Optimize>,
       "A graph with no dead or repeated nodes, and with constants folded. With "
       "freeze, captured tensors that it does not change count as constants. With "
       "recognize, layers that are spelled out become one node each, and "
-      "compilers may round otherwise.");
+      "compilers may round otherwise. With cacheable, the caller promises not to write to a "
+      "captured tensor through its address unless it has pinned the storage, so that a device may "
+      "keep a packed copy.");
   registrar.Service("proxy::to(Object graph, Device device) -> Object", kKernel<To>,
                     "A graph with every tensor on that device.");
   registrar.Service("proxy::parts(Object graph, Any inputs) -> Any", kOnGraph<ListParts>,

@@ -142,7 +142,9 @@ class Graph:
         out in simpler operators becomes one node, which may round differently.
         """
         return Graph(
-            ops.proxy.optimize(self._handle, freeze, recognize), self._arguments, self._results
+            ops.proxy.optimize(self._handle, freeze, recognize, True),
+            self._arguments,
+            self._results,
         )
 
     def parts(self, /, *args: Any, **kwargs: Any) -> tuple[Part, ...]:
