@@ -10,6 +10,7 @@
 #include "plugins/cpu/fusion/compile.h"
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/matmul/blas.h"
+#include "plugins/cpu/network/weight.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -131,6 +132,7 @@ void Register(const Registrar& registrar) {
   RegisterSelection(registrar);
   RegisterIndexing(registrar);
   RegisterFingerprint(registrar);
+  network::RegisterWeightStrides(registrar);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "keyrail/sdk/call.h"
 #include "plugins/cpu/fusion/memory.h"
 #include "plugins/cpu/fusion/program.h"
+#include "plugins/cpu/network/compile.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -147,6 +148,7 @@ class Fuser {
 KrError* CompileGraph(const KrDevice* /*device*/, KrCompilation* compilation) {
   return Protect([&] {
     std::vector<bool> taken;
+    network::TakeLayers(GraphView(compilation, taken));
     Fuser(GraphView(compilation, taken)).Run();
   });
 }
