@@ -92,6 +92,93 @@ def test_a_residual_block_is_one_pass_after_its_convolutions():
     assert same(graph(x), f(x))
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2, (0, 1), (0, 2), (1, 2), None])
+@pytest.mark.parametrize("depth", [2, 3, 40])
+def test_a_broadcast_that_is_only_reduced_is_never_stored(axis, depth):
+    def f(a, b):
+        return kr.sum((a[:, None] - b) ** 2, axis=axis)
+
+    a, b = normal(301, depth), normal(203, depth, seed=1)
+    assert fuse(f, a, b) == ["subtract pow sum"]
+    for graph in kr.make_graph(f)(a, b), kr.make_graph(f)(a, b).optimize():
+        assert usage(lambda: graph(a, b))[1] == 1  # noqa: B023
+        np.testing.assert_allclose(graph(a, b).numpy(), f(a, b).numpy(), 1e-5)
+
+
+def test_a_long_program_is_cut_so_as_not_to_store_its_broadcast():
+    def f(a, b):
+        for _ in range(31):
+            a = a * 0.5 + 1
+        return kr.sum(kr.abs(a[:, None] - b), axis=1)
+
+    parts = fuse(f, normal(5000), normal(3))
+    assert len(parts) == 2 and parts[1].endswith("subtract abs sum")
+
+
+def test_reductions_feed_maps_along_their_rows():
+    def softmax(x):
+        powers = kr.exp(x - x.max(axis=-1, keepdims=True))
+        return powers / powers.sum(axis=-1, keepdims=True)
+
+    def forces(places):
+        gaps = places[:, None] - places
+        return kr.sum(gaps / (kr.sum(gaps * gaps, axis=-1) + 1)[..., None], axis=1)
+
+    assert fuse(softmax, normal(70, 333)) == ["max subtract exp sum divide"]
+    assert fuse(forces, normal(500, 3)) == ["subtract multiply sum add slice divide sum"]
+    x, weight = normal(70, 333), normal(333)
+    assert fuse(lambda x: kr.ops.layer_norm(x + 1, weight) * 2, x) == ["add layer_norm multiply"]
+
+
+def test_a_column_too_long_for_the_cache_ends_its_part():
+    x = normal(3000, 200)
+    assert fuse(lambda x: (x - (x * x).mean(axis=0)) * 2, x) == [
+        "multiply mean",
+        "subtract multiply",
+    ]
+
+
+def test_halves_of_a_row_change_places_within_a_part():
+    def f(x, y):
+        x = x * y
+        return x + kr.concat([-x[..., 32:], x[..., :32]], axis=-1) * y
+
+    parts = fuse(f, normal(6, 100, 64), normal(100, 64))
+    assert parts == ["multiply slice negative slice concat multiply add"]
+
+
+def test_a_value_beside_its_own_transpose_is_stored():
+    def f(x):
+        y = x * 2 + 1
+        return (y + y.T) * 3
+
+    assert fuse(f, normal(100, 100)) == ["multiply add", "add multiply"]
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda y: kr.roll(y, 1, 0) + y,
+        lambda y: kr.flip(y * 2, axis=1) + y,
+        lambda y: (y * 2).transpose(0, 2, 1) + y,
+        lambda y: kr.ops.softmax(y, 1) + 1,
+        lambda y: y.max(axis=1, keepdims=True) - y,
+    ],
+)
+def test_a_result_never_spoils_an_input_that_is_read_elsewhere(tail):
+    assert fuse(lambda x: tail(kr.cumulative_sum(x, axis=0)), normal(50, 24, 24))
+
+
+def test_tensors_too_large_for_the_cache():
+    def stencil(u):
+        return u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * u[1:-1, 1:-1]
+
+    u = normal(2100, 2100)
+    assert fuse(stencil, u) == ["add add add multiply subtract"]
+    assert fuse(lambda u: kr.mean(u * u, axis=0), u) == ["multiply mean"]
+    assert fuse(lambda u: kr.tanh(kr.sin(kr.cos(kr.exp(u)))), u) == ["exp cos sin tanh"]
+
+
 def test_a_result_takes_over_a_dying_input():
     def f(x):
         return kr.exp(kr.cumulative_sum(x).reshape(100, -1))
@@ -197,7 +284,7 @@ def test_a_size_that_depends_on_data_leaves_the_rest_fused():
     def f(x):
         return chain(chain(x)[x > 0])
 
-    assert fuse(f, normal(N)) == ["multiply add tanh multiply subtract"]
+    assert fuse(f, normal(N)) == ["multiply add tanh multiply subtract greater"]
 
 
 def test_another_instruction_set_gives_its_own_bits():

@@ -142,7 +142,7 @@ def test_the_steps_of_a_whole_call_fuse_until_it_gets_a_kernel():
         taken.append(op)
         return tuple(kr.ops.ops.decompose(op, list(args)))
 
-    assert parts() == [[op.name, "relu"]]
+    assert parts()[-1] == [op.name, "relu"]
     expected = graph(x).tolist()
     with impl(op, "cpu", kernel):
         assert graph(x).tolist() == expected

@@ -1,249 +1,367 @@
-// Turns stages into a Program.
-#include <algorithm>
-#include <map>
+#include "plugins/cpu/fusion/assemble.h"
 
-#include "plugins/cpu/fusion/program.h"
+#include <algorithm>
+#include <array>
+
+#include "plugins/cpu/common/tiling.h"
+#include "plugins/cpu/fusion/builder.h"
+#include "plugins/cpu/fusion/shorten_chain.h"
 
 namespace keyrail::cpu {
 namespace {
 
-using Place = Program::Place;
-using Instruction = Program::Instruction;
+using fusion::kNoStage;
 
-// Of one tile of the widest dtype. A few of them fit the first-level cache.
-constexpr int64_t kTileBytes = 4 << 10;
+// A chain takes several short rows at once, but each has to fill a vector.
+constexpr int64_t kShortChainRow = 16;
+
+// The same operator with its operands exchanged.
+std::optional<ChainOp> Reversed(ChainOp op) {
+  if (op == ChainOp::kAdd || op == ChainOp::kMultiply) return op;
+  if (op == ChainOp::kSubtract) return ChainOp::kSubtractFrom;
+  if (op == ChainOp::kDivide) return ChainOp::kDivideInto;
+  return {};
+}
 
 class Assembler {
+  using Kind = Program::Instruction::Kind;
+
  public:
-  Assembler(GraphView graph, std::span<const Stage> stages, Program& program)
-      : graph_(graph),
-        stages_(stages),
+  Assembler(const fusion::Group& group, Methods methods, Program& program)
+      : stages_(group.stages),
+        methods_(methods),
         program_(program),
-        shape_(graph.ValueAt(stages.back().result).layout) {}
+        builder_(program),
+        homes_(methods.size()),
+        last_readers_(methods.size(), kNoStage) {}
 
   void Run() {
-    AddTensors();
-    CutIntoTiles();
-    auto norm = program_.norms.begin();
-    for (const Stage& stage : stages_) {
-      Add(stage, stage.norm_parameters.empty() ? nullptr : &*norm++);
-      program_.cost += stage.cost;
+    const auto count = static_cast<int>(stages_.size());
+    for (int index = 0; index < count; ++index) {
+      program_.work += program_.tiles.Area(stages_[index].axes) * methods_[index]->cost;
+      for (const fusion::Access& access : stages_[index].operands) {
+        if (access.source != kNoStage) last_readers_[access.source] = index;
+      }
     }
-    for (const auto& [to, from] : late_stores_) Copy(to, from);
-    AssignRegisters();
-    ChoosePrefetched();
+    for (int index = 0; index < count;) {
+      int end = index + 1;
+      if (methods_[index]->chain) {
+        while (end < count && ExtendsChain(index, end)) ++end;
+        AddChain(index, end);
+      } else {
+        AddStage(index);
+      }
+      index = end;
+    }
+    for (const int index : late_stores_) Store(index);
+    builder_.AssignRegisters();
   }
 
  private:
-  bool IsInput(int32_t value) const { return value != kNoValue && !Makes(stages_, value); }
+  // The steps of a chain so far.
+  struct Chain {
+    int begin;
+    int end;
+    AxisList axes;
+    AxisList run;
+    std::vector<Place> matrices;
+    std::vector<ChainStep> steps;
+    std::array<int, kSavedBlocks> saved;  // The stage whose value each has.
+    std::vector<int> stored_last;         // Stages.
+  };
 
-  // Gives the index of a new tensor, which takes no steps yet.
-  int32_t AddTensor(int32_t value) {
-    program_.tensors.push_back(value);
-    return static_cast<int32_t>(program_.tensors.size() - 1);
+  KrDType DTypeAt(int index) const { return stages_[index].operation->layout.dtype; }
+  AxisList ResultAxes(int index) const { return builder_.List(stages_[index].result_axes); }
+
+  Place Read(const fusion::Access& access) {
+    if (access.source == kNoStage) {
+      return builder_.Window(Program::Buffer::Kind::kTensor, access.value, access.dtype,
+                             access.strides, access.offset);
+    }
+    const Place& home = homes_[access.source];
+    Place place = home;
+    for (const fusion::Access::Slice& slice : access.slices) place.strides[slice.source_axis] = 0;
+    for (const fusion::Access::Slice& slice : access.slices) {
+      const int64_t stride = home.strides[slice.source_axis];
+      place.offset += slice.start * stride;
+      if (slice.axis != kNoAxis) place.strides[slice.axis] = slice.step * stride;
+    }
+    return place;
   }
 
-  void AddValue(int32_t value) {
-    if (memory_.contains(value)) return;
-    const KrLayout layout = graph_.ValueAt(value).layout;
-    const int32_t index = AddTensor(value);
-    memory_[value] = {Place::Kind::kTensor, layout.dtype, index};
-    for (int i = 1; i <= std::min(layout.ndim, shape_.ndim); ++i) {
-      if (layout.shape[layout.ndim - i] == 1) continue;
-      axes_[shape_.ndim - i].strides[index] =
-          layout.strides[layout.ndim - i] * ItemSize(layout.dtype);
-    }
+  Place Read(int index, const Method::Input& input) {
+    if (input.operand < 0) return builder_.NewNumber(input.number, input.wanted);
+    return Read(stages_[index].operands[input.operand]);
   }
 
-  // The last result comes first, since the first tensor decides the order of the axes.
-  void AddTensors() {
-    for (int i = 0; i < shape_.ndim; ++i) axes_.push_back({shape_.shape[i], {}});
-    for (size_t i = stages_.size(); i-- > 0;) {
-      if (stages_[i].last_use > stages_.back().node) AddValue(stages_[i].result);
+  Place ResultOf(int index) {
+    const fusion::Stage& stage = stages_[index];
+    return builder_.Window(Program::Buffer::Kind::kTensor, stage.operation->result, DTypeAt(index),
+                           stage.strides);
+  }
+
+  // Whether a loop along `run` can write to the stage's result once the stage `done` has run.
+  bool CanStore(int index, int done, const AxisList& run) {
+    const fusion::Stage& stage = stages_[index];
+    return stage.is_stored && stage.stored_after <= done && builder_.IsDense(ResultOf(index), run);
+  }
+
+  void Store(int index) { builder_.Copy(ResultOf(index), homes_[index], ResultAxes(index)); }
+
+  // Takes a value from where a loop left it to its own dtype, and to the result if it has one.
+  void Settle(int index, const Place& computed) {
+    const fusion::Stage& stage = stages_[index];
+    homes_[index] = computed;
+    if (computed.dtype != DTypeAt(index) && (last_readers_[index] != kNoStage || stage.is_stored)) {
+      const bool is_direct = last_readers_[index] == kNoStage && CanStore(index, index, {});
+      if (!is_direct) homes_[index] = builder_.Gather(computed, DTypeAt(index), ResultAxes(index));
     }
-    for (const Stage& stage : stages_) {
-      widest_ = std::max(widest_, ItemSize(stage.computed));
-      for (const Stage::Input& input : stage.inputs) {
-        widest_ = std::max(widest_, ItemSize(input.wanted));
-        if (IsInput(input.value)) AddValue(input.value);
+    if (!stage.is_stored || homes_[index] == ResultOf(index)) return;
+    stage.stored_after > index ? late_stores_.push_back(index) : Store(index);
+  }
+
+  // Where a loop along `run` is to write, once the stage `done` has run.
+  Place Target(int index, int done, const AxisList& axes, const AxisList& run) {
+    const KrDType dtype = methods_[index]->computed;
+    const bool is_direct = dtype == DTypeAt(index) && CanStore(index, done, run);
+    return is_direct ? ResultOf(index) : builder_.NewRegister(dtype, axes);
+  }
+
+  void AddStage(int index) {
+    const Operation::Kind kind = stages_[index].operation->kind;
+    if (kind == Operation::Kind::kReduction) return AddReduction(index);
+    if (kind == Operation::Kind::kRow) return AddRows(index);
+    if (methods_[index]->loop != nullptr) return AddMap(index);
+    const fusion::Stage& stage = stages_[index];
+    const AxisList axes = ResultAxes(index);
+    const bool is_read = last_readers_[index] != kNoStage;
+    const Place to = Target(index, index, axes, builder_.RunAmong(axes, is_read ? kShortRow : 0));
+    if (kind == Operation::Kind::kJoin) {
+      for (const fusion::Access& piece : stage.operands) {
+        if (piece.begin == piece.end) continue;
+        builder_.Copy(to, Read(piece), axes, {stage.along[0], piece.begin, piece.end});
       }
-      if (stage.norm_parameters.empty()) continue;
-      program_.norms.push_back({stage.norm_parameters, stage.computed, shape_.shape[1],
-                                static_cast<int>(program_.tensors.size())});
-      for (int k = 0; k < 3; ++k) axes_[1].strides[AddTensor(kNoValue)] = ItemSize(stage.computed);
-    }
-  }
-
-  void CutIntoTiles() {
-    Nest<kMostFusedTensors> nest;
-    for (const auto& axis : axes_) nest.Push(axis);
-    auto& plane = program_.plane.emplace(nest);
-    plane.Cut(kTileBytes / widest_);
-    for (int i = 0; i < nest.rank(); ++i) program_.outer.push_back(nest[i]);
-    // The extra line keeps the registers from meeting in the same sets of the cache.
-    program_.register_bytes =
-        (CeilDiv(plane.width * plane.height * widest_, kCacheLine) + 1) * kCacheLine;
-  }
-
-  bool IsRepeated(Place place) const {
-    return place.kind == Place::Kind::kNumber ||
-           (place.kind == Place::Kind::kTensor && program_.plane->cols.strides[place.index] == 0);
-  }
-
-  // Whether a whole tile of it is one dense run, or one element, given that each row is.
-  bool HasJoinedRows(Place place) const {
-    const auto& plane = *program_.plane;
-    if (place.kind != Place::Kind::kTensor || plane.height == 1) return true;
-    const int64_t row_stride = plane.rows.strides[place.index];
-    if (IsRepeated(place)) return row_stride == 0;
-    return plane.across == 1 && row_stride == plane.width * ItemSize(place.dtype);
-  }
-
-  bool SuitsLoop(Place place, KrDType wanted, bool may_repeat) const {
-    if (place.dtype != wanted) return false;
-    if (place.kind != Place::Kind::kTensor) return true;
-    const auto& plane = *program_.plane;
-    const bool has_runs =
-        IsRepeated(place) ? may_repeat : plane.cols.strides[place.index] == ItemSize(wanted);
-    return has_runs && (plane.width >= kShortRow || HasJoinedRows(place));
-  }
-
-  Place NewRegister(KrDType dtype) { return {Place::Kind::kRegister, dtype, num_virtual_++}; }
-
-  Place Copy(Place to, Place from) {
-    program_.instructions.push_back({.num_inputs = 1, .out = to, .in = {from}});
-    return to;
-  }
-
-  Place Find(const Stage::Input& input) {
-    if (input.value != kNoValue) {
-      return IsInput(input.value) ? memory_.at(input.value) : made_.at(input.value);
-    }
-    program_.numbers.push_back(input.number);
-    return {Place::Kind::kNumber, input.wanted, static_cast<int32_t>(program_.numbers.size() - 1)};
-  }
-
-  // Gathers or converts it if a loop cannot read it as it is, once for all stages.
-  Place Load(Place place, KrDType wanted, bool may_repeat = true) {
-    if (SuitsLoop(place, wanted, may_repeat)) return place;
-    const auto [entry, is_new] = loaded_.try_emplace({place.kind, place.index, wanted});
-    if (is_new) entry->second = Copy(NewRegister(wanted), place);
-    return entry->second;
-  }
-
-  // A result may lie on an input of its dtype, so it must not be stored while one is yet to be
-  // read.
-  bool IsReadLater(const Stage& stage, KrDType dtype) const {
-    for (const Stage& later : stages_.subspan(&stage - stages_.data() + 1)) {
-      for (const Stage::Input& input : later.inputs) {
-        if (IsInput(input.value) && memory_.at(input.value).dtype == dtype) return true;
-      }
-    }
-    return false;
-  }
-
-  void Add(const Stage& stage, const Program::Norm* norm) {
-    const KrDType dtype = graph_.ValueAt(stage.result).layout.dtype;
-    const auto result = memory_.find(stage.result);
-    const bool is_stored = result != memory_.end();
-    const bool is_early = is_stored && IsReadLater(stage, dtype);
-    const bool is_direct = is_stored && !is_early && SuitsLoop(result->second, dtype, false);
-    const Place home = is_direct ? result->second : NewRegister(dtype);
-    made_[stage.result] = home;
-    if (stage.loop == nullptr) {
-      Copy(home, Find(stage.inputs[0]));
-    } else if (stage.computed == dtype) {
-      AddLoop(stage, norm, home);
     } else {
-      const Place wide = NewRegister(stage.computed);
-      AddLoop(stage, norm, wide);
-      Copy(home, wide);
+      builder_.Copy(to, Read(index, methods_[index]->inputs[0]), axes);
     }
-    if (is_early) {
-      late_stores_.emplace_back(result->second, home);
-    } else if (is_stored && !is_direct) {
-      Copy(result->second, home);
-    }
+    Settle(index, to);
   }
 
-  void AddLoop(const Stage& stage, const Program::Norm* norm, Place out) {
-    Instruction instruction = {.loop = stage.loop, .by_row = !HasJoinedRows(out), .out = out};
-    const auto add_input = [&](Place place) {
-      instruction.by_row |= !HasJoinedRows(place);
-      instruction.repeated |= (IsRepeated(place) ? 1U : 0U) << instruction.num_inputs;
-      instruction.in[instruction.num_inputs++] = place;
+  void AddMap(int index) {
+    const Method& method = *methods_[index];
+    const AxisList axes = ResultAxes(index);
+    const AxisList run = builder_.RunAmong(axes, kShortRow);
+    const bool is_norm = !method.norm_parameters.empty();
+    std::vector<Place> places = {Target(index, index, axes, run)};
+    for (const Method::Input& input : method.inputs) {
+      places.push_back(builder_.Load(Read(index, input), input.wanted, run, !is_norm));
+    }
+    if (is_norm) {
+      const int64_t channels = stages_[index].operation->layout.shape[1];
+      const int64_t offset = program_.factor_bytes;
+      program_.norms.push_back({method.norm_parameters, method.computed, channels, offset});
+      program_.factor_bytes += 3 * channels * int64_t{sizeof(double)};
+      for (int k = 0; k < 3; ++k) {
+        const Place factor =
+            builder_.Window(Program::Buffer::Kind::kFactors, offset, method.computed,
+                            stages_[index].parameter_strides, k * channels);
+        places.push_back(builder_.Load(factor, method.computed, run));
+      }
+    }
+    Program::Instruction& instruction = builder_.Add(Kind::kMap, places, axes);
+    instruction.map = method.loop;
+    for (size_t k = 1; k < places.size(); ++k) {
+      instruction.repeated |= (instruction.loops[0].strides[k] == 0 ? 1U : 0U) << (k - 1);
+    }
+    Settle(index, places[0]);
+  }
+
+  void AddRows(int index) {
+    const Method& method = *methods_[index];
+    const AxisList& row = stages_[index].along;
+    AxisList axes = ResultAxes(index);
+    std::erase_if(axes, [&](int axis) { return std::ranges::count(row, axis) > 0; });
+    axes.insert(axes.end(), row.begin(), row.end());
+    // The loop cannot write over what it reads.
+    std::vector<Place> places = {Target(index, index - 1, axes, row)};
+    uint32_t given = 0;
+    for (size_t k = 0; k < method.inputs.size(); ++k) {
+      if (method.inputs[k].operand < 0) continue;
+      places.push_back(builder_.Load(Read(index, method.inputs[k]), method.computed, row, false));
+      given |= 1U << k;
+    }
+    Program::Instruction& instruction = builder_.Add(Kind::kRow, places, axes, row.front());
+    instruction.row = method.row;
+    instruction.eps = method.eps;
+    instruction.given = given;
+    Settle(index, places[0]);
+  }
+
+  // The terms as the fold's loop takes them. `terms` and `kept` are their axes.
+  Place LoadTerms(int index, const AxisList& terms, const AxisList& kept) {
+    const Method& method = *methods_[index];
+    const bool by_rows = program_.tiles.folds[index].by_rows;
+    const AxisList run = by_rows ? terms : builder_.RunAmong(kept, kShortChainRow);
+    AxisList axes = kept;
+    axes.insert(by_rows ? axes.end() : axes.end() - std::ssize(run), terms.begin(), terms.end());
+    Place place = Read(index, method.inputs[0]);
+    for (const KrDType dtype : {method.inputs[0].wanted, method.computed}) {
+      if (place.dtype != dtype) place = builder_.Gather(place, dtype, axes);
+    }
+    const bool suits = builder_.IsDense(place, run) && builder_.StrideAlong(place, terms);
+    return suits ? place : builder_.Gather(place, place.dtype, axes);
+  }
+
+  void AddReduction(int index) {
+    const Method& method = *methods_[index];
+    const fusion::Stage& stage = stages_[index];
+    const Tiles& tiles = program_.tiles;
+    const FoldOrder& order = tiles.folds[index];
+    const AxisList kept = ResultAxes(index);
+    AxisList terms = order.axes;
+    std::erase_if(terms, [&](int axis) { return tiles.extents[axis] == 1; });
+    int64_t count = 1;
+    for (const int axis : order.axes) count *= tiles.sizes[axis];
+    const bool locates = Locates(method.fold);
+    const bool is_one_leaf = count <= order.depth && !locates;
+
+    const Place in = LoadTerms(index, terms, kept);
+    const Place out = builder_.NewRegister(locates ? KR_DTYPE_INT64 : method.computed, kept);
+    const auto number = static_cast<int>(program_.foldings.size());
+    program_.foldings.push_back({&program_.loops->fold(method.fold, method.computed), order,
+                                 locates, is_one_leaf, tiles.Area(stage.result_axes),
+                                 *builder_.StrideAlong(in, terms)});
+    Program::Instruction& fold = builder_.Add(Kind::kFold, {{out, in}}, kept);
+    fold.fold = number;
+    fold.loops.insert(fold.loops.begin() + 1, {program_.unit_axis(), 1, {0, 0}});
+
+    builder_.SetEnding(tiles.Area(stage.axes & ~stage.result_axes) < count);
+    if (!is_one_leaf) builder_.Add(Kind::kCollapse, {{out}}, {}).fold = number;
+    if (method.average) {
+      const Place divisor = builder_.NewNumber(NumberOf(kr_int(count), out.dtype), out.dtype);
+      Program::Instruction& divide = builder_.Add(Kind::kMap, {{out, out, divisor}}, kept);
+      divide.map = program_.loops->map(Map::kDivide, out.dtype);
+      divide.repeated = 0b10;
+    }
+    Settle(index, out);
+    builder_.SetEnding(false);
+  }
+
+  bool ExtendsChain(int begin, int index) const {
+    const auto is_moved = [&](const fusion::Access& access) {
+      return access.source >= begin && !access.slices.empty();
     };
-    for (const Stage::Input& input : stage.inputs) {
-      add_input(Load(Find(input), input.wanted, /*may_repeat=*/norm == nullptr));
-    }
-    for (int k = 0; norm != nullptr && k < 3; ++k) {
-      add_input(Load({Place::Kind::kTensor, norm->dtype, norm->first_tensor + k}, norm->dtype));
-    }
-    program_.instructions.push_back(instruction);
+    return methods_[index]->chain && stages_[index].axes == stages_[begin].axes &&
+           DTypeAt(index) == DTypeAt(begin) &&
+           std::ranges::none_of(stages_[index].operands, is_moved);
   }
 
-  // Each register so far is written once. Those that are not live together become one.
-  void AssignRegisters() {
-    std::vector<const Instruction*> last_reader(num_virtual_);
-    for (const Instruction& instruction : program_.instructions) {
-      for (const Place& in : std::span(instruction.in, instruction.num_inputs)) {
-        if (in.kind == Place::Kind::kRegister) last_reader[in.index] = &instruction;
-      }
-    }
-    std::vector<int32_t> assigned(num_virtual_);
-    std::vector<int32_t> idle;
-    for (Instruction& instruction : program_.instructions) {
-      Place& out = instruction.out;
-      std::vector<int32_t> idle_afterwards;
-      for (Place& in : std::span(instruction.in, instruction.num_inputs)) {
-        if (in.kind != Place::Kind::kRegister) continue;
-        if (last_reader[in.index] == &instruction) {
-          last_reader[in.index] = nullptr;
-          const bool in_place = instruction.loop && ItemSize(in.dtype) == ItemSize(out.dtype);
-          (in_place ? idle : idle_afterwards).push_back(assigned[in.index]);
-        }
-        in.index = assigned[in.index];
-      }
-      if (out.kind == Place::Kind::kRegister) {
-        if (idle.empty()) idle.push_back(program_.num_registers++);
-        const bool is_read = last_reader[out.index] != nullptr;
-        out.index = assigned[out.index] = idle.back();
-        if (is_read) idle.pop_back();
-      }
-      idle.insert(idle.end(), idle_afterwards.begin(), idle_afterwards.end());
-    }
+  static void Step(Chain& chain, ChainOp op, const Place& place) {
+    auto found = std::ranges::find(chain.matrices, place);
+    if (found == chain.matrices.end()) found = chain.matrices.insert(found, place);
+    const bool repeats = !chain.run.empty() && place.strides[chain.run.back()] == 0;
+    chain.steps.push_back({ChainCode(op, repeats ? ChainOperand::kRepeated : ChainOperand::kRuns),
+                           static_cast<int32_t>(found - chain.matrices.begin())});
   }
 
-  // Memory would lie idle while a long program works in the cache. A short one keeps it busy.
-  void ChoosePrefetched() {
-    constexpr size_t kLongProgram = 4;
-    constexpr int64_t kCachedElements = 1 << 18;
-    const int64_t elements = Product(Sizes(shape_.shape, shape_.ndim)).raw();
-    if (program_.instructions.size() < kLongProgram || elements < kCachedElements) return;
-    for (const auto& [value, place] : memory_) {
-      if (SuitsLoop(place, place.dtype, /*may_repeat=*/false) && HasJoinedRows(place)) {
-        program_.prefetched.push_back(place.index);
-      }
-    }
+  // With the value of one of the chain's own stages.
+  void Step(Chain& chain, ChainOp op, int source) const {
+    const auto block = std::ranges::find(chain.saved, source);
+    if (block == chain.saved.end()) return Step(chain, op, homes_[source]);
+    chain.steps.push_back(
+        {ChainCode(op, ChainOperand::kSaved), static_cast<int32_t>(block - chain.saved.begin())});
   }
 
-  GraphView graph_;
-  std::span<const Stage> stages_;
+  // Puts away the value that the block has just been given.
+  void Keep(Chain& chain, int index, bool is_read_again) {
+    const bool is_stored = stages_[index].is_stored;
+    if (CanStore(index, index, chain.run)) {
+      return Step(chain, ChainOp::kStore, homes_[index] = ResultOf(index));
+    }
+    const bool is_stored_last = CanStore(index, chain.end - 1, chain.run);
+    if (is_stored_last) chain.stored_last.push_back(index);
+    const bool outlives = last_readers_[index] >= chain.end || (is_stored && !is_stored_last);
+    if (!outlives && !is_read_again && !is_stored) return;
+    const auto block = std::ranges::find_if(chain.saved, [&](int holder) {
+      return holder == kNoStage || (last_readers_[holder] <= index && !stages_[holder].is_stored);
+    });
+    if (outlives || block == chain.saved.end()) {
+      homes_[index] = builder_.NewRegister(DTypeAt(index), chain.axes);
+    } else {
+      *block = index;
+    }
+    Step(chain, ChainOp::kStore, index);
+    if (is_stored && !is_stored_last) late_stores_.push_back(index);
+  }
+
+  void AddToChain(Chain& chain, int index) {
+    const Method& method = *methods_[index];
+    const auto source_of = [&](int k) {
+      const int operand = method.inputs[k].operand;
+      const int source = operand < 0 ? kNoStage : stages_[index].operands[operand].source;
+      return source >= chain.begin ? source : kNoStage;
+    };
+    const auto step = [&](ChainOp op, int k) {
+      if (source_of(k) != kNoStage) return Step(chain, op, source_of(k));
+      Step(chain, op, builder_.Load(Read(index, method.inputs[k]), method.computed, chain.run));
+    };
+    const auto is_in_block = [&](int k) {
+      return index > chain.begin && source_of(k) == index - 1;
+    };
+    ChainOp op = *method.chain;
+    const bool is_binary = op < ChainOp::kStore;
+    const bool is_same_twice =
+        op == ChainOp::kMultiply && source_of(0) != kNoStage && source_of(0) == source_of(1);
+    const bool reverses = is_binary && !is_in_block(0) && is_in_block(1) && Reversed(op);
+    const bool has_operand = is_binary && !is_same_twice;
+    const int first = reverses ? 1 : 0;
+    if (reverses) op = *Reversed(op);
+    if (index > chain.begin) {
+      Keep(chain, index - 1,
+           last_readers_[index - 1] > index || (has_operand && is_in_block(1 - first)));
+    }
+    if (!is_in_block(first)) step(ChainOp::kLoad, first);
+    if (has_operand) return step(op, 1 - first);
+    chain.steps.push_back({ChainCode(is_same_twice ? ChainOp::kSquare : op)});
+  }
+
+  void AddChain(int begin, int end) {
+    Chain chain = {begin, end, ResultAxes(begin)};
+    chain.run = builder_.RunAmong(chain.axes, kShortChainRow);
+    chain.saved.fill(kNoStage);
+    for (int index = begin; index < end; ++index) AddToChain(chain, index);
+    Keep(chain, end - 1, /*is_read_again=*/false);
+    for (const int index : chain.stored_last) {
+      Step(chain, ChainOp::kLoad, index);
+      Step(chain, ChainOp::kStore, ResultOf(index));
+    }
+    Program::Instruction& instruction = builder_.Add(Kind::kChain, chain.matrices, chain.axes);
+    for (ChainStep& step : chain.steps) {
+      if (step.index < std::ssize(chain.matrices)) {
+        step.row_stride = instruction.loops[1].strides[step.index];
+      }
+    }
+    chain.steps.push_back({ChainCode(ChainOp::kEnd)});
+    instruction.steps = ShortenChain(chain.steps);
+    instruction.chain = FindChainLoop(*program_.loops, DTypeAt(begin));
+  }
+
+  std::span<const fusion::Stage> stages_;
+  Methods methods_;
   Program& program_;
-  KrLayout shape_;
-  std::vector<Axis<kMostFusedTensors>> axes_;
-  int widest_ = 1;
-  int32_t num_virtual_ = 0;
-  std::map<int32_t, Place> memory_;  // By value: the inputs and the results.
-  std::map<int32_t, Place> made_;    // By value: where later stages read it.
-  std::map<std::tuple<Place::Kind, int32_t, KrDType>, Place> loaded_;
-  std::vector<std::pair<Place, Place>> late_stores_;
+  Builder builder_;
+  std::vector<Place> homes_;  // By stage: where later instructions read its value.
+  std::vector<int> last_readers_;
+  std::vector<int>
+      late_stores_;  // Stages whose results may lie on inputs that were yet to be read.
 };
 
 }  // namespace
 
-Program::Program(GraphView graph, std::span<const Stage> stages) {
-  Assembler(graph, stages, *this).Run();
+Program Assemble(const fusion::Group& group, Methods methods, Tiles tiles) {
+  Program program = {.tiles = std::move(tiles)};
+  Assembler(group, methods, program).Run();
+  return program;
 }
 
 }  // namespace keyrail::cpu

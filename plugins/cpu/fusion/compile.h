@@ -1,4 +1,4 @@
-// The CPU's compiler, which fuses pointwise nodes.
+// The CPU's compiler, which runs groups of nodes a tile at a time.
 #pragma once
 
 #include "keyrail/keyrail.h"

@@ -1,152 +1,336 @@
 // Runs a Program.
 #include <algorithm>
+#include <cstring>
 
+#include "plugins/cpu/fusion/fold_tree.h"
 #include "plugins/cpu/fusion/program.h"
 #include "plugins/cpu/nn/channel_factors.h"
 
 namespace keyrail::cpu {
 namespace {
 
-using Place = Program::Place;
-using Addresses = std::array<std::byte*, kMostFusedTensors>;
-
 // A pass asks whether to stop after this much work, which takes some tens of milliseconds.
 constexpr int64_t kWorkBetweenChecks = 1 << 28;
+// Each share of a reduction leaves something for one thread to merge, so they are few.
+constexpr int64_t kSharesPerThread = 4;
+
+// What a thread has added up of results whose other terms are in other threads' tiles.
+struct Unfinished {
+  int64_t tile;  // One of those that give these results.
+  std::vector<FoldTree> trees;
+};
 
 // One thread's registers, and the tile that it is at.
 class Machine {
- public:
-  Machine(const Program& program, const Addresses& origins)
-      : program_(program),
-        plane_(*program.plane),
-        origins_(origins),
-        share_(CeilDiv(plane_.width * plane_.height, std::ssize(program.instructions))),
-        registers_(scratch_.Get(program.num_registers * program.register_bytes)) {}
+  using Instruction = Program::Instruction;
 
-  void RunTile(const Nest<kMostFusedTensors>::Offsets& offsets, int64_t row, int64_t col) {
-    rows_ = std::min(plane_.height, plane_.rows.size - row);
-    cols_ = std::min(plane_.width, plane_.cols.size - col);
-    for (size_t k = 0; k < program_.tensors.size(); ++k) {
-      tiles_[k] =
-          origins_[k] + (offsets[k] + row * plane_.rows.strides[k] + col * plane_.cols.strides[k]);
+ public:
+  Machine(const Program& program, KrTensor* const* values, std::byte* factors)
+      : program_(program), tiles_(program.tiles), trees_(NewTrees()) {
+    const int64_t count = std::ssize(program.buffers);
+    const int64_t pointers = 2 * count + program.most_operands;
+    std::byte* registers = scratch_.Get(program.register_bytes + pointers * sizeof(std::byte*));
+    origins_ = reinterpret_cast<std::byte**>(registers + program.register_bytes);
+    bases_ = origins_ + count;
+    at_ = bases_ + count;
+    for (int64_t k = 0; k < count; ++k) {
+      using enum Program::Buffer::Kind;
+      const Program::Buffer& buffer = program.buffers[k];
+      bases_[k] = origins_[k] = buffer.kind == kTensor    ? DataOf<std::byte>(values[buffer.index])
+                                : buffer.kind == kFactors ? factors + buffer.index
+                                : buffer.kind == kRegister
+                                    ? registers + buffer.index
+                                    : const_cast<std::byte*>(buffer.number.bytes);
     }
-    int64_t fetched = 0;
-    for (const Program::Instruction& instruction : program_.instructions) {
-      Prefetch(fetched);
-      fetched += share_;
-      if (instruction.loop == nullptr) {
-        Copy(instruction.out, instruction.in[0]);
-      } else if (instruction.by_row) {
-        LoopOverRows(instruction);
-      } else {
-        const void* in[4];
-        for (int k = 0; k < instruction.num_inputs; ++k) in[k] = Start(instruction.in[k]);
-        instruction.loop(Start(instruction.out), in, instruction.repeated, rows_ * cols_);
+    std::ranges::copy(tiles_.extents, extents_);
+    extents_[program.unit_axis()] = 1;
+    std::fill_n(starts_, program.unit_axis(), 0);
+  }
+
+  // Adds to `unfinished` the results that began or end in other tiles.
+  void Run(int64_t begin, int64_t end, std::vector<Unfinished>& unfinished) {
+    MoveTo(begin);
+    int64_t left = tiles_.per_result - begin % tiles_.per_result;
+    for (int64_t tile = begin; tile < end; ++tile) {
+      if (tile > begin) Advance();
+      int64_t share = 0;
+      for (const Instruction& instruction : program_.body) {
+        Prefetch(share++);
+        Execute(instruction);
       }
+      if (tiles_.per_result == 1 || (--left > 0 && tile + 1 < end)) continue;
+      if (left == 0 && tile + 1 - begin >= tiles_.per_result) {
+        for (const Instruction& instruction : program_.ending) Execute(instruction);
+      } else {
+        unfinished.push_back({tile, std::exchange(trees_, NewTrees())});
+      }
+      left = tiles_.per_result;
     }
+  }
+
+  // For results that have all their leaves now.
+  void Finish(Unfinished whole) {
+    MoveTo(whole.tile);
+    trees_ = std::move(whole.trees);
+    for (const Instruction& instruction : program_.ending) Execute(instruction);
   }
 
  private:
-  // The addresses may lie beyond the tensors, where a prefetch does nothing. GCC drops the call of
-  // a function that only prefetches, unless it is inlined first.
-  [[gnu::always_inline]] void Prefetch(int64_t first) const {
-    for (const int32_t k : program_.prefetched) {
-      const int64_t itemsize = plane_.cols.strides[k];
-      const uintptr_t start =
-          reinterpret_cast<uintptr_t>(tiles_[k]) + (rows_ * cols_ + first) * itemsize;
-      for (int64_t offset = 0; offset < share_ * itemsize; offset += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(start + offset));
+  std::vector<FoldTree> NewTrees() const {
+    return {program_.foldings.begin(), program_.foldings.end()};
+  }
+
+  void SetStart(int axis, int64_t start) {
+    const int64_t extent = std::min(tiles_.extents[axis], tiles_.sizes[axis] - start);
+    // What was kept from a smaller tile will not do.
+    moved_ |= extent > extents_[axis] ? ~AxisSet{0} : Only(axis);
+    starts_[axis] = start;
+    extents_[axis] = extent;
+  }
+
+  void MoveTo(int64_t tile) {
+    moved_ = ~AxisSet{0};
+    for (size_t i = tiles_.grid.size(); i-- > 0;) {
+      const int axis = tiles_.grid[i];
+      SetStart(axis, tile % tiles_.CountAlong(axis) * tiles_.extents[axis]);
+      tile /= tiles_.CountAlong(axis);
+    }
+    FindBases();
+  }
+
+  void Advance() {
+    moved_ = 0;
+    for (size_t i = tiles_.grid.size(); i-- > 0;) {
+      const int axis = tiles_.grid[i];
+      const int64_t next = starts_[axis] + tiles_.extents[axis];
+      SetStart(axis, next < tiles_.sizes[axis] ? next : 0);
+      if (starts_[axis] != 0) break;
+    }
+    FindBases();
+  }
+
+  void FindBases() {
+    for (size_t k = 0; k < program_.buffers.size(); ++k) {
+      const std::vector<int64_t>& strides = program_.buffers[k].strides;
+      if (strides.empty()) continue;
+      int64_t offset = 0;
+      for (const int axis : tiles_.grid) offset += starts_[axis] * strides[axis];
+      bases_[k] = Shifted(origins_[k], offset);
+    }
+  }
+
+  // The address may lie beyond the tensor: that of a piece of a join in a tile that has none of it.
+  static std::byte* Shifted(std::byte* address, int64_t bytes) {
+    return reinterpret_cast<std::byte*>(reinterpret_cast<uintptr_t>(address) + bytes);
+  }
+
+  // Each instruction asks for a share of the next tile. GCC drops the call of a function that only
+  // prefetches, unless it is inlined first.
+  [[gnu::always_inline]] void Prefetch(int64_t share) const {
+    for (const auto& [k, bytes, each] : program_.prefetched) {
+      for (int64_t offset = 0; offset < each; offset += kCacheLine) {
+        __builtin_prefetch(Shifted(bases_[k], bytes + share * each + offset));
       }
     }
   }
 
-  std::byte* Start(Place place) const {
-    if (place.kind == Place::Kind::kTensor) return tiles_[place.index];
-    if (place.kind == Place::Kind::kRegister) {
-      return registers_ + place.index * program_.register_bytes;
+  int64_t Times(const Program::Loop& loop) const { return extents_[loop.axis] * loop.scale; }
+
+  void Execute(const Instruction& instruction) {
+    if (instruction.renewed_by != 0 && (instruction.renewed_by & moved_) == 0) return;
+    for (size_t k = 0; k < instruction.operands.size(); ++k) {
+      at_[k] = Shifted(bases_[instruction.operands[k].buffer], instruction.operands[k].offset);
     }
-    return const_cast<std::byte*>(program_.numbers[place.index].bytes);
+    switch (instruction.kind) {
+      case Instruction::Kind::kCopy:
+        return instruction.clip.axis == kNoAxis ? Copy(instruction) : CopyClipped(instruction);
+      case Instruction::Kind::kMap:
+        return ForEachRow(instruction, [&](const void* const* in, std::byte* out, int64_t count) {
+          instruction.map(out, in, instruction.repeated, count);
+        });
+      case Instruction::Kind::kChain:
+        return ForEachPlane(instruction, [&](int64_t rows, int64_t cols) {
+          instruction.chain(instruction.steps.data(), at_, rows, cols);
+        });
+      case Instruction::Kind::kRow:
+        return ForEachRow(instruction, [&](const void* const* in, std::byte* out, int64_t count) {
+          const void* all[3] = {};
+          for (int k = 0; k < 3; ++k) all[k] = Has(instruction.given, k) ? *in++ : nullptr;
+          instruction.row(instruction.operands[0].dtype, out, all, instruction.eps, count);
+        });
+      case Instruction::Kind::kFold:
+        return FoldLeaves(instruction);
+      case Instruction::Kind::kCollapse:
+        return Collapse(instruction);
+    }
   }
 
-  Matrix MatrixOf(Place place) const {
-    Matrix tile = Matrix::Dense(Start(place), place.dtype, rows_, cols_);
-    if (place.kind == Place::Kind::kNumber) tile.row_stride = tile.col_stride = 0;
-    if (place.kind == Place::Kind::kTensor) {
-      tile.row_stride = plane_.rows.strides[place.index];
-      tile.col_stride = plane_.cols.strides[place.index];
+  // Calls `body(rows, cols)` with `at_` on each plane of the two innermost loops.
+  template <typename Body>
+  void ForEachPlane(const Instruction& instruction, const Body& body, size_t levels = SIZE_MAX) {
+    levels = std::min(levels, instruction.loops.size());
+    if (levels == 2) return body(Times(instruction.loops[1]), Times(instruction.loops[0]));
+    const Program::Loop& loop = instruction.loops[levels - 1];
+    const int64_t times = Times(loop);
+    for (int64_t i = 1; i <= times; ++i) {
+      ForEachPlane(instruction, body, levels - 1);
+      const int64_t steps = i < times ? 1 : 1 - times;
+      for (size_t k = 0; k < loop.strides.size(); ++k) at_[k] += steps * loop.strides[k];
     }
-    return tile;
   }
 
-  void Copy(Place to, Place from) const {
+  template <typename Body>
+  void ForEachRow(const Instruction& instruction, const Body& body) {
+    ForEachPlane(instruction, [&](int64_t rows, int64_t cols) {
+      const std::vector<int64_t>& strides = instruction.loops[1].strides;
+      for (int64_t row = 0; row < rows; ++row) {
+        const void* in[4] = {};
+        for (size_t k = 1; k < strides.size(); ++k) in[k - 1] = at_[k] + row * strides[k];
+        body(in, at_[0] + row * strides[0], cols);
+      }
+    });
+  }
+
+  void Copy(const Instruction& copy) {
     // A copy of an input may have been given that input's memory.
-    if (Start(to) != Start(from)) CopyMatrix(MatrixOf(to), MatrixOf(from));
+    if (at_[0] == at_[1]) return;
+    ForEachPlane(copy, [&](int64_t rows, int64_t cols) {
+      const auto matrix = [&](int k) {
+        return Matrix{at_[k], copy.operands[k].dtype,   rows,
+                      cols,   copy.loops[1].strides[k], copy.loops[0].strides[k]};
+      };
+      CopyMatrix(matrix(0), matrix(1));
+    });
   }
 
-  void LoopOverRows(const Program::Instruction& instruction) const {
-    const Matrix out = MatrixOf(instruction.out);
-    Matrix inputs[4] = {};
-    for (int k = 0; k < instruction.num_inputs; ++k) inputs[k] = MatrixOf(instruction.in[k]);
-    for (int64_t row = 0; row < rows_; ++row) {
-      const void* in[] = {inputs[0].At(row), inputs[1].At(row), inputs[2].At(row),
-                          inputs[3].At(row)};
-      instruction.loop(out.At(row), in, instruction.repeated, cols_);
+  void CopyClipped(const Instruction& copy) {
+    const Program::Clip& clip = copy.clip;
+    const int64_t extent = extents_[clip.axis];
+    const int64_t first = std::max<int64_t>(clip.begin - starts_[clip.axis], 0);
+    const int64_t end = std::min(clip.end - starts_[clip.axis], extent);
+    if (first >= end) return;
+    for (int k = 0; k < 2; ++k) at_[k] = Shifted(at_[k], first * clip.strides[k]);
+    extents_[clip.axis] = end - first;
+    Copy(copy);
+    extents_[clip.axis] = extent;
+  }
+
+  void FoldLeaves(const Instruction& instruction) {
+    const Program::Folding& folding = program_.foldings[instruction.fold];
+    const FoldOrder& order = folding.order;
+    FoldTree& tree = trees_[instruction.fold];
+    int64_t first = 0;
+    int64_t count = 1;
+    for (const int axis : order.axes) {
+      first = first * tiles_.sizes[axis] + starts_[axis];
+      count *= extents_[axis];
     }
+    int64_t in_line = first == 0 ? 0 : first % order.line;
+    int64_t leaf = 0;
+    if (first != 0) {
+      leaf = first / order.line * CeilDiv(order.line, order.depth) + in_line / order.depth;
+    }
+    std::byte* const results = at_[0];
+    std::byte* const terms = at_[1];
+    const KrDType dtype = instruction.operands[1].dtype;
+    const int64_t size = ItemSize(dtype);
+    for (int64_t done = 0; done < count; ++leaf) {
+      const int64_t depth = std::min(order.depth, order.line - in_line);
+      const Partials room = folding.is_one_leaf ? Partials{results, nullptr} : tree.Next();
+      at_[1] = terms + done * folding.term_stride;
+      ForEachPlane(instruction, [&](int64_t /*rows*/, int64_t width) {
+        // The result's register says only where among the results these are.
+        const int64_t offset = at_[0] - results;
+        Partials out = {static_cast<std::byte*>(room.values) + offset, nullptr};
+        if (folding.locates) {
+          const int64_t index = offset / int64_t{sizeof(int64_t)};
+          out = {static_cast<std::byte*>(room.values) + index * size, room.positions + index};
+        }
+        if (order.by_rows) {
+          const int64_t stride = instruction.loops[0].strides[1];
+          folding.loops->rows({at_[1], dtype, width, depth, stride, size}, first + done, out);
+        } else {
+          const int64_t stride = folding.term_stride;
+          folding.loops->columns({at_[1], dtype, depth, width, stride, size}, first + done, out);
+        }
+      });
+      if (!folding.is_one_leaf) tree.Add(leaf);
+      done += depth;
+      in_line = in_line + depth < order.line ? in_line + depth : 0;
+    }
+  }
+
+  void Collapse(const Instruction& instruction) {
+    const Program::Folding& folding = program_.foldings[instruction.fold];
+    const Partials all = trees_[instruction.fold].Collapse();
+    std::memcpy(at_[0], folding.locates ? all.positions : all.values,
+                folding.width * ItemSize(instruction.operands[0].dtype));
   }
 
   const Program& program_;
-  const Plane<kMostFusedTensors>& plane_;
-  const Addresses& origins_;
-  const int64_t share_;  // The elements of the next tile that each instruction asks for.
+  const Tiles& tiles_;
+  std::vector<FoldTree> trees_;
   Scratch scratch_;
-  std::byte* registers_;
-  Addresses tiles_;
-  int64_t rows_ = 0;
-  int64_t cols_ = 0;
+  std::byte** origins_;  // By buffer.
+  std::byte** bases_;    // The same at this tile.
+  std::byte** at_;       // By operand of the current instruction.
+  AxisSet moved_ = 0;    // Since the last tile.
+  int64_t starts_[fusion::kMostAxes];
+  int64_t extents_[fusion::kMostAxes + 1];
 };
 
-void FindFactors(const Program& program, KrTensor* const* values, Scratch& scratch,
-                 Addresses& origins) {
-  int64_t channels = 0;
-  for (const Program::Norm& norm : program.norms) channels += norm.channels;
-  constexpr int64_t kBytesPerChannel = 3 * sizeof(double);
-  std::byte* next = scratch.Get(channels * kBytesPerChannel);
-  for (const Program::Norm& norm : program.norms) {
-    KrValue parameters[5];
-    std::ranges::transform(norm.parameters, parameters, [&](const KrValue& given) {
-      return given.tag == KR_GRAPH_VALUE ? kr_tensor(values[given.as.i]) : given;
-    });
-    const Matrix factors = Matrix::Dense(next, norm.dtype, 3, norm.channels);
-    FindChannelFactors(parameters, factors);
-    for (int k = 0; k < 3; ++k) origins[norm.first_tensor + k] = factors.At(k);
-    next += norm.channels * kBytesPerChannel;
-  }
+void FindFactors(const Program::Norm& norm, KrTensor* const* values, std::byte* factors) {
+  KrValue parameters[5];
+  std::ranges::transform(norm.parameters, parameters, [&](const KrValue& given) {
+    return given.tag == KR_GRAPH_VALUE ? kr_tensor(values[given.as.i]) : given;
+  });
+  FindChannelFactors(parameters,
+                     Matrix::Dense(factors + norm.offset, norm.dtype, 3, norm.channels));
 }
 
 }  // namespace
 
 void Program::Run(KrTensor* const* values) const {
   if (loops != &ActiveLoops()) Fail(KR_ERROR_DECLINED, "the instruction set has been changed");
-  Addresses origins;
-  for (size_t k = 0; k < tensors.size(); ++k) {
-    if (tensors[k] != kNoValue) origins[k] = DataOf<std::byte>(values[tensors[k]]);
-  }
-  Scratch factors;
-  FindFactors(*this, values, factors, origins);
-  Nest<kMostFusedTensors> nest;
-  for (const auto& axis : outer) nest.Push(axis);
+  Scratch scratch;
+  std::byte* const factors = scratch.Get(factor_bytes);
+  for (const Norm& norm : norms) FindFactors(norm, values, factors);
 
-  const int64_t count = nest.count() * plane->down * plane->across;
-  const int64_t work = plane->width * plane->height * cost;
+  std::optional<Unfinished> pending;
+  const auto finish = [&] {
+    if (pending) Machine(*this, values, factors).Finish(std::move(*pending));
+  };
   const int64_t batch = CeilDiv(kWorkBetweenChecks, work);
-  for (int64_t first = 0; first < count; first += batch) {
+  for (int64_t first = 0; first < tiles.count; first += batch) {
     if (first > 0) Check(api->interrupt_check());
-    ParallelFor(std::min(batch, count - first), work, [&](int64_t begin, int64_t end) {
-      Machine machine(*this, origins);
-      plane->ForEachTile(nest, first + begin, first + end,
-                         [&](const auto&... tile) { machine.RunTile(tile...); });
+    const int64_t count = std::min(batch, tiles.count - first);
+    if (tiles.per_result == 1) {
+      ParallelFor(count, work, [&](int64_t begin, int64_t end) {
+        std::vector<Unfinished> none;
+        Machine(*this, values, factors).Run(first + begin, first + end, none);
+      });
+      continue;
+    }
+    const int64_t shares = std::min(count, kSharesPerThread * NumThreads());
+    std::vector<std::vector<Unfinished>> left(shares);
+    ParallelFor(shares, count / shares * work, [&](int64_t begin, int64_t end) {
+      Machine(*this, values, factors)
+          .Run(first + count * begin / shares, first + count * end / shares, left[begin]);
     });
+    for (std::vector<Unfinished>& share : left) {
+      for (Unfinished& next : share) {
+        if (!pending || pending->tile / tiles.per_result != next.tile / tiles.per_result) {
+          finish();
+          pending = std::move(next);
+          continue;
+        }
+        for (size_t k = 0; k < foldings.size(); ++k) {
+          pending->trees[k].Append(std::move(next.trees[k]));
+        }
+      }
+    }
   }
+  finish();
 }
 
 }  // namespace keyrail::cpu

@@ -1,11 +1,11 @@
 // Kernels that normalise along one axis: softmax, log_softmax, and the norms.
 #include <cmath>
-#include <limits>
 
 #include "plugins/cpu/common/lines.h"
 #include "plugins/cpu/index/blocks.h"
 #include "plugins/cpu/nn/channel_factors.h"
 #include "plugins/cpu/nn/layers.h"
+#include "plugins/cpu/nn/rms_row.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -94,21 +94,10 @@ void RmsNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const KrDType dtype = LayerDType(out);
   Scratch scratch;
   const void* weight = StageVector(args[1], dtype, scratch);
-  const MapLoop multiply = ActiveLoops().map(Map::kMultiply, dtype);
-  const auto sum = ActiveLoops().fold(Fold::kSum, dtype).rows;
-  VisitLayerDType(dtype, [&]<typename T>() {
-    const T eps =
-        args[2].tag == KR_NONE ? std::numeric_limits<T>::epsilon() : static_cast<T>(args[2].as.f);
-    const auto normalize = [&](void* y, const void* x, int64_t count) {
-      Apply(multiply, y, {x, x}, 0, count);
-      T squares = 0;
-      sum(Matrix::Dense(y, dtype, 1, count), 0, {&squares, nullptr});
-      const T scale = 1 / std::sqrt(squares / static_cast<T>(count) + eps);
-      Apply(multiply, y, {x, &scale}, 0b10, count);
-      if (weight != nullptr) Apply(multiply, y, {y, weight}, 0, count);
-    };
-    Lines(out, in, RankOf(in) - 1).ForEach(dtype, dtype, /*cost=*/3, normalize);
-  });
+  const double eps = RmsEpsilon(args[2], dtype);
+  const auto loop = dtype == KR_DTYPE_FLOAT32 ? NormalizeByRms<float> : NormalizeByRms<double>;
+  ForEachLine(out, in, RankOf(in) - 1, dtype, /*cost=*/3,
+              [&](void* y, const void* x, int64_t count) { loop(y, x, weight, eps, count); });
 }
 
 void BatchNorm(KrCall& /*call*/, const KrValue* args, KrValue* results) {

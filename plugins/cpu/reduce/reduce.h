@@ -1,6 +1,8 @@
 // Runs a fold over any axes of a tensor of any layout and dtype.
 #pragma once
 
+#include <vector>
+
 #include "plugins/cpu/common/staging.h"
 
 namespace keyrail::cpu {
@@ -21,8 +23,26 @@ struct Reduction {
   Terms terms = Terms::kElements;
 };
 
-// The order in which elements are combined is a balanced tree that depends only on the layout.
+// The order in which the terms of each result are combined. They are counted along `axes`, from the
+// outermost. Each `line` of them is cut into leaves of `depth`, the last of which may be shorter. A
+// loop folds each leaf, and a tree joins the leaves: its first branch has the largest power of two
+// that leaves some for the second. A leaf is a box in the axes, so a fused part can make one whole.
+struct FoldOrder {
+  std::vector<int> axes;
+  bool by_rows;  // Which of FoldLoops' two takes the leaves.
+  int64_t line;
+  int64_t depth;
+};
+
+// The order of Reduce, which depends only on these.
+FoldOrder OrderOfReduce(Fold fold, const KrLayout& in, uint64_t axes, KrDType dtype);
+
 void Reduce(const Reduction& reduction);
+
+inline bool Locates(Fold fold) { return fold == Fold::kArgMax || fold == Fold::kArgMin; }
+
+// The dtype of the loops that fold elements of `dtype`.
+KrDType FoldDType(Fold fold, KrDType dtype);
 
 // The least element of a tensor of signed integers that is not empty.
 inline int64_t Lowest(const KrTensor* in) {

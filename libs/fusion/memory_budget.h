@@ -6,20 +6,20 @@
 #include <unordered_map>
 #include <vector>
 
-#include "plugins/cpu/fusion/stage.h"
+#include "libs/fusion/group.h"
 
-namespace keyrail::cpu {
+namespace keyrail::fusion {
 
 class MemoryBudget {
  public:
-  MemoryBudget(GraphView graph, int32_t num_nodes, int32_t num_values);
+  MemoryBudget(GraphView graph, const KrDevice* device);
 
   // Says that a node needs no working memory, so that it can run at the peak.
   void MarkLean(int32_t node) { ceilings_[node] = peak_; }
 
-  // Books the stages as one part, unless they would need more than the plain graph did, or are one
+  // Books the group as a part, unless it would need more than the plain graph did, or is one
   // stage that cannot write over its input. `wanted` are values that other parts may read later.
-  bool Admit(std::span<const Stage> stages, std::span<const int32_t> wanted);
+  bool Admit(const Group& group, std::span<const int32_t> wanted);
 
  private:
   int64_t BytesOf(int32_t number) const;
@@ -32,4 +32,4 @@ class MemoryBudget {
   std::unordered_map<int32_t, int32_t> held_until_;  // By base, if a part outlasts its last use.
 };
 
-}  // namespace keyrail::cpu
+}  // namespace keyrail::fusion

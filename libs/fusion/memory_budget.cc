@@ -1,21 +1,13 @@
-#include "plugins/cpu/fusion/memory.h"
+#include "libs/fusion/memory_budget.h"
 
 #include <algorithm>
 #include <map>
 #include <numeric>
 
-#include "keyrail/sdk/call.h"
+#include "libs/fusion/in_place.h"
 
-namespace keyrail::cpu {
+namespace keyrail::fusion {
 namespace {
-
-bool CanHold(const KrLayout& input, const KrLayout& result) {
-  bool same = input.dtype == result.dtype && SameShape(input, result) && input.offset == 0;
-  for (int i = 0; same && i < input.ndim; ++i) {
-    same = input.shape[i] == 1 || input.strides[i] == result.strides[i];
-  }
-  return same;
-}
 
 // Whether the executor is likely to let a scatter write to its base, which dies there.
 bool TakesOverItsBase(GraphView graph, int32_t index) {
@@ -29,11 +21,11 @@ bool TakesOverItsBase(GraphView graph, int32_t index) {
 
 }  // namespace
 
-MemoryBudget::MemoryBudget(GraphView graph, int32_t num_nodes, int32_t num_values)
-    : graph_(graph), in_use_(num_nodes + 2) {
-  for (int32_t number = 0; number < num_values; ++number) {
+MemoryBudget::MemoryBudget(GraphView graph, const KrDevice* device)
+    : graph_(graph), in_use_(graph.num_nodes() + 2) {
+  for (int32_t number = 0; number < graph.num_values(); ++number) {
     const KrGraphValue value = graph.ValueAt(number);
-    if (value.producer < 0 || value.base != number || !IsHost(value.device)) continue;
+    if (value.producer < 0 || value.base != number || value.device != device) continue;
     const int64_t bytes = BytesOf(number);
     in_use_[value.producer + (TakesOverItsBase(graph, value.producer) ? 1 : 0)] += bytes;
     in_use_[value.last_use + 1] -= bytes;
@@ -53,19 +45,23 @@ int32_t MemoryBudget::DeathOf(const KrGraphValue& value) const {
   return held != held_until_.end() ? held->second : value.last_use;
 }
 
-bool MemoryBudget::Admit(std::span<const Stage> stages, std::span<const int32_t> wanted) {
-  const int32_t first = stages.front().node;
-  const int32_t last = stages.back().node;
+bool MemoryBudget::Admit(const Group& group, std::span<const int32_t> wanted) {
+  const int32_t first = group.nodes.front();
+  const int32_t last = group.nodes.back();
   std::map<int32_t, KrGraphValue> dying;  // The inputs that end here, by base.
   std::map<int32_t, int32_t> read_as;     // A storage that two inputs share cannot be written over.
   std::vector<int32_t> shared(wanted.begin(), wanted.end());
-  for (const Stage& stage : stages) {
-    for (const int32_t number : stage.reads) {
-      const KrGraphValue value = graph_.ValueAt(number);
-      if (Makes(stages, number) || DeathOf(value) > last) continue;
-      dying.emplace(value.base, value);
-      if (read_as.emplace(value.base, number).first->second != number) shared.push_back(number);
+  const auto note_input = [&](int32_t number) {
+    const KrGraphValue value = graph_.ValueAt(number);
+    if (DeathOf(value) > last) return;
+    dying.emplace(value.base, value);
+    if (read_as.emplace(value.base, number).first->second != number) shared.push_back(number);
+  };
+  for (const Stage& stage : group.stages) {
+    for (const Access& access : stage.operands) {
+      if (access.source == kNoStage) note_input(access.value);
     }
+    for (const Argument& parameter : stage.operation->parameters) note_input(parameter.value);
   }
   // At first, how much the change at each node differs from that at the one before.
   std::vector<int64_t> changes(last - first + 2);
@@ -75,18 +71,21 @@ bool MemoryBudget::Admit(std::span<const Stage> stages, std::span<const int32_t>
   };
   for (const auto& [base, value] : dying) add(DeathOf(value) + 1, last, BytesOf(base));
   auto donors = dying;
+  if (!group.is_in_place) donors.clear();
   for (const int32_t number : shared) donors.erase(graph_.ValueAt(number).base);
-  for (const Stage& stage : stages) {
-    const int64_t bytes = BytesOf(stage.result);
-    add(stage.node, std::min(stage.last_use, last), -bytes);
-    if (stage.last_use <= last) continue;
-    const KrLayout result = graph_.ValueAt(stage.result).layout;
+  for (const Stage& stage : group.stages) {
+    const Operation& operation = *stage.operation;
+    const int64_t bytes = BytesOf(operation.result);
+    add(operation.node, std::min(operation.last_use, last), -bytes);
+    if (!stage.is_stored) continue;
     const auto donor = std::ranges::find_if(donors, [&](const auto& entry) {
-      return CanHold(entry.second.layout, result) && BytesOf(entry.first) == bytes;
+      const KrLayout& input = entry.second.layout;
+      return LieAlike(input, operation.layout) && input.offset == 0 &&
+             BytesOf(entry.first) == bytes;
     });
     if (donor != donors.end()) {
       donors.erase(donor);
-    } else if (stages.size() == 1) {
+    } else if (group.stages.size() == 1) {
       return false;
     } else {
       add(last, last, bytes);
@@ -101,4 +100,4 @@ bool MemoryBudget::Admit(std::span<const Stage> stages, std::span<const int32_t>
   return true;
 }
 
-}  // namespace keyrail::cpu
+}  // namespace keyrail::fusion
