@@ -1,4 +1,6 @@
 // Matrix products, softmax, the norms and attention.
+#include <optional>
+
 #include "conformance/samples/families.h"
 #include "keyrail/sdk/tensor.h"
 
@@ -240,15 +242,71 @@ void BatchNormTraining(Draw& d) {
   d.Invalid(KR_ERROR_TYPE, {x, d.Input({3}, kInt64)}, {kInt64});
 }
 
+// `options` follow the gradient and x. `statistics` is the shape of the mean, if it can be given.
+void NormGradientOf(Draw& d, const Array& x, Args options, int64_t weights,
+                    const std::optional<Shape>& statistics) {
+  options = options + Args{PerhapsRow(d, weights, x.dtype), 0.5};
+  if (statistics && d.Flag()) {
+    options = options + Args{d.Input(*statistics), d.Target(*statistics, kFloat32, kPositive)};
+  }
+  d.Call(Args{d.Input(x.shape, x.dtype), x} + options);
+}
+
+template <bool kCentres>
+void LastAxisNormGradient(Draw& d) {
+  for (const Array& x : Join({d.Inputs(kFloats, kWithAxes), {d.Input({70, 1031})}})) {
+    const Shape lines(x.shape.begin(), x.shape.end() - 1);
+    NormGradientOf(d, x, {}, x.Extent(-1), kCentres ? std::optional(lines) : std::nullopt);
+  }
+  const Array x = d.Input({2, 3});
+  // Any error in the mean would show.
+  if (kCentres) d.Call({d.Input({2, 25}), Full({2, 25}, 123456.7, kFloat32), kNone, 0.01});
+  d.Call({x, d.Input({2, 3}, kFloat16), d.Input({3}, kFloat64), 0.5});
+  d.Invalid(KR_ERROR_VALUE, {x, d.Input({3, 3})}, {"(3, 3)"});
+  d.Invalid(KR_ERROR_VALUE, {x, x, d.Input({4})}, {"(4,)"});
+  d.Invalid(KR_ERROR_VALUE, {d.Input({}), d.Input({})});
+  if (!kCentres) return;
+  d.Invalid(KR_ERROR_VALUE, {x, x, Named("mean", d.Input({2}))}, {"scale"});
+  d.Invalid(KR_ERROR_VALUE, {x, x, kNone, 0.5, d.Input({2}), d.Input({3})}, {"(3,)"});
+}
+
+template <bool kInGroups>
+void ChannelNormGradient(Draw& d) {
+  const Shapes shapes = {{2, 6}, {3, 6, 5}, {2, 12, 3, 7}, {1, 6, 67}, {0, 6, 4}, {2, 6, 0}};
+  for (const Array& x : Join({d.Inputs(kFloats, shapes), {d.Input({3, 6, 67, 41})}})) {
+    const int64_t groups = d.Pick({1, 2, 3, 6});
+    NormGradientOf(d, x, kInGroups ? Args{groups} : Args(), x.shape[1],
+                   kInGroups ? Shape{x.shape[0], groups} : Shape{x.shape[1]});
+  }
+  const Args groups = kInGroups ? Args{2} : Args();
+  const Array x = d.Input({2, 6}), row = d.Input({6});
+  d.Invalid(KR_ERROR_VALUE, Args{row, row} + groups, {"(6,)"});
+  d.Invalid(KR_ERROR_VALUE, Args{x, x} + groups + Args{d.Input({2})}, {"(2,)"});
+  if (kInGroups) d.Invalid(KR_ERROR_VALUE, {x, x, 4}, {"(2, 6)", 4});
+}
+
+// What attention_gradient takes before the query, for a result of this shape. Others take nothing.
+template <bool kGradient>
+Args BeforeQuery(Draw& d, const Shape& result, DType dtype) {
+  if (!kGradient) return {};
+  const Array gradient = d.Input(result, dtype);
+  if (d.Int(0, 2) > 0) return {gradient, kNone, kNone};
+  const Shape rows(result.begin(), result.end() - 1);
+  return {gradient, d.Input(result, dtype), d.LayOut(Full(rows, 9.5, kFloat32))};
+}
+
 struct AttentionSizes {
   Shape batch;
   int64_t queries, keys, key_width, value_width;
 };
 
+template <bool kGradient>
 void AttentionOf(Draw& d, const AttentionSizes& s, DType dtype) {
-  const Args operands = {d.Input(s.batch + Shape{s.queries, s.key_width}, dtype),
-                         d.Input(d.Broadcastable(s.batch) + Shape{s.keys, s.key_width}, dtype),
-                         d.Input(d.Broadcastable(s.batch) + Shape{s.keys, s.value_width}, dtype)};
+  const Args before = BeforeQuery<kGradient>(d, s.batch + Shape{s.queries, s.value_width}, dtype);
+  const Args operands =
+      before + Args{d.Input(s.batch + Shape{s.queries, s.key_width}, dtype),
+                    d.Input(d.Broadcastable(s.batch) + Shape{s.keys, s.key_width}, dtype),
+                    d.Input(d.Broadcastable(s.batch) + Shape{s.keys, s.value_width}, dtype)};
   const Shape scores = {s.queries, s.keys};
   const auto chances = Numbers(d.Values(scores, dtype));
   // The first query sees nothing.
@@ -273,10 +331,13 @@ void AttentionOf(Draw& d, const AttentionSizes& s, DType dtype) {
 }
 
 // Six heads of queries, in groups for the heads of keys and values. `more` follows those three.
+template <bool kGradient = false>
 void AttentionInGroups(Draw& d, const Args& more) {
   const Arg grouped = Named("enable_gqa", true);
   const auto operands = [&](int64_t groups, DType dtype) {
-    return Args{d.Input({2, 6, 3, 4}, dtype), d.Input({2, groups, 5, 4}, dtype),
+    const Args before = BeforeQuery<kGradient>(d, {2, 6, 3, 2}, dtype);
+    return before +
+           Args{d.Input({2, 6, 3, 4}, dtype), d.Input({2, groups, 5, 4}, dtype),
                 d.Input({groups, 5, 2}, dtype)} +
            more;
   };
@@ -289,7 +350,9 @@ void AttentionInGroups(Draw& d, const Args& more) {
   }
   d.Invalid(KR_ERROR_VALUE, operands(4, kFloat32) + Args{grouped}, {"(4, 5, 2)"});
   const Array x = d.Input({3, 4});
-  d.Invalid(KR_ERROR_VALUE, Args{x, x, x} + more + Args{grouped}, {"(3, 4)"});
+  d.Invalid(KR_ERROR_VALUE,
+            BeforeQuery<kGradient>(d, x.shape, kFloat32) + Args{x, x, x} + more + Args{grouped},
+            {"(3, 4)"});
 }
 
 void DropoutAttention(Draw& d) {
@@ -304,19 +367,25 @@ void DropoutAttention(Draw& d) {
   d.Invalid(KR_ERROR_VALUE, {x, x, x, x}, {"float32[3, 4]"});
 }
 
+template <bool kGradient>
 void Attention(Draw& d) {
   const AttentionSizes sizes[] = {{{}, 3, 5, 4, 6},     {{2}, 5, 3, 7, 2},     {{2, 3}, 4, 4, 8, 8},
                                   {{3}, 1, 37, 64, 64}, {{2}, 0, 3, 4, 4},     {{2}, 3, 0, 4, 4},
                                   {{0}, 2, 2, 4, 4},    {{2}, 70, 131, 16, 19}};
   for (const AttentionSizes& s : sizes) {
-    for (const DType dtype : DTypes{kFloat32} + kFloats) AttentionOf(d, s, dtype);
+    for (const DType dtype : DTypes{kFloat32} + kFloats) AttentionOf<kGradient>(d, s, dtype);
   }
-  AttentionInGroups(d, {});
+  AttentionInGroups<kGradient>(d, {});
   const Array x = d.Input({2, 3, 4}), row = d.Input({4});
-  d.Invalid(KR_ERROR_VALUE, {x, d.Input({2, 3, 5}), x}, {"(2, 3, 5)"});
-  d.Invalid(KR_ERROR_VALUE, {x, x, d.Input({2, 6, 4})}, {"(2, 6, 4)"});
-  d.Invalid(KR_ERROR_VALUE, {x, x, x, d.Input({3, 7}, kBool)}, {"(3, 7)"});
-  d.Invalid(KR_ERROR_VALUE, {row, row, row}, {"(4,)"});
+  const Args before = BeforeQuery<kGradient>(d, x.shape, kFloat32);
+  d.Invalid(KR_ERROR_VALUE, before + Args{x, d.Input({2, 3, 5}), x}, {"(2, 3, 5)"});
+  d.Invalid(KR_ERROR_VALUE, before + Args{x, x, d.Input({2, 6, 4})}, {"(2, 6, 4)"});
+  d.Invalid(KR_ERROR_VALUE, before + Args{x, x, x, d.Input({3, 7}, kBool)}, {"(3, 7)"});
+  d.Invalid(KR_ERROR_VALUE, before + Args{row, row, row}, {"(4,)"});
+  if (!kGradient) return;
+  d.Invalid(KR_ERROR_VALUE, {row, kNone, kNone, x, x, x}, {"(4,)"});
+  d.Invalid(KR_ERROR_VALUE, {x, x, kNone, x, x, x}, {"log_totals"});
+  d.Invalid(KR_ERROR_VALUE, {x, x, x, x, x, x}, {"(2, 3)"});
 }
 
 }  // namespace
@@ -336,7 +405,14 @@ Sources Layers() {
       {"batch_norm", BatchNorm, {.ulps = 8, .floor = 8}},
       {"batch_norm_training", BatchNormTraining, {.ulps = 64, .floor = 8}},
       {"dropout_attention", DropoutAttention, {.ulps = 32, .floor = 2}},
-      {"scaled_dot_product_attention", Attention, {.ulps = 32, .floor = 2}},
+      {"scaled_dot_product_attention attention_with_log_totals",
+       Attention<false>,
+       {.ulps = 32, .floor = 2}},
+      {"attention_gradient", Attention<true>, {.ulps = 64, .floor = 64}},
+      {"layer_norm_gradient", LastAxisNormGradient<true>, {.ulps = 64, .floor = 64}},
+      {"rms_norm_gradient", LastAxisNormGradient<false>, {.ulps = 64, .floor = 64}},
+      {"group_norm_gradient", ChannelNormGradient<true>, {.ulps = 64, .floor = 64}},
+      {"batch_norm_gradient", ChannelNormGradient<false>, {.ulps = 64, .floor = 64}},
   };
 }
 

@@ -90,6 +90,10 @@ void ConvTranspose(Draw& d) {
          Settings(d, rank, 0, std::max(std::ranges::min(stride), std::ranges::min(dilation)) - 1),
          groups, dilation});
   }
+  for (const int64_t stride : {1, 2}) {  // Enough outputs to fill vectors.
+    d.Call({d.Input({2, 6, 4, 5}), d.Input({6, 19, 3, 3}), d.Input({38}), Ints{stride}, Ints{1},
+            Ints{stride - 1}, 2, Ints{1}});
+  }
   const Array x = d.Input({2, 4, 5}), weight = d.Input({4, 3, 2});
   d.Invalid(KR_ERROR_VALUE, {x, weight, Named("groups", 3)}, {x.shape, weight.shape});
   d.Invalid(KR_ERROR_VALUE, {x, weight.At(0)}, {"(3, 2)"});
@@ -115,6 +119,10 @@ void WeightGradient(Draw& d) {
       size = std::max<int64_t>(size / stride[axis] + d.Pick({1, 1, 0}), 1);
     }
     d.Call({x, d.Input(gradient, dtype), weight, stride, padding, dilation, groups});
+  }
+  for (const Shape& weight : Shapes{{19, 26, 3, 3}, {10, 13, 3, 3}, {26, 1, 3, 3}}) {
+    d.Call({d.Input({2, 26, 7, 6}), d.Input({2, weight[0], 4, 3}), weight, Ints{2}, Ints{1},
+            Ints{1}, 26 / weight[1]});
   }
   const Array x = d.Input({2, 4, 5}), gradient = d.Input({2, 3, 4});
   d.Invalid(KR_ERROR_VALUE, {x, gradient, Ints{3, 4, 3}}, {gradient.shape});
@@ -191,6 +199,46 @@ void AveragePool(Draw& d) {
   Pools(d, kUsual,
         [](Draw& draw) { return Args{draw.Flag(), draw.Flag(), draw.OneOf({kNone, kNone, 3})}; });
   d.Invalid(KR_ERROR_VALUE, {d.Input({2, 6, 6}), Ints{2}, Named("divisor_override", 0)});
+}
+
+void MaxPoolGradient(Draw& d) {
+  for (int i = 0; i < 60; ++i) {
+    const int rank = d.Pick({1, 2, 2, 3});
+    const Array gradient = Batched(d, rank, 3, d.Pick(kFloats));
+    d.Call({gradient, d.LayOut(d.Integers(gradient.shape, -1, 20)), d.SeveralInts(rank, 2, 5)});
+  }
+  const Array x = d.Input({2, 3}), indices = d.Integers({2, 3}, 0, 3);
+  d.Call({x, indices, Ints{0}});
+  d.Call({d.Input({2, 0}), Full({2, 0}, 0, kInt64), Ints{3}});
+  for (const Ints& sizes : {Ints(), Ints{-1}, Ints{2, 2, 2}}) {
+    d.Invalid(KR_ERROR_VALUE, {x, indices, sizes}, {sizes});
+  }
+  d.Invalid(KR_ERROR_VALUE, {x, indices.At(0), Ints{4}}, {"(3,)"});
+  d.Invalid(KR_ERROR_TYPE, {x, x, Ints{4}}, {kFloat32});
+}
+
+void AveragePoolGradient(Draw& d) {
+  for (int i = 0; i < 100; ++i) {
+    const int64_t most = d.Pick({1, 4, 4, 4});
+    const Ints kernel = d.SeveralInts(2, 1, most), stride = d.SeveralInts(2, 1, most);
+    const Ints sizes = {d.Pick({4, 5, 8}), d.Pick({4, 7, 37})};
+    const Ints padding = {d.Int(0, kernel[0] / 2), d.Int(0, kernel[1] / 2)};
+    const bool ceil_mode = d.Flag();
+    Shape shape = d.Pick<Shape>({{3}, {2, 3}, {2, 1}, {0, 2}});
+    for (const int axis : {0, 1}) {
+      const int64_t room = sizes[axis] + 2 * padding[axis] - kernel[axis];
+      const int64_t last = std::min(room + stride[axis], sizes[axis] + padding[axis]) - 1;
+      shape.push_back((ceil_mode ? last : room) / stride[axis] + 1);
+    }
+    d.Call({d.Input(shape, d.Pick(kFloats)), sizes, kernel, stride, padding, ceil_mode, d.Flag(),
+            d.OneOf({kNone, kNone, 3})});
+  }
+  const Array x = d.Input({2, 3, 3});
+  d.Call({x, Ints{6, 7}, Ints{2}});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{6, 8}, Ints{2}}, {"(6, 8)", x.shape});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{6}, Ints{2}}, {"(6,)"});
+  d.Invalid(KR_ERROR_VALUE, {x.At(0), Ints{6, 6}, Ints{2}}, {"(3, 3)"});
+  d.Invalid(KR_ERROR_VALUE, {x, Ints{6, 6}, Ints{2}, Named("divisor_override", 0)});
 }
 
 Array Offsets(Draw& d, int64_t size) {
@@ -294,6 +342,8 @@ Sources Networks() {
       {"interpolate interpolate_gradient", Interpolation, {.ulps = 64, .floor = 16}},
       {"max_pool2d max_pool2d_indices", MaxPool},
       {"avg_pool2d", AveragePool, {.ulps = 8, .floor = 2}},
+      {"max_pool_gradient", MaxPoolGradient, {.ulps = 8, .floor = 8}},
+      {"avg_pool2d_gradient", AveragePoolGradient, {.ulps = 8, .floor = 8}},
       {"embedding_bag", EmbeddingBag, {.ulps = 16, .floor = 8}},
       {"ctc_loss ctc_loss_gradient", Ctc, {.ulps = 64, .floor = 4}},
       {"cross_entropy", CrossEntropy, {.ulps = 32, .floor = 2}},

@@ -76,10 +76,11 @@ struct Unpacked {
 };
 
 Gradients ByFormula(const Node& node, const KrValue* args, std::span<const Tensor> results,
-                    const Tensor& gradient, std::span<const bool> wanted, Pick* pick = nullptr) {
+                    const Gradients& given, std::span<const bool> wanted, Pick* pick = nullptr) {
   Gradients gradients(node.inputs.size());
-  if (!gradient) return gradients;
-  Step step(args, node.inputs, results, gradient, pick);
+  const int output = node.rule.formula->output;
+  if (output != kEveryOutput && !given[output]) return gradients;
+  Step step(args, node.inputs, results, given, output, pick);
   for (size_t i = 0; i < gradients.size(); ++i) {
     step.Select(i);
     if (wanted[i]) gradients[i] = node.rule.formula->gradient(step);
@@ -243,8 +244,7 @@ Gradients Differentiate(KrObject* object, const Gradients& gradients, std::span<
   if (node.rule.kind == Rule::kFormula) {
     Arguments args;
     saved.FillArguments(node, args);
-    found = ByFormula(node, args.data(), saved.outputs, gradients[node.rule.formula->output],
-                      wanted, pick);
+    found = ByFormula(node, args.data(), saved.outputs, gradients, wanted, pick);
   } else if (node.rule.kind == Rule::kService) {
     found = ByService(node, saved, gradients, wanted);
   } else {
@@ -295,16 +295,21 @@ Value BuiltInDerivative(const KrOp* op, KrValue args, KrValue results, KrValue g
     outputs.push_back(Tensor::Share(x));
   });
   CheckDifferentiable(node);
-  KrTensor* gradient = TensorOf(grads.as.items[formula->output]);
-  if (gradient == nullptr || !node.outputs[formula->output].type.Describes(gradient)) {
-    Fail(KR_ERROR_VALUE, "the derivative of ", op->name, " needs a gradient of ",
-         node.outputs[formula->output].type);
+  Gradients gradients(num_results);
+  for (int i = 0; i < std::ssize(gradients); ++i) {
+    if (!formula->Covers(i)) continue;
+    KrTensor* gradient = TensorOf(grads.as.items[i]);
+    if (gradient == nullptr || !node.outputs[i].type.Describes(gradient)) {
+      Fail(KR_ERROR_VALUE, "the derivative of ", op->name, " needs a gradient of ",
+           node.outputs[i].type);
+    }
+    gradients[i] = Tensor::Share(gradient);
   }
   absl::InlinedVector<bool, 8> wanted;
   for (const Input& input : node.inputs) {
     wanted.push_back(Identical(needed[input.arg], kr_bool(true)) && IsInexact(input.type.dtype()));
   }
-  Gradients found = ByFormula(node, given.data(), outputs, Tensor::Share(gradient), wanted);
+  Gradients found = ByFormula(node, given.data(), outputs, gradients, wanted);
   FitAll(node, found);
   Tensor* next = found.data();
   return Value::List(given.size(), [&](size_t i) {

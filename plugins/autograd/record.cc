@@ -81,7 +81,7 @@ class Recording {
     ForEachTensor(results, [&](KrTensor* result) {
       const int index = static_cast<int>(edges.size());
       const bool varies = IsInexact(DTypeOf(result)) &&
-                          (made.rule.kind != Rule::kFormula || made.rule.formula->output == index);
+                          (made.rule.kind != Rule::kFormula || made.rule.formula->Covers(index));
       edges.push_back(varies ? Edge{object_, index} : Edge());
       made.outputs.push_back({Type(result), {}});
       if ((reads_ & kResults) == 0) return;

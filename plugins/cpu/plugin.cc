@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "hwy/targets.h"
 #include "plugins/cpu/common/libraries.h"
 #include "plugins/cpu/common/scratch.h"
 #include "plugins/cpu/fusion/compile.h"
@@ -85,7 +86,13 @@ void ListTargets(KrCall&, const KrValue*, KrValue* results) {
 void SetTarget(KrCall&, const KrValue* args, KrValue*) {
   std::string names;
   for (const Loops& loops : AllLoops()) {
-    if (StringOf(args[0]) == loops.target) return active_loops.store(&loops);
+    if (StringOf(args[0]) == loops.target) {
+      // For the loops that are in no table.
+      for (int64_t target = HWY_SCALAR; target != 0; target /= 2) {
+        if (StringOf(args[0]) == hwy::TargetName(target)) hwy::GetChosenTarget().Update(target);
+      }
+      return active_loops.store(&loops);
+    }
     names += Concat(names.empty() ? "" : ", ", loops.target);
   }
   Fail(KR_ERROR_VALUE, "this processor runs ", names, ", not '", StringOf(args[0]), "'");
@@ -129,6 +136,10 @@ void Register(const Registrar& registrar) {
   RegisterPooling(registrar);
   RegisterJoining(registrar);
   RegisterAttention(registrar);
+  RegisterAttentionGradient(registrar);
+  RegisterNormGradients(registrar);
+  RegisterTransposedConvolution(registrar);
+  RegisterWeightGradient(registrar);
   RegisterSelection(registrar);
   RegisterIndexing(registrar);
   RegisterFingerprint(registrar);

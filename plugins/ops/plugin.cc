@@ -73,6 +73,7 @@ KEYRAIL_PLUGIN("ops", registrar) {
   DefineJoining(registrar);
   DefineLayers(registrar);
   DefineLookups(registrar);
+  DefineNormGradients(registrar);
   DefinePadding(registrar);
   DefinePiecewise(registrar);
   DefinePointwise(registrar);

@@ -73,7 +73,7 @@ def test_a_device_takes_the_whole_call_and_gives_the_same_gradient(name):
 def test_a_backward_pass_does_not_repeat_the_forward_one():
     assert calls_of(kr.grad(cubes(CALLS["einsum"])), data()).count("matmul") == 3
     assert calls_of(kr.grad(cubes(CALLS["dropout_attention"])), data()).count("softmax") == 1
-    assert calls_of(kr.grad(cubes(batch_norm)), data()).count("batch_norm") == 1
+    assert calls_of(kr.grad(cubes(batch_norm)), data()).count("batch_norm_training") == 1
     seen = calls_of(kr.grad(cubes(attend_in_groups)), data())
     assert seen.count("scaled_dot_product_attention") == 1
 

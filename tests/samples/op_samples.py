@@ -19,8 +19,14 @@ _STEPS = {"bias": None, "stride": [2], "padding": [1], "dilation": [1], "groups"
 _SEQUENCES = {"log_probs": ("float32", 3, 2, 3), "targets": ("int64", 2, 2), "blank": 2}
 _SEQUENCES |= dict.fromkeys(["input_lengths", "target_lengths"], ("int64", 2))
 _RESIZE = {"mode": "linear", "scale_factor": None}
-SUITABLE = {
+_HEADS = dict.fromkeys(["gradient", "query", "key", "value"], ("float32", 2, 3, 3))
+_HEADS |= dict.fromkeys(["result", "log_totals", "attn_mask", "bias"])
+_NORMED = dict.fromkeys(["gradient", "x"], ("float32", 2, 2, 2))
+_NORMED |= {"num_groups": 2, "weight": ("float32", 2), "mean": None, "scale": None}
+SUITABLE = {f"{name}_norm_gradient": _NORMED for name in ("batch", "group", "layer", "rms")} | {
+    "attention_gradient": _HEADS,
     "avg_pool2d": _POOL,
+    "avg_pool2d_gradient": _POOL | {"gradient": ("float32", 2, 5, 2), "input_size": [4, 4]},
     "batch_norm": {"x": ("float32", 2, 3)}
     | dict.fromkeys(["mean", "variance", "weight", "bias"], ("float32", 3)),
     "batch_norm_training": {"x": ("float32", 2, 3)}
@@ -55,6 +61,8 @@ SUITABLE = {
     "ldl_solve": {"ld": ("float32", 1, 1), "x2": ("float32", 1, 3), "pivots": ("int32", 1)},
     "max_pool2d": _POOL | {"dilation": [1]},
     "max_pool2d_indices": _POOL | {"dilation": [1]},
+    "max_pool_gradient": {"gradient": ("float32", 2, 3), "indices": ("int64", 2, 3)}
+    | {"input_size": [4]},
     "pad": {"x": ("float32", 2, 3), "widths": [1, 0, 2, 1], "values": [0.5]},
     "pivots_to_permutation": {"pivots": ("int32", 2, 2), "size": 3},
     "random_binomial": {"state": _STATE, "count": ("int64", 3), "probability": ("float32", 3)},

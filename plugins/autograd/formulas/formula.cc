@@ -38,6 +38,12 @@ Tensor Step::Spread(Pick pick) const {
   return nullptr;
 }
 
+void Step::CallShared(const Op& op, std::initializer_list<KrValue> args) const {
+  Results results(op.get()->schema->num_results);
+  Check(api->call(op.get(), args.begin(), static_cast<int>(args.size()), results.data()));
+  ForEachTensor(results.span(), [&](KrTensor* x) { shared_.push_back(Tensor::Share(x)); });
+}
+
 const Formulas& AllFormulas() {
   static const absl::NoDestructor<Formulas> all([] {
     Formulas formulas;

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "plugins/autograd/node.h"
 #include "plugins/autograd/picks.h"
@@ -14,8 +15,13 @@ namespace keyrail::autograd {
 class Step {
  public:
   Step(const KrValue* args, std::span<const Input> inputs, std::span<const Tensor> results,
-       const Tensor& gradient, Pick* pick)
-      : g(gradient), args_(args), inputs_(inputs), results_(results), pick_(pick) {}
+       std::span<const Tensor> gradients, int output, Pick* pick)
+      : g(gradients[std::max(output, 0)]),
+        args_(args),
+        inputs_(inputs),
+        results_(results),
+        gradients_(gradients),
+        pick_(pick) {}
   // Takes each input in turn.
   void Select(size_t input);
 
@@ -31,17 +37,31 @@ class Step {
   // An operand, as a tensor of the gradient's dtype and device.
   Tensor x(int index = 0) const;
   Sizes shape(int index) const;
+  // Whether an optional tensor was, though it may not have been saved.
+  bool is_given(int index) const { return std::ranges::count(inputs_, index, &Input::arg) > 0; }
   Tensor result(int index = 0) const { return results_[index]; }
   // The selected input's gradient as a tensor, or null if the pass has taken the pick as it is.
   Tensor Spread(Pick pick) const;
+  // For a formula of kEveryOutput. Null, as `g` may then be too, stands for zeros.
+  const Tensor& gradient_of(int output) const { return gradients_[output]; }
+  // One result of a backward operator, which is called only for the first input that asks.
+  template <typename... Args>
+  Tensor Shared(int result, const Op& op, const Args&... args) const {
+    if (shared_.empty()) CallShared(op, {Borrow(args)...});
+    return shared_[result];
+  }
 
   const Tensor& g;
 
  private:
+  void CallShared(const Op& op, std::initializer_list<KrValue> args) const;
+
   const KrValue* args_;
   std::span<const Input> inputs_;
   std::span<const Tensor> results_;
+  std::span<const Tensor> gradients_;
   Pick* pick_;
+  mutable std::vector<Tensor> shared_;
   const Input* selected_ = nullptr;
   // So that a long list takes linear time.
   mutable const Input* counted_ = nullptr;
@@ -59,16 +79,21 @@ enum class Reach : uint8_t {
   kReplaces,  // It keeps all but a region, or those that are picked.
 };
 
+// Of a formula's `output`.
+inline constexpr int kEveryOutput = -1;
+
 struct Formula {
   // It may leave broadcasting and promotion to be undone.
   Tensor (*gradient)(const Step&);
   // For each argument, the tensors that its gradient is computed from.
-  std::array<ReadSet, 5> reads = {};
+  std::array<ReadSet, 9> reads = {};
   int output = 0;           // The one that has a gradient.
   bool overwrites = false;  // The result does not depend on the first argument.
   // If it is false, the call is differentiated by its decomposition.
   bool (*suits)(const KrValue* args) = nullptr;
   Reach reach = Reach::kOther;
+
+  bool Covers(int index) const { return output == index || output == kEveryOutput; }
 };
 
 using Formulas = std::map<std::string, Formula, std::less<>>;

@@ -1,5 +1,6 @@
 // Layers of neural networks. Those that are not here are differentiated by their decompositions.
 #include "plugins/autograd/formulas/calls.h"
+#include "plugins/autograd/variable.h"
 
 namespace keyrail::autograd {
 namespace {
@@ -13,44 +14,79 @@ Tensor LogSoftmax(const Step& s) {
   return s.g - "exp"_op(s.result()) * SumAlong(s.g, s.arg(1).as.i);
 }
 
-Tensor Normalized(const Tensor& x, const KrValue& eps) {
-  return "layer_norm"_op(x, kr_none(), kr_none(), eps);
-}
-
-// Takes the gradient of Normalized(x) to that of x.
-Tensor ThroughNormalized(const Tensor& g, const Tensor& x, const KrValue& eps) {
-  const KrValue last = kr_int(-1);
-  const auto mean = [&](const Tensor& values) {
-    return "mean"_op(values, kr_list(&last, 1), kr_none(), true);
-  };
-  const Tensor normal = Normalized(x, eps);
-  const Tensor deviation = "sqrt"_op("var"_op(x, kr_list(&last, 1), 0.0, true) + eps);
-  return (g - mean(g) - normal * mean(g * normal)) / deviation;
-}
-
-// The arguments are (x, weight, bias, eps).
+// The arguments are (x, weight, bias, eps). The bias alone needs nothing saved.
 Tensor LayerNorm(const Step& s) {
-  if (s.wrt() == 2) return s.g;
-  const Tensor x = Widened(s.x());
-  if (s.wrt() == 1) return s.g * Normalized(x, s.arg(3));
-  const Tensor g = s.arg(1).tag != KR_NONE ? Widened(s.g) * s.x(1) : Widened(s.g);
-  return ThroughNormalized(g, x, s.arg(3));
+  if (s.wrt() == 2 && s.arg(0).tag == KR_NONE) return s.g;
+  return s.Shared(s.wrt(), "layer_norm_gradient"_op, s.g, s.arg(0), s.arg(1), s.arg(3));
 }
+
+Tensor RmsNorm(const Step& s) {
+  return s.Shared(s.wrt(), "rms_norm_gradient"_op, s.g, s.arg(0), s.arg(1), s.arg(2));
+}
+
+// With the channels last, so that to undo broadcasting sums over all else.
+Tensor ByChannel(const Tensor& g) { return "swapaxes"_op(g, 1, -1); }
 
 // The arguments are (input, num_groups, weight, bias, eps).
 Tensor GroupNorm(const Step& s) {
+  if (s.wrt() == 3 && s.arg(0).tag == KR_NONE) return ByChannel(s.g);
+  return s.Shared(std::max(s.wrt() - 1, 0), "group_norm_gradient"_op, s.g, s.arg(0), s.arg(1),
+                  s.arg(2), s.arg(4));
+}
+
+// The arguments are (x, running_mean, running_var, weight, bias, momentum, eps), and the results
+// (y, mean, variance, new_mean, new_var).
+Tensor BatchNormTraining(const Step& s) {
   const Sizes shape = s.shape(0);
-  const Size groups = s.arg(1).as.i;
-  const SizeVector by_channel = {shape[0], shape[1], Product(shape.last(shape.size() - 2))};
-  const SizeVector by_group = {shape[0], groups, shape[1] / groups * by_channel[2]};
-  const KrValue others[] = {kr_int(0), kr_int(2)};
-  Tensor g = Reshaped(Widened(s.g), by_channel);
-  if (s.wrt() == 3) return "sum"_op(g, ListValue(others));
-  const Tensor x = Reshaped(Widened(s.x()), by_group);
-  if (s.wrt() == 2)
-    return "sum"_op(g * Reshaped(Normalized(x, s.arg(4)), by_channel), ListValue(others));
-  if (s.arg(2).tag != KR_NONE) g = g * "unsqueeze"_op(s.x(2), 1);
-  return Reshaped(ThroughNormalized(Reshaped(g, by_group), x, s.arg(4)), shape);
+  const Size count = shape[0] * Product(shape.last(shape.size() - 2));
+  const bool moves = Require(count > 0);
+  const double momentum = s.arg(5).as.f;
+  if (s.wrt() == 1 || s.wrt() == 2) {
+    const Tensor& g = s.gradient_of(s.wrt() + 2);
+    return g && moves ? g * (1 - momentum) : g;
+  }
+  Tensor total;
+  if (s.g && s.wrt() == 4 && s.arg(0).tag == KR_NONE) return ByChannel(s.g);
+  if (s.g) {
+    total = s.Shared(std::max(s.wrt() - 2, 0), "batch_norm_gradient"_op, s.g, s.arg(0), s.arg(3),
+                     s.arg(6));
+  }
+  if (s.wrt() != 0 || !moves) return total;
+
+  SizeVector channels = SizeVector::Filled(shape.size() - 1, 1);
+  channels[0] = shape[1];
+  SizeVector others = {0};
+  for (int axis = 2; axis < shape.size(); ++axis) others.push_back(axis);
+  for (int output = 1; output < 5; ++output) {
+    if (!s.gradient_of(output)) continue;
+    Tensor g =
+        Reshaped(s.gradient_of(output), channels) / (count - (output == 4 ? 1 : 0)).AsValue();
+    if (output > 2 && s.is_given(output - 2)) g = g * momentum;
+    if (output % 2 == 0) {
+      const Tensor x = Widened(Tensor::Share(s.arg(0).as.tensor));
+      g = (x - "mean"_op(x, SizeList(others), kr_none(), true)) * (g * 2.0);
+    }
+    total = total ? total + g : "broadcast_to"_op(g, SizeList(shape));
+  }
+  return total;
+}
+
+// The arguments are (query, key, value, attn_mask, is_causal, scale, fill, add_fill, bias,
+// safe_softmax, enable_gqa). The gradient of a mask is as large as the scores in any case.
+bool HasConstantMasks(const KrValue* args) {
+  const auto is_constant = [](const KrValue& x) {
+    return x.tag == KR_NONE || !HistoryOf(x.as.tensor);
+  };
+  return is_constant(args[3]) && is_constant(args[8]);
+}
+
+Tensor Attention(const Step& s) {
+  if (s.wrt() > 2) {
+    Fail(KR_ERROR_NOT_IMPLEMENTED, "the masks of attention are differentiated by decomposition");
+  }
+  return s.Shared(s.wrt(), "attention_gradient"_op, s.g, kr_none(), kr_none(), s.arg(0), s.arg(1),
+                  s.arg(2), s.arg(3), s.arg(4), s.arg(5), s.arg(6), s.arg(7), s.arg(8), s.arg(9),
+                  s.arg(10));
 }
 
 // The arguments are (input, target, weight, ignore_index, reduction, label_smoothing).
@@ -82,16 +118,12 @@ Tensor CtcLoss(const Step& s) {
 
 // The first largest element of a window gets its gradient. `indices` count over the last axes.
 Tensor ToLargest(const Step& s, const Tensor& indices, int axes) {
-  const Sizes shape = s.shape();
-  const Size area = Product(shape.last(axes));
-  SizeVector planes(shape.first(shape.size() - axes));
-  const Size count = Product(planes);
-  planes.Append(SizeVector::Filled(axes, 1));
-  // A window of nothing but padding has the index `area`.
-  const Tensor places = indices + Positions(s.g, planes) * (area + 1).AsValue();
-  const Tensor sums =
-      Reshaped("scatter_add"_op(s.g, places, 0, count * (area + 1)), SizeVector{count, area + 1});
-  return Reshaped(Part(sums, 1, kr_none(), area.AsValue()), shape);
+  return "max_pool_gradient"_op(s.g, indices, SizeList(s.shape().last(axes)));
+}
+
+Tensor AveragePool(const Step& s) {
+  return "avg_pool2d_gradient"_op(s.g, SizeList(s.shape().last(2)), s.arg(1), s.arg(2), s.arg(3),
+                                  s.arg(4), s.arg(5), s.arg(6));
 }
 
 Tensor MaxPool(const Step& s) {
@@ -145,6 +177,13 @@ void AddLayers(Formulas& f) {
   f["log_softmax"] = {LogSoftmax, {kResults}};
   f["layer_norm"] = {LayerNorm, {kBoth, kFirst}};
   f["group_norm"] = {GroupNorm, {kFirst | kThird, 0, kFirst}};
+  f["rms_norm"] = {RmsNorm, {kBoth, kFirst}};
+  f["batch_norm_training"] = {BatchNormTraining, {kFirst | 1U << 3, 0, 0, kFirst}, kEveryOutput};
+  constexpr ReadSet kOfAttention = kBoth | kThird | 1U << 3 | 1U << 8;
+  f["scaled_dot_product_attention"] = {.gradient = Attention,
+                                       .reads = {kOfAttention, kOfAttention, kOfAttention},
+                                       .suits = HasConstantMasks};
+  f["avg_pool2d"] = {AveragePool};
   f["cross_entropy"] = {.gradient = CrossEntropy, .reads = {kBoth}, .suits = HasPlainLabels};
   f["ctc_loss"] = {CtcLoss, {kBoth | kThird | 1U << 3}};
   f["max_pool2d"] = {MaxPool, {kFirst}};

@@ -1,4 +1,5 @@
-// The kernel of scaled_dot_product_attention. It holds the scores of only a few queries at a time.
+// The kernels of attention. They hold the scores of only a few queries at a time. What is here
+// takes one row of them after another, and serves the calls that query_blocks.h does not.
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -8,6 +9,7 @@
 #include "plugins/cpu/common/libraries.h"
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/matmul/multiply.h"
+#include "plugins/cpu/nn/query_blocks.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -213,6 +215,11 @@ Matrix LikeScores(const KrTensor* tensor, const Head& head, int rank) {
 }
 
 void Attend(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  // Few queries leave a block's lanes idle, and do not make up for its pass over many keys.
+  const int64_t queries = FirstMatrix(args[0].as.tensor).rows;
+  const bool is_tall =
+      queries >= 24 || (queries >= 8 && FirstMatrix(args[1].as.tensor).rows <= 8 * queries);
+  if (is_tall && AttendByBlocks(args, results[0].as.tensor, nullptr)) return;
   const KrTensor* tensors[] = {results[0].as.tensor, args[0].as.tensor, args[1].as.tensor,
                                args[2].as.tensor,    TensorOf(args[3]), TensorOf(args[8])};
   const int rank = RankOf(tensors[0]);
@@ -255,9 +262,17 @@ void Attend(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   });
 }
 
+void AttendWithLogTotals(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  if (!AttendByBlocks(args, results[0].as.tensor, results[1].as.tensor)) {
+    LeaveToDecomposition("such operands or masks");
+  }
+}
+
 }  // namespace
 
 void RegisterAttention(const Registrar& registrar) {
+  registrar.DeviceKernel("attention_with_log_totals", kDevice, 11, kKernel<AttendWithLogTotals>,
+                         KR_KERNEL_RAW_OPERANDS);
   registrar.DeviceKernel("scaled_dot_product_attention", kDevice, 10, kKernel<Attend>,
                          KR_KERNEL_RAW_OPERANDS);
 }

@@ -7,6 +7,7 @@
 #include "plugins/cpu/common/libraries.h"
 #include "plugins/cpu/common/workspaces.h"
 #include "plugins/cpu/matmul/multiply.h"
+#include "plugins/cpu/nn/gathering.h"
 #include "plugins/cpu/nn/layers.h"
 #include "plugins/cpu/nn/sliding.h"
 #include "plugins/cpu/pointwise/map.h"
@@ -145,6 +146,7 @@ bool SuitsEachChannel(const Convolution& job) {
 }
 
 void Convolve(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  if (TryToConvolveByGathering(args, results[0])) return;
   const KrTensor* out = results[0].as.tensor;
   const Tensor weight = RowMajor(args[1].as.tensor, LayerDType(out));
   const int64_t* shape = weight->dl.shape;

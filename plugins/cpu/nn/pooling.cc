@@ -1,10 +1,13 @@
-// Kernels of pooling.
+// Kernels of pooling, and of its gradients.
+#include <atomic>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "keyrail/sdk/element.h"
+#include "libs/loops/winners.h"
 #include "plugins/cpu/common/libraries.h"
-#include "plugins/cpu/nn/layers.h"
+#include "plugins/cpu/nn/dense.h"
 #include "plugins/cpu/nn/sliding.h"
 
 namespace keyrail::cpu {
@@ -52,11 +55,78 @@ void Pool(const KrTensor* in, const KrTensor* out, const Window& rows, const Win
   });
 }
 
-void MaxPool(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+// Either result of max pooling, for small windows over a padded copy of each plane. False if it
+// does not suit, or if it met a NaN or a window of -inf.
+bool TryToFindWinners(const KrCall& call, const KrValue* args, const KrTensor* out) {
+  const KrTensor* in = args[0].as.tensor;
+  const Window rows = Window::OfPool(0, args[1], args[2], args[3], args[4]);
+  const Window cols = Window::OfPool(1, args[1], args[2], args[3], args[4]);
+  const Matrix image = FirstMatrix(in);
+  const Matrix result = FirstMatrix(out);
+  const auto padded = [](const Window& w, int64_t size, int64_t count) {
+    return std::max(w.before + size, (count - 1) * w.stride + w.Extent());
+  };
+  const int64_t height = padded(rows, image.rows, result.rows);
+  const int64_t width = padded(cols, image.cols, result.cols);
+  if (call.promoted_dtype != KR_DTYPE_FLOAT32 || cols.stride > 2 || result.cols < 4 ||
+      std::max({rows.stride, rows.Extent(), cols.Extent()}) > 8 || height * width > 1 << 22) {
+    return false;
+  }
+  const auto tap_at = [&](int64_t y, int64_t x) {
+    return PoolTap{static_cast<int32_t>(y * width + x), static_cast<int32_t>(y * image.cols + x)};
+  };
+  std::vector<PoolTap> taps;
+  for (int64_t i = 0; i < rows.taps * cols.taps; ++i) {
+    taps.push_back(tap_at(i / cols.taps * rows.dilation, i % cols.taps * cols.dilation));
+  }
+  Nest<2> planes;
+  for (int i = 0; i < RankOf(in) - 2; ++i) {
+    planes.Push({in->dl.shape[i], {ByteStride(in, i), ByteStride(out, i)}});
+  }
+  std::atomic<bool> is_ordinary = true;
+  ParallelFor(planes.count(), 2 * height * width, [&](int64_t begin, int64_t end) {
+    Scratch scratch;
+    const Matrix all = NewMatrix(KR_DTYPE_FLOAT32, 1, height * width + kWinnersSlack, scratch);
+    std::fill_n(all.At<float>(0), all.cols, -INFINITY);
+    const Matrix inside = Matrix::Dense(all.data, all.dtype, height, width)
+                              .Block(rows.before, cols.before, image.rows, image.cols);
+    const PoolWindows windows = {all.At<float>(0), cols.stride, tap_at(rows.stride, 0),
+                                 tap_at(-rows.before, -cols.before).place, taps};
+    for (int64_t i = begin; i < end && is_ordinary.load(std::memory_order_relaxed); ++i) {
+      const auto [to_in, to_out] = planes.OffsetsAt(i);
+      CopyMatrix(inside, image.Shifted(to_in));
+      if (!FindWinners(result.Shifted(to_out), windows)) is_ordinary = false;
+    }
+  });
+  return is_ordinary;
+}
+
+void MaxPool(KrCall& call, const KrValue* args, KrValue* results) {
   const KrTensor* out = results[0].as.tensor;
+  if (TryToFindWinners(call, args, out)) return;
   Pool(args[0].as.tensor, out, Window::OfPool(0, args[1], args[2], args[3], args[4]),
        Window::OfPool(1, args[1], args[2], args[3], args[4]), Map::kMaximum,
        -std::numeric_limits<double>::infinity(), LayerDType(out), [](const Matrix&, int64_t) {});
+}
+
+// What each window's sum is divided by. `options` are (count_include_pad, divisor_override).
+Matrix Divisors(const Window& rows, const Window& cols, const Matrix& image, const Matrix& result,
+                const KrValue* options, KrDType dtype, Scratch& scratch) {
+  const auto counted = [&](const Window& w, int64_t output, int64_t size) {
+    const int64_t margin = options[0].as.i != 0 ? w.before : 0;
+    const int64_t start = w.Source(output, 0);
+    return std::min(start + w.taps, size + margin) - std::max(start, -margin);
+  };
+  const Matrix divisors = NewMatrix(dtype, result.rows, result.cols, scratch);
+  VisitLayerDType(dtype, [&]<typename T>() {
+    for (int64_t y = 0; y < divisors.rows; ++y) {
+      for (int64_t x = 0; x < divisors.cols; ++x) {
+        const int64_t count = counted(rows, y, image.rows) * counted(cols, x, image.cols);
+        *divisors.At<T>(y, x) = static_cast<T>(options[1].tag != KR_NONE ? options[1].as.i : count);
+      }
+    }
+  });
+  return divisors;
 }
 
 void AveragePool(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -64,25 +134,11 @@ void AveragePool(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const KrTensor* out = results[0].as.tensor;
   const Window rows = Window::OfPool(0, args[1], args[2], args[3], kr_none());
   const Window cols = Window::OfPool(1, args[1], args[2], args[3], kr_none());
-  const Matrix image = FirstMatrix(in);
-  const int64_t width = FirstMatrix(out).cols;
-  const auto counted = [&](const Window& w, int64_t output, int64_t size) {
-    const int64_t margin = args[5].as.i != 0 ? w.before : 0;
-    const int64_t start = w.Source(output, 0);
-    return std::min(start + w.taps, size + margin) - std::max(start, -margin);
-  };
   // Taps are added one after another, so a large window needs more digits.
   const KrDType dtype = rows.taps * cols.taps > 16 ? KrDType{KR_DTYPE_FLOAT64} : LayerDType(out);
   Scratch scratch;
-  const Matrix divisors = NewMatrix(dtype, FirstMatrix(out).rows, width, scratch);
-  VisitLayerDType(dtype, [&]<typename T>() {
-    for (int64_t y = 0; y < divisors.rows; ++y) {
-      for (int64_t x = 0; x < width; ++x) {
-        const int64_t count = counted(rows, y, image.rows) * counted(cols, x, image.cols);
-        *divisors.At<T>(y, x) = static_cast<T>(args[6].tag != KR_NONE ? args[6].as.i : count);
-      }
-    }
-  });
+  const Matrix divisors =
+      Divisors(rows, cols, FirstMatrix(in), FirstMatrix(out), args + 5, dtype, scratch);
   const MapLoop divide = ActiveLoops().map(Map::kDivide, dtype);
   Pool(in, out, rows, cols, Map::kAdd, 0, dtype, [&](const Matrix& sums, int64_t first) {
     for (int64_t row = 0; row < sums.rows; ++row) {
@@ -121,6 +177,7 @@ int64_t LocateLargest(const Matrix& image, const Window& rows, const Window& col
 void MaxPoolIndices(KrCall& call, const KrValue* args, KrValue* results) {
   const KrTensor* in = args[0].as.tensor;
   const KrTensor* out = results[0].as.tensor;
+  if (TryToFindWinners(call, args, out)) return;
   const KrDType dtype = ComputeDType(call.promoted_dtype);
   const Window rows = Window::OfPool(0, args[1], args[2], args[3], args[4]);
   const Window cols = Window::OfPool(1, args[1], args[2], args[3], args[4]);
@@ -144,6 +201,70 @@ void MaxPoolIndices(KrCall& call, const KrValue* args, KrValue* results) {
   });
 }
 
+void MaxPoolGradient(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrDType dtype = LayerDType(results[0].as.tensor);
+  const Tensor gradient = RowMajor(args[0].as.tensor, dtype);
+  const Tensor indices = RowMajor(args[1].as.tensor, KR_DTYPE_INT64);
+  const DenseResult result(results[0], dtype);
+  const Matrix planes = RowsOf(result.get(), keyrail::Product(SizeVector::Of(args[2])).raw());
+  const int64_t count = gradient->numel / planes.rows;
+  VisitLayerDType(dtype, [&]<typename T>() {
+    ParallelFor(planes.rows, planes.cols + 8 * count, [&](int64_t begin, int64_t end) {
+      const T* from = DataOf<T>(gradient.get());
+      const auto* places = DataOf<uint64_t>(indices.get());
+      const uint64_t area = planes.cols;
+      for (int64_t plane = begin; plane < end; ++plane) {
+        T* to = planes.At<T>(plane);
+        std::fill_n(to, area, T{0});
+        for (int64_t i = plane * count, last = i + count; i < last; ++i) {
+          if (places[i] < area) to[places[i]] += from[i];
+        }
+      }
+    });
+  });
+  result.Finish();
+}
+
+// Spreads each row of shares along the columns, and adds that line to the rows of its windows.
+void AveragePoolGradient(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const KrDType dtype = LayerDType(results[0].as.tensor);
+  const Tensor gradient = RowMajor(args[0].as.tensor, dtype);
+  const DenseResult result(results[0], dtype);
+  const Window rows = Window::OfPool(0, args[2], args[3], args[4], kr_none());
+  const Window cols = Window::OfPool(1, args[2], args[3], args[4], kr_none());
+  const Matrix image = FirstMatrix(result.get());
+  Scratch scratch;
+  const Matrix divisors =
+      Divisors(rows, cols, image, FirstMatrix(gradient.get()), args + 6, dtype, scratch);
+  const Matrix from = ChannelsOf(gradient.get());
+  const Matrix planes = ChannelsOf(result.get());
+  const auto covered = [](const Window& w, int64_t output, int64_t size) -> Span {
+    return {std::max<int64_t>(w.Source(output, 0), 0), std::min(w.Source(output, w.taps), size)};
+  };
+  VisitLayerDType(dtype, [&]<typename T>() {
+    ParallelFor(planes.rows, 4 * planes.cols, [&](int64_t begin, int64_t end) {
+      Scratch line_scratch;
+      const Matrix line = NewMatrix(dtype, 1, image.cols, line_scratch);
+      T* sums = line.At<T>(0);
+      for (int64_t i = begin; i < end; ++i) {
+        std::fill_n(planes.At<T>(i), planes.cols, T{0});
+        for (int64_t y = 0; y < divisors.rows; ++y) {
+          std::fill_n(sums, line.cols, T{0});
+          for (int64_t x = 0; x < divisors.cols; ++x) {
+            const T share = from.At<T>(i)[y * divisors.cols + x] / divisors.At<T>(y)[x];
+            const Span xs = covered(cols, x, image.cols);
+            for (int64_t k = xs.begin; k < xs.end; ++k) sums[k] += share;
+          }
+          const Span ys = covered(rows, y, image.rows);
+          AddMatrix(Matrix::Dense(planes.At(i, ys.begin * image.cols), dtype, ys.size(), line.cols),
+                    {line.data, dtype, ys.size(), line.cols, 0, line.col_stride});
+        }
+      }
+    });
+  });
+  result.Finish();
+}
+
 }  // namespace
 
 void RegisterPooling(const Registrar& registrar) {
@@ -151,6 +272,8 @@ void RegisterPooling(const Registrar& registrar) {
   registrar.DeviceKernel("max_pool2d", kDevice, 6, kKernel<MaxPool>, kFlags);
   registrar.DeviceKernel("max_pool2d_indices", kDevice, 6, kKernel<MaxPoolIndices>, kFlags);
   registrar.DeviceKernel("avg_pool2d", kDevice, 7, kKernel<AveragePool>, kFlags);
+  registrar.DeviceKernel("max_pool_gradient", kDevice, 3, kKernel<MaxPoolGradient>, kFlags);
+  registrar.DeviceKernel("avg_pool2d_gradient", kDevice, 8, kKernel<AveragePoolGradient>, kFlags);
 }
 
 }  // namespace keyrail::cpu

@@ -82,6 +82,7 @@ void DefineIndexing(const Registrar& registrar);
 void DefineJoining(const Registrar& registrar);
 void DefineLayers(const Registrar& registrar);
 void DefineLookups(const Registrar& registrar);
+void DefineNormGradients(const Registrar& registrar);
 void DefinePadding(const Registrar& registrar);
 void DefinePiecewise(const Registrar& registrar);
 void DefinePointwise(const Registrar& registrar);

@@ -48,7 +48,7 @@ void CheckGroups(const KrValue* args, Sizes weight, int rank, bool is_transposed
 
 Sliding SlidingOfConvolution(const KrValue* args, Sizes weight, int rank) {
   Sliding sliding(TapsOf(weight, rank), args[3], args[4], args[5]);
-  sliding.SlideOver(args[0].as.tensor);
+  sliding.SlideOver(ShapeOf(args[0].as.tensor));
   return sliding;
 }
 
@@ -133,7 +133,7 @@ Sliding SlidingOfTransposed(const KrValue* args) {
   const int rank = WindowRank(weight.size());
   Sliding sliding(TapsOf(weight, rank), args[3], args[4], args[7]);
   CheckSetting("output_padding", args[5], rank, 0);
-  CheckImages(args[0].as.tensor, rank);
+  CheckImages(ShapeOf(args[0].as.tensor), rank);
   for (int axis = 0; axis < rank; ++axis) {
     const Window& w = sliding.windows[axis];
     const int64_t extra = strided::ForAxis(args[5], axis);
@@ -383,6 +383,11 @@ Cost ConvolutionCost(const KrValue* args, const KrValue* results) {
   return cost;
 }
 
+// Each element of the gradient meets one filter's worth of the input.
+Cost WeightGradientCost(const KrValue* args, const KrValue* results) {
+  return ProductCost(args[1], ElementsIn(results[0]) / std::max(SizeAlong(results[0], 0), 1.0));
+}
+
 }  // namespace
 
 void DefineConvolutions(const Registrar& registrar) {
@@ -439,6 +444,7 @@ void DefineConvolutions(const Registrar& registrar) {
               "windows of an axis.",
        .rule = kKernel<WeightGradientRule>,
        .decomposition = kReturns<WeightGradient>,
+       .cost = WeightGradientCost,
        .autocast = Autocast::kHalf});
 }
 

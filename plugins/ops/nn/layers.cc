@@ -57,11 +57,10 @@ Tensor LayerNorm(const KrValue* args) {
 Tensor RmsNorm(const KrValue* args) {
   const KrDType dtype = LayerType(args, 2);
   const Tensor x = CastTo(args[0].as.tensor, Widened(dtype));
-  const double epsilon = dtype == KR_DTYPE_FLOAT64 ? 0x1p-52 : 0x1p-23;
+  const double eps = args[2].tag == KR_NONE ? DefaultEpsilon(dtype) : args[2].as.f;
   const Tensor mean =
       "divide"_op(SumAlong("multiply"_op(x, x), kr_int(-1)), ShapeOf(x.get()).last(1)[0]);
-  Tensor y =
-      "divide"_op(x, "sqrt"_op("add"_op(mean, args[2].tag == KR_NONE ? epsilon : args[2].as.f)));
+  Tensor y = "divide"_op(x, "sqrt"_op("add"_op(mean, eps)));
   if (args[1].tag != KR_NONE) y = "multiply"_op(y, args[1]);
   return CastTo(y.get(), dtype);
 }
@@ -73,10 +72,7 @@ KrDType GroupNormType(const KrValue* args) {
 
 void GroupNormRule(KrCall& call, const KrValue* args, KrValue* results) {
   const Sizes shape = ShapeOf(args[0].as.tensor);
-  const int64_t groups = args[1].as.i;
-  if (shape.size() < 2 || groups <= 0 || !Require(shape[1] % groups == 0)) {
-    Fail(KR_ERROR_VALUE, "cannot split axis 1 of shape ", shape, " into ", groups, " equal groups");
-  }
+  CheckGroupsOfChannels(shape, args[1].as.i);
   for (const int i : {2, 3}) CheckParameter(call, args, i, SizeVector{shape[1]});
   MarkPromoted(call, 0b1101, GroupNormType(args));
   results[0] = NewResult(call, call.promoted_dtype, shape);
@@ -228,7 +224,8 @@ void DefineLayers(const Registrar& registrar) {
               "`float32`, or of `float64` for that dtype.",
        .rule = kKernel<LastAxisNormRule<2>>,
        .decomposition = kReturns<RmsNorm>,
-       .autocast = Autocast::kFloat32});
+       .autocast = Autocast::kFloat32,
+       .attributes = {KeepsGradient()}});
   Define(
       registrar,
       {.schema = "group_norm(Tensor input, int num_groups, Tensor? weight=None, "
@@ -265,7 +262,7 @@ void DefineLayers(const Registrar& registrar) {
               "leaves them as they are. No argument is written.",
        .rule = kKernel<BatchNormTrainingRule>,
        .decomposition = kKernel<BatchNormTraining>,
-       .attributes = {RecordedInParts()}});
+       .attributes = {RecordedInParts(), KeepsGradient()}});
 }
 
 }  // namespace keyrail::ops

@@ -39,6 +39,17 @@ inline void CheckParameter(const KrCall& call, const KrValue* args, int index, S
   }
 }
 
+inline void CheckGroupsOfChannels(Sizes shape, int64_t groups) {
+  if (shape.size() < 2 || groups <= 0 || !Require(shape[1] % groups == 0)) {
+    Fail(KR_ERROR_VALUE, "cannot split axis 1 of shape ", shape, " into ", groups, " equal groups");
+  }
+}
+
+// That of rms_norm.
+inline double DefaultEpsilon(KrDType dtype) {
+  return dtype == KR_DTYPE_FLOAT64 ? 0x1p-52 : 0x1p-23;
+}
+
 inline Tensor Reshaped(const Tensor& x, Sizes shape) {
   return "reshape"_op(x, static_cast<KrValue>(SizeList(shape)));
 }

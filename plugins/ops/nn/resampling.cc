@@ -19,7 +19,7 @@ SizeVector ResampledShape(const KrValue* args, bool is_gradient = false) {
   if (!Require(valid)) {
     Fail(KR_ERROR_VALUE, "needs one to three sizes, none negative, not ", Sizes(sizes));
   }
-  CheckImages(x, sizes.size());
+  CheckImages(ShapeOf(x), sizes.size());
   const SizeVector shape = EndingWith(x, sizes);
   const Sizes source = is_gradient ? Sizes(shape) : ShapeOf(x);
   for (const Size size : source.last(sizes.size())) {

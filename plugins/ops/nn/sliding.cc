@@ -4,10 +4,10 @@
 
 namespace keyrail::ops {
 
-void CheckImages(const KrTensor* x, int rank) {
-  if (RankOf(x) != rank + 1 && RankOf(x) != rank + 2) {
+void CheckImages(Sizes x, int rank) {
+  if (x.size() != rank + 1 && x.size() != rank + 2) {
     Fail(KR_ERROR_VALUE, "the input must have ", rank + 1, " or ", rank + 2,
-         " dimensions, not shape ", ShapeOf(x));
+         " dimensions, not shape ", x);
   }
 }
 
@@ -48,15 +48,15 @@ Sliding::Sliding(Sizes taps, const KrValue& stride, const KrValue& padding, cons
   }
 }
 
-void Sliding::SlideOver(const KrTensor* x, bool ceil_mode) {
+void Sliding::SlideOver(Sizes x, bool ceil_mode) {
   CheckImages(x, rank);
   for (int axis = 0; axis < rank; ++axis) {
     const Window& w = windows[axis];
-    const Size size = ShapeOf(x).last(rank)[axis];
+    const Size size = x.last(rank)[axis];
     const Size room = size + w.before + w.after - extents[axis] + (ceil_mode ? w.stride - 1 : 0);
     if (!Require((room >= 0) & (size > 0))) {
       Fail(KR_ERROR_VALUE, "a window of shape ", Sizes(extents), " does not fit an input of shape ",
-           ShapeOf(x), " and its padding");
+           x, " and its padding");
     }
     // A window that overhangs still has to start before the padding at the end.
     counts.push_back((ceil_mode ? Min(room, size + w.before - 1) : room) / w.stride + 1);

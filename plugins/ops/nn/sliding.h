@@ -15,7 +15,7 @@ inline constexpr int kMostWindowAxes = 3;
 inline constexpr int64_t kLargestSetting = INT32_MAX;
 
 // Fails unless x has a channel axis and then `rank` more, after an optional batch axis.
-void CheckImages(const KrTensor* x, int rank);
+void CheckImages(Sizes x, int rank);
 // Fails unless the list is none, or has one number for all `rank` axes or one for each.
 void CheckSetting(const char* name, const KrValue& list, int rank, int64_t least);
 
@@ -36,7 +36,7 @@ struct Sliding {
   Sliding(Sizes taps, const KrValue& stride, const KrValue& padding, const KrValue& dilation);
 
   // Finds `counts`, and fails if no window fits. With `ceil_mode` the last may overhang.
-  void SlideOver(const KrTensor* x, bool ceil_mode = false);
+  void SlideOver(Sizes x, bool ceil_mode = false);
   // Turns the first `axes` of the sliding axes into windows, and appends their taps' axes.
   Tensor Unfold(const Tensor& x, const KrValue& fill, int axes) const;
 

@@ -29,8 +29,14 @@ class Decompositions : public testing::TestWithParam<KrDType> {
     }
     Results results(op->schema->num_results);
     Check(api->decompose(op, args.data(), results.data()));
-    const Tensor decomposed = results.Take(0).TakeTensor();
-    const Tensor direct = Op(name)(given...);
+    Results computed(op->schema->num_results);
+    Check(api->call(op, args.data(), op->schema->num_args, computed.data()));
+    for (int i = 0; i < op->schema->num_results; ++i) {
+      CompareResult(results.Take(i).TakeTensor(), computed.Take(i).TakeTensor());
+    }
+  }
+
+  static void CompareResult(const Tensor& decomposed, const Tensor& direct) {
     EXPECT_EQ(DTypeOf(decomposed.get()), DTypeOf(direct.get()));
     EXPECT_EQ(Numbers(ShapeOf(decomposed.get())), Numbers(ShapeOf(direct.get())));
     const int width = ItemSize(DTypeOf(Op("real")(direct).get()));
@@ -67,6 +73,25 @@ class Decompositions : public testing::TestWithParam<KrDType> {
       Compare("cross_entropy", x, labels, positive, 2, "mean", 0.25);
       Compare("cross_entropy", x, labels, positive, 2, "none", 0.25);
     }
+  }
+
+  void CompareGradients(KrDType dtype) {
+    const KrValue numbers[] = {kr_int(1), kr_int(2), kr_int(8), kr_int(2), kr_int(2), kr_int(1)};
+    const auto list = [&](int first, int count = 1) { return kr_list(numbers + first, count); };
+    const Tensor row = Wave({2}, dtype);
+    const Tensor x = Wave({2, 2, 2, 2}, dtype);
+    const Tensor small = Op("cast")(Op("divide")(Op("flip")(x), 4), kr_dtype(dtype));
+    Compare("layer_norm_gradient", small, x, row, 4.0);
+    Compare("rms_norm_gradient", small, x, row, 4.0);
+    Compare("group_norm_gradient", small, x, 2, row, 4.0);
+    Compare("batch_norm_gradient", small, x, row, 4.0);
+    Compare("attention_with_log_totals", small, small, x, kr_none(), true);
+    Compare("attention_gradient", small, kr_none(), kr_none(), small, small, x, kr_none(), true);
+    Compare("max_pool_gradient", x, Op("bitwise_and")(Sequence({2, 2, 2, 2}, KR_DTYPE_INT64), 6),
+            list(3, 2));
+    Compare("avg_pool2d_gradient", x, list(3, 2), list(1), list(1), list(0));
+    Compare("conv_transpose", x, Wave({2, 8, 2, 1}, dtype), Wave({8}, dtype), list(1));
+    Compare("conv_weight_gradient", x, Wave({2, 8, 1, 2}, dtype), list(2, 4));
   }
 
   std::set<std::string> compared_;
@@ -128,6 +153,7 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
   }
 
   CompareNetworkLayers(dtype);
+  CompareGradients(dtype);
 
   Value ops;
   Check(api->op_list(ops.Out()));

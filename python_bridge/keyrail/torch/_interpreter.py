@@ -177,6 +177,10 @@ class Interpreter:
                 raise
         return fall_back(call)
 
+    def operands_of(self, node: Node) -> Any:
+        """The positional arguments of an earlier node, for a lowering that looks through it."""
+        return map_arg(node.args, partial(self._operand, node, self.place))
+
     def _operand(self, user: Node, place: kr.Device, node: Node) -> Any:
         """PyTorch lets a CPU scalar or index join tensors on a device. Lowerings see one device."""
         value = self.values[before_widening(user, node)]

@@ -7,6 +7,7 @@ the operator does, returns views where it does, and raises the class of error th
 from . import (
     copies,
     elementwise,
+    gradients,
     layers,
     linalg,
     reductions,
@@ -20,6 +21,7 @@ from . import (
 FAMILIES = [
     copies,
     elementwise,
+    gradients,
     layers,
     linalg,
     reductions,

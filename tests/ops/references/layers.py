@@ -101,11 +101,10 @@ def attention(query, key, value, mask=None, is_causal=False, *, scale=None, **op
         key, value = (x.repeat(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     fill = -np.inf if options.get("fill") is None else options["fill"]
-    if is_causal:
-        mask = np.tri(*scores.shape[-2:], dtype=bool)
+    seen = np.tri(*scores.shape[-2:], dtype=bool) | (not is_causal)
     if mask is not None:
-        hidden = scores + fill if options.get("add_fill") else fill
-        scores = np.where(mask, scores, hidden) if mask.dtype == bool else scores + mask
+        seen, scores = (seen & mask, scores) if mask.dtype == bool else (seen, scores + mask)
+    scores = np.where(seen, scores, scores + fill if options.get("add_fill") else fill)
     if options.get("bias") is not None:
         scores = scores + options["bias"]
     sees_nothing = (scores == -np.inf).all(-1, keepdims=True) & options.get("safe_softmax", True)

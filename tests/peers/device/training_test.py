@@ -1,5 +1,6 @@
 """Unmodified training code on mtia, beside the same code on PyTorch's CPU."""
 
+import contextlib
 import copy
 import io
 from functools import partial
@@ -12,6 +13,8 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import keyrail as kr
+import keyrail.torch
+from keyrail.library import impl
 from keyrail.torch._device import recipes
 
 OPTIMIZERS = {
@@ -197,3 +200,40 @@ def test_fine_tuning_has_the_cpus_gradients(mtia):
 
 def test_fine_tuning_moves_only_the_batch_and_the_loss(mtia):
     check_only_batch_and_loss_cross(small_bert(), mtia, (3, 10))
+
+
+def layers_with_backward_operators(x, weight, labels):
+    f, vector = nn.functional, weight[:, 0, 0, 0]
+    x = f.batch_norm(f.conv2d(x, weight, padding=1), None, None, vector, vector, training=True)
+    x = f.layer_norm(f.group_norm(f.max_pool2d(x, 2), 2, vector), [4])
+    x = f.scaled_dot_product_attention(x, x[:, :2], x[:, 2:4], is_causal=True, enable_gqa=True)
+    return f.cross_entropy(f.avg_pool2d(x, 2), labels, ignore_index=1)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_backward_pass_reaches_whole_operators(compiles):
+    names = """
+        attention_gradient avg_pool2d_gradient batch_norm_gradient conv_transpose
+        conv_weight_gradient group_norm_gradient layer_norm_gradient max_pool_gradient
+    """
+    given = torch.randn(2, 3, 8, 8), torch.randn(8, 3, 3, 3), torch.randint(8, (2, 2, 2))
+    reached = set()
+
+    def gradients(f, device):
+        *floats, labels = (x.to(device, copy=True) for x in given)
+        loss = f(*(x.requires_grad_() for x in floats), labels)
+        return [x.cpu() for x in torch.autograd.grad(loss, floats)]
+
+    def watch(op, *args, **kwargs):
+        reached.add(op.name)
+        results = kr.ops.ops.decompose(op, [*args, *kwargs.values()])
+        return results[0] if len(results) == 1 else tuple(results)
+
+    f = layers_with_backward_operators
+    with contextlib.ExitStack() as stack:
+        for name in names.split():
+            stack.enter_context(impl(kr.ops[name], "cpu", partial(watch, kr.ops[name])))
+        ours = torch.compile(f, backend="keyrail") if compiles else f
+        found = gradients(ours, keyrail.torch.device("cpu"))
+    assert_close(found, gradients(f, "cpu"), rtol=1e-3, atol=1e-4)
+    assert sorted(reached) == names.split()

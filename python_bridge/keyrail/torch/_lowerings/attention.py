@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail.torch._lowerings.common import check_same_dtype, widen
+from keyrail.torch._lowerings.common import check_same_dtype
 from keyrail.torch._table import Call, lowers
 
 
@@ -30,29 +30,18 @@ def attention(
     """The second result, each row's log of its sum of exponentials, is for the backward pass."""
     if dropout != 0:
         call.refuse("with dropout")
-    known = None if attn_mask is None else _known_mask(call.node)
+    known, add_fill = None if attn_mask is None else _known_mask(call.node), False
     if known is not None and not known.any():
         attn_mask = None
+    elif known is not None and _is_causal(known, query.shape[-2], key.shape[-2]):
+        # A mask is added, so it does not hide a NaN score as is_causal alone would.
+        attn_mask, is_causal, add_fill = None, True, not is_causal
+    args = query, key, value, attn_mask, is_causal
+    options = {"scale": scale, "add_fill": add_fill, "enable_gqa": query.shape[1] != key.shape[1]}
     if not call.uses(1):
-        add_fill = False
-        if known is not None and _is_causal(known, query.shape[-2], key.shape[-2]):
-            # A mask is added, so it does not hide a NaN score as is_causal alone would.
-            attn_mask, is_causal, add_fill = None, True, not is_causal
-        options = {
-            "scale": scale,
-            "add_fill": add_fill,
-            "enable_gqa": query.shape[1] != key.shape[1],
-        }
-        y = ops.scaled_dot_product_attention(query, key, value, attn_mask, is_causal, **options)
-        return y, None
-    key, value = _for_each_head(key, query), _for_each_head(value, query)
-    scores = _scores(query, key, attn_mask, is_causal, scale)
-    largest = ops.max(scores, [-1], keepdims=True)
-    sees_nothing = largest == -math.inf
-    largest = ops.where(sees_nothing, 0.0, largest)
-    powers = ops.exp(scores - largest)
-    total = ops.where(sees_nothing, 1.0, ops.sum(powers, [-1], keepdims=True))
-    return powers @ value / total, (largest + ops.log(total)).squeeze(-1)
+        return ops.scaled_dot_product_attention(*args, **options), None
+    y, log_totals = ops.attention_with_log_totals(*args, **options)
+    return y, log_totals
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -69,17 +58,9 @@ def attention_backward(
     *,
     attn_mask: Tensor | None,
     scale: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    gradient, query = widen(gradient), widen(query)
-    keys, values = _for_each_head(key, query), _for_each_head(value, query)
-    weights = ops.exp(_scores(query, keys, attn_mask, is_causal, scale) - log_totals.unsqueeze(-1))
-    expected = ops.sum(gradient * y, [-1], keepdims=True)
-    of_scores = weights * (gradient @ values.mT - expected) * _scale(query, scale)
-    return (
-        of_scores @ keys,
-        _summed_over_groups(of_scores.mT @ query, key),
-        _summed_over_groups(weights.mT @ gradient, value),
-    )
+) -> Sequence[Tensor]:
+    args = gradient, y, log_totals, query, key, value, attn_mask, is_causal
+    return ops.attention_gradient(*args, scale=scale, enable_gqa=query.shape[1] != key.shape[1])
 
 
 @lowers("_transformer_encoder_layer_fwd")
@@ -136,35 +117,3 @@ def _is_causal(mask: torch.Tensor, queries: int, keys: int) -> bool:
     if not all(type(size) is int for size in sizes) or mask.shape[-2:] != sizes:
         return False
     return bool((mask == mask.new_full(sizes, -math.inf).triu(1)).all())
-
-
-def _scale(query: Tensor, scale: float | None) -> float:
-    return query.shape[-1] ** -0.5 if scale is None else scale
-
-
-def _scores(
-    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-) -> Tensor:
-    scores = widen(query) @ key.mT * _scale(query, scale)
-    if mask is not None:
-        scores = scores + mask.to(scores.dtype)
-    if is_causal:
-        seen = ops.tril(ops.ones(scores.shape[-2:], kr.bool, device=scores.device))
-        scores = ops.where(seen, scores, -math.inf)
-    return scores
-
-
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
-    """Each head of keys or values may serve a group of the query's."""
-    (batch, groups, *rest), heads = x.shape, query.shape[1]
-    if groups == heads:
-        return widen(x)
-    repeated = ops.broadcast_to(widen(x).unsqueeze(2), (batch, groups, heads // groups, *rest))
-    return repeated.reshape(batch, heads, *rest)
-
-
-def _summed_over_groups(gradient: Tensor, x: Tensor) -> Tensor:
-    (batch, groups, *rest), heads = x.shape, gradient.shape[1]
-    if groups == heads:
-        return gradient
-    return ops.sum(gradient.reshape(batch, groups, heads // groups, *rest), [2])

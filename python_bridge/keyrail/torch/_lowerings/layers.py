@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from keyrail import Tensor, ops
@@ -67,19 +68,43 @@ def group_norm(
     return [y, *_statistics(call, x.reshape(batch, groups, channels // groups * area), eps)]
 
 
+def _only(wanted: Sequence[bool], results: Sequence[Tensor]) -> list[Tensor | None]:
+    return [each if is_wanted else None for each, is_wanted in zip(results, wanted, strict=True)]
+
+
+@lowers("native_layer_norm_backward")
+def layer_norm_backward(call: Call, *args: Any) -> list[Tensor | None]:
+    gradient, x, shape, mean, scale, weight, _, wanted = args
+    outer, width = x.shape[: -len(shape)], math.prod(shape)
+    of_x, *others = ops.layer_norm_gradient(
+        *(each.reshape((*outer, width)) if len(shape) > 1 else each for each in (gradient, x)),
+        None if weight is None else weight.reshape(width),
+        mean=mean.reshape(outer),
+        scale=scale.reshape(outer),
+    )
+    return _only(wanted, [of_x.reshape(x.shape), *(each.reshape(shape) for each in others)])
+
+
 @lowers("native_group_norm_backward")
 def group_norm_backward(call: Call, *args: Any) -> list[Tensor | None]:
-    """PyTorch's decomposition takes the mean off after it sums, and so loses the small spreads."""
-    gradient, x, mean, scale, weight, batch, channels, area, groups, wanted = args
-    shape = batch, groups, channels // groups, area
-    mean, scale = (widen(each).reshape(batch, groups, 1, 1) for each in (mean, scale))
-    gradient, normal = widen(gradient).reshape(shape), (x.reshape(shape) - mean) * scale
-    sums = [ops.sum(each, [3], keepdims=True) for each in (gradient * normal, gradient)]
-    factor = 1 if weight is None else weight.reshape(groups, channels // groups, 1)
-    along, across = (ops.mean(each * factor, [2], keepdims=True) / area for each in sums)
-    of_x = (gradient * factor - across - normal * along) * scale
-    results = of_x.reshape(x.shape), *(ops.sum(each, [0]).reshape(channels) for each in sums)
-    return [each if is_wanted else None for each, is_wanted in zip(results, wanted, strict=True)]
+    gradient, x, mean, scale, weight, batch, _, _, groups, wanted = args
+    mean, scale = (each.reshape(batch, groups) for each in (mean, scale))
+    return _only(
+        wanted, ops.group_norm_gradient(gradient, x, groups, weight, mean=mean, scale=scale)
+    )
+
+
+@lowers("native_batch_norm_backward")
+def batch_norm_backward(call: Call, *args: Any) -> list[Tensor | None]:
+    gradient, x, weight, running_mean, running_var, mean, scale, training, eps, wanted = args
+    if training:
+        return _only(wanted, ops.batch_norm_gradient(gradient, x, weight, mean=mean, scale=scale))
+    # The statistics are constants, so no element's gradient depends on another's.
+    channels, others = (x.shape[1], *[1] * (x.ndim - 2)), [0, *range(2, x.ndim)]
+    gradient, scale = widen(gradient), 1 / ops.sqrt(widen(running_var) + eps)
+    of_x = gradient * (scale if weight is None else scale * weight).reshape(channels)
+    along = ops.sum(gradient * (x - widen(running_mean).reshape(channels)), others)
+    return _only(wanted, [of_x, along * scale, ops.sum(gradient, others)])
 
 
 @lowers("_native_batch_norm_legit_functional")

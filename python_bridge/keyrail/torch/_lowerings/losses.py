@@ -1,4 +1,4 @@
-"""Losses that PyTorch has no decomposition for, or one that leaves out its kernel's checks."""
+"""Losses that PyTorch has no decomposition for, or one that is slow or lacks its kernel's checks."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
+from keyrail.torch._layouts import aten
 from keyrail.torch._lowerings.common import check_probabilities, filled, positions, vector, widen
 from keyrail.torch._table import Call, lowers
+from keyrail.torch._tensors import dtype_of
 
 _NONE, _MEAN, _SUM = 0, 1, 2
 _LEAST_LOG = -100
+_NLL_GRADIENTS = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 
 
 @lowers("binary_cross_entropy")
@@ -26,6 +29,40 @@ def binary_cross_entropy(
     if weight is not None:
         losses = losses * weight
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _slopes_at_labels(gradient: Tensor, x: Tensor, target: Tensor, *options: Any) -> list[Tensor]:
+    """The labels of an NLL loss, and the gradient at each. Both broadcast along the classes."""
+    weight, reduction, ignored, total_weight = options
+    axis, target = min(x.ndim - 1, 1), vector(target)[0] if x.ndim == 1 else target
+    counts = target != ignored
+    labels = ops.where(counts, target, 0).to(kr.int64)
+    is_class = ~counts | ((labels >= 0) & (labels < x.shape[axis]))
+    ops.check_all(is_class, "target {} is out of bounds", labels, error="index")
+    slopes = -widen(gradient) / total_weight if reduction == _MEAN else -widen(gradient)
+    slopes = slopes.reshape(()) if x.ndim == 1 else slopes
+    slopes = ops.where(counts, slopes if weight is None else slopes * weight[labels], 0.0)
+    return [labels.unsqueeze(axis), slopes.unsqueeze(axis)]
+
+
+@lowers("nll_loss_backward", "nll_loss2d_backward")
+def nll_loss_backward(call: Call, gradient: Tensor, x: Tensor, *args: Any) -> Tensor:
+    """With no scatter, so that it fuses with what follows."""
+    labels, slopes = _slopes_at_labels(gradient, x, *args)
+    classes = positions(x.shape[min(x.ndim - 1, 1)], x.device, max(x.ndim - 2, 0))
+    return ops.where(classes == labels, slopes, 0.0)
+
+
+@lowers("_log_softmax_backward_data")
+def log_softmax_backward(call: Call, gradient: Tensor, y: Tensor, dim: int, dtype: Any) -> Tensor:
+    gradient, y, source = vector(widen(gradient)), vector(widen(y)), call.node.args[0]
+    if source.target in _NLL_GRADIENTS and dim % y.ndim == min(y.ndim - 1, 1):
+        # Each line has one element that is not zero, so its sum takes no pass over the classes.
+        total = _slopes_at_labels(*call.interpreter.operands_of(source))[1]
+        total = widen(total.to(dtype_of(source.meta["val"])))
+    else:
+        total = ops.sum(gradient, [dim], keepdims=True)
+    return gradient - ops.exp(y) * total
 
 
 def _sequences(x: Tensor, targets: Tensor, *lengths: Any) -> list[Tensor]:

@@ -102,6 +102,10 @@ def average(call: Call, x: Tensor, kernel: Any, stride: Any, padding: Any, *opti
 @lowers("avg_pool2d_backward", "avg_pool3d_backward")
 def average_backward(call: Call, gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
     *settings, ceil_mode, counts_padding, divisor = options
+    if _rank(call) == 2:
+        return ops.avg_pool2d_gradient(
+            gradient, x.shape[-2:], options[0], options[1] or None, *options[2:]
+        )
     windows = _sliding(x, _rank(call), (*settings, 1), ceil_mode, counts_padding)
     gradient = _divided(widen(gradient), windows, divisor)
     for w in windows:
@@ -155,10 +159,7 @@ def fractional(call: Call, x: Tensor, kernel: Any, counts: Any, samples: Tensor)
 @lowers("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward")
 @lowers("fractional_max_pool2d_backward", "fractional_max_pool3d_backward")
 def largest_backward(call: Call, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    rank = _rank(call)
-    planes, area = x.shape[:-rank], math.prod(x.shape[-rank:])
-    starts = (positions(math.prod(planes), x.device) * area).reshape(*planes, *[1] * rank)
-    return ops.scatter_add(gradient, rest[-1] + starts, 0, x.size).reshape(x.shape)
+    return ops.max_pool_gradient(gradient, rest[-1], x.shape[-_rank(call) :])
 
 
 @lowers("max_unpool2d", "max_unpool3d")
