@@ -230,6 +230,25 @@ void PlannedGraph(int /*lane*/) {
   RequireSum(Row(zeros, 31), kWidth);
 }
 
+// With weights that are packed at the second run, or else laid out when they are frozen.
+Tensor Network(const Tensor& x) {
+  const KrValue sixteen = kr_int(16);
+  const Tensor filters =
+      Op("ones")(Borrow({sixteen, sixteen, kr_int(2), kr_int(2)}), kr_dtype(KR_DTYPE_FLOAT32));
+  return Op("conv2d")(Op("relu")(Op("conv2d")(x, filters)), filters);
+}
+
+template <bool kFreeze>
+void Layers(int /*lane*/) {
+  const KrValue six = kr_int(6);
+  const Tensor x =
+      Op("ones")(Borrow({kr_int(1), kr_int(16), six, six}), kr_dtype(KR_DTYPE_FLOAT32));
+  const Value graph =
+      Op("proxy::optimize").Invoke(TraceModel(x, Tracing::kFake, Network), kFreeze, true, true);
+  for (int run = 0; run < 2; ++run) RequireSum(Replay(graph, x), 16 * 16 * 64 * 64);
+  RequireThat(Op("proxy::parts").Invoke(graph, Borrow({Borrow(x)}))->count == 2, "no layers");
+}
+
 void GraphTools(int /*lane*/) {
   const Tensor x = Example();
   const Value optimized = Op("proxy::optimize").Invoke(TraceModel(x, Tracing::kFake));
@@ -255,6 +274,8 @@ constexpr Workload kWorkloads[] = {
     {"SymbolicTrace", TraceAndReplay<Tracing::kSymbolic>},
     {"CompiledGraph", CompiledGraph},
     {"PlannedGraph", PlannedGraph},
+    {"PackedLayers", Layers<false>},
+    {"FrozenLayers", Layers<true>},
     {"GraphTools", GraphTools},
 };
 

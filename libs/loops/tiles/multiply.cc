@@ -15,9 +15,32 @@ constexpr int kMostRows = 6;
 constexpr int kMostVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
 constexpr int64_t kLineFloats = 16;
 
-// Asks memory for one row of the upcoming strip after every `period` terms.
+// Asks memory for a matrix, kStrip elements after every `period` terms, so that it arrives while
+// the arithmetic goes on.
 struct Fetcher {
-  Rows left;
+  Fetcher(const Matrix& matrix, int64_t terms)
+      : row(matrix.data),
+        stride(matrix.row_stride),
+        row_bytes(matrix.cols * int64_t{sizeof(float)}),
+        left(matrix.rows * ((matrix.cols + kStrip - 1) / kStrip)),
+        period(std::max<int64_t>(2, terms / (left + 1))) {}
+
+  HWY_INLINE void Step() {
+    constexpr int64_t kBytes = kStrip * sizeof(float);
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(row + done + i, 0, /*to L2*/ 2);
+    --left;
+    done += kBytes;
+    if (done < row_bytes) return;
+    done = 0;
+    row += left > 0 ? stride : 0;
+  }
+
+  const std::byte* row;
+  int64_t stride;
+  int64_t row_bytes;
+  int64_t done = 0;
+  int64_t left;
   int64_t period;
 };
 
@@ -54,13 +77,8 @@ HWY_NOINLINE void MultiplyTile(const Multiplication& job, int64_t row, int64_t c
     do {
       for (int64_t k = terms->offset, end = k + terms->length; k < end;) {
         int64_t pause = end;
-        if (fetcher.left.count > 0) {
-          KEYRAIL_UNROLL
-          for (int64_t j = 0; j < kStrip; j += kLineFloats) {
-            __builtin_prefetch(fetcher.left.first + j, 0, /*to L2*/ 2);
-          }
-          fetcher.left.first += fetcher.left.stride;
-          --fetcher.left.count;
+        if (fetcher.left > 0) {
+          fetcher.Step();
           pause = std::min(end, k + fetcher.period);
         }
         do {
@@ -121,7 +139,7 @@ void Multiply(const Multiplication& job) {
   const int64_t height = rows / down;
   const int64_t taller = rows % down;
   const int64_t steps = down * ((job.cols + kAtOnce - 1) / kAtOnce) * job.weights.count;
-  Fetcher fetcher = {job.upcoming, std::max<int64_t>(2, steps / (job.upcoming.count + 1))};
+  Fetcher fetcher(job.upcoming, steps);
   for (int64_t col = 0; col < job.cols; col += kAtOnce) {
     const int64_t cols = std::min(kAtOnce, job.cols - col);
     const auto* tiles = kByVectors[(cols - 1) / kWidth];

@@ -56,7 +56,7 @@ struct Multiplication {
   float* partial;        // Room for kStrip sums for each row.
   bool resumes;          // Whether that holds the sums of earlier terms.
   const Output* output;  // Or null, to leave the sums in `partial`.
-  Rows upcoming;         // A strip to fetch meanwhile. It may be empty.
+  Matrix upcoming;       // Weights to fetch meanwhile, with dense rows. It may be empty.
 };
 
 // A row of windows over an image that is given by the address of each pixel, padding included.

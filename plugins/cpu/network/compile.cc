@@ -89,6 +89,24 @@ void KeepImages(std::span<const Layer> layers, Layouts& layouts) {
   }
 }
 
+// Whether it would transpose its input and its result, and gain too little for that.
+bool IsLoneConvolution(const Layouts& layouts, const Layer& layer) {
+  constexpr int64_t kSmallImage = 64;
+  constexpr int64_t kLargeFilters = 1 << 14;
+  if (layer.kind == Layer::Kind::kProduct || layer.weight == kNoValue || layer.nodes.size() > 1) {
+    return false;
+  }
+  const KrLayout input = layouts.Of(layer.input);
+  const KrLayout filters = layouts.Of(layer.weight);
+  // The plain kernel would have to copy filters that are laid out for a layer.
+  const bool has_own_filters =
+      filters.strides[0] == 1 && fusion::CountElements(filters) >= kLargeFilters;
+  return (input.shape[1] < kFewestCols || !Images::Of(input).HasChannelsLast()) &&
+         !Images::Of(layouts.Of(layer.epilogue.result)).HasChannelsLast() &&
+         layer.grid().rows > kSmallImage && !has_own_filters &&
+         !(SuitsWinograd(layer, input.shape[1]) && input.shape[1] >= 2 * kFewestCols);
+}
+
 std::pair<const char*, std::unique_ptr<Method>> MethodOf(const Layouts& layouts,
                                                          const Layer& layer) {
   switch (layer.kind) {
@@ -126,6 +144,7 @@ void TakeLayers(GraphView graph) {
   Layouts layouts(graph);
   KeepImages(layers, layouts);
   for (const Layer& layer : layers) {
+    if (IsLoneConvolution(layouts, layer)) continue;
     auto [name, method] = MethodOf(layouts, layer);
     graph.Take({.size = sizeof(KrPartDef),
                 .name = name,

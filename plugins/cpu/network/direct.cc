@@ -18,7 +18,10 @@ constexpr int64_t kPanelStride = kStrip + kFewestCols;
 constexpr int64_t kResidentBytes = 384 << 10;
 // So few rows pass over a panel that a copy of it would not pay.
 constexpr int64_t kFewRows = 24;
+constexpr int64_t kWorstStride =
+    8192;  // Rows so far apart push each other out before they are read.
 constexpr int64_t kShortTask = 48;
+constexpr int64_t kLeastTaskWork = 1 << 20;
 constexpr int64_t kTallTask = 258;
 
 // The terms whose weights go through the cache together. Bits do not depend on where panels end.
@@ -39,9 +42,10 @@ class Direct : public Method {
         has_narrow_loops_(tiles::TileLoopsLike(ActiveLoops()).cols_at_once < kStrip) {
     const KrLayout input = layouts.Of(input_);
     if (layer.kind == Layer::Kind::kProduct) {
-      // It is the convolution of one column of pixels with filters of one tap.
-      given_ = Images::Dense(1, weight_.layout().inputs(), layer.grid().rows, 1);
-      given_.row_stride = RowStrideOf(input).value();
+      // It is the convolution of one row of pixels with filters of one tap.
+      width_ = layer.grid().rows;
+      given_ = Images::Dense(1, weight_.layout().inputs(), 1, width_);
+      given_.pixel_stride = RowStrideOf(input).value();
     } else {
       given_ = Images::Of(input);
     }
@@ -66,7 +70,7 @@ class Direct : public Method {
       if (runs.empty() || runs.back().end != offset) runs.push_back({offset, offset});
       runs.back().end += inputs;
     }
-    const int64_t chain = EvenPart(weight_.layout().depth(), kChain + kChain / 4);
+    const int64_t chain = EvenPart(weight_.layout().depth(), kChain + kChain / 4, kFewestCols);
     int64_t room = chain;
     for (Span run : runs) {
       while (run.size() > 0) {
@@ -144,13 +148,16 @@ class Direct::Job {
     strips_each_ = by_whole_rows ? num_strips_ : 1;
     across_ = num_strips_ / strips_each_;
 
-    copies_ = !weights.HasDenseRows() || (rows > kFewRows && !method.SuitsCaches(weights));
+    const bool is_read_often = rows > kFewRows || weights.row_stride % kWorstStride == 0;
+    copies_ = !weights.HasDenseRows() || (is_read_often && !method.SuitsCaches(weights));
     constexpr int64_t kLargestCopy = 16 << 20;
     if (copies_ && (by_whole_rows || (rows > 2 * kTallTask && bytes <= kLargestCopy))) {
       weights_ = method.weight_.Pack(weights, packed);
       copies_ = false;
     }
-    height_ = EvenPart(stack_rows_, by_whole_rows ? kShortTask : kTallTask * (copies_ ? 2 : 1), 6);
+    const int64_t short_task =
+        std::clamp(kLeastTaskWork / (weights.rows * weights.cols), kShortTask, kTallTask);
+    height_ = EvenPart(stack_rows_, by_whole_rows ? short_task : kTallTask * (copies_ ? 2 : 1), 6);
     const auto tasks = [&] { return rows / stack_rows_ * CeilDiv(stack_rows_, height_) * across_; };
     while (height_ > kFewRows && threads > 1 &&
            tasks() < (tasks() % threads == 0 ? 2 : 8) * threads) {
@@ -192,17 +199,14 @@ class Direct::Job {
   }
 
   // What to fetch while this panel of the strip is multiplied.
-  tiles::Rows Upcoming(int64_t strip, const Panel& panel, int64_t next_strip) const {
+  Matrix Upcoming(int64_t strip, const Panel& panel, int64_t next_strip) const {
     const std::span<const Panel> panels = method_.panels_;
-    if (weights_.HasDenseRows()) {
-      if (&panel != &panels.back()) return RowsOf(WeightsOf(strip, *(&panel + 1)));
-      return next_strip != strip ? RowsOf(WeightsOf(next_strip, panels.front())) : tiles::Rows{};
-    }
-    // With dense columns a whole strip is one run of memory, of which each panel takes a share.
-    if (next_strip == strip || !weights_.Transposed().IsDense()) return {};
-    const Span cols = ColsOf(next_strip);
-    return {weights_.At<float>(0, cols.begin) + panel.depth.begin * cols.size(), kStrip,
-            panel.depth.size() * cols.size() / kStrip};
+    const bool is_last = &panel == &panels.back();
+    if (is_last && next_strip == strip && panels.size() == 1) return {};
+    const Matrix next =
+        is_last ? WeightsOf(next_strip, panels.front()) : WeightsOf(strip, *(&panel + 1));
+    if (next.HasDenseRows()) return next;
+    return next.Transposed().HasDenseRows() ? next.Transposed() : Matrix{};
   }
 
   void ListWindows(Span rows, int64_t group, const float** left) const {
@@ -253,7 +257,7 @@ class Direct::Job {
     for (const Panel& panel : panels) {
       const bool is_last = &panel == &panels.back();
       Matrix weights = WeightsOf(strip, panel);
-      product.upcoming = space.has_read_all ? tiles::Rows{} : Upcoming(strip, panel, next_strip);
+      product.upcoming = space.has_read_all ? Matrix{} : Upcoming(strip, panel, next_strip);
       if (copies_) {
         const Matrix copy = FloatMatrix(NewFloats(method_.deepest_ * kPanelStride, space.panel),
                                         weights.rows, weights.cols, kPanelStride);

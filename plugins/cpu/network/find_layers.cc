@@ -14,7 +14,7 @@ using LayerKind = Layer::Kind;
 
 // With fewer rows a product only streams its weights, which the plain kernel does as well.
 constexpr int64_t kFewestProductRows = 5;
-constexpr int64_t kFewestProducts = 1 << 15;
+constexpr int64_t kFewestProducts = 1 << 18;
 constexpr int64_t kMostElements = int64_t{1} << 34;
 constexpr int64_t kLargestWindow = 1 << 16;
 constexpr int32_t kFurthestPad = 16;
@@ -207,6 +207,21 @@ class LayerFinder {
            layer.rows.taps <= kLargestWindow / layer.cols.taps;
   }
 
+  // The plain kernels suit thin products, and filters that lie as PyTorch's do but meet few pixels.
+  bool IsBetterPlain(const Layer& layer) const {
+    constexpr int64_t kThin = 32;
+    constexpr int64_t kFewPixels = 16;
+    if (layer.weight == kNoValue) return false;
+    const KrGraphValue weight = graph_.ValueAt(layer.weight);
+    const fusion::Grid& grid = layer.grid();
+    if (layer.kind == LayerKind::kProduct) {
+      return layer.epilogue.calls.empty() &&
+             std::min(weight.layout.shape[0], weight.layout.shape[1]) < kThin;
+    }
+    return layer.kind == LayerKind::kConvolution && grid.images * grid.rows < kFewPixels &&
+           weight.layout.strides[0] != 1 && (weight.flags & KR_VALUE_CACHEABLE) == 0;
+  }
+
   void Complete(Layer layer) {
     // A norm along the channels needs all of a pixel's at once. A product's rows lie dense already.
     const bool takes_norm =
@@ -225,6 +240,7 @@ class LayerFinder {
         !epilogue.arrangement.StridesOf(result.layout)) {
       return;
     }
+    if (IsBetterPlain(layer)) return;
     for (const int32_t index : layer.nodes) claimed_[index] = true;
     const Arrangement& arrangement = epilogue.arrangement;
     if (layer.kind != LayerKind::kProduct && arrangement.shape.size() == 4 &&

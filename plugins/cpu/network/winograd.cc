@@ -19,12 +19,11 @@ using tiles::kPoints;
 using tiles::kTileSide;
 using tiles::Points;
 
-int64_t Tune(const char* name, int64_t otherwise) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : otherwise;
-}
-const int64_t kMostTiles = Tune("WT", 36);
-const int64_t kInputsAtOnce = Tune("WI", 32);
+// With these, a task's patches, filters and sums about fit the second-level cache together.
+constexpr int64_t kMostTiles = 36;
+constexpr int64_t kInputsAtOnce = 32;
+// With fewer, transforming the filters costs more than the tiles save.
+constexpr int64_t kFewestTiles = 12;
 
 Points NewPoints(int64_t count, Scratch& scratch) {
   const int64_t gap = OddLines(count * kFloatBytes) / kFloatBytes;
@@ -123,21 +122,20 @@ class Winograd : public Method {
     const Points transformed = NewPoints(depth * kStrip, space.filters);
     for (int64_t input = 0; input < inputs; input += depth) {
       const auto of_tap = [&](int64_t tap, int64_t first) {
-        return RowsOf(filters.Rows(tap * inputs + first, std::min(depth, inputs - first)));
+        return filters.Rows(tap * inputs + first, std::min(depth, inputs - first));
       };
-      const tiles::Rows first = of_tap(0, input);
+      const tiles::Rows first = RowsOf(of_tap(0, input));
       loops.transform_filters(transformed, first, inputs * first.stride, filters.cols);
       for (int point = 0; point < kPoints; ++point) {
         const tiles::Terms terms = {point * patch_gap + input, static_cast<int32_t>(first.count),
                                     true};
         // Each tap's next rows are fetched a quarter at a time.
-        tiles::Rows upcoming = {};
+        Matrix upcoming = {};
         if (input + depth < inputs) {
           constexpr int kShares = kPoints / kTaps;
-          upcoming = of_tap(point / kShares, input + depth);
-          const int64_t skipped = upcoming.count * (point % kShares) / kShares;
-          upcoming.count = upcoming.count * (point % kShares + 1) / kShares - skipped;
-          upcoming.first += skipped * upcoming.stride;
+          const Matrix next = of_tap(point / kShares, input + depth);
+          const int64_t skipped = next.rows * (point % kShares) / kShares;
+          upcoming = next.Rows(skipped, next.rows * (point % kShares + 1) / kShares - skipped);
         }
         loops.multiply(
             {.left = space.left,
@@ -197,10 +195,10 @@ bool SuitsWinograd(const Layer& layer, int64_t inputs) {
   const fusion::Grid& grid = layer.grid();
   const int64_t tiles =
       CeilDiv(grid.rows / layer.width, kTileSide) * CeilDiv(layer.width, kTileSide);
-  // The transforms have to be small beside the products, and the tiles mostly inside the image.
+  // The tiles have to lie mostly inside the image.
   return layer.kind == Layer::Kind::kConvolution && layer.groups == 1 && is_plain(layer.rows) &&
-         is_plain(layer.cols) && std::min(inputs, grid.cols) >= 24 &&
-         grid.images * tiles >= Tune("WM", 12) && grid.rows >= 9 * tiles;
+         is_plain(layer.cols) && inputs >= kFewestCols && grid.images * tiles >= kFewestTiles &&
+         grid.rows >= 9 * tiles;
 }
 
 std::unique_ptr<Method> ByWinograd(const Layouts& layouts, const Layer& layer) {

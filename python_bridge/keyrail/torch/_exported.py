@@ -95,7 +95,11 @@ def from_exported(
     labels = [s for name, x in named.items() for s in trees.paths(trees.flatten(x)[1], name)]
     dynamic = {s: varying(node.meta["val"]) for s, node in zip(labels, inputs, strict=True)}
     with kr.autocast(enabled=False):  # The program has settled every dtype.
-        return tracer(interpret, dynamic=dynamic, min_size=1)(*args, **kwargs)
+        graph = tracer(interpret, dynamic=dynamic, min_size=1)(*args, **kwargs)
+    # The graph has laid some weights out anew, and nothing will ask for blocks of their sizes again.
+    captured.clear()
+    kr.empty_cache(place)
+    return graph
 
 
 def _split_inputs(
