@@ -1,6 +1,6 @@
 // Turns an epilogue into the stages of a Tail.
+#include "plugins/cpu/fusion/method.h"
 #include "plugins/cpu/network/tail.h"
-#include "plugins/cpu/pointwise/pointwise.h"
 
 namespace keyrail::cpu::network {
 namespace {
@@ -16,39 +16,22 @@ struct PointwiseLoop {
 };
 constexpr int kNoArgument = -1;
 
-std::optional<PointwiseLoop> LoopOf(const KrGraphNode& node) {
-  const auto kernels = PointwiseKernels();
-  const auto found = std::ranges::find(kernels, std::string_view(node.op->name),
-                                       [](const PointwiseKernel& k) { return k.row.name; });
-  if (found == kernels.end()) return {};
-  const auto stand_in = [] {
-    return Value(NewTensor(api->device_host(), MakeLayout(kFloat, {}), KR_STORAGE_NO_DATA));
-  };
-  const KrSchema& schema = *node.op->schema;
-  Arguments args;
-  uint32_t given = 0;
-  for (int i = 0; i < schema.num_args; ++i) {
-    const KrValue& arg = node.args[i];
-    if (i >= found->row.NumArgs() && !Identical(arg, schema.args[i].default_value)) return {};
-    args.Append(arg.tag == KR_GRAPH_VALUE ? stand_in() : Value::Copy(arg));
-    given |= (arg.tag != KR_NONE ? 1U : 0U) << i;
-  }
-  const Value result = stand_in();
-  KrValue results[] = {*result};
-  Recipe recipe;
-  KrCall call = {.op = node.op, .data = &recipe, .promoted_args = given, .promoted_dtype = kFloat};
-  Check(found->kernel(&call, args.data(), results));
-  if (recipe.loop == nullptr) return {};
-  PointwiseLoop loop = {recipe.loop};
-  for (const Operand& operand : std::span(recipe.operands).subspan(1)) {
-    if (operand.wanted() != kFloat || operand.dtype() != kFloat) return {};
+std::optional<PointwiseLoop> LoopOf(GraphView graph, int32_t index) {
+  const KrGraphNode node = graph.NodeAt(index);
+  const std::optional<Operation> operation = fusion::OperationOf(graph, index, node);
+  if (!operation || operation->kind != Operation::Kind::kMap) return {};
+  const std::optional<Method> method = MethodFinder(graph.MayRound()).Find(*operation, node);
+  if (!method || method->loop == nullptr) return {};
+  PointwiseLoop loop = {method->loop};
+  for (const Method::Input& input : method->inputs) {
+    if (input.wanted != kFloat) return {};
     auto& [arg, number] = loop.operands.emplace_back(kNoArgument, 0);
-    if (operand.tensor() == nullptr) {
-      std::memcpy(&number, operand.data(), sizeof(number));
-    } else {
-      arg = static_cast<int>(std::ranges::find(args.span(), operand.tensor(), TensorOf) -
-                             args.span().begin());
+    if (input.operand < 0) {
+      std::memcpy(&number, input.number.bytes, sizeof(number));
+      continue;
     }
+    const int32_t value = operation->operands[input.operand].value;
+    for (arg = 0; !fusion::Mentions({node.args + arg, 1}, value);) ++arg;
   }
   return loop;
 }
@@ -176,7 +159,7 @@ class TailAssembler {
            .eps = node.args[3].as.f});
       return;
     }
-    const PointwiseLoop loop = LoopOf(node).value();
+    const PointwiseLoop loop = LoopOf(layouts_.graph(), call.node).value();
     std::vector<Source> inputs;
     for (const auto& [arg, number] : loop.operands) {
       inputs.push_back(arg != kNoArgument
@@ -197,8 +180,8 @@ class TailAssembler {
 
 }  // namespace
 
-bool Tail::Applies(const KrGraphNode& node) {
-  return node.op == "batch_norm"_op.get() || node.op == "layer_norm"_op.get() || LoopOf(node);
+bool Tail::Applies(GraphView graph, int32_t index) {
+  return graph.NodeAt(index).op == "layer_norm"_op.get() || LoopOf(graph, index);
 }
 
 Tail::Tail(const Layouts& layouts, const Layer& layer) : grid(layer.grid()) {

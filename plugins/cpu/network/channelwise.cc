@@ -1,13 +1,13 @@
 // The layers that mix no channels: depthwise convolution, pooling, and epilogues by themselves.
 #include "plugins/cpu/common/workspaces.h"
+#include "plugins/cpu/network/algorithms.h"
 #include "plugins/cpu/network/images.h"
-#include "plugins/cpu/network/methods.h"
 #include "plugins/cpu/network/weight.h"
 
 namespace keyrail::cpu::network {
 namespace {
 
-class Channelwise : public Method {
+class Channelwise : public Algorithm {
  public:
   Channelwise(const Layouts& layouts, const Layer& layer)
       : is_max_(layer.kind == Layer::Kind::kMaxPool),
@@ -106,7 +106,7 @@ class Channelwise : public Method {
   std::vector<float> shares_;  // The weight of each tap in a mean.
 };
 
-class NoHead : public Method {
+class NoHead : public Algorithm {
  public:
   void Run(KrTensor* const* /*tensors*/, const BoundTail& tail) const override {
     const fusion::Grid& grid = tail.tail().grid;
@@ -130,10 +130,10 @@ class NoHead : public Method {
 
 }  // namespace
 
-std::unique_ptr<Method> ChannelByChannel(const Layouts& layouts, const Layer& layer) {
+std::unique_ptr<Algorithm> ChannelByChannel(const Layouts& layouts, const Layer& layer) {
   return std::make_unique<Channelwise>(layouts, layer);
 }
 
-std::unique_ptr<Method> WithNoHead() { return std::make_unique<NoHead>(); }
+std::unique_ptr<Algorithm> WithNoHead() { return std::make_unique<NoHead>(); }
 
 }  // namespace keyrail::cpu::network

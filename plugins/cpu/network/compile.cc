@@ -3,8 +3,8 @@
 
 #include <set>
 
+#include "plugins/cpu/network/algorithms.h"
 #include "plugins/cpu/network/images.h"
-#include "plugins/cpu/network/methods.h"
 
 namespace keyrail::cpu::network {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 struct CompiledLayer {
   const Loops* loops;
   Tail tail;
-  std::unique_ptr<Method> method;
+  std::unique_ptr<Algorithm> algorithm;
 };
 
 // Whether the layer could read and write its tensors as they lie in `layouts`.
@@ -107,8 +107,8 @@ bool IsLoneConvolution(const Layouts& layouts, const Layer& layer) {
          !(SuitsWinograd(layer, input.shape[1]) && input.shape[1] >= 2 * kFewestCols);
 }
 
-std::pair<const char*, std::unique_ptr<Method>> MethodOf(const Layouts& layouts,
-                                                         const Layer& layer) {
+std::pair<const char*, std::unique_ptr<Algorithm>> AlgorithmOf(const Layouts& layouts,
+                                                               const Layer& layer) {
   switch (layer.kind) {
     case Layer::Kind::kProduct:
       return {"product", Directly(layouts, layer)};
@@ -132,7 +132,7 @@ KrError* RunLayer(const KrPartCall* call) {
     if (layer.loops != &ActiveLoops()) {
       Fail(KR_ERROR_DECLINED, "the instruction set has been changed");
     }
-    layer.method->Run(call->tensors, BoundTail(layer.tail, call->tensors));
+    layer.algorithm->Run(call->tensors, BoundTail(layer.tail, call->tensors));
   });
 }
 
@@ -145,14 +145,15 @@ void TakeLayers(GraphView graph) {
   KeepImages(layers, layouts);
   for (const Layer& layer : layers) {
     if (IsLoneConvolution(layouts, layer)) continue;
-    auto [name, method] = MethodOf(layouts, layer);
-    graph.Take({.size = sizeof(KrPartDef),
-                .name = name,
-                .nodes = layer.nodes.data(),
-                .num_nodes = static_cast<int32_t>(layer.nodes.size()),
-                .run = RunLayer,
-                .data = new CompiledLayer{&ActiveLoops(), Tail(layouts, layer), std::move(method)},
-                .destroy = [](void* data) { delete static_cast<CompiledLayer*>(data); }});
+    auto [name, algorithm] = AlgorithmOf(layouts, layer);
+    graph.Take(
+        {.size = sizeof(KrPartDef),
+         .name = name,
+         .nodes = layer.nodes.data(),
+         .num_nodes = static_cast<int32_t>(layer.nodes.size()),
+         .run = RunLayer,
+         .data = new CompiledLayer{&ActiveLoops(), Tail(layouts, layer), std::move(algorithm)},
+         .destroy = [](void* data) { delete static_cast<CompiledLayer*>(data); }});
   }
 }
 

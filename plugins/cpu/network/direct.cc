@@ -1,8 +1,8 @@
 // Products and convolutions, strip by strip of their weights.
 #include "plugins/cpu/common/workspaces.h"
 #include "plugins/cpu/matmul/multiply.h"
+#include "plugins/cpu/network/algorithms.h"
 #include "plugins/cpu/network/images.h"
-#include "plugins/cpu/network/methods.h"
 #include "plugins/cpu/network/weight.h"
 
 namespace keyrail::cpu::network {
@@ -30,7 +30,7 @@ struct Panel {
   Span depth;
 };
 
-class Direct : public Method {
+class Direct : public Algorithm {
  public:
   Direct(const Layouts& layouts, const Layer& layer)
       : input_(layer.input),
@@ -126,14 +126,14 @@ class Direct : public Method {
 // One run. A task is a block of rows with some of the strips.
 class Direct::Job {
  public:
-  Job(const Direct& method, const BoundTail& tail, const Images& images, const Matrix& weights,
+  Job(const Direct& algorithm, const BoundTail& tail, const Images& images, const Matrix& weights,
       Storage& packed)
-      : method_(method),
+      : algorithm_(algorithm),
         tail_(tail),
         grid_(tail.tail().grid),
         images_(images),
         weights_(weights),
-        outputs_(grid_.cols / method.groups_),
+        outputs_(grid_.cols / algorithm.groups_),
         strips_(outputs_) {
     const int64_t threads = NumThreads();
     const int64_t rows = grid_.images * grid_.rows;
@@ -143,16 +143,16 @@ class Direct::Job {
         tail.tail().needs_whole_rows || (bytes <= kResidentBytes && rows >= 64 * threads);
     // Each thread gets its share of the rows, or else of the weights, whichever is larger.
     by_rows_ = by_whole_rows || rows > grid_.cols;
-    if (!by_rows_ && method.groups_ == 1) strips_ = Strips(outputs_, threads);
-    num_strips_ = method.groups_ * strips_.count();
+    if (!by_rows_ && algorithm.groups_ == 1) strips_ = Strips(outputs_, threads);
+    num_strips_ = algorithm.groups_ * strips_.count();
     strips_each_ = by_whole_rows ? num_strips_ : 1;
     across_ = num_strips_ / strips_each_;
 
     const bool is_read_often = rows > kFewRows || weights.row_stride % kWorstStride == 0;
-    copies_ = !weights.HasDenseRows() || (is_read_often && !method.SuitsCaches(weights));
+    copies_ = !weights.HasDenseRows() || (is_read_often && !algorithm.SuitsCaches(weights));
     constexpr int64_t kLargestCopy = 16 << 20;
     if (copies_ && (by_whole_rows || (rows > 2 * kTallTask && bytes <= kLargestCopy))) {
-      weights_ = method.weight_.Pack(weights, packed);
+      weights_ = algorithm.weight_.Pack(weights, packed);
       copies_ = false;
     }
     const int64_t short_task =
@@ -200,7 +200,7 @@ class Direct::Job {
 
   // What to fetch while this panel of the strip is multiplied.
   Matrix Upcoming(int64_t strip, const Panel& panel, int64_t next_strip) const {
-    const std::span<const Panel> panels = method_.panels_;
+    const std::span<const Panel> panels = algorithm_.panels_;
     const bool is_last = &panel == &panels.back();
     if (is_last && next_strip == strip && panels.size() == 1) return {};
     const Matrix next =
@@ -210,15 +210,15 @@ class Direct::Job {
   }
 
   void ListWindows(Span rows, int64_t group, const float** left) const {
-    const int64_t step = method_.cols_.stride * images_.pixel_stride;
-    const int64_t width = method_.width_;
+    const int64_t step = algorithm_.cols_.stride * images_.pixel_stride;
+    const int64_t width = algorithm_.width_;
     const int64_t height = grid_.rows / width;
     int64_t image = rows.begin / grid_.rows;
     int64_t y = rows.begin % grid_.rows / width;
     int64_t x = rows.begin % width;
     for (int64_t todo = rows.size(); todo > 0; x = 0) {
-      const float* row = images_.Pixel(image, y * method_.rows_.stride, 0) +
-                         group * method_.weight_.layout().inputs();
+      const float* row = images_.Pixel(image, y * algorithm_.rows_.stride, 0) +
+                         group * algorithm_.weight_.layout().inputs();
       for (; x < width && todo > 0; ++x, --todo) *left++ = row + x * step;
       if (++y == height) {
         y = 0;
@@ -253,13 +253,13 @@ class Direct::Job {
 
   void MultiplyStrip(Workspace& space, tiles::Multiplication& product, const tiles::Output& output,
                      int64_t strip, int64_t next_strip) const {
-    const std::span<const Panel> panels = method_.panels_;
+    const std::span<const Panel> panels = algorithm_.panels_;
     for (const Panel& panel : panels) {
       const bool is_last = &panel == &panels.back();
       Matrix weights = WeightsOf(strip, panel);
       product.upcoming = space.has_read_all ? Matrix{} : Upcoming(strip, panel, next_strip);
       if (copies_) {
-        const Matrix copy = FloatMatrix(NewFloats(method_.deepest_ * kPanelStride, space.panel),
+        const Matrix copy = FloatMatrix(NewFloats(algorithm_.deepest_ * kPanelStride, space.panel),
                                         weights.rows, weights.cols, kPanelStride);
         if (std::exchange(space.held, weights.data) != weights.data) CopyMatrix(copy, weights);
         weights = copy;
@@ -273,7 +273,7 @@ class Direct::Job {
     }
   }
 
-  const Direct& method_;
+  const Direct& algorithm_;
   const BoundTail& tail_;
   const fusion::Grid grid_;
   const Images images_;
@@ -301,7 +301,7 @@ void Direct::Run(KrTensor* const* tensors, const BoundTail& tail) const {
 
 }  // namespace
 
-std::unique_ptr<Method> Directly(const Layouts& layouts, const Layer& layer) {
+std::unique_ptr<Algorithm> Directly(const Layouts& layouts, const Layer& layer) {
   return std::make_unique<Direct>(layouts, layer);
 }
 

@@ -230,7 +230,7 @@ class LayerFinder {
          !SuitsWinograd(layer, graph_.ValueAt(layer.input).layout.shape[1]));
     layer.epilogue =
         fusion::FindEpilogue(graph_, layer.head, [&](int32_t index, const KrGraphNode& node) {
-          return !claimed_[index] && IsPlainFloat(node) && Tail::Applies(node) &&
+          return !claimed_[index] && IsPlainFloat(node) && Tail::Applies(graph_, index) &&
                  (takes_norm || node.op != "layer_norm"_op.get());
         });
     const Epilogue& epilogue = layer.epilogue;

@@ -45,7 +45,7 @@ struct Tail {
   };
 
   // For a node whose tensors are all float32.
-  static bool Applies(const KrGraphNode& node);
+  static bool Applies(GraphView graph, int32_t index);
 
   Tail(const Layouts& layouts, const Layer& layer);
 

@@ -7,8 +7,8 @@
 
 #include "plugins/cpu/common/workspaces.h"
 #include "plugins/cpu/matmul/multiply.h"
+#include "plugins/cpu/network/algorithms.h"
 #include "plugins/cpu/network/images.h"
-#include "plugins/cpu/network/methods.h"
 #include "plugins/cpu/network/weight.h"
 
 namespace keyrail::cpu::network {
@@ -30,7 +30,7 @@ Points NewPoints(int64_t count, Scratch& scratch) {
   return {NewFloats(kPoints * gap, scratch), gap};
 }
 
-class Winograd : public Method {
+class Winograd : public Algorithm {
  public:
   Winograd(const Layouts& layouts, const Layer& layer)
       : input_(layer.input),
@@ -175,7 +175,7 @@ class Winograd : public Method {
   int32_t input_;
   Images given_;
   Weight weight_;
-  std::unique_ptr<Method> direct_;
+  std::unique_ptr<Algorithm> direct_;
   int64_t top_;  // The padding.
   int64_t left_;
   int64_t width_;  // Of the result.
@@ -201,7 +201,7 @@ bool SuitsWinograd(const Layer& layer, int64_t inputs) {
          grid.rows >= 9 * tiles;
 }
 
-std::unique_ptr<Method> ByWinograd(const Layouts& layouts, const Layer& layer) {
+std::unique_ptr<Algorithm> ByWinograd(const Layouts& layouts, const Layer& layer) {
   return std::make_unique<Winograd>(layouts, layer);
 }
 

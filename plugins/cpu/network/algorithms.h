@@ -7,19 +7,19 @@
 
 namespace keyrail::cpu::network {
 
-class Method {
+class Algorithm {
  public:
-  virtual ~Method() = default;
+  virtual ~Algorithm() = default;
   // `tensors` is KrPartCall.tensors.
   virtual void Run(KrTensor* const* tensors, const BoundTail& tail) const = 0;
 };
 
 // A product, or a convolution as one product whose rows are the windows, read where they lie.
-std::unique_ptr<Method> Directly(const Layouts& layouts, const Layer& layer);
-std::unique_ptr<Method> ByWinograd(const Layouts& layouts, const Layer& layer);
+std::unique_ptr<Algorithm> Directly(const Layouts& layouts, const Layer& layer);
+std::unique_ptr<Algorithm> ByWinograd(const Layouts& layouts, const Layer& layer);
 // Depthwise convolution, and pooling.
-std::unique_ptr<Method> ChannelByChannel(const Layouts& layouts, const Layer& layer);
-std::unique_ptr<Method> WithNoHead();
+std::unique_ptr<Algorithm> ChannelByChannel(const Layouts& layouts, const Layer& layer);
+std::unique_ptr<Algorithm> WithNoHead();
 
 // Cuts `cols`, which are at least kFewestCols, into nearly equal strips that are too.
 class Strips {
