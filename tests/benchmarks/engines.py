@@ -13,15 +13,15 @@ import time
 from pathlib import Path
 from statistics import geometric_mean, median
 
-# Neither peer may report on its use.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None
-
 import numpy as np
-import onnxruntime
-import openvino
 
 import keyrail as kr
+
+# Neither peer may report on its use, which is decided when it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
+import onnxruntime  # noqa: E402
+import openvino  # noqa: E402
 
 IMAGE = (1, 3, 224, 224)
 CASES = [

@@ -161,6 +161,7 @@ class TailAssembler {
     }
     const PointwiseLoop loop = LoopOf(layouts_.graph(), call.node).value();
     std::vector<Source> inputs;
+    inputs.reserve(loop.operands.size());
     for (const auto& [arg, number] : loop.operands) {
       inputs.push_back(arg != kNoArgument
                            ? argument(arg)

@@ -96,7 +96,7 @@ def from_exported(
     dynamic = {s: varying(node.meta["val"]) for s, node in zip(labels, inputs, strict=True)}
     with kr.autocast(enabled=False):  # The program has settled every dtype.
         graph = tracer(interpret, dynamic=dynamic, min_size=1)(*args, **kwargs)
-    # The graph has laid some weights out anew, and nothing will ask for blocks of their sizes again.
+    # The graph has laid some weights out anew, and the allocator would keep their old blocks.
     captured.clear()
     kr.empty_cache(place)
     return graph
