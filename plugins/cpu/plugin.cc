@@ -1,11 +1,9 @@
 // The host device: its memory, its services, and the plugin's entry point.
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstdlib>
 #include <cstring>
 
 #include "hwy/targets.h"
+#include "plugins/cpu/common/large_block.h"
 #include "plugins/cpu/common/libraries.h"
 #include "plugins/cpu/common/scratch.h"
 #include "plugins/cpu/fusion/compile.h"
@@ -16,25 +14,7 @@
 namespace keyrail::cpu {
 namespace {
 
-// From this size on, a block is mapped by itself, so that freeing it returns it to the system.
-constexpr uint64_t kHugePage = 2 << 20;
-
 uint64_t RoundUp(uint64_t number, uint64_t step) { return (number + step - 1) / step * step; }
-
-// Starts on a huge page. The end is not rounded up to one, which would waste a megabyte a block.
-void* MapLargeBlock(uint64_t nbytes) {
-  if (nbytes > PTRDIFF_MAX) return nullptr;
-  const uint64_t length = RoundUp(nbytes, getpagesize());
-  void* mapped =
-      mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  const uint64_t before = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
-  std::byte* block = static_cast<std::byte*>(mapped) + before;
-  if (before > 0) munmap(mapped, before);
-  munmap(block + length, kHugePage - before);
-  madvise(block, length, MADV_HUGEPAGE);  // Only advice, so it may fail.
-  return block;
-}
 
 KrError* Allocate(const KrDevice* /*device*/, uint64_t nbytes, void** handle) {
   return Protect([&] {

@@ -5,6 +5,7 @@ libraries take turns.
 """
 
 import argparse
+import math
 import re
 import statistics
 import time
@@ -50,7 +51,7 @@ class Case:
         if self.function in {"cholesky", "eigh", "eigvalsh"}:
             x = x + x.mT
         if self.function in {"cholesky", "solve", "inv"}:
-            x += 4 * self.shape[-1] ** 0.5 * np.eye(self.shape[-1], dtype=dtype)
+            x += 8 * self.shape[-1] ** 0.5 * np.eye(self.shape[-1], dtype=dtype)
         return [x, x[..., :1].copy() + 1] if self.function == "solve" else [x]
 
     def calls(self, dtype: str, threads: int) -> list[Callable[[], Any]]:
@@ -114,12 +115,12 @@ OTHERS = [
 
 def best_of_a_round(call: Callable[[], Any]) -> float:
     time.sleep(PAUSE_SECONDS)
-    times: list[float] = []
-    while sum(times) < ROUND_SECONDS:
-        start = time.perf_counter()
+    best = math.inf
+    deadline = time.perf_counter() + ROUND_SECONDS
+    while (start := time.perf_counter()) < deadline or best == math.inf:
         call()
-        times.append(time.perf_counter() - start)
-    return min(times)
+        best = min(best, time.perf_counter() - start)
+    return best
 
 
 def main() -> None:

@@ -11,12 +11,13 @@ constexpr int kDegree = 13;
 constexpr double kReach = 5.37;
 
 template <typename T>
-Columns<T> Times(Columns<T>& a, Columns<T>& b, Multiplier& multiplier) {
+Columns<T> Times(Columns<T>& a, Columns<T>& b) {
   Columns<T> c(a.rows(), a.rows());
   const auto transposed = [](Columns<T>& x) {
-    return Matrix::Dense(x.data(), KR_DTYPE_FLOAT32 + kPrecision<T>, x.rows(), x.rows());
+    return Matrix::Dense(x.data(), KR_DTYPE_FLOAT32 + kPrecision<T>, x.cols(), x.leading())
+        .Cols(0, x.rows());
   };
-  multiplier.Run({transposed(c), transposed(b), transposed(a)});
+  if (a.rows() > 0) MultiplyBatch({transposed(c), transposed(b), transposed(a)}, {});
   return c;
 }
 
@@ -33,28 +34,27 @@ double OneNorm(Columns<T>& a) {
 }
 
 template <typename T>
-Columns<T> Pade(Columns<T>& x, Multiplier& multiplier) {
+Columns<T> Pade(Columns<T>& x) {
   const lapack_int n = x.rows();
   // p(x) is even + x * odd, and both of those are polynomials in x^2.
   Columns<T> even(n, n);
   Columns<T> odd(n, n);
-  Columns<T> square = Times(x, x, multiplier);
+  Columns<T> square = Times(x, x);
   Columns<T> power = Columns<T>::Identity(n, n);
   double coefficient = 1;
   for (int k = 0; k <= kDegree; ++k) {
-    if (k > 0 && k % 2 == 0) power = k == 2 ? square : Times(power, square, multiplier);
+    if (k > 0 && k % 2 == 0) power = k == 2 ? square : Times(power, square);
     Columns<T>& sum = k % 2 == 0 ? even : odd;
-    for (lapack_int i = 0; i < n * n; ++i) sum(i) += coefficient * power(i);
+    for (int64_t i = 0; i < x.size(); ++i) sum(i) += coefficient * power(i);
     coefficient *= static_cast<double>(kDegree - k) / ((2 * kDegree - k) * (k + 1));
   }
-  Columns<T> result = Times(x, odd, multiplier);
-  for (lapack_int i = 0; i < n * n; ++i) {
+  Columns<T> result = Times(x, odd);
+  for (int64_t i = 0; i < x.size(); ++i) {
     std::tie(result(i), even(i)) = std::pair(even(i) + result(i), even(i) - result(i));
   }
   std::vector<lapack_int> pivots;
   CheckInfo(FactorLu(even, pivots), "the approximant is singular");
-  CheckInfo(KEYRAIL_LAPACK(getrs)(LAPACK_COL_MAJOR, 'N', n, n, even.data(), n, pivots.data(),
-                                  result.data(), n));
+  SolveLu(even.block(), pivots.data(), result.block());
   return result;
 }
 
@@ -64,19 +64,17 @@ struct Exponential {
     // Each squaring doubles the error, so single precision would soon have no digit left.
     using T = std::conditional_t<kIsComplex<Given>, std::complex<double>, double>;
     Columns<T> x(item.Input());
-    const lapack_int count = x.rows() * x.cols();
     const double norm = OneNorm(x);
-    if (count == 1) {
+    if (x.rows() == 1) {
       x(0) = std::exp(x(0));
     } else if (std::isinf(norm)) {
-      std::fill_n(x.data(), count, T(1) * std::numeric_limits<double>::quiet_NaN());
+      std::fill_n(x.data(), x.size(), T(1) * std::numeric_limits<double>::quiet_NaN());
     } else {
       const int squarings = norm > kReach ? std::ilogb(norm / kReach) + 1 : 0;
       const double scale = std::ldexp(1.0, -squarings);
-      for (lapack_int i = 0; i < count; ++i) x(i) *= scale;
-      Multiplier multiplier;
-      x = Pade(x, multiplier);
-      for (int i = 0; i < squarings; ++i) x = Times(x, x, multiplier);
+      for (int64_t i = 0; i < x.size(); ++i) x(i) *= scale;
+      x = Pade(x);
+      for (int i = 0; i < squarings; ++i) x = Times(x, x);
     }
     x.Store(item.Result(0));
   }

@@ -27,17 +27,19 @@ void RequireWorkspace(double squares, const Matrix& x) {
 struct Cholesky {
   template <typename T>
   static void Run(const Item& item) {
-    Columns<T> a(item.Input());
-    const bool upper = item.args[1].as.i != 0;
-    lapack_int info =
-        KEYRAIL_LAPACK(potrf)(LAPACK_COL_MAJOR, upper ? 'U' : 'L', a.rows(), a.data(), a.leading());
+    // The upper factor is the transpose of the transpose's lower one.
+    const auto turned = [&](const Matrix& m) {
+      return item.args[1].as.i != 0 ? m.Transposed() : m;
+    };
+    Columns<T> a(turned(item.Input()));
+    lapack_int info = FactorCholesky(a.block());
     // OpenBLAS lets NaN spread, as NumPy's cholesky does. A status has to tell of it.
     for (lapack_int i = 0; item.call.num_results == 2 && info == 0 && i < a.rows(); ++i) {
       if (std::isnan(std::real(a(i, i)))) info = i + 1;
     }
     item.Report(info, "a matrix is not positive definite");
-    a.ZeroTriangle(!upper);
-    a.Store(item.Result(0));
+    a.ZeroTriangle(/*upper=*/true);
+    a.Store(turned(item.Result(0)));
   }
 };
 
@@ -61,9 +63,10 @@ struct Ldl {
     const auto factor =
         item.args[1].as.i != 0 ? KEYRAIL_LAPACK_PAIR(sytrf, hetrf) : KEYRAIL_LAPACK(sytrf);
     const lapack_int n = a.rows();
-    item.Report(
-        n == 0 ? 0 : factor(LAPACK_COL_MAJOR, 'L', n, a.data(), n, item.Integers<int32_t>(1, n)),
-        "a matrix is singular");
+    item.Report(n == 0 ? 0
+                       : factor(LAPACK_COL_MAJOR, 'L', n, a.data(), a.leading(),
+                                item.Integers<int32_t>(1, n)),
+                "a matrix is singular");
     a.Store(item.Result(0));
   }
 };
@@ -131,13 +134,14 @@ struct Eig {
     Columns<Complex> values(n, 1);
     Columns<Complex> vectors(n, wanted);
     if constexpr (kIsComplex<T>) {
-      CheckInfo(KEYRAIL_LAPACK(geev)(LAPACK_COL_MAJOR, 'N', job, n, a.data(), n, values.data(),
-                                     nullptr, 1, vectors.data(), n));
+      CheckInfo(KEYRAIL_LAPACK(geev)(LAPACK_COL_MAJOR, 'N', job, n, a.data(), a.leading(),
+                                     values.data(), nullptr, 1, vectors.data(), vectors.leading()));
     } else {
       Columns<T> parts(n, 2);
       Columns<T> packed(n, wanted);
-      CheckInfo(KEYRAIL_LAPACK(geev)(LAPACK_COL_MAJOR, 'N', job, n, a.data(), n, &parts(0, 0),
-                                     &parts(0, 1), nullptr, 1, packed.data(), n));
+      CheckInfo(KEYRAIL_LAPACK(geev)(LAPACK_COL_MAJOR, 'N', job, n, a.data(), a.leading(),
+                                     &parts(0, 0), &parts(0, 1), nullptr, 1, packed.data(),
+                                     packed.leading()));
       for (lapack_int j = 0; j < n; ++j) values(j) = Complex(parts(j, 0), parts(j, 1));
       // A conjugate pair of vectors comes as a column of real parts and one of imaginary parts.
       for (lapack_int j = 0; j < wanted; ++j) {
@@ -185,9 +189,12 @@ struct Qr {
     Columns<T> a(x.rows, std::max(x.cols, q.cols));
     a.Load(x);
     Columns<T> scales = Reflect(a, x.cols);
-    Columns<T> r(a.Corner(item.Result(1)));
-    r.ZeroTriangle(/*upper=*/false);
-    r.Store(item.Result(1));
+    const Matrix r = item.Result(1);
+    a.Store(r);
+    ParallelFor(r.cols > 0 ? r.rows : 0, r.cols / 2 + 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = std::max<int64_t>(begin, 1); i < end; ++i)
+        FillWithZeros(r.Block(i, 0, 1, i));
+    });
     CheckInfo(KEYRAIL_LAPACK_PAIR(orgqr, ungqr)(LAPACK_COL_MAJOR, rows,
                                                 static_cast<lapack_int>(q.cols), scales.rows(),
                                                 a.data(), a.leading(), scales.data()));
@@ -210,7 +217,8 @@ struct Svd {
     const Matrix x = item.Input();
     const bool vectors = item.call.num_results == 3;
     if (vectors) RequireWorkspace(Workspace(x, kIsComplex<T>), x);
-    Columns<T> a(x);
+    // The transpose has the same values, and a tall matrix is the quicker.
+    Columns<T> a(!vectors && x.rows < x.cols ? x.Transposed() : x);
     a.RequireFinite();
     // An empty matrix leaves them as they start.
     const auto factor = [&](int i) {

@@ -1,44 +1,36 @@
 // What the kernels on the LAPACK in our private OpenBLAS share. Each matrix of a batch is copied to
-// column-major order, and one thread works on it.
+// column-major order. Threads share out the matrices of a batch, or the work on a single one.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <complex>
 #include <limits>
-#include <tuple>
 #include <vector>
 
-#define lapack_complex_float std::complex<float>
-#define lapack_complex_double std::complex<double>
-#include "keyrail/sdk/element.h"
-#include "lapacke.h"
 #include "plugins/cpu/common/libraries.h"
 #include "plugins/cpu/common/staging.h"
 #include "plugins/cpu/kernels.h"
-
-// The routine for T, where the real and the complex ones may have different names.
-#define KEYRAIL_LAPACK_PAIR(real, complex) \
-  std::get<kPrecision<T>>(                 \
-      std::tuple(&LAPACKE_s##real, &LAPACKE_d##real, &LAPACKE_c##complex, &LAPACKE_z##complex))
-#define KEYRAIL_LAPACK(name) KEYRAIL_LAPACK_PAIR(name, name)
+#include "plugins/cpu/linalg/routines.h"
+#include "plugins/cpu/linalg/shared_copy.h"
+#include "plugins/cpu/linalg/triangular.h"
+#include "plugins/cpu/linalg/zeros.h"
 
 namespace keyrail::cpu {
-
-template <typename T>
-using RealOf = decltype(std::abs(T()));
-template <typename T>
-constexpr int kPrecision = (kIsComplex<T> ? 2 : 0) + (sizeof(RealOf<T>) == 8 ? 1 : 0);
 
 // A column-major matrix, which starts as zeros.
 template <typename T>
 class Columns {
  public:
-  Columns(int64_t rows, int64_t cols) : rows_(rows), cols_(cols) {
-    if (rows * cols > std::numeric_limits<lapack_int>::max()) {
+  Columns(int64_t rows, int64_t cols)
+      : rows_(rows), cols_(cols), leading_(std::max<int64_t>(rows, 1)) {
+    constexpr int64_t kMost = std::numeric_limits<lapack_int>::max();
+    if (rows * cols > kMost) {
       Fail(KR_ERROR_VALUE, "LAPACK cannot index a matrix of ", rows, " by ", cols);
     }
-    elements_.resize(std::max<int64_t>(rows * cols, 1));
+    const int64_t padded = OddLines(rows * sizeof(T)) / sizeof(T);
+    if (rows >= 128 && cols > 1 && padded * cols <= kMost) leading_ = padded;
+    elements_ = Zeros<T>(std::max<int64_t>(rows == 0 ? 0 : leading_ * cols, 1));
   }
   explicit Columns(const Matrix& from) : Columns(from.rows, from.cols) { Load(from); }
 
@@ -50,23 +42,29 @@ class Columns {
 
   lapack_int rows() const { return static_cast<lapack_int>(rows_); }
   lapack_int cols() const { return static_cast<lapack_int>(cols_); }
-  lapack_int leading() const { return std::max(rows(), 1); }
+  lapack_int leading() const { return static_cast<lapack_int>(leading_); }
   T* data() { return elements_.data(); }
-  T& operator()(int64_t row, int64_t col = 0) { return elements_[row + col * rows_]; }
+  // With the gaps between the columns.
+  int64_t size() const { return elements_.size(); }
+  Submatrix<T> block() { return {data(), rows(), cols(), leading()}; }
+  T& operator()(int64_t row, int64_t col = 0) { return elements_[row + col * leading_]; }
 
   // Both use the top left corner.
   void Load(const Matrix& from) {
-    if (from.rows > 0 && from.cols > 0) CopyMatrix(Corner(from), from);
+    if (from.rows > 0 && from.cols > 0) CopyOnThreads(Corner(from), from);
   }
   void Store(const Matrix& to) {
-    if (to.rows > 0 && to.cols > 0) CopyMatrix(to, Corner(to));
+    if (to.rows > 0 && to.cols > 0) CopyOnThreads(to, Corner(to));
   }
 
   void ZeroTriangle(bool upper) {
-    for (int64_t col = 0; col < cols_; ++col) {
-      const int64_t end = upper ? std::min(col, rows_) : rows_;
-      for (int64_t row = upper ? 0 : col + 1; row < end; ++row) (*this)(row, col) = 0;
-    }
+    ParallelFor(rows_ > 0 ? cols_ : 0, rows_ / 2 + 1, [&](int64_t begin, int64_t end) {
+      for (int64_t col = begin; col < end; ++col) {
+        T* column = &(*this)(0, col);
+        const int64_t edge = std::min(upper ? col : col + 1, rows_);
+        std::fill(column + (upper ? 0 : edge), column + (upper ? edge : rows_), 0);
+      }
+    });
   }
 
   // The iterative routines may print or spin on anything else.
@@ -74,11 +72,15 @@ class Columns {
     const auto finite = [](T x) {
       return std::isfinite(std::real(x)) && std::isfinite(std::imag(x));
     };
-    if (!std::ranges::all_of(elements_, finite)) Fail(KR_ERROR_LINALG, "a matrix holds inf or nan");
+    ParallelFor(size(), 1, [&](int64_t begin, int64_t end) {
+      if (!std::all_of(elements_.begin() + begin, elements_.begin() + end, finite)) {
+        Fail(KR_ERROR_LINALG, "a matrix holds inf or nan");
+      }
+    });
   }
 
   Matrix Corner(const Matrix& like) {
-    return Matrix::Dense(data(), KR_DTYPE_FLOAT32 + kPrecision<T>, cols_, rows_)
+    return Matrix::Dense(data(), KR_DTYPE_FLOAT32 + kPrecision<T>, cols_, leading_)
         .Transposed()
         .Block(0, 0, like.rows, like.cols);
   }
@@ -86,7 +88,8 @@ class Columns {
  private:
   int64_t rows_;
   int64_t cols_;
-  std::vector<T> elements_;
+  int64_t leading_;
+  Zeros<T> elements_;
 };
 
 inline void CheckInfo(lapack_int info, const char* if_positive = "the iteration did not converge") {
@@ -140,9 +143,8 @@ struct Item {
 // Gives LAPACK's status, which is positive if the matrix is singular.
 template <typename T>
 lapack_int FactorLu(Columns<T>& a, std::vector<lapack_int>& pivots) {
-  pivots.resize(a.leading());
-  return KEYRAIL_LAPACK(getrf)(LAPACK_COL_MAJOR, a.rows(), a.cols(), a.data(), a.leading(),
-                               pivots.data());
+  pivots.resize(std::max(a.rows(), 1));
+  return FactorLu(a.block(), pivots.data());
 }
 
 template <typename Routine>

@@ -1,7 +1,6 @@
 // Kernels that solve systems of linear equations.
 #include <numeric>
 
-#include "cblas.h"
 #include "plugins/cpu/linalg/lapack.h"
 #include "plugins/cpu/nn/labels.h"
 
@@ -18,8 +17,7 @@ struct Solve {
     if (item.call.num_args == 2 && item.args[1].tag == KR_TENSOR) b.Load(item.RightSides());
     std::vector<lapack_int> pivots;
     item.Report(FactorLu(a, pivots), "a matrix is singular");
-    CheckInfo(KEYRAIL_LAPACK(getrs)(LAPACK_COL_MAJOR, 'N', a.rows(), b.cols(), a.data(),
-                                    a.leading(), pivots.data(), b.data(), b.leading()));
+    SolveLu(a.block(), pivots.data(), b.block());
     b.Store(result);
   }
 };
@@ -35,19 +33,7 @@ struct SolveTriangular {
     for (lapack_int i = 0; checks && !unit && i < a.rows(); ++i) {
       if (a(i, i) == T(0)) Fail(KR_ERROR_LINALG, "a matrix is singular");
     }
-    // LAPACK's own routine would leave a singular system as it is.
-    const auto solve = [&](auto factor) {
-      std::get<kPrecision<T>>(std::tuple(&cblas_strsm, &cblas_dtrsm, &cblas_ctrsm, &cblas_ztrsm))(
-          CblasColMajor, CblasLeft, lower ? CblasLower : CblasUpper, CblasNoTrans,
-          unit ? CblasUnit : CblasNonUnit, b.rows(), b.cols(), factor, a.data(), a.leading(),
-          b.data(), b.leading());
-    };
-    const T one = 1;
-    if constexpr (kIsComplex<T>) {
-      solve(&one);
-    } else {
-      solve(one);
-    }
+    SolveTriangle(a.block(), lower, unit, b.block());
     b.Store(item.Result(0));
   }
 };

@@ -3,9 +3,8 @@
 
 #include <limits>
 
-#include "cblas.h"
 #include "hwy/detect_targets.h"
-#include "keyrail/sdk/element.h"
+#include "plugins/cpu/linalg/routines.h"
 
 // The linker sends OpenBLAS here when it looks up OPENBLAS_NUM_THREADS. With one thread it starts
 // none of its own, and runs on whichever of ours calls it.
@@ -22,16 +21,6 @@ bool SuitsBlas(const Matrix& m) {
 
 blasint Leading(const Matrix& m) { return m.rows == 1 ? m.cols : m.row_stride / ItemSize(m.dtype); }
 
-// Real factors are passed by value, and complex ones by address.
-template <typename T>
-auto Factor(const T& factor) {
-  if constexpr (kIsComplex<T>) {
-    return &factor;
-  } else {
-    return factor;
-  }
-}
-
 template <typename T, auto kGemm>
 void Multiply(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
   if (!SuitsBlas(c) || !SuitsBlas(a)) {
@@ -45,8 +34,8 @@ void Multiply(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate
   } else {
     const T one = 1;
     const T keep = accumulate ? 1 : 0;
-    kGemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, c.rows, c.cols, a.cols, Factor(one),
-          a.At<T>(0), Leading(a), b.At<T>(0), Leading(b), Factor(keep), c.At<T>(0), Leading(c));
+    kGemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, c.rows, c.cols, a.cols, BlasFactor(one),
+          a.At<T>(0), Leading(a), b.At<T>(0), Leading(b), BlasFactor(keep), c.At<T>(0), Leading(c));
   }
 }
 
