@@ -30,17 +30,43 @@ int64_t DenseCount(std::span<const Dim> sorted) {
 
 std::vector<int> NodesOf(std::span<const Dim> dims) {
   std::vector<int> nodes;
+  nodes.reserve(dims.size());
   for (const Dim& dim : dims) nodes.push_back(dim.node);
   return nodes;
+}
+
+// The order of the stages. A map of inputs alone moves to just before its first reader, if any
+// other kind or shape of work lies between them, so that the two can share a loop.
+std::vector<const Operation*> Schedule(Operations operations) {
+  std::vector<const Operation*> stages(operations.begin(), operations.end());
+  std::erase_if(stages, [](const auto* stage) { return stage->kind == Operation::Kind::kView; });
+  for (auto own = stages.end(); own != stages.begin();) {
+    const Operation& map = **--own;
+    const auto is_like = [&](const Operation* other) {
+      return other->kind == Operation::Kind::kMap && SameShape(other->layout, map.layout);
+    };
+    const auto reads = [&](const Operation* other) {
+      const auto is_result = [&](const Argument& given) { return given.base == map.result; };
+      return std::ranges::any_of(other->operands, is_result) ||
+             std::ranges::any_of(other->parameters, is_result);
+    };
+    const auto is_inside = [&](const Argument& given) { return Makes(operations, given.base); };
+    const auto reader = std::find_if(own + 1, stages.end(), reads);
+    if (reader != stages.end() && !std::all_of(own + 1, reader, is_like) && is_like(&map) &&
+        std::ranges::none_of(map.operands, is_inside)) {
+      std::rotate(own, own + 1, reader);
+    }
+  }
+  return stages;
 }
 
 // First ties the dimensions of all stages together in a forest, and then numbers its leaves.
 class Binder {
  public:
   std::optional<Group> Run(Operations operations) {
-    for (const Operation* operation : operations) {
-      group_.nodes.push_back(operation->node);
-      if (operation->kind != Operation::Kind::kView && !AddStage(*operation)) return {};
+    for (const Operation* operation : operations) group_.nodes.push_back(operation->node);
+    for (const Operation* operation : Schedule(operations)) {
+      if (!AddStage(*operation)) return {};
     }
     if (!TieStrangers() || !NumberAxes()) return {};
     for (int index = 0; index < std::ssize(group_.stages); ++index) {

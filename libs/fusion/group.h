@@ -75,7 +75,7 @@ struct Group {
   // Whether KR_PART_IN_PLACE holds for a kernel that finishes each stage of a piece before the
   // next, or else takes neighbouring maps of the same axes element by element.
   bool is_in_place = true;
-  std::vector<Stage> stages;
+  std::vector<Stage> stages;  // Each comes after those that it reads.
 };
 
 // Nothing if no one nest fits them, as when a value is added to its own transpose. A view has to

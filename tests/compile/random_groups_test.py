@@ -40,6 +40,8 @@ class Maker:
             count = numbers.binomial(data.size, self.specials)
             data.reshape(-1)[numbers.integers(max(data.size, 1), size=count)] = special
         dtype = rng.choice(["float64"] * 5 + ["int64", "bool"] if self.whole else DTYPES)
+        if self.whole and dtype == "int64":
+            data[np.isinf(data)] = 0  # It would become the largest integer.
         x = kr.asarray(data).astype(getattr(kr, dtype))
         x = kr.permute_dims(x, [order.index(i) for i in range(len(shape))])
         return x[(*(slice(None, None, step) for step in steps), ...)]
@@ -57,6 +59,17 @@ class Maker:
         if self.whole and op is kr.mean:
             return lambda x: kr.round(op(x, axis=axis, keepdims=keepdims))
         return lambda x: op(x, axis=axis, keepdims=keepdims)
+
+    def sum_of_pairs(self, x, y):
+        rng = self.rng
+        shape = np.broadcast_shapes(x.shape, y.shape)
+        if math.prod(shape) > LARGEST:
+            raise ValueError("too large")
+        axis = tuple(i for i in range(len(shape)) if rng.random() < 0.5)
+        term = rng.choice([kr.multiply, lambda x, y: (x - y) ** 2, lambda x, y: kr.square(y - x)])
+        if self.whole and max(kr.sum(kr.abs(v[kr.isfinite(v)]) > 1000).item() for v in (x, y)):
+            raise ValueError("too large to add up exactly")
+        return lambda x, y: kr.sum(term(x, y), axis=axis, keepdims=True)
 
     def view(self, x):
         rng = self.rng
@@ -128,7 +141,8 @@ class Maker:
         x, dice = values[first], rng.random()
         if dice < 0.4 or x.ndim == 0 or x.size > LARGEST:
             second = rng.choice([max(last - 2, 0), *[rng.randrange(len(values))] * 2])
-            return self.binary(x, values[second]), (first, second)
+            maker = self.binary if rng.random() < 0.8 else self.sum_of_pairs
+            return maker(x, values[second]), (first, second)
         makers = [self.reduction] * 5 + [self.unary] * 4 + [self.view] * 4 + [self.join] * 2
         makers += [] if self.whole else [self.layer] * 2
         return rng.choice(makers)(x), (first,)

@@ -43,15 +43,19 @@ class Assembler {
         if (access.source != kNoStage) last_readers_[access.source] = index;
       }
     }
-    for (int index = 0; index < count;) {
-      int end = index + 1;
+    std::vector<bool> is_absorbed(count);
+    for (int index = 0; index < count; ++index) {
+      for (int k = CountAbsorbed(index); k > 0; --k) is_absorbed[index - k] = true;
+    }
+    for (int index = 0, end = 0; index < count; index = end) {
+      end = index + 1;
+      if (is_absorbed[index]) continue;
       if (methods_[index]->chain) {
-        while (end < count && ExtendsChain(index, end)) ++end;
+        while (end < count && !is_absorbed[end] && ExtendsChain(index, end)) ++end;
         AddChain(index, end);
       } else {
         AddStage(index);
       }
-      index = end;
     }
     for (const int index : late_stores_) Store(index);
     builder_.AssignRegisters();
@@ -197,19 +201,61 @@ class Assembler {
     Settle(index, places[0]);
   }
 
-  // The terms as the fold's loop takes them. `terms` and `kept` are their axes.
-  Place LoadTerms(int index, const AxisList& terms, const AxisList& kept) {
+  // Whether only the next stage needs its value, and takes it as it is.
+  bool OnlyFeedsNext(int index) const {
+    if (index < 0) return false;
+    const fusion::Stage& next = stages_[index + 1];
+    const auto is_plain = [&](const fusion::Access& access) {
+      return access.source == index && access.slices.empty();
+    };
+    return !stages_[index].is_stored && last_readers_[index] == index + 1 &&
+           stages_[index].axes == next.axes && DTypeAt(index) == DTypeAt(index + 1) &&
+           std::ranges::all_of(next.operands, is_plain);
+  }
+
+  // How many of the stages before it a sum computes in its own loop: a product, or the square of a
+  // difference.
+  int CountAbsorbed(int index) const {
+    const Method& method = *methods_[index];
+    if (stages_[index].operation->kind != Operation::Kind::kReduction || method.order ||
+        method.fold != Fold::kSum || !OnlyFeedsNext(index - 1)) {
+      return 0;
+    }
+    const std::optional<ChainOp> term = methods_[index - 1]->chain;
+    if (term == ChainOp::kSquare && OnlyFeedsNext(index - 2) &&
+        methods_[index - 2]->chain == ChainOp::kSubtract) {
+      return 2;
+    }
+    return term == ChainOp::kSquare || term == ChainOp::kMultiply ? 1 : 0;
+  }
+
+  // The inputs as the fold's loop takes them. `terms` and `kept` are their axes.
+  std::vector<Place> LoadTerms(int index, const AxisList& terms, const AxisList& kept) {
     const Method& method = *methods_[index];
     const bool by_rows = program_.tiles.folds[index].by_rows;
     const AxisList run = by_rows ? terms : builder_.RunAmong(kept, kShortChainRow);
     AxisList axes = kept;
     axes.insert(by_rows ? axes.end() : axes.end() - std::ssize(run), terms.begin(), terms.end());
-    Place place = Read(index, method.inputs[0]);
-    for (const KrDType dtype : {method.inputs[0].wanted, method.computed}) {
-      if (place.dtype != dtype) place = builder_.Gather(place, dtype, axes);
+    const auto arrange = [&](const Place& place) {
+      const bool has_runs = builder_.IsDense(place, run) || builder_.StrideAlong(place, run) == 0;
+      return has_runs && builder_.StrideAlong(place, terms)
+                 ? place
+                 : builder_.Gather(place, place.dtype, axes);
+    };
+    const int absorbed = CountAbsorbed(index);
+    const int first = index - absorbed;
+    Place a = Read(first, methods_[first]->inputs[0]);
+    if (absorbed == 0) {
+      for (const KrDType dtype : {method.inputs[0].wanted, method.computed}) {
+        if (a.dtype != dtype) a = builder_.Gather(a, dtype, axes);
+      }
+      return {builder_.IsDense(a, run) ? arrange(a) : builder_.Gather(a, a.dtype, axes)};
     }
-    const bool suits = builder_.IsDense(place, run) && builder_.StrideAlong(place, terms);
-    return suits ? place : builder_.Gather(place, place.dtype, axes);
+    Place b =
+        methods_[first]->chain == ChainOp::kSquare ? a : Read(first, methods_[first]->inputs[1]);
+    if (builder_.StrideAlong(a, run) == 0) std::swap(a, b);
+    return {arrange(builder_.Load(a, method.computed, run, /*may_repeat=*/false)),
+            arrange(builder_.Load(b, method.computed, run))};
   }
 
   void AddReduction(int index) {
@@ -225,15 +271,24 @@ class Assembler {
     const bool locates = Locates(method.fold);
     const bool is_one_leaf = count <= order.depth && !locates;
 
-    const Place in = LoadTerms(index, terms, kept);
-    const Place out = builder_.NewRegister(locates ? KR_DTYPE_INT64 : method.computed, kept);
+    std::vector<Place> places = LoadTerms(index, terms, kept);
     const auto number = static_cast<int>(program_.foldings.size());
-    program_.foldings.push_back({&program_.loops->fold(method.fold, method.computed), order,
-                                 locates, is_one_leaf, tiles.Area(stage.result_axes),
-                                 *builder_.StrideAlong(in, terms)});
-    Program::Instruction& fold = builder_.Add(Kind::kFold, {{out, in}}, kept);
+    Program::Folding& folding = program_.foldings.emplace_back(
+        Program::Folding{&program_.loops->fold(method.fold, method.computed), order, locates,
+                         is_one_leaf, tiles.Area(stage.result_axes)});
+    for (size_t k = 0; k < places.size(); ++k) {
+      folding.term_strides[k] = *builder_.StrideAlong(places[k], terms);
+    }
+    if (const int absorbed = CountAbsorbed(index)) {
+      const PairTerm term = absorbed == 1 ? PairTerm::kProduct : PairTerm::kSquaredGap;
+      folding.pairs = FindPairSumLoop(*program_.loops, method.computed, term, order.by_rows);
+    }
+    const Place out = builder_.NewRegister(locates ? KR_DTYPE_INT64 : method.computed, kept);
+    places.insert(places.begin(), out);
+    Program::Instruction& fold = builder_.Add(Kind::kFold, places, kept);
     fold.fold = number;
-    fold.loops.insert(fold.loops.begin() + 1, {program_.unit_axis(), 1, {0, 0}});
+    fold.loops.insert(fold.loops.begin() + 1,
+                      {program_.unit_axis(), 1, std::vector<int64_t>(places.size())});
 
     builder_.SetEnding(tiles.Area(stage.axes & ~stage.result_axes) < count);
     if (!is_one_leaf) builder_.Add(Kind::kCollapse, {{out}}, {}).fold = number;

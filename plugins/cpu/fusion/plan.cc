@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kUsualTile = 4 << 10;  // In elements.
 constexpr int64_t kSmallestTile = 1 << 10;
-constexpr int64_t kStreamedTile = 16 << 10;  // For a program that keeps nothing in the cache.
+constexpr int64_t kStreamedTile = 16 << 10;  // For a program that keeps little in the cache.
 constexpr int64_t kRegisterBytes = 13
                                    << 10;  // They leave room for the inputs in the nearest cache.
 constexpr int64_t kNearestCacheBytes = 32 << 10;
@@ -39,7 +39,8 @@ double CyclesOfFold(const Program& program, const Program::Folding& fold, double
   const double vectors = std::ceil(results / kLanes);
   const double merging = fold.is_one_leaf ? 0 : leaves * vectors * (fold.locates ? 10 : 2);
   const double each = fold.locates ? 2 : 1;
-  if (fold.order.by_rows) return merging + results * each * (terms / kLanes + leaves * 25);
+  if (fold.order.by_rows)
+    return merging + results * each * (terms / kLanes + leaves * (fold.pairs != nullptr ? 12 : 25));
   return merging + vectors * terms * each + leaves * 30;
 }
 
@@ -80,6 +81,15 @@ double CyclesOf(const Program& program) {
   return cycles * static_cast<double>(program.tiles.count) * (spills ? 1.5 : 1);
 }
 
+// Of the registers that each tile fills anew.
+int64_t PassingBytes(const Program& program) {
+  int64_t bytes = program.register_bytes;
+  for (const Program::Instruction& instruction : program.body) {
+    if (instruction.renewed_by != 0) bytes -= program.buffers[instruction.operands[0].buffer].bytes;
+  }
+  return bytes;
+}
+
 // With tiles as large as its registers allow.
 std::optional<Program> AssembleAlong(const fusion::Group& group, Methods methods, int vector_axis) {
   std::optional<Tiles> tiles = CutIntoTiles(group, methods, vector_axis, kUsualTile);
@@ -88,7 +98,8 @@ std::optional<Program> AssembleAlong(const fusion::Group& group, Methods methods
   int64_t area = kUsualTile;
   if (program.register_bytes > kRegisterBytes) {
     area = std::max(kSmallestTile, area * kRegisterBytes / program.register_bytes);
-  } else if (program.body.size() == 1 && program.register_bytes == 0 && program.tiles.count > 64) {
+  } else if (program.tiles.count > 64 &&
+             PassingBytes(program) <= kRegisterBytes * kUsualTile / kStreamedTile) {
     area = kStreamedTile;
   } else {
     return program;

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "libs/loops/pair_sums.h"
 #include "plugins/cpu/fusion/tiles.h"
 
 namespace keyrail::cpu {
@@ -76,7 +77,9 @@ struct Program {
     bool locates;
     bool is_one_leaf;  // Which then goes straight to the result.
     int64_t width;     // The results in a tile.
-    int64_t term_stride;
+    // If there is one, it stands in for the fold's own loop, and takes two inputs.
+    PairSumLoop pairs = nullptr;
+    int64_t term_strides[2] = {};  // By input.
   };
 
   // A tensor whose next tile follows this one in memory. Each instruction asks for a share of it.

@@ -231,28 +231,30 @@ class Machine {
       leaf = first / order.line * CeilDiv(order.line, order.depth) + in_line / order.depth;
     }
     std::byte* const results = at_[0];
-    std::byte* const terms = at_[1];
-    const KrDType dtype = instruction.operands[1].dtype;
-    const int64_t size = ItemSize(dtype);
     for (int64_t done = 0; done < count; ++leaf) {
       const int64_t depth = std::min(order.depth, order.line - in_line);
       const Partials room = folding.is_one_leaf ? Partials{results, nullptr} : tree.Next();
-      at_[1] = terms + done * folding.term_stride;
       ForEachPlane(instruction, [&](int64_t /*rows*/, int64_t width) {
+        const auto input = [&](int k) {
+          const int64_t step = folding.term_strides[k];
+          const Matrix by_rows = {at_[1 + k] + done * step,
+                                  instruction.operands[1].dtype,
+                                  width,
+                                  depth,
+                                  instruction.loops[0].strides[1 + k],
+                                  step};
+          return order.by_rows ? by_rows : by_rows.Transposed();
+        };
         // The result's register says only where among the results these are.
         const int64_t offset = at_[0] - results;
         Partials out = {static_cast<std::byte*>(room.values) + offset, nullptr};
+        if (folding.pairs != nullptr) return folding.pairs(input(0), input(1), out.values);
         if (folding.locates) {
           const int64_t index = offset / int64_t{sizeof(int64_t)};
+          const int64_t size = ItemSize(instruction.operands[1].dtype);
           out = {static_cast<std::byte*>(room.values) + index * size, room.positions + index};
         }
-        if (order.by_rows) {
-          const int64_t stride = instruction.loops[0].strides[1];
-          folding.loops->rows({at_[1], dtype, width, depth, stride, size}, first + done, out);
-        } else {
-          const int64_t stride = folding.term_stride;
-          folding.loops->columns({at_[1], dtype, depth, width, stride, size}, first + done, out);
-        }
+        (order.by_rows ? folding.loops->rows : folding.loops->columns)(input(0), first + done, out);
       });
       if (!folding.is_one_leaf) tree.Add(leaf);
       done += depth;

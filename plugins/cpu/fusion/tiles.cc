@@ -16,6 +16,8 @@ constexpr int64_t kManyTiles = 8;
 constexpr int64_t kStreamingRun = 512;  // Memory comes slowly in shorter pieces.
 constexpr int64_t kCrossedSide = 64;    // Of a tile that has to be transposed.
 constexpr int64_t kWidestVector = 16;
+constexpr int64_t kLongestLeaf = 4
+                                 << 10;  // Which bounds the error of a loop that adds in sequence.
 
 class Cutter {
  public:
@@ -175,15 +177,26 @@ class Cutter {
     return largest;
   }
 
+  // Whether a tile may have more of a split reduction's terms along an axis.
+  bool MayGrow(int index, int axis) const {
+    const std::vector<int>& axes = tiles_.folds[index].axes;
+    const auto own = std::ranges::find(axes, axis);
+    if (own == axes.end() || own + 1 == axes.end()) return true;
+    int64_t inner = 1;
+    for (auto later = own + 1; later != axes.end(); ++later) {
+      if (!tiles_.IsWhole(*later)) return false;
+      inner *= group_.sizes[*later];
+    }
+    // Terms with other results between them would have to be gathered.
+    AxisSet between = 0;
+    for (int other = axis + 1; other < own[1]; ++other) between |= Only(other);
+    return inner < kCrossedSide || (between & group_.stages[index].result_axes) == 0;
+  }
+
   // To at most `wanted`, and as far as a tile of `area` allows.
   void Grow(int axis, int64_t wanted, int64_t area) {
-    if (tiles_.IsWhole(axis)) return;
-    for (const int index : split_) {
-      const std::vector<int>& axes = tiles_.folds[index].axes;
-      const auto own = std::ranges::find(axes, axis);
-      const auto is_whole = [&](int other) { return tiles_.IsWhole(other); };
-      if (own != axes.end() && !std::all_of(own + 1, axes.end(), is_whole)) return;
-    }
+    const auto may_grow = [&](int index) { return MayGrow(index, axis); };
+    if (tiles_.IsWhole(axis) || !std::ranges::all_of(split_, may_grow)) return;
     int64_t& extent = tiles_.extents[axis];
     wanted = std::min(wanted, area / (LargestArea(Only(axis)) / extent));
     if (wanted <= extent) return;
@@ -258,7 +271,8 @@ class Cutter {
       fold.line *= group_.sizes[fold.axes[i]];
       if (!tiles_.IsWhole(fold.axes[i])) break;
     }
-    fold.depth = fold.by_rows ? terms : std::min(terms, kMaxFoldedRows);
+    const int64_t longest_row = terms == fold.line ? kLongestLeaf : terms;
+    fold.depth = std::min(terms, fold.by_rows ? longest_row : kMaxFoldedRows);
     while (terms != fold.line && terms % fold.depth != 0) --fold.depth;
   }
 
