@@ -9,7 +9,9 @@ constexpr double kShortestStream = 256 << 10;  // In bytes.
 // Asking for what the last cache already has only costs time.
 constexpr double kLastCacheBytes = 16 << 20;
 constexpr size_t kLongProgram = 4;  // A shorter one keeps memory busy by itself.
-constexpr int64_t kBytesAhead = 4 << 10;
+// What all the streams have asked for has to stay in the nearest cache until it is used.
+constexpr int64_t kBytesAheadInAll = 14 << 10;
+constexpr int64_t kMostBytesAhead = 4 << 10;
 
 // One way in which the program goes through a large tensor.
 struct Stream {
@@ -73,13 +75,15 @@ std::vector<Stream> FindStreams(const fusion::Group& group, const Program& progr
 }
 
 // Has the first chain that runs along the stream fetch ahead as it goes. False if there is none.
-bool FetchInChain(Program& program, const Stream& stream) {
+bool FetchInChain(Program& program, const Stream& stream, int64_t num_streams) {
   for (Program::Instruction& chain : program.body) {
     const auto found = std::ranges::find(chain.operands, stream.buffer, &Program::Operand::buffer);
     if (chain.kind != Program::Instruction::Kind::kChain || found == chain.operands.end()) continue;
     const auto own = found - chain.operands.begin();
     if (chain.loops[0].strides[own] == 0) continue;
-    const int64_t ahead = stream.is_serial ? kBytesAhead : stream.next_tile;
+    const int64_t ahead = stream.is_serial
+                              ? std::min(kBytesAheadInAll / num_streams, kMostBytesAhead)
+                              : stream.next_tile;
     const auto added = static_cast<int32_t>(chain.operands.size());
     chain.operands.push_back({stream.buffer, found->dtype, found->offset + ahead});
     for (Program::Loop& loop : chain.loops) loop.strides.push_back(loop.strides[own]);
@@ -104,8 +108,9 @@ void Prefetcher::AddTo(Program& program, const fusion::Group& group) {
       return graph_.ValueAt(stream.base).producer >= 0 || SourceBytes() < kLastCacheBytes;
     });
   }
-  const size_t fetched =
-      std::erase_if(streams, [&](const Stream& stream) { return FetchInChain(program, stream); });
+  const int64_t count = std::ssize(streams);
+  const size_t fetched = std::erase_if(
+      streams, [&](const Stream& stream) { return FetchInChain(program, stream, count); });
   if (fetched > 0 || program.body.size() < kLongProgram) return;
   for (const Stream& stream : streams) {
     if (!stream.is_serial) continue;
