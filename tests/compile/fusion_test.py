@@ -105,6 +105,17 @@ def test_a_broadcast_that_is_only_reduced_is_never_stored(axis, depth):
         np.testing.assert_allclose(graph(a, b).numpy(), f(a, b).numpy(), 1e-5)
 
 
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_a_huge_broadcast_is_reduced_in_little_memory(axis):
+    """Its 2.4 GB of terms also take several passes, with a check for Ctrl-C between them."""
+    a, b = (kr.round(normal(size, seed=size) * 9).astype(kr.float64) for size in (20_011, 15_013))
+    graph = kr.make_graph(lambda a, b: kr.sum(a[:, None] * b, axis=axis))(a, b)
+    expected = {0: a.sum() * b, 1: a * b.sum(), None: a.sum() * b.sum()}[axis]
+    for way in graph, graph.optimize():
+        assert usage(lambda: way(a, b))[0] < 200_000  # noqa: B023
+        assert kr.all(way(a, b) == expected).item()
+
+
 def test_a_long_program_is_cut_so_as_not_to_store_its_broadcast():
     def f(a, b):
         for _ in range(31):
