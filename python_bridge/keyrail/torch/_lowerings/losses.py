@@ -37,8 +37,6 @@ def _slopes_at_labels(gradient: Tensor, x: Tensor, target: Tensor, *options: Any
     axis, target = min(x.ndim - 1, 1), vector(target)[0] if x.ndim == 1 else target
     counts = target != ignored
     labels = ops.where(counts, target, 0).to(kr.int64)
-    is_class = ~counts | ((labels >= 0) & (labels < x.shape[axis]))
-    ops.check_all(is_class, "target {} is out of bounds", labels, error="index")
     slopes = -widen(gradient) / total_weight if reduction == _MEAN else -widen(gradient)
     slopes = slopes.reshape(()) if x.ndim == 1 else slopes
     slopes = ops.where(counts, slopes if weight is None else slopes * weight[labels], 0.0)
@@ -49,8 +47,10 @@ def _slopes_at_labels(gradient: Tensor, x: Tensor, target: Tensor, *options: Any
 def nll_loss_backward(call: Call, gradient: Tensor, x: Tensor, *args: Any) -> Tensor:
     """With no scatter, so that it fuses with what follows."""
     labels, slopes = _slopes_at_labels(gradient, x, *args)
-    classes = positions(x.shape[min(x.ndim - 1, 1)], x.device, max(x.ndim - 2, 0))
-    return ops.where(classes == labels, slopes, 0.0)
+    count = x.shape[min(x.ndim - 1, 1)]
+    is_class = (labels == 0) | ((labels > 0) & (labels < count))  # 0 also stands for ignored ones.
+    ops.check_all(is_class, "target {} is out of bounds", labels, error="index")
+    return ops.where(positions(count, x.device, max(x.ndim - 2, 0)) == labels, slopes, 0.0)
 
 
 @lowers("_log_softmax_backward_data")
