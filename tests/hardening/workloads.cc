@@ -200,6 +200,17 @@ void Backward(int /*lane*/) {
   RequireSum(Op("autograd::get_grad")(x), 480);
 }
 
+void BackwardOperators(int /*lane*/) {
+  const KrValue shape[] = {kr_int(8), kr_int(8), kr_int(2), kr_int(2)};
+  const Tensor x = Op("ones")(ListValue(shape), kr_dtype(KR_DTYPE_FLOAT32));
+  RequireSum(Op("attention_gradient")(x, kr_none(), kr_none(), x, x, x, x, true), 0);
+  RequireSum(Op("batch_norm_gradient")(x, x), 0);
+  RequireSum(Op("conv_transpose")(x, x), 256 * 8 * 4);
+  RequireSum(
+      Op("conv_weight_gradient")(x, x, ListValue(shape), Borrow({kr_int(1)}), Borrow({kr_int(1)})),
+      64 * 8 * 9);
+}
+
 template <Tracing kTracing>
 void TraceAndReplay(int /*lane*/) {
   const Tensor x = Example();
@@ -270,6 +281,7 @@ constexpr Workload kWorkloads[] = {
     {"Functional", Functional},
     {"Autocast", Autocast},
     {"Backward", Backward},
+    {"BackwardOperators", BackwardOperators},
     {"RealTrace", TraceAndReplay<Tracing::kReal>},
     {"SymbolicTrace", TraceAndReplay<Tracing::kSymbolic>},
     {"CompiledGraph", CompiledGraph},

@@ -75,9 +75,9 @@ bool TryToFindWinners(const KrCall& call, const KrValue* args, const KrTensor* o
   const auto tap_at = [&](int64_t y, int64_t x) {
     return PoolTap{static_cast<int32_t>(y * width + x), static_cast<int32_t>(y * image.cols + x)};
   };
-  std::vector<PoolTap> taps;
-  for (int64_t i = 0; i < rows.taps * cols.taps; ++i) {
-    taps.push_back(tap_at(i / cols.taps * rows.dilation, i % cols.taps * cols.dilation));
+  std::vector<PoolTap> taps(rows.taps * cols.taps);
+  for (int64_t i = 0; i < std::ssize(taps); ++i) {
+    taps[i] = tap_at(i / cols.taps * rows.dilation, i % cols.taps * cols.dilation);
   }
   Nest<2> planes;
   for (int i = 0; i < RankOf(in) - 2; ++i) {

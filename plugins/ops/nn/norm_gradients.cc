@@ -136,8 +136,8 @@ void NormGradient(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 template <Norm kNorm>
-void DefineNormGradient(const Registrar& registrar, std::string schema, const char* doc) {
-  Define(registrar, {.schema = std::move(schema),
+void DefineNormGradient(const Registrar& registrar, const std::string& schema, const char* doc) {
+  Define(registrar, {.schema = schema,
                      .doc = doc,
                      .rule = kKernel<NormGradientRule<kNorm>>,
                      .decomposition = kKernel<NormGradient<kNorm>>,

@@ -1,4 +1,4 @@
-"""Losses that PyTorch has no decomposition for, or one that is slow or lacks its kernel's checks."""
+"""Losses that PyTorch has no decomposition for, or only a slow or an unchecked one."""
 
 from __future__ import annotations
 
