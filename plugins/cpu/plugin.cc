@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "hwy/targets.h"
+#include "libs/loops/tiles/tiles.h"
 #include "plugins/cpu/common/large_block.h"
 #include "plugins/cpu/common/libraries.h"
 #include "plugins/cpu/common/scratch.h"
@@ -67,6 +68,7 @@ void SetTarget(KrCall&, const KrValue* args, KrValue*) {
   std::string names;
   for (const Loops& loops : AllLoops()) {
     if (StringOf(args[0]) == loops.target) {
+      tiles::TileLoopsLike(loops);  // Its first call would undo the choice below.
       // For the loops that are in no table.
       for (int64_t target = HWY_SCALAR; target != 0; target /= 2) {
         if (StringOf(args[0]) == hwy::TargetName(target)) hwy::GetChosenTarget().Update(target);
