@@ -81,8 +81,12 @@ class VersionBump {
   void Commit() const {
     for (const auto& [tensor, storage, old] : before_) {
       // A kernel may have moved the tensor to another storage, and freed this one.
-      if (tensor->storage == storage)
-        __atomic_store_n(&storage->version, old + 1, __ATOMIC_RELAXED);
+      if (tensor->storage != storage) continue;
+      // If it has moved on meanwhile, it may now come back to a number that it has had.
+      if (__atomic_load_n(&storage->version, __ATOMIC_RELAXED) != old) {
+        __atomic_fetch_add(&storage->uncounted_writes, 1, __ATOMIC_RELAXED);
+      }
+      __atomic_store_n(&storage->version, old + 1, __ATOMIC_RELAXED);
     }
   }
 

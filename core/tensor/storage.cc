@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/base/object.h"
 #include "core/device/device.h"
 #include "core/dispatch/thread_state.h"
@@ -234,7 +235,8 @@ void CopyBytes(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from
   CheckRange(*from, from_offset, nbytes);
   CheckApart(*to, to_offset, *from, from_offset, nbytes);
   if (nbytes == 0) return to == from ? NoteUseByCurrentStream(to) : void();
-  std::atomic_ref(to->uncounted_writes).fetch_add(1, std::memory_order_relaxed);
+  // Afterwards, so that a copy which another thread packs meanwhile does not pass for the result.
+  const absl::Cleanup count = [&] { ++std::atomic_ref(to->uncounted_writes); };
   if (to->device == from->device || IsHost(from->device) || IsHost(to->device)) {
     const KrDevice* device = IsHost(to->device) ? from->device : to->device;
     CopyThrough(device, to, to_offset, from, from_offset, nbytes);
