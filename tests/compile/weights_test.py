@@ -46,6 +46,10 @@ def by_view(w):
     w.T[5:6, 3:4].add_(1)
 
 
+def by_out(w):
+    kr.add(w[3, 5:6], 1, out=w[3, 5:6])
+
+
 def by_dlpack(w):
     np.from_dlpack(w)[3, 5] = 2
 
@@ -75,7 +79,8 @@ def by_replacing(w):
 
 @pytest.mark.parametrize("bind", [captured, declared])
 @pytest.mark.parametrize(
-    "edit", [by_operator, by_view, by_dlpack, by_buffer, by_graph, by_functionalize, by_replacing]
+    "edit",
+    [by_operator, by_view, by_out, by_dlpack, by_buffer, by_graph, by_functionalize, by_replacing],
 )
 def test_an_edit_is_seen_once_there_is_a_packed_copy(bind, edit):
     w = new_weight()
@@ -169,6 +174,27 @@ def test_gradients_reach_a_frozen_weight_and_pass_one_that_is_gone(name):
     del w
     gc.collect()
     assert kr.all(kr.grad(lambda x: kr.sum(graph(x)))(X) == for_input)
+
+
+def test_an_override_gets_a_frozen_weight_as_it_was_traced():
+    graph, w = frozen("linear")
+    expected, seen = warmed(graph)(X).tolist(), []
+    handle = kr.library.impl("linear", "cpu", lambda *args: seen.append(args[1]) or NotImplemented)
+    try:
+        assert graph(X).tolist() == expected
+    finally:
+        handle.remove()
+    assert [(x.strides, x.tolist()) for x in seen] == [(w.strides, w.tolist())]
+
+
+def test_the_file_of_a_frozen_graph_has_nothing_that_its_memory_held_before(tmp_path):
+    w = new_weight()
+    graph = kr.make_graph(lambda x: kr.nn.linear(x, w))(X)
+    kr.empty_cache()
+    secret = np.float32(123456)
+    kr.full(WEIGHT_BYTES // 4 * 11 // 10, secret, dtype=kr.float32)  # The next block to be reused.
+    graph.optimize(freeze=True).save(tmp_path / "graph.krg")
+    assert secret.tobytes() not in (tmp_path / "graph.krg").read_bytes()
 
 
 def test_a_weight_with_another_use_stays_where_it_is():

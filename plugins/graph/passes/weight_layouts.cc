@@ -34,6 +34,20 @@ bool IsTransposeOf(const KrTensor* a, const KrTensor* b) {
   return SameLayout(a->layout, MakeLayout(other.dtype, shape, strides, other.offset));
 }
 
+// A graph file has the gaps between the elements too, so those must not be what the memory last
+// held.
+Tensor CopyWithStrides(const KrTensor* weight, const KrValue& strides) {
+  const KrValue args[] = {Borrow(weight), strides};
+  Value planned;
+  Check(api->infer("restride"_op.get(), args, nullptr, planned.Out()));
+  const KrTensor* like = planned->as.tensor;
+  const Tensor zeros = "zeros"_op(Borrow({kr_int(like->storage->nbytes / like->itemsize)}),
+                                  kr_dtype(DTypeOf(weight)), weight->device);
+  Tensor copy = NewView(zeros.get(), like->layout);
+  "copy_"_op.Invoke(copy, weight);
+  return copy;
+}
+
 class WeightMover {
  public:
   WeightMover(const Graph& frozen, const Graph& original) : frozen_(frozen), original_(original) {
@@ -149,7 +163,7 @@ class WeightMover {
     }
     Check(api->interrupt_check());
     AnnounceRead(weight);
-    const Tensor& copy = moved_[index] = "restride"_op(weight, strides);
+    const Tensor& copy = moved_[index] = CopyWithStrides(weight, strides);
     if (given != kNobody)
       moved_in_original_[given] = is_transposed ? "swapaxes"_op(copy, 0, 1) : copy;
     return true;
