@@ -1,5 +1,7 @@
 """Random networks, run as the CPU's fused and channels-last layers, against their plain nodes."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -278,3 +280,44 @@ def test_large_products_in_every_layout(rows, inputs, outputs):
         graph = kr.make_graph(kr.nn.linear)(x, weight).optimize()
         assert [part.name for part in graph.parts(x, weight)] == ["product"]
         assert_alike([graph(x, weight)], [kr.nn.linear(x, weight)])
+
+
+@pytest.mark.parametrize("rows", [8, 300])
+@pytest.mark.parametrize(
+    ("stored", "shape"), [((1, 70), (1500, 70)), ((1, 1), (100, 1500)), ((130, 1), (130, 1100))]
+)
+def test_a_broadcast_weight(rows, stored, shape):
+    x, w = normal(rows, shape[1]), kr.broadcast_to(normal(*stored), shape)
+    graph = kr.make_graph(kr.nn.linear)(x, w).optimize()
+    assert [part.name for part in graph.parts(x, w)] == ["product"]
+    assert_alike([graph(x, w)], [kr.nn.linear(x, w)])
+
+
+def test_a_batch_of_single_pixels():
+    def f(x, w, residual, per_image):
+        return kr.nn.sigmoid(kr.nn.conv2d(x, w) + residual) * per_image
+
+    args = normal(70, 48, 1, 1), normal(40, 48, 1, 1), normal(70, 40, 1, 1), normal(70, 1, 1, 1)
+    graph = kr.make_graph(f)(*args).optimize()
+    assert [part.name for part in graph.parts(*args)] == ["convolution"]
+    assert_alike([graph(*args)], [f(*args)])
+
+
+@pytest.mark.parametrize("spoiled", range(4))
+def test_a_layer_that_declines_finds_the_images_of_a_shared_block(spoiled):
+    channels = [16, 96, 24, 40, 24]
+    filters = [normal(o, i, 1, 1) for i, o in itertools.pairwise(channels)]
+    scales = [normal(o, 1, 1) for o in channels[1:]]
+
+    def f(x):
+        made = [x]
+        for w, scale in zip(filters, scales, strict=True):
+            made.append(kr.tanh(kr.nn.conv2d(made[-1], w) * scale))
+        return made[-1] + made[2]
+
+    x = normal(1, 16, 56, 56)
+    graph = kr.make_graph(f)(x).optimize()
+    assert [part.name for part in graph.parts(x)] == ["convolution"] * 4
+    assert_alike([graph(x)], [f(x)])
+    scales[spoiled][3] = np.inf
+    assert_alike([graph(x)], [f(x)])

@@ -61,7 +61,9 @@ class TailAssembler {
 
  private:
   Source TensorAt(int64_t value, const fusion::Arrangement& arrangement) {
-    const fusion::GridStrides strides = arrangement.StridesOf(layouts_.Of(value)).value();
+    fusion::GridStrides strides = arrangement.StridesOf(layouts_.Of(value)).value();
+    // Images of one pixel are then multiplied together, and not one by one.
+    if (tail_.grid.rows == 1) strides.row = strides.image;
     tail_.is_flat &= tail_.grid.images == 1 || strides.image == strides.row * tail_.grid.rows;
     return {Source::Kind::kTensor, static_cast<int32_t>(value), strides};
   }

@@ -89,22 +89,51 @@ void KeepImages(std::span<const Layer> layers, Layouts& layouts) {
   }
 }
 
-// Whether it would transpose its input and its result, and gain too little for that.
-bool IsLoneConvolution(const Layouts& layouts, const Layer& layer) {
+bool UsesKeptImage(const Layouts& layouts, const Layer& layer) {
+  const auto is_kept = [&](const KrValue& term) {
+    return term.tag == KR_GRAPH_VALUE && layouts.IsKept(term.as.i);
+  };
+  const auto reads_kept = [&](int32_t index) {
+    const KrGraphNode node = layouts.graph().NodeAt(index);
+    return std::any_of(node.args, node.args + node.op->schema->num_args, is_kept);
+  };
+  return layouts.IsKept(layer.epilogue.result) || std::ranges::any_of(layer.nodes, reads_kept);
+}
+
+// For a convolution between row-major images.
+bool RepaysTransposing(const Layouts& layouts, const Layer& layer) {
   constexpr int64_t kSmallImage = 64;
+  constexpr int64_t kLargeImage = 256;
   constexpr int64_t kLargeFilters = 1 << 14;
-  if (layer.kind == Layer::Kind::kProduct || layer.weight == kNoValue || layer.nodes.size() > 1) {
+  constexpr int64_t kShortSum = 64;
+  const KrLayout filters = layouts.Of(layer.weight);
+  const int64_t inputs = filters.shape[1];
+  const int64_t taps = layer.rows.taps * layer.cols.taps;
+  const int64_t pixels = layer.grid().rows;
+  const bool has_pad = layer.nodes.front() != layer.head.node;
+  // The plain kernel is at its best on these, by more than a fused epilogue would save.
+  if (layer.kind == Layer::Kind::kConvolution && pixels > kLargeImage && !has_pad &&
+      (taps == 1 || inputs * taps < kShortSum)) {
     return false;
   }
-  const KrLayout input = layouts.Of(layer.input);
-  const KrLayout filters = layouts.Of(layer.weight);
   // The plain kernel would have to copy filters that are laid out for a layer.
   const bool has_own_filters =
       filters.strides[0] == 1 && fusion::CountElements(filters) >= kLargeFilters;
-  return (input.shape[1] < kFewestCols || !Images::Of(input).HasChannelsLast()) &&
-         !Images::Of(layouts.Of(layer.epilogue.result)).HasChannelsLast() &&
-         layer.grid().rows > kSmallImage && !has_own_filters &&
-         !(SuitsWinograd(layer, input.shape[1]) && input.shape[1] >= 2 * kFewestCols);
+  return layer.nodes.size() > 1 || pixels <= kSmallImage || has_own_filters ||
+         (SuitsWinograd(layer, inputs) && inputs >= 2 * kFewestCols);
+}
+
+// Whether it would transpose its input and its result, and gain too little for that.
+bool IsBetterRowMajor(const Layouts& layouts, const Layer& layer) {
+  using enum Layer::Kind;
+  if (layer.kind == kProduct || layer.kind == kMaxPool || UsesKeptImage(layouts, layer))
+    return false;
+  const Images input = Images::Of(layouts.Of(layer.input));
+  if (input.channels >= kFewestCols && input.HasChannelsLast()) return false;
+  if (layer.kind == kMeanPool && layer.grid().rows == 1) return true;
+  const Epilogue& epilogue = layer.epilogue;
+  return epilogue.arrangement.StridesOf(layouts.Of(epilogue.result)).value().col != 1 &&
+         (layer.weight == kNoValue || !RepaysTransposing(layouts, layer));
 }
 
 std::pair<const char*, std::unique_ptr<Algorithm>> AlgorithmOf(const Layouts& layouts,
@@ -144,7 +173,7 @@ void TakeLayers(GraphView graph) {
   Layouts layouts(graph);
   KeepImages(layers, layouts);
   for (const Layer& layer : layers) {
-    if (IsLoneConvolution(layouts, layer)) continue;
+    if (IsBetterRowMajor(layouts, layer)) continue;
     auto [name, algorithm] = AlgorithmOf(layouts, layer);
     graph.Take(
         {.size = sizeof(KrPartDef),

@@ -157,11 +157,14 @@ class Direct::Job {
     }
     const int64_t short_task =
         std::clamp(kLeastTaskWork / (weights.rows * weights.cols), kShortTask, kTallTask);
-    height_ = EvenPart(stack_rows_, by_whole_rows ? short_task : kTallTask * (copies_ ? 2 : 1), 6);
+    // Whole tiles, or whole cache lines of a large result that is transposed on its way out.
+    const int64_t unit = tail.tail().result.strides.col != 1 && stack_rows_ > kTallTask ? 16 : 6;
+    height_ =
+        EvenPart(stack_rows_, by_whole_rows ? short_task : kTallTask * (copies_ ? 2 : 1), unit);
     const auto tasks = [&] { return rows / stack_rows_ * CeilDiv(stack_rows_, height_) * across_; };
     while (height_ > kFewRows && threads > 1 &&
            tasks() < (tasks() % threads == 0 ? 2 : 8) * threads) {
-      height_ = EvenPart(stack_rows_, CeilDiv(height_, 2), 6);
+      height_ = EvenPart(stack_rows_, CeilDiv(height_, 2), unit);
     }
     down_each_ = CeilDiv(stack_rows_, height_);
     down_ = rows / stack_rows_ * down_each_;
@@ -179,7 +182,8 @@ class Direct::Job {
     Scratch left;
     Scratch partial;
     Scratch panel;
-    const std::byte* held = nullptr;  // The weights that `panel` is a copy of.
+    // The strip and the panel that it has a copy of. Those of a broadcast weight share an address.
+    std::pair<int64_t, const Panel*> held = {};
     bool has_read_all = false;
   };
 
@@ -261,7 +265,8 @@ class Direct::Job {
       if (copies_) {
         const Matrix copy = FloatMatrix(NewFloats(algorithm_.deepest_ * kPanelStride, space.panel),
                                         weights.rows, weights.cols, kPanelStride);
-        if (std::exchange(space.held, weights.data) != weights.data) CopyMatrix(copy, weights);
+        const std::pair wanted = {strip, &panel};
+        if (std::exchange(space.held, wanted) != wanted) CopyMatrix(copy, weights);
         weights = copy;
       }
       product.terms = panel.terms;

@@ -63,6 +63,7 @@ class Layouts {
   }
   void Forget(int32_t value) { kept_.erase(value); }
 
+  bool IsKept(int64_t value) const { return kept_.contains(static_cast<int32_t>(value)); }
   KrLayout Of(int64_t value) const {
     KrLayout layout = graph_.ValueAt(value).layout;
     const auto kept = kept_.find(static_cast<int32_t>(value));
