@@ -52,5 +52,5 @@ def test_parameters_and_buffers_are_weights_forward_and_backward():
     for graph in graphs:
         assert (8, 4) in [value.shape for value in graph.inputs]
         for value in graph.inputs:
-            assert value.is_weight == (value.shape[0] != 3), (graph, value)
+            assert value.is_weight == (value.shape[0] == 8), (graph, value)
     assert len(graphs) == 2
