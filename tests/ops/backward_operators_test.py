@@ -160,6 +160,23 @@ def test_attention_hides_scores_as_its_decomposition_does(junk, fill, add_fill):
                 check(name, *given, expected=decomposed(name, *given, **options), **options)
 
 
+@pytest.mark.parametrize("junk", [np.nan, np.inf])
+@pytest.mark.parametrize("form", ["mask", "mask with an added fill", "bias"])
+def test_is_causal_hides_junk_only_where_the_fill_replaces_it(form, junk):
+    rng = np.random.default_rng(0)
+    gradient, *operands = normal(rng, 4, 40, 8)
+    added = normal(rng, 40, 40)
+    added[2, 30] = junk
+    mask, bias = (None, added) if form == "bias" else (added, None)
+    options = OPTIONS | {"add_fill": "fill" in form, "bias": bias}
+    kept = run("attention_with_log_totals", (*operands, mask, True), options, 1)
+    for given in kept, (None, None):
+        args = gradient, *given, *operands, mask, True
+        expected = decomposed("attention_gradient", *args, **options)
+        found = check("attention_gradient", *args, expected=expected, **options)
+        assert np.isfinite(found[0]).all() == (form == "mask")
+
+
 def test_the_gradients_of_some_keys_need_only_those_keys():
     gradient, *operands = kr.asarray(normal(np.random.default_rng(0), 4, 2, 40, 8))
     query, key, value = operands

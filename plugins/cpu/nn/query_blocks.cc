@@ -43,7 +43,8 @@ AttentionCall::AttentionCall(const KrValue* args, KrDType computed,
       fill(args[6].tag != KR_NONE ? args[6].as.f : -INFINITY),
       adds_fill(args[7].as.i != 0),
       zeroes_blind_rows(args[9].as.i != 0),
-      has_mask_and_bias_(args[3].tag != KR_NONE && args[8].tag != KR_NONE) {
+      has_bias(args[8].tag != KR_NONE),
+      has_mask_and_bias_(args[3].tag != KR_NONE && has_bias) {
   Other all[kMostTensors] = {{args[0].as.tensor},
                              {args[1].as.tensor, true},
                              {args[2].as.tensor, true},
@@ -149,7 +150,7 @@ Matrix BlockScorer::AsAdded(const AttentionCall& call, const Matrix& mask, int64
     }
     if (!call.is_causal || first + row + 1 >= added.cols) continue;
     const Matrix later = added.Block(row, first + row + 1, 1, added.cols);
-    if (is_bool) {
+    if (is_bool || !(call.adds_fill || call.has_bias)) {
       fill.CopyTo(later);
     } else {
       Apply(ActiveLoops().map(Map::kAdd, call.dtype), later.data, {later.data, fill.data()}, 0b10,

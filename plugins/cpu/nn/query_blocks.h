@@ -51,6 +51,7 @@ class AttentionCall {
   double fill;
   bool adds_fill;
   bool zeroes_blind_rows;
+  bool has_bias;  // It takes the mask's place among the tensors, but no fill replaces it.
 
  private:
   bool has_mask_and_bias_;
