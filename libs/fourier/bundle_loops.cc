@@ -262,7 +262,7 @@ void Scatter(T* to, const T* from, const Strip& strip, Scale<T> scale) {
 template <typename D>
 HWY_INLINE hn::Vec<D> LoadBlocks(D d, const hn::TFromD<D>* from, int64_t step) {
   if constexpr (D().MaxBlocks() == 1) {
-    return hn::Load(d, from);
+    return hn::LoadU(d, from);
   } else {
     const hn::Half<D> half;
     const auto upper = LoadBlocks(half, from + half.MaxBlocks() * step, step);
@@ -270,33 +270,78 @@ HWY_INLINE hn::Vec<D> LoadBlocks(D d, const hn::TFromD<D>* from, int64_t step) {
   }
 }
 
-// The loads put each block in its place, which leaves only the cheap shuffles inside blocks.
+template <typename D>
+HWY_INLINE void StoreBlocks(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t step) {
+  if constexpr (D().MaxBlocks() == 1) {
+    hn::StoreU(v, d, to);
+  } else {
+    const hn::Half<D> half;
+    StoreBlocks(hn::LowerHalf(half, v), half, to, step);
+    StoreBlocks(hn::UpperHalf(half, v), half, to + half.MaxBlocks() * step, step);
+  }
+}
+
+// Transposes the square that the vectors have in each block.
+template <typename T>
+HWY_INLINE void TransposeBlocks(Vec<T>* square) {
+  constexpr int kSide = kShortestRow<T>;
+  const Tag<T> d;
+  KEYRAIL_UNROLL
+  for (int round = 0; round < kSide / 2; ++round) {
+    Vec<T> next[kSide];
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kSide / 2; ++i) {
+      next[2 * i] = hn::InterleaveLower(d, square[i], square[i + kSide / 2]);
+      next[2 * i + 1] = hn::InterleaveUpper(d, square[i], square[i + kSide / 2]);
+    }
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kSide; ++i) square[i] = next[i];
+  }
+}
+
+// The loads put each block in its place, which leaves only the cheap shuffles inside blocks. The
+// last square may overlap the one before.
+template <typename T>
+HWY_INLINE void ReadRows(T* HWY_RESTRICT to, int64_t step, const T* HWY_RESTRICT rows,
+                         int64_t row_step, int64_t count) {
+  constexpr int kSide = kShortestRow<T>;
+  const Tag<T> d;
+  for (int64_t next = 0; next < count; next += kSide) {
+    const int64_t col = std::min(next, count - kSide);
+    Vec<T> square[kSide];
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kSide; ++i) {
+      square[i] = LoadBlocks(d, rows + i * row_step + col, kSide * row_step);
+    }
+    TransposeBlocks<T>(square);
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kSide; ++i) hn::Store(square[i], d, to + (col + i) * step);
+  }
+}
+
+template <typename T>
+void WriteRows(T* HWY_RESTRICT rows, int64_t row_step, const T* HWY_RESTRICT from, int64_t step,
+               int64_t count) {
+  constexpr int kSide = kShortestRow<T>;
+  const Tag<T> d;
+  for (int64_t next = 0; next < count; next += kSide) {
+    const int64_t col = std::min(next, count - kSide);
+    Vec<T> square[kSide];
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kSide; ++i) square[i] = hn::Load(d, from + (col + i) * step);
+    TransposeBlocks<T>(square);
+    KEYRAIL_UNROLL
+    for (int i = 0; i < kSide; ++i) {
+      StoreBlocks(square[i], d, rows + i * row_step + col, kSide * row_step);
+    }
+  }
+}
+
 template <typename T>
 void Transpose(T* HWY_RESTRICT to, const T* HWY_RESTRICT from) {
-  constexpr int kSide = 16 / sizeof(T);
   constexpr int64_t kRow = 2 * kLanes<T>;
-  const Tag<T> d;
   for (int64_t part = 0; part < kRow; part += kLanes<T>) {
-    for (int64_t col = 0; col < kLanes<T>; col += kSide) {
-      Vec<T> square[kSide];
-      KEYRAIL_UNROLL
-      for (int i = 0; i < kSide; ++i) {
-        square[i] = LoadBlocks(d, from + part + i * kRow + col, kSide * kRow);
-      }
-      KEYRAIL_UNROLL
-      for (int round = 0; round < kSide / 2; ++round) {
-        Vec<T> next[kSide];
-        KEYRAIL_UNROLL
-        for (int i = 0; i < kSide / 2; ++i) {
-          next[2 * i] = hn::InterleaveLower(d, square[i], square[i + kSide / 2]);
-          next[2 * i + 1] = hn::InterleaveUpper(d, square[i], square[i + kSide / 2]);
-        }
-        KEYRAIL_UNROLL
-        for (int i = 0; i < kSide; ++i) square[i] = next[i];
-      }
-      KEYRAIL_UNROLL
-      for (int i = 0; i < kSide; ++i) hn::Store(square[i], d, to + part + (col + i) * kRow);
-    }
+    ReadRows(to + part, kRow, from + part, kRow, kLanes<T>);
   }
 }
 
@@ -406,6 +451,8 @@ constexpr BundleLoops<T> kLoops = {.lanes = kLanes<T>,
                                    .pass = RunPass<T>,
                                    .gather = Gather<T>,
                                    .scatter = Scatter<T>,
+                                   .read_rows = ReadRows<T>,
+                                   .write_rows = WriteRows<T>,
                                    .transpose = Transpose<T>,
                                    .scale = ScaleBundles<T>,
                                    .multiply = Multiply<T>,

@@ -11,6 +11,8 @@
 namespace keyrail::fourier {
 
 inline constexpr int kLargestFactor = 31;
+template <typename T>
+inline constexpr int kShortestRow = 16 / sizeof(T);
 
 // One pass of Stockham's algorithm over radix * groups * stride bundles. It splits `stride`
 // interleaved transforms into `radix` times as many.
@@ -55,6 +57,10 @@ struct BundleLoops {
   // `sign` multiplies the imaginary parts.
   void (*gather)(T* to, const T* from, const Strip& strip, T sign);
   void (*scatter)(T* to, const T* from, const Strip& strip, Scale<T> scale);
+  // Between `lanes` rows of `count` reals, at least kShortestRow, and a vector for each column. The
+  // steps are in reals.
+  void (*read_rows)(T* to, int64_t step, const T* rows, int64_t row_step, int64_t count);
+  void (*write_rows)(T* rows, int64_t row_step, const T* from, int64_t step, int64_t count);
   // Exchanges lanes and points in a square of `lanes` bundles.
   void (*transpose)(T* to, const T* from);
   void (*scale)(T* to, const T* from, int64_t count, Scale<T> scale);

@@ -82,7 +82,22 @@ def test_images_on_every_instruction_set(shape, dtype, target):
 
 
 @every_transform
-@pytest.mark.parametrize("n", [96, 1000, 1009])
+@pytest.mark.parametrize("target", kr.ops.cpu.targets())
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_many_short_lines(name, dtype, target):
+    x = signal(name, 531, 24, dtype=dtype)
+    kr.ops.cpu.set_target(target)
+    try:
+        for n in range(1, 20):
+            for lines in x, x[::-1], np.ascontiguousarray(x[:, :n]):
+                actual = getattr(kr.fft, name)(kr.asarray(lines), n=n).numpy()
+                near(actual, getattr(np.fft, name)(wide(lines), n), dtype, roundings=5)
+    finally:
+        kr.ops.cpu.set_target(kr.ops.cpu.targets()[0])
+
+
+@every_transform
+@pytest.mark.parametrize("n", [8, 96, 1000, 1009])
 def test_a_line_does_not_feel_its_neighbours(name, n):
     x = signal(name, 20, n, dtype="float32")
     x[::2] = np.nan

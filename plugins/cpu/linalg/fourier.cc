@@ -60,6 +60,12 @@ class LineTransformer {
   // Copies between lines and bundles, in either direction. Real lines go `step` apart.
   void CopyLines(const Matrix& lines, T* points, int64_t step, bool into_lines) const {
     const auto copy = [&](const Matrix& part, T* first, int64_t stride) {
+      if (part.dtype == kReal && part.col_stride == kSize && part.rows == loops_.lanes &&
+          part.cols >= fourier::kShortestRow<T>) {
+        const int64_t row_step = part.row_stride / kSize;
+        return into_lines ? loops_.write_rows(part.At<T>(0), row_step, first, stride, part.cols)
+                          : loops_.read_rows(first, stride, part.At<T>(0), row_step, part.cols);
+      }
       const Matrix lanes = {
           reinterpret_cast<std::byte*>(first), kReal, part.rows, part.cols, kSize, stride * kSize};
       into_lines ? CopyMatrix(part, lanes) : CopyMatrix(lanes, part);
@@ -101,13 +107,17 @@ class LineTransformer {
     const auto step = [&](bool is_signal) {
       return is_signal && transform_.real ? plan->real_step() : loops_.bundle();
     };
-    lines.ForEachBlock(loops_.lanes, /*cost=*/6,
-                       [&](const Matrix& to, const Matrix& from, Scratch& scratch, Scratch&) {
-                         T* points = reinterpret_cast<T*>(scratch.Get(2 * plan->room() * kSize));
-                         Load(points, from.Cols(0, transform_.inputs()), step(!transform_.inverse));
-                         Store(to, plan->Run(points, points + plan->room()),
-                               step(transform_.inverse));
-                       });
+    const auto body = [&](const Matrix& to, const Matrix& from, Scratch& scratch, Scratch&) {
+      T* points = reinterpret_cast<T*>(scratch.Get(2 * plan->room() * kSize));
+      for (int64_t row = 0; row < to.rows; row += loops_.lanes) {
+        Load(points, from.Block(row, 0, loops_.lanes, transform_.inputs()),
+             step(!transform_.inverse));
+        Store(to.Rows(row, loops_.lanes), plan->Run(points, points + plan->room()),
+              step(transform_.inverse));
+      }
+    };
+    constexpr int64_t kWorthABlock = 128;  // Points in each lane.
+    lines.ForEachBlock(loops_.lanes * CeilDiv(kWorthABlock, transform_.length), /*cost=*/6, body);
   }
 
   // The lines with dense rows of the plan's dtype and length, in `room` unless they have them.
