@@ -73,27 +73,78 @@ void AttentionWeights(void* row, const void* bias, double scale, int64_t count) 
   }
 }
 
+// out = (deviation * scale) * weight + bias
+template <typename T, typename Deviation>
+HWY_INLINE void FinishNorm(T* out, const Deviation& deviation, T variance, const void* weight,
+                           const void* bias, double eps, int64_t count) {
+  const T scale = 1 / std::sqrt(variance + static_cast<T>(eps));
+  ForEachVector<T>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
+    const Tag<T> d;
+    Vec<T> x = hn::Mul(deviation(place), hn::Set(d, scale));
+    if (weight != nullptr) x = hn::Mul(x, place.Load(d, static_cast<const T*>(weight)));
+    if (bias != nullptr) x = hn::Add(x, place.Load(d, static_cast<const T*>(bias)));
+    place.Store(x, d, out);
+  });
+}
+
+// For a few vectors, which are added in sequence.
+template <typename Op, typename T, typename Term>
+HWY_INLINE T ShortMean(const Term& term, int64_t count) {
+  const Tag<T> d;
+  Vec<T> total = hn::Zero(d);
+  int64_t i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) total = Op::Take(d, total, term(Whole{i}));
+  if (i < count) {
+    const Vec<T> last = term(Part{i, count - i});
+    total = Op::Take(d, total, hn::IfThenElseZero(hn::FirstN(d, count - i), last));
+  }
+  return hn::ReduceSum(d, total) / count;
+}
+
+// Each step of a short row waits for the one before. With few instructions and nothing stored on
+// the way, the processor can start on the next row meanwhile.
+template <typename T>
+HWY_INLINE void ShortLayerNorm(T* out, const T* in, const void* weight, const void* bias,
+                               double eps, int64_t count) {
+  const Tag<T> d;
+  const auto element = [&](auto place) KEYRAIL_INLINE_LAMBDA { return place.Load(d, in); };
+  const T mean = ShortMean<Sum, T>(element, count);
+  const auto deviation = [&](auto place) KEYRAIL_INLINE_LAMBDA {
+    return hn::Sub(element(place), hn::Set(d, mean));
+  };
+  const T variance = ShortMean<SumOfSquares, T>(deviation, count);
+  if (mean * mean < variance) return FinishNorm(out, deviation, variance, weight, bias, eps, count);
+  // The mean's rounding error may rival the spread. It is the mean of what is left.
+  const T error = ShortMean<Sum, T>(deviation, count);
+  const auto corrected = [&](auto place) KEYRAIL_INLINE_LAMBDA {
+    return hn::Sub(deviation(place), hn::Set(d, error));
+  };
+  FinishNorm(out, corrected, ShortMean<SumOfSquares, T>(corrected, count), weight, bias, eps,
+             count);
+}
+
+template <typename T>
+HWY_NOINLINE void LongLayerNorm(T* out, const T* in, const void* weight, const void* bias,
+                                double eps, int64_t count) {
+  const T mean = FoldRun<Sum>(in, count) / count;
+  Rescale<T>(out, in, 1, -mean, count);
+  T variance = FoldRun<SumOfSquares>(out, count) / count;
+  if (mean * mean >= variance) {  // As for a short row.
+    Rescale<T>(out, out, 1, -FoldRun<Sum>(out, count) / count, count);
+    variance = FoldRun<SumOfSquares>(out, count) / count;
+  }
+  const auto deviation = [&](auto place)
+                             KEYRAIL_INLINE_LAMBDA { return place.Load(Tag<T>(), out); };
+  FinishNorm(out, deviation, variance, weight, bias, eps, count);
+}
+
 template <typename T>
 void LayerNorm(void* target, const void* source, const void* weight, const void* bias, double eps,
                int64_t count) {
   auto* out = static_cast<T*>(target);
   const auto* in = static_cast<const T*>(source);
-  const T mean = FoldRun<Sum>(in, count) / count;
-  Rescale<T>(out, in, 1, -mean, count);
-  T variance = FoldRun<SumOfSquares>(out, count) / count;
-  if (mean * mean >= variance) {
-    // The mean's rounding error may rival the spread. It is the mean of what is left.
-    Rescale<T>(out, out, 1, -FoldRun<Sum>(out, count) / count, count);
-    variance = FoldRun<SumOfSquares>(out, count) / count;
-  }
-  const T scale = 1 / std::sqrt(variance + static_cast<T>(eps));
-  ForEachVector<T>(count, [&](auto place) KEYRAIL_INLINE_LAMBDA {
-    const Tag<T> d;
-    Vec<T> x = hn::Mul(place.Load(d, out), hn::Set(d, scale));
-    if (weight != nullptr) x = hn::Mul(x, place.Load(d, static_cast<const T*>(weight)));
-    if (bias != nullptr) x = hn::Add(x, place.Load(d, static_cast<const T*>(bias)));
-    place.Store(x, d, out);
-  });
+  if (count <= 16 * kLanes<T>) return ShortLayerNorm(out, in, weight, bias, eps, count);
+  LongLayerNorm(out, in, weight, bias, eps, count);
 }
 
 template <typename T>
