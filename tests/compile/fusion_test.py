@@ -339,3 +339,14 @@ def test_the_environment_turns_it_off(setting, output):
         check=False,
     )
     assert done.stdout.strip() == output or (done.returncode and output in done.stderr[-200:])
+
+
+@pytest.mark.parametrize("shape", [(9, 4097), (9, 8200), (9, 9217), (5, 3000, 3), (3, 7, 1301)])
+def test_rows_a_little_longer_than_a_leaf_are_added_as_eagerly(shape):
+    def squares(x):
+        return kr.sum(x * x)
+
+    data = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+    x = kr.asarray(data)
+    assert kr.make_graph(squares)(x)(x).item() == squares(x).item()
+    assert squares(x).item() == pytest.approx(np.sum(data.astype(np.float64) ** 2), rel=1e-6)

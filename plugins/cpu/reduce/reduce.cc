@@ -53,8 +53,11 @@ class Leaves {
     const bool crowded = along_.strides[0] % kPageSize == 0 && !Locates(fold);
     const int64_t rows = crowded ? kMaxFoldedRows / 2 : kMaxFoldedRows;
     const int64_t area = dtype_ == KR_DTYPE_UINT8 ? 4 * kLeafArea : kLeafArea;
-    CutLines(in, by_rows_ ? area / (narrow ? across_.size : 1) : rows);
-    width_ = std::min(across_.size, by_rows_ ? std::min(kMaxWidth, area / depth_) : kMaxColumns);
+    const int64_t usual = by_rows_ ? area / (narrow ? across_.size : 1) : rows;
+    CutLines(in, usual, /*deepest=*/by_rows_ && !narrow ? usual + usual / 8 : usual);
+    const int64_t widest =
+        by_rows_ ? std::clamp<int64_t>(area / depth_, 1, kMaxWidth) : kMaxColumns;
+    width_ = std::min(across_.size, widest);
     blocks_across_ = CeilDiv(across_.size, width_);
     leaves_per_line_ = CeilDiv(line_, depth_);
     leaves_along_ = along_.size / line_ * leaves_per_line_;
@@ -116,13 +119,14 @@ class Leaves {
     along_ = best >= 0 ? folded_.Take(best) : folded_.TakeInnermost();
   }
 
-  // A leaf has all of the innermost axes that fit, and as much as it can of the next.
-  void CutLines(const KrLayout& in, int64_t deepest) {
+  // A leaf has all of the innermost axes that fit, and as much as it can of the next. It may pass
+  // the usual depth for them, or rows just over a power of two would leave leaves half empty.
+  void CutLines(const KrLayout& in, int64_t usual, int64_t deepest) {
     line_ = depth_ = along_.size;
     if (along_.size <= deepest) return;
     line_ = 1;
     for (int k = num_folded_ - 1; line_ <= deepest; --k) {
-      depth_ = deepest / line_ * line_;
+      depth_ = std::min(CeilDiv(usual, line_), deepest / line_) * line_;
       line_ *= in.shape[order_[k]];
     }
   }
