@@ -133,6 +133,7 @@ def test_a_weight_that_changes_at_every_run_gets_no_copy():
 LAYERS = {
     "linear": lambda x, w: kr.nn.linear(x, w),
     "transposed": lambda x, w: x @ w.T,
+    "as exported": lambda x, w: kr.nn.linear(x, kr.swapaxes(w.T, 0, 1)),
     "convolution": lambda x, w: kr.nn.conv2d(kr.reshape(x, (1, 64, 4, 8)), w, padding=1),
 }
 
@@ -147,7 +148,9 @@ def frozen(name):
 def test_a_frozen_graph_holds_one_copy_also_when_it_is_loaded(name, tmp_path):
     before = allocated()
     graph, w = frozen(name)
-    assert all(graph.constant(value).strides != w.strides for value in graph.constants)
+    (held,) = map(graph.constant, graph.constants)
+    assert not np.shares_memory(np.asarray(held), np.asarray(w))
+    del held
     expected = LAYERS[name](X, w).tolist()
     del w
     assert warmed(graph)(X).tolist() == expected

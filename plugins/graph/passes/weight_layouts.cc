@@ -145,8 +145,8 @@ class WeightMover {
   bool Move(int32_t index, const KrValue& strides) {
     const KrTensor* weight = frozen_.sources[index].tensor.get();
     if (!IsFree(frozen_, index) || Identical(strides, SizeList(StridesOf(weight)))) return false;
-    // The original may have it too, or the tensor that it is the transpose of. If anything else
-    // uses the storage, a copy would only add to it.
+    // The original may have it too, or the tensor that it is a view of, as it is or transposed. If
+    // anything else uses the storage, a copy would only add to it.
     int32_t given = kNobody;
     for (const Holder& holder : holders_[weight->storage]) {
       if (holder.graph == &frozen_ && holder.index == index) continue;
@@ -154,8 +154,8 @@ class WeightMover {
       given = holder.index;
     }
     const KrTensor* tensor = given != kNobody ? original_.sources[given].tensor.get() : weight;
-    const bool is_transposed = tensor != weight;
-    if (kr_use_count(&weight->storage->object) != (is_transposed ? 2 : 1)) return false;
+    const bool is_transposed = !SameLayout(tensor->layout, weight->layout);
+    if (kr_use_count(&weight->storage->object) != (tensor != weight ? 2 : 1)) return false;
     if (given != kNobody &&
         (!IsFree(original_, given) || (is_transposed && !IsTransposeOf(weight, tensor)) ||
          !HasDistinctElements(tensor))) {

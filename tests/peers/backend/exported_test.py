@@ -33,6 +33,16 @@ class Calling(nn.Module):
         return self.function(x)
 
 
+@torch.no_grad()
+def test_weights_lie_with_their_outputs_side_by_side():
+    model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.Linear(64, 48), nn.Linear(48, 32, bias=False))
+    x = torch.randn(1, 16, 5, 66)
+    graph = from_exported(export(model, (x,)))
+    layers = [node for node in graph.nodes if node.op.name in ("conv2d", "linear")]
+    assert [graph.constant(node.args[1]).strides[0] for node in layers] == [x.itemsize] * 3
+    torch.testing.assert_close(theirs(graph(kr.from_dlpack(x))), model(x))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
 def test_dynamic_sizes_down_to_one_and_their_limits(device, tmp_path):
