@@ -9,8 +9,11 @@ from statistics import geometric_mean
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 # Each row of the chart: its label, the heading of its table, and the index of its column.
 ROWS = [
+    ("Models, against the faster engine", "Exported models", 4),
+    ("Array programs, against JAX", "Array programs", 3),
+    ("Training, against PyTorch", "Training", 4),
+    ("FFT and LAPACK, against the faster", "Transforms and factorisations", 4),
     ("torch.compile, against eager PyTorch", "PyTorch models", 3),
-    ("Fused chains, against NumPy", "Fusion", 3),
     ("Small calls, against NumPy", "Small calls", 2),
     ("Small calls, against PyTorch", "Small calls", 3),
     ("Kernels at 4M, against the faster", "Kernels", 2),
