@@ -110,7 +110,7 @@ class Fuser {
     }
     if (sources.empty() && HasTag(node.op, KR_OP_VIEW)) return false;
     std::optional<Operation> found = OperationOf(graph_, index, node);
-    if (!found) return false;
+    if (!found || found->is_spread) return false;
     const int64_t size = CountElements(found->space());
     if (sources.empty() && size < kFewestElements) return false;
     if (!IsView(&*found) && !emitter_.Knows(*found, node)) return false;

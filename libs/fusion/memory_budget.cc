@@ -45,7 +45,8 @@ int32_t MemoryBudget::DeathOf(const KrGraphValue& value) const {
   return held != held_until_.end() ? held->second : value.last_use;
 }
 
-bool MemoryBudget::Admit(const Group& group, std::span<const int32_t> wanted) {
+bool MemoryBudget::Admit(const Group& group, std::span<const int32_t> wanted,
+                         int64_t working_bytes) {
   const int32_t first = group.nodes.front();
   const int32_t last = group.nodes.back();
   std::map<int32_t, KrGraphValue> dying;  // The inputs that end here, by base.
@@ -70,6 +71,7 @@ bool MemoryBudget::Admit(const Group& group, std::span<const int32_t> wanted) {
     changes[to - first + 1] -= bytes;
   };
   for (const auto& [base, value] : dying) add(DeathOf(value) + 1, last, BytesOf(base));
+  add(last, last, working_bytes);
   auto donors = dying;
   if (!group.is_in_place) donors.clear();
   for (const int32_t number : shared) donors.erase(graph_.ValueAt(number).base);

@@ -19,7 +19,8 @@ class MemoryBudget {
 
   // Books the group as a part, unless it would need more than the plain graph did, or is one
   // stage that cannot write over its input. `wanted` are values that other parts may read later.
-  bool Admit(const Group& group, std::span<const int32_t> wanted);
+  // The part allocates `working_bytes` for itself.
+  bool Admit(const Group& group, std::span<const int32_t> wanted, int64_t working_bytes = 0);
 
  private:
   int64_t BytesOf(int32_t number) const;

@@ -6,23 +6,16 @@ namespace keyrail::fusion {
 namespace {
 
 constexpr std::pair<std::string_view, Operation::Kind> kKindsByName[] = {
-    {"cast", Operation::Kind::kMap},
-    {"copy", Operation::Kind::kMap},
-    {"restride", Operation::Kind::kMap},
-    {"batch_norm", Operation::Kind::kMap},
-    {"sum", Operation::Kind::kReduction},
-    {"mean", Operation::Kind::kReduction},
-    {"max", Operation::Kind::kReduction},
-    {"min", Operation::Kind::kReduction},
-    {"argmax", Operation::Kind::kReduction},
-    {"argmin", Operation::Kind::kReduction},
-    {"all", Operation::Kind::kReduction},
-    {"any", Operation::Kind::kReduction},
-    {"count_nonzero", Operation::Kind::kReduction},
-    {"softmax", Operation::Kind::kRow},
-    {"log_softmax", Operation::Kind::kRow},
-    {"layer_norm", Operation::Kind::kRow},
-    {"rms_norm", Operation::Kind::kRow},
+    {"cast", Operation::Kind::kMap},         {"copy", Operation::Kind::kMap},
+    {"restride", Operation::Kind::kMap},     {"batch_norm", Operation::Kind::kMap},
+    {"sum", Operation::Kind::kReduction},    {"mean", Operation::Kind::kReduction},
+    {"prod", Operation::Kind::kReduction},   {"var", Operation::Kind::kReduction},
+    {"std", Operation::Kind::kReduction},    {"max", Operation::Kind::kReduction},
+    {"min", Operation::Kind::kReduction},    {"argmax", Operation::Kind::kReduction},
+    {"argmin", Operation::Kind::kReduction}, {"all", Operation::Kind::kReduction},
+    {"any", Operation::Kind::kReduction},    {"count_nonzero", Operation::Kind::kReduction},
+    {"softmax", Operation::Kind::kRow},      {"log_softmax", Operation::Kind::kRow},
+    {"layer_norm", Operation::Kind::kRow},   {"rms_norm", Operation::Kind::kRow},
     {"concat", Operation::Kind::kJoin},
 };
 
@@ -73,6 +66,7 @@ std::optional<Operation> OperationOf(GraphView graph, int32_t index, const KrGra
   Operation operation = {*kind, index, result, value.base, value.last_use, value.layout};
   const std::span<const KrValue> args(node.args, node.op->schema->num_args);
   const std::string_view name = node.op->name;
+  operation.is_spread = name == "var" || name == "std";
   if (name == "batch_norm") {
     AddArguments(graph, args.first(1), operation.operands);
     AddArguments(graph, args.subspan(1), operation.parameters);

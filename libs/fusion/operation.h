@@ -37,6 +37,8 @@ struct Operation {
   uint64_t dims = 0;
   std::vector<Argument> operands;
   std::vector<Argument> parameters;  // Vectors with an element for each channel.
+  // A reduction that goes over its operand more than once, as `var` does. No group can have it.
+  bool is_spread = false;
 };
 
 // In the order of their nodes.

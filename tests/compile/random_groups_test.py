@@ -15,6 +15,8 @@ SHAPES += [(3, 29, 7, 8), (70, 90, 3), (130, 17, 20), (6, 50, 64), (2, 3, 4200),
 SHAPES += [(600, 140), (2,) * 13, (0, 5000), (5000, 0, 2)]
 DTYPES = ["float32"] * 8 + ["float64", "float64", "float16", "bfloat16", "int8", "int64", "bool"]
 REDUCTIONS = [kr.sum] * 5 + [kr.mean, kr.max] * 2 + [kr.min, kr.any, kr.all, kr.count_nonzero]
+INEXACT_REDUCTIONS = [kr.prod, kr.var, kr.std]
+BROADCASTS = [(300, 260), (170, 150, 3), (9, 9500), (9500, 9), (20, 70, 60), (40, 6, 50, 7)]
 LAYERS = ["softmax", "log_softmax", "layer_norm", "rms_norm"]
 LARGEST = 200_000
 
@@ -26,6 +28,7 @@ class Maker:
         self.rng = random.Random(seed)
         self.whole = whole
         self.specials = self.rng.choice([0, 0, 0, 1e-4, 1e-2])
+        self.reductions = REDUCTIONS + ([] if whole else INEXACT_REDUCTIONS)
 
     def tensor(self, shape):
         rng = self.rng
@@ -51,9 +54,9 @@ class Maker:
 
     def reduction(self, x):
         rng = self.rng
-        op = rng.choice([*REDUCTIONS, kr.argmax, kr.argmin])
+        op = rng.choice([*self.reductions, kr.argmax, kr.argmin])
         axis = rng.choice([-1, -1, rng.randrange(x.ndim), rng.randrange(x.ndim), None])
-        if op in REDUCTIONS and rng.random() < 0.2:
+        if op in self.reductions and rng.random() < 0.2:
             axis = tuple(i for i in range(x.ndim) if rng.random() < 0.6)
         keepdims = rng.random() < 0.6
         if self.whole and op is kr.mean:
@@ -186,9 +189,65 @@ class Maker:
         return program, inputs
 
 
+class BroadcastMaker(Maker):
+    """Its programs make a large broadcast, and reduce it in several ways."""
+
+    def __init__(self, seed, whole):
+        super().__init__(seed, whole)
+        self.reductions += [] if whole else INEXACT_REDUCTIONS
+
+    def program(self):
+        rng = self.rng
+        shape = rng.choice(BROADCASTS)
+        lacking = rng.sample(range(max(len(shape) - 1, 2)), 2)
+        inputs = [self.tensor([1 if i == k else n for i, n in enumerate(shape)]) for k in lacking]
+        values, steps = list(inputs), []
+
+        def add(make, *numbers):
+            """Gives the number of the new value, or of the first argument if there is none."""
+            args = [values[i] for i in numbers]
+            try:
+                step = make(*args)
+                value = step(*args)
+            except REFUSALS:
+                return numbers[0]
+            if self.whole and value.dtype == kr.float32:
+                return numbers[0]
+            values.append(value)
+            steps.append((step, numbers))
+            return len(values) - 1
+
+        def vary(number, most):
+            for _ in range(rng.randrange(most + 1)):
+                if values[number].ndim > 0:
+                    number = add(rng.choice([self.unary, self.unary, self.view]), number)
+            return number
+
+        large = vary(add(self.binary, 0, 1), 2)
+        if rng.random() < 0.2:
+            large = add(self.binary, large, add(self.binary, 1, 0))
+        returned = [large] if rng.random() < 0.05 else []
+        for _ in range(rng.choice([1, 2, 2, 3])):
+            reduced = add(self.reduction, vary(large, 1))
+            if rng.random() < 0.2:
+                reduced = add(self.reduction, add(self.binary, large, reduced))
+            returned.append(vary(reduced, 2))
+            if rng.random() < 0.4 and values[returned[-1]].ndim > 0:
+                returned[-1] = add(self.reduction, returned[-1])
+
+        def program(*args):
+            values = list(args)
+            for step, numbers in steps:
+                values.append(step(*(values[i] for i in numbers)))
+            return [values[i] for i in returned]
+
+        return program, inputs
+
+
 def count_kinds(parts, seen):
     """Counts each operator in a part, and again if the part goes on to read its result."""
     for part in parts:
+        seen[part.name] += 1
         read = [arg for node in part.nodes for arg in node.args]
         read += [item for arg in read if isinstance(arg, (list, tuple)) for item in arg]
         for node in part.nodes:
@@ -196,8 +255,8 @@ def count_kinds(parts, seen):
             seen[node.op.name, "read"] += node.results[0] in read
 
 
-def check_bits(seed, seen):
-    program, inputs = Maker(seed, whole=False).program()
+def check_bits(seed, seen, maker=Maker):
+    program, inputs = maker(seed, whole=False).program()
     expected = observe(program(*inputs), inputs)
     graph = kr.make_graph(program, "symbolic" if seed % 8 == 0 else "fake")(*inputs)
     parts = graph.parts(*inputs)
@@ -211,8 +270,8 @@ def check_bits(seed, seen):
     assert peak <= plain_peak, f"seed {seed}\n{graph}\n{parts}"
 
 
-def check_optimized(seed, seen):
-    program, inputs = Maker(seed, whole=True).program()
+def check_optimized(seed, seen, maker=Maker):
+    program, inputs = maker(seed, whole=True).program()
     expected = program(*inputs)
     graph = kr.make_graph(program)(*inputs).optimize()
     parts = graph.parts(*inputs)
@@ -242,7 +301,7 @@ def test_a_graph_gives_eagers_bits():
     seen = Counter()
     for seed in range(900):
         check_bits(seed, seen)
-    assert_reached(seen, FUSED + LAYERS)
+    assert_reached(seen, [*FUSED, *LAYERS, "prod"])
 
 
 def test_an_optimized_graph_adds_up_the_same_terms():
@@ -252,9 +311,19 @@ def test_an_optimized_graph_adds_up_the_same_terms():
     assert_reached(seen, FUSED)
 
 
-def test_the_number_of_threads_changes_no_bit(threads):
+def test_a_broadcast_is_reduced_in_several_passes():
+    plain, optimized = Counter(), Counter()
+    for seed in range(4000, 4300):
+        check_bits(seed, plain, BroadcastMaker)
+    for seed in range(5000, 5150):
+        check_optimized(seed, optimized, BroadcastMaker)
+    assert min(plain["var"], plain["std"], plain["prod"], optimized["fused in passes"]) > 10
+
+
+@pytest.mark.parametrize("maker", [Maker, BroadcastMaker])
+def test_the_number_of_threads_changes_no_bit(threads, maker):
     for seed in range(2000, 2150):
-        program, inputs = Maker(seed, whole=False).program()
+        program, inputs = maker(seed, whole=False).program()
         graph = kr.make_graph(program)(*inputs).optimize()
         threads(1)
         expected = observe(graph(*inputs), inputs)
@@ -269,5 +338,7 @@ def test_the_other_instruction_sets(target):
         for seed in range(3000, 3100):
             check_bits(seed, Counter())
             check_optimized(seed, Counter())
+        for seed in range(3100, 3130):
+            check_bits(seed, Counter(), BroadcastMaker)
     finally:
         kr.ops.cpu.set_target(kr.ops.cpu.targets()[0])

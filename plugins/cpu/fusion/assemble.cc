@@ -218,7 +218,7 @@ class Assembler {
   int CountAbsorbed(int index) const {
     const Method& method = *methods_[index];
     if (stages_[index].operation->kind != Operation::Kind::kReduction || method.order ||
-        method.fold != Fold::kSum || !OnlyFeedsNext(index - 1)) {
+        method.fold != Fold::kSum || method.fold_loops != nullptr || !OnlyFeedsNext(index - 1)) {
       return 0;
     }
     const std::optional<ChainOp> term = methods_[index - 1]->chain;
@@ -273,9 +273,11 @@ class Assembler {
 
     std::vector<Place> places = LoadTerms(index, terms, kept);
     const auto number = static_cast<int>(program_.foldings.size());
+    const FoldLoops* loops = method.fold_loops != nullptr
+                                 ? method.fold_loops
+                                 : &program_.loops->fold(method.fold, method.computed);
     Program::Folding& folding = program_.foldings.emplace_back(
-        Program::Folding{&program_.loops->fold(method.fold, method.computed), order, locates,
-                         is_one_leaf, tiles.Area(stage.result_axes)});
+        Program::Folding{loops, order, locates, is_one_leaf, tiles.Area(stage.result_axes)});
     for (size_t k = 0; k < places.size(); ++k) {
       folding.term_strides[k] = *builder_.StrideAlong(places[k], terms);
     }

@@ -1,33 +1,15 @@
 #include "plugins/cpu/fusion/compile.h"
 
-#include <algorithm>
 #include <unordered_map>
 
 #include "libs/fusion/fuser.h"
+#include "plugins/cpu/fusion/passes.h"
 #include "plugins/cpu/fusion/prefetch.h"
 #include "plugins/cpu/fusion/program.h"
 #include "plugins/cpu/network/compile.h"
 
 namespace keyrail::cpu {
 namespace {
-
-// Counting inputs, results, and the three factors of each batch_norm. The caches and their
-// prefetchers follow only so many streams.
-constexpr size_t kMostFusedTensors = 24;
-
-size_t CountTensors(const fusion::Group& group) {
-  std::vector<int32_t> inputs;
-  size_t others = 0;
-  for (const fusion::Stage& stage : group.stages) {
-    others += (stage.operation->parameters.empty() ? 0 : 3) + (stage.is_stored ? 1 : 0);
-    for (const fusion::Access& access : stage.operands) {
-      if (access.source == fusion::kNoStage && std::ranges::count(inputs, access.value) == 0) {
-        inputs.push_back(access.value);
-      }
-    }
-  }
-  return inputs.size() + others;
-}
 
 // Makes a Program of each group.
 class TileEmitter final : public fusion::Emitter {
@@ -41,7 +23,7 @@ class TileEmitter final : public fusion::Emitter {
   }
 
   bool CanRun(const fusion::Group& group) override {
-    return CountTensors(group) <= kMostFusedTensors && HasGoodTiles(group, MethodsOf(group));
+    return IsWorthAProgram(group, MethodsOf(group));
   }
 
   void Emit(const fusion::Group& group) override {
@@ -85,6 +67,7 @@ KrError* CompileGraph(const KrDevice* device, KrCompilation* compilation) {
     std::vector<bool> taken;
     const fusion::GraphView graph(compilation, taken);
     network::TakeLayers(graph);
+    TakeReducedBroadcasts(graph, device);
     TileEmitter emitter(graph);
     fusion::Fuse(graph, device, emitter);
   });

@@ -5,6 +5,7 @@
 #include "plugins/cpu/fusion/overrides.h"
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/nn/rms_row.h"
+#include "plugins/cpu/reduce/product.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -160,10 +161,10 @@ bool FollowRow(std::string_view name, const Operation& operation, std::span<cons
   return args.size() == tensors + 1;
 }
 
-bool FollowReduction(std::string_view name, const Operation& operation, size_t num_args,
-                     bool may_round, Method& method) {
+bool FollowReduction(std::string_view name, const Operation& operation,
+                     std::span<const KrValue> args, bool may_round, Method& method) {
   const KrLayout& in = operation.space();
-  const bool adds = name == "sum" || name == "mean";
+  const bool has_dtype = name == "sum" || name == "mean" || name == "prod";
   KrDType terms = operation.layout.dtype;
   if (name == "max" || name == "any") method.fold = Fold::kMax;
   if (name == "min" || name == "all") method.fold = Fold::kMin;
@@ -171,14 +172,24 @@ bool FollowReduction(std::string_view name, const Operation& operation, size_t n
   if (name == "argmin") method.fold = Fold::kArgMin;
   if (Locates(method.fold)) terms = in.dtype;
   if (name == "count_nonzero") terms = KR_DTYPE_BOOL;
+  if (operation.is_spread) terms = ComputeDType(terms);
+  if (name == "prod") method.fold_loops = ProductLoops(terms);
   method.average = name == "mean";
   method.computed = FoldDType(method.fold, terms);
   method.inputs.push_back({0, terms});
   // Even an extreme depends on the order, when it is a zero that comes with both signs.
-  if (!may_round && IsInexact(terms) && !Locates(method.fold)) {
+  // The order of a product decides whether it overflows, and so whether a zero makes it NaN.
+  if ((!may_round || name == "prod") && IsInexact(terms) && !Locates(method.fold)) {
     method.order = OrderOfReduce(method.fold, in, operation.dims, terms);
   }
-  return num_args == (adds ? 4 : 3) && (!method.average || IsInexact(terms));
+  if (operation.is_spread) {
+    if (args.size() != 5) return false;
+    int64_t count = 1;
+    for (int i = 0; i < in.ndim; ++i) count *= Has(operation.dims, i) ? in.shape[i] : 1;
+    method.spread = {count, static_cast<double>(count) - args[2].as.f, name == "std"};
+    return IsInexact(terms) && method.spread->freedom > 0;
+  }
+  return args.size() == (has_dtype ? 4 : 3) && (!method.average || IsInexact(terms));
 }
 
 }  // namespace
@@ -230,7 +241,7 @@ std::optional<Method> MethodFinder::Find(const Operation& operation, const KrGra
   } else if (operation.kind == Operation::Kind::kRow) {
     is_known = FollowRow(name, operation, args, method);
   } else if (operation.kind == Operation::Kind::kReduction) {
-    is_known = FollowReduction(name, operation, args.size(), may_round_, method);
+    is_known = FollowReduction(name, operation, args, may_round_, method);
   } else {
     method.inputs.push_back({0, method.computed});
   }

@@ -37,6 +37,12 @@ struct Method {
     Number number;  // As `wanted`.
   };
 
+  struct Spread {
+    int64_t count;  // Of the terms of each result.
+    double freedom;
+    bool takes_root;
+  };
+
   KrDType computed;  // What the loop gives, which is then rounded to the result's dtype.
   int cost = 1;
   std::vector<Input> inputs;
@@ -50,7 +56,9 @@ struct Method {
   // For a reduction.
   Fold fold = Fold::kSum;
   bool average = false;
-  std::optional<FoldOrder> order;  // Unless any will do.
+  std::optional<FoldOrder> order;         // Unless any will do.
+  const FoldLoops* fold_loops = nullptr;  // Stand in for those of `fold`.
+  std::optional<Spread> spread;           // Of `var` and `std`. The rest then describes their sums.
 
   // For rows.
   RowLoop row = nullptr;

@@ -17,6 +17,24 @@ constexpr int64_t kNearestCacheBytes = 32 << 10;
 constexpr int kMostVectorAxes = 3;
 constexpr double kLanes = 8;
 
+// Counting inputs, results, and the three factors of each batch_norm. The caches and their
+// prefetchers follow only so many streams.
+constexpr size_t kMostFusedTensors = 24;
+
+size_t CountTensors(const fusion::Group& group) {
+  std::vector<int32_t> inputs;
+  size_t others = 0;
+  for (const fusion::Stage& stage : group.stages) {
+    others += (stage.operation->parameters.empty() ? 0 : 3) + (stage.is_stored ? 1 : 0);
+    for (const fusion::Access& access : stage.operands) {
+      if (access.source == fusion::kNoStage && std::ranges::count(inputs, access.value) == 0) {
+        inputs.push_back(access.value);
+      }
+    }
+  }
+  return inputs.size() + others;
+}
+
 double TimesOf(const Program& program, const Program::Loop& loop) {
   const int64_t extent = loop.axis == program.unit_axis() ? 1 : program.tiles.extents[loop.axis];
   return static_cast<double>(extent * loop.scale);
@@ -110,6 +128,10 @@ std::optional<Program> AssembleAlong(const fusion::Group& group, Methods methods
 }
 
 }  // namespace
+
+bool IsWorthAProgram(const fusion::Group& group, Methods methods) {
+  return CountTensors(group) <= kMostFusedTensors && HasGoodTiles(group, methods);
+}
 
 Program PlanProgram(const fusion::Group& group, Methods methods) {
   const int innermost = group.num_axes() - 1;

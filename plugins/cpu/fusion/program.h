@@ -116,7 +116,10 @@ struct Program {
   int64_t work = 0;  // For one tile.
 };
 
-// The program that is likely to be quickest. The group has good tiles.
+// Whether the group has good tiles, and few enough tensors.
+bool IsWorthAProgram(const fusion::Group& group, Methods methods);
+
+// The program that is likely to be quickest, for a group that is worth one.
 Program PlanProgram(const fusion::Group& group, Methods methods);
 
 }  // namespace keyrail::cpu

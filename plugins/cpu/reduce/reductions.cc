@@ -3,8 +3,10 @@
 
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/pointwise/map.h"
+#include "plugins/cpu/reduce/product.h"
 #include "plugins/cpu/reduce/reduce.h"
 #include "plugins/cpu/reduce/running.h"
+#include "plugins/cpu/reduce/spread.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -87,49 +89,10 @@ void Prod(KrCall&, const KrValue* args, KrValue* results) {
   const KrTensor* out = results[0].as.tensor;
   if (args[0].as.tensor->numel == 0) return CopyTensor(out, kr_int(1));
   Reduction reduction = Describe(Fold::kSum, DTypeOf(out), args, results);
-  reduction.loops =
-      VisitAccumulator(DTypeOf(out), []<typename T>(KrDType) { return &kProductLoops<T>; });
+  reduction.loops = ProductLoops(DTypeOf(out));
   Reduce(reduction);
 }
 
-// Leaves in `reduction.out` the sums of the squared distances from the means.
-template <typename T>
-void SumSquaredDeviations(Reduction reduction, int64_t num_results, int64_t count) {
-  using enum Reduction::Terms;
-  const auto add_up = [&](Reduction::Terms terms) {
-    reduction.terms = terms;
-    reduction.average = terms != kSquaredDeviations;
-    Reduce(reduction);
-  };
-  T* const out = reinterpret_cast<T*>(reduction.out);
-  Scratch scratch;
-  T* const kept = reinterpret_cast<T*>(scratch.Get(num_results * sizeof(T)));
-  add_up(kElements);
-  std::copy_n(out, num_results, kept);
-  add_up(kSquaredDeviations);
-
-  const T margin = 64 * std::numeric_limits<T>::epsilon() * static_cast<T>(count);
-  bool error_of_mean_shows = false;
-  for (int64_t i = 0; i < num_results; ++i) {
-    error_of_mean_shows |= out[i] > 0 && out[i] <= margin * kept[i] * kept[i];
-  }
-  if (!error_of_mean_shows) return;
-
-  // The mean of the deviations is that error. What is too small to add to the mean is kept.
-  std::copy_n(kept, num_results, out);
-  add_up(kDeviations);
-  for (int64_t i = 0; i < num_results; ++i) {
-    const T better = kept[i] + out[i];
-    kept[i] = out[i] - (better - kept[i]);
-    out[i] = better;
-  }
-  add_up(kSquaredDeviations);
-  for (int64_t i = 0; i < num_results; ++i) {
-    if (out[i] > 0 && std::isfinite(out[i])) out[i] -= static_cast<T>(count) * kept[i] * kept[i];
-  }
-}
-
-// Two passes, since the sum of the squares alone would lose a small spread about a large mean.
 template <bool kRoot>
 void Spread(KrCall&, const KrValue* args, KrValue* results) {
   const KrTensor* in = args[0].as.tensor;
@@ -149,14 +112,11 @@ void Spread(KrCall&, const KrValue* args, KrValue* results) {
   Reduction reduction = Describe(Fold::kSum, dtype, args, results);
   reduction.out = wide.data;
   reduction.out_dtype = dtype;
-  (dtype == KR_DTYPE_FLOAT32 ? SumSquaredDeviations<float>
-                             : SumSquaredDeviations<double>)(reduction, out->numel, count);
-
-  alignas(16) std::byte divisor[16];
-  StoreElement(kr_float(freedom), dtype, divisor);
-  const void* operands[] = {wide.data, divisor};
-  ActiveLoops().map(Map::kDivide, dtype)(wide.data, operands, 0b10, wide.cols);
-  if (kRoot) ActiveLoops().map(Map::kSqrt, dtype)(wide.data, operands, 0, wide.cols);
+  FindSpread(wide, count, freedom, kRoot, [&](Reduction::Terms terms) {
+    reduction.terms = terms;
+    reduction.average = terms != Reduction::Terms::kSquaredDeviations;
+    Reduce(reduction);
+  });
   FinishOutput(target, wide);
 }
 
@@ -166,6 +126,10 @@ void Extreme(KrCall&, const KrValue* args, KrValue* results) {
 }
 
 }  // namespace
+
+const FoldLoops* ProductLoops(KrDType dtype) {
+  return VisitAccumulator(dtype, []<typename T>(KrDType) { return &kProductLoops<T>; });
+}
 
 void RegisterReductions(const Registrar& registrar) {
   const auto add = [&](const char* op, int num_args, KrKernel kernel) {
