@@ -92,3 +92,22 @@ def test_a_broadcast_that_is_stored_anyway_is_computed_once():
     graph = compiled(f, False, a, b)
     assert "fused in passes" not in [part.name for part in graph.parts(a, b)]
     assert all(map(same, graph(a, b), f(a, b)))
+
+
+def summary(d):
+    return d.mean(axis=1), kr.std(d, axis=1), d.min(axis=0), d.max(axis=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "takes_passes"),
+    [
+        (gaps, (600,), True),
+        (lambda a, b: kr.exp(gaps(a, b)), (600,), False),
+        (lambda a, b: kr.exp(gaps(a, b)), (3000,), True),
+        (lambda a, b: (gaps(a, b) ** 2).sum(-1), (600, 32), False),
+    ],
+)
+def test_costly_values_are_computed_many_times_only_to_save_much_memory(make, shape, takes_passes):
+    a, b = normal(*shape), normal(*shape, seed=1)
+    graph = compiled(lambda a, b: summary(make(a, b)), True, a, b)
+    assert ("fused in passes" in [part.name for part in graph.parts(a, b)]) == takes_passes

@@ -15,6 +15,9 @@ using Terms = Reduction::Terms;
 
 // With more, computing a broadcast for each would cost too much beside storing it.
 constexpr int kMostReductions = 8;
+// Passes may multiply the work by more than this only to save more than these bytes.
+constexpr int64_t kMostWorkGrowth = 3;
+constexpr int64_t kModestBytes = 32 << 20;
 
 // The values that a spread adds to the graph's, and after which they are numbered.
 enum SpreadValue : uint8_t { kSums, kCentres, kDeviations, kSquares, kNumSpreadValues };
@@ -194,7 +197,7 @@ class PassPlanner {
           std::optional<Method> method = finder_.Find(operation, node);
           return method && methods_.emplace(operation.node, std::move(*method)).second;
         });
-    if (!found || !NeedsPasses(*found)) return;
+    if (!found || !NeedsPasses(*found) || IsBetterStored(*found)) return;
     std::optional<Passes> passes = Plan(*found);
     if (!passes) return;
     const fusion::Group whole = Outline(*found);
@@ -238,6 +241,30 @@ class PassPlanner {
       methods.push_back(&methods_.at(stage.operation->node));
     }
     return !IsWorthAProgram(*group, methods);
+  }
+
+  bool IsBetterStored(const fusion::ReducedBroadcast& found) const {
+    const auto work_of = [&](const Operation& operation) {
+      return fusion::CountElements(operation.space()) * methods_.at(operation.node).cost;
+    };
+    int64_t work_if_stored = 0;
+    int64_t work_in_passes = 0;
+    std::unordered_map<int32_t, int64_t> saved;  // The bytes of what the reductions read, by base.
+    for (const Operation& operation : found.operations) {
+      if (operation.kind == Operation::Kind::kView) continue;
+      const int64_t passes = operation.is_spread ? 2 : 1;
+      work_if_stored += passes * work_of(operation);
+      if (!IsStored(found, operation)) continue;
+      work_in_passes += passes * work_of(operation);
+      const std::vector<const Operation*> sources = found.SourcesOf(operation);
+      for (const Operation* source : sources) work_in_passes += passes * work_of(*source);
+      if (sources.empty()) continue;
+      const Operation& read = *sources.back();
+      saved[read.result] = fusion::CountElements(read.layout) * ItemSize(read.layout.dtype);
+    }
+    int64_t saved_bytes = 0;
+    for (const auto& [base, bytes] : saved) saved_bytes += bytes;
+    return saved_bytes <= kModestBytes && work_in_passes > kMostWorkGrowth * work_if_stored;
   }
 
   std::optional<Passes> Plan(const fusion::ReducedBroadcast& found) const {
