@@ -92,13 +92,13 @@ void CheckRange(const KrStorage& storage, uint64_t offset, uint64_t nbytes) {
 // Keeps a storage's memory in place during a wait, in which signal handlers may run.
 class Pin {
  public:
-  explicit Pin(KrStorage* storage) : storage_(Storage::Share(storage)) { PinStorage(storage, 1); }
+  explicit Pin(KrStorage* storage) : storage_(storage) { PinStorage(storage, 1); }
   Pin(const Pin&) = delete;
   Pin& operator=(const Pin&) = delete;
-  ~Pin() { PinStorage(storage_.get(), -1); }
+  ~Pin() { PinStorage(storage_, -1); }
 
  private:
-  Storage storage_;
+  KrStorage* storage_;
 };
 
 // Each side is on `device` or on the host.
@@ -235,6 +235,8 @@ void CopyBytes(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from
   CheckRange(*from, from_offset, nbytes);
   CheckApart(*to, to_offset, *from, from_offset, nbytes);
   if (nbytes == 0) return to == from ? NoteUseByCurrentStream(to) : void();
+  // A signal handler that runs during a wait may take either storage from its tensor.
+  const Storage kept[] = {Storage::Share(to), Storage::Share(from)};
   // Afterwards, so that a copy which another thread packs meanwhile does not pass for the result.
   const absl::Cleanup count = [&] { ++std::atomic_ref(to->uncounted_writes); };
   if (to->device == from->device || IsHost(from->device) || IsHost(to->device)) {

@@ -186,13 +186,19 @@ def test_a_hook_that_changes_its_gradient(change):
         (y * y).sum().backward()
 
 
-def test_a_signal_handler_that_changes_the_target_of_a_copy():
-    before = signal.signal(signal.SIGALRM, lambda *_: (to.set_(kr.zeros(1, "float32")), None)[1])
+@pytest.mark.parametrize("device", ["cpu", "mtia:1"])
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_a_signal_handler_that_changes_a_side_of_a_copy(side, device):
+    def change(*_):
+        changed = to if side == "target" else y
+        changed.set_(kr.zeros(1, "float32", device=changed.device))
+
+    before = signal.signal(signal.SIGALRM, change)
     try:
         # More work each time, until the signal comes during the wait.
         for count in (4, 16, 64, 256):
             x = y = kr.eye(1024, dtype=kr.float32).to("mtia")
-            to = kr.zeros((1024, 1024), "float32")
+            to = kr.zeros((1024, 1024), "float32", device=device)
             for _ in range(count):
                 y = y @ x
             signal.setitimer(signal.ITIMER_REAL, 0.01)
@@ -209,7 +215,7 @@ def test_a_signal_handler_that_changes_the_target_of_a_copy():
             pytest.fail("the copy never waited")
     finally:
         signal.signal(signal.SIGALRM, before)
-    assert y[0, 0].item() == 1
+    assert (y if side == "target" else to.copy_(x))[0, 0].item() == 1
 
 
 def test_a_change_at_each_point_of_many_workloads():
