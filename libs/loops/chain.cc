@@ -23,10 +23,27 @@ HWY_NOINLINE void RunBlocks(const ChainStep* steps, std::byte* const* matrices, 
                             int64_t first, int64_t count) {
   using T = hn::TFromD<D>;
   using V = hn::Vec<D>;
-  using enum ChainOp;
-  using enum ChainOperand;
   constexpr int kRows = kBlock / kCols;
   constexpr int64_t kWidth = hn::MaxLanes(D());
+  // By ChainCode. Each handler jumps to the next by itself, since Zen 3 cannot predict the one jump
+  // that a switch would share among them, and then takes up to four times as long.
+#define KEYRAIL_ANY_OPERAND(op) &&op##kRuns, &&op##kRepeated, &&op##kSaved
+#define KEYRAIL_ONE_FORM(op) &&op##kRuns, nullptr, nullptr
+  // clang-format off
+  static const void* const kHandlers[] = {
+      KEYRAIL_ANY_OPERAND(kLoad), KEYRAIL_ANY_OPERAND(kAdd), KEYRAIL_ANY_OPERAND(kSubtract),
+      KEYRAIL_ANY_OPERAND(kSubtractFrom), KEYRAIL_ANY_OPERAND(kMultiply),
+      KEYRAIL_ANY_OPERAND(kDivide), KEYRAIL_ANY_OPERAND(kDivideInto),
+      KEYRAIL_ANY_OPERAND(kMaximum), KEYRAIL_ANY_OPERAND(kMinimum),
+      &&kStorekRuns, nullptr, &&kStorekSaved, KEYRAIL_ONE_FORM(kFetch),
+      KEYRAIL_ANY_OPERAND(kAddProduct), KEYRAIL_ANY_OPERAND(kAddScaled),
+      KEYRAIL_ANY_OPERAND(kSubtractScaled), KEYRAIL_ANY_OPERAND(kScaleAndAdd),
+      KEYRAIL_ONE_FORM(kSquare), KEYRAIL_ONE_FORM(kSqrt), KEYRAIL_ONE_FORM(kNegate),
+      KEYRAIL_ONE_FORM(kAbs), KEYRAIL_ONE_FORM(kRelu), &&end_of_block};
+  // clang-format on
+#undef KEYRAIL_ONE_FORM
+#undef KEYRAIL_ANY_OPERAND
+  static_assert(std::size(kHandlers) == ChainCode(ChainOp::kEnd) + 1);
   const D d;
   V saved[kSavedBlocks][kBlock];
   int64_t cols[kCols];
@@ -42,74 +59,62 @@ HWY_NOINLINE void RunBlocks(const ChainStep* steps, std::byte* const* matrices, 
       V x[kBlock];
       KEYRAIL_UNROLL
       for (V& vector : x) vector = hn::Zero(d);
-      for (const ChainStep* next = steps;; ++next) {
-        const ChainStep* const step = next;
-        const auto row = [&](int r, int later = 0) KEYRAIL_INLINE_LAMBDA {
-          std::byte* const matrix = matrices[step[later].index];
-          return reinterpret_cast<T*>(matrix + row_numbers[r] * step[later].row_stride);
-        };
-// Each defines the cases of one operator, which takes up `length` steps.
-#define KEYRAIL_STEP(code, length, per_row, per_vector) \
-  case code:                                            \
-    KEYRAIL_UNROLL for (int r = 0; r < kRows; ++r) {    \
-      per_row;                                          \
-      KEYRAIL_UNROLL for (int k = 0; k < kCols; ++k) {  \
-        [[maybe_unused]] V& v = x[r * kCols + k];       \
-        per_vector;                                     \
-      }                                                 \
-    }                                                   \
-    next += length - 1;                                 \
-    continue
-#define KEYRAIL_UNARY(op, result) KEYRAIL_STEP(ChainCode(op), 1, , v = result)
-#define KEYRAIL_WITH_Y(op, length, per_row, result)                                     \
-  KEYRAIL_STEP(ChainCode(op, kRuns), length, per_row;                                   \
-               const T* from = row(r) + left, const V y = hn::LoadU(d, from + cols[k]); \
-               v = result);                                                             \
-  KEYRAIL_STEP(ChainCode(op, kRepeated), length, per_row;                               \
-               const V y = hn::Set(d, *row(r)), v = result);                            \
-  KEYRAIL_STEP(ChainCode(op, kSaved), length, per_row,                                  \
-               const V y = saved[step->index][r * kCols + k];                           \
+      const ChainStep* step = steps;
+      const auto row = [&](int r, int later = 0) KEYRAIL_INLINE_LAMBDA {
+        std::byte* const matrix = matrices[step[later].index];
+        return reinterpret_cast<T*>(matrix + row_numbers[r] * step[later].row_stride);
+      };
+// Each defines the handlers of one operator, which takes up `length` steps.
+#define KEYRAIL_STEP(op, operand, length, per_row, per_vector)   \
+  op##operand : KEYRAIL_UNROLL for (int r = 0; r < kRows; ++r) { \
+    per_row;                                                     \
+    KEYRAIL_UNROLL for (int k = 0; k < kCols; ++k) {             \
+      [[maybe_unused]] V& v = x[r * kCols + k];                  \
+      per_vector;                                                \
+    }                                                            \
+  }                                                              \
+  step += length;                                                \
+  goto* kHandlers[step->code]
+#define KEYRAIL_UNARY(op, result) KEYRAIL_STEP(op, kRuns, 1, , v = result)
+#define KEYRAIL_WITH_Y(op, length, per_row, result)                                          \
+  KEYRAIL_STEP(op, kRuns, length, per_row;                                                   \
+               const T* from = row(r) + left, const V y = hn::LoadU(d, from + cols[k]);      \
+               v = result);                                                                  \
+  KEYRAIL_STEP(op, kRepeated, length, per_row; const V y = hn::Set(d, *row(r)), v = result); \
+  KEYRAIL_STEP(op, kSaved, length, per_row, const V y = saved[step->index][r * kCols + k];   \
                v = result)
 #define KEYRAIL_BINARY(op, result) KEYRAIL_WITH_Y(op, 1, , result)
 #define KEYRAIL_SCALED(op, result) KEYRAIL_WITH_Y(op, 2, const V c = hn::Set(d, *row(r, 1)), result)
-        switch (step->code) {
-          KEYRAIL_BINARY(kLoad, y);
-          KEYRAIL_BINARY(kAdd, hn::Add(v, y));
-          KEYRAIL_BINARY(kSubtract, hn::Sub(v, y));
-          KEYRAIL_BINARY(kSubtractFrom, hn::Sub(y, v));
-          KEYRAIL_BINARY(kMultiply, hn::Mul(v, y));
-          KEYRAIL_BINARY(kDivide, hn::Div(v, y));
-          KEYRAIL_BINARY(kDivideInto, hn::Div(y, v));
-          KEYRAIL_BINARY(kMaximum, Maximum::Apply(d, v, y));
-          KEYRAIL_BINARY(kMinimum, Minimum::Apply(d, v, y));
-          KEYRAIL_WITH_Y(kAddProduct, 2, const T* z = row(r, 1) + left,
-                         hn::Add(v, hn::Mul(y, hn::LoadU(d, z + cols[k]))));
-          KEYRAIL_SCALED(kAddScaled, hn::Add(v, hn::Mul(y, c)));
-          KEYRAIL_SCALED(kSubtractScaled, hn::Sub(v, hn::Mul(y, c)));
-          KEYRAIL_SCALED(kScaleAndAdd, hn::Add(hn::Mul(v, c), y));
-          KEYRAIL_UNARY(kSquare, hn::Mul(v, v));
-          KEYRAIL_UNARY(kSqrt, hn::Sqrt(v));
-          KEYRAIL_UNARY(kNegate, hn::Neg(v));
-          KEYRAIL_UNARY(kAbs, hn::Abs(v));
-          KEYRAIL_UNARY(kRelu, hn::IfThenZeroElse(hn::Le(v, hn::Zero(d)), v));
-          KEYRAIL_STEP(ChainCode(kStore, kRuns), 1, T* to = row(r) + left,
-                       hn::StoreU(v, d, to + cols[k]));
-          KEYRAIL_STEP(ChainCode(kStore, kSaved), 1, V* to = saved[step->index],
-                       to[r * kCols + k] = v);
-          KEYRAIL_STEP(ChainCode(kFetch, kRuns), 1, const T* from = row(r) + left,
-                       if (k * sizeof(V) % 64 == 0) __builtin_prefetch(from + cols[k]));
-          case ChainCode(kEnd):
-            break;
-          default:
-            __builtin_unreachable();
-        }
+      goto* kHandlers[step->code];
+      KEYRAIL_BINARY(kLoad, y);
+      KEYRAIL_BINARY(kAdd, hn::Add(v, y));
+      KEYRAIL_BINARY(kSubtract, hn::Sub(v, y));
+      KEYRAIL_BINARY(kSubtractFrom, hn::Sub(y, v));
+      KEYRAIL_BINARY(kMultiply, hn::Mul(v, y));
+      KEYRAIL_BINARY(kDivide, hn::Div(v, y));
+      KEYRAIL_BINARY(kDivideInto, hn::Div(y, v));
+      KEYRAIL_BINARY(kMaximum, Maximum::Apply(d, v, y));
+      KEYRAIL_BINARY(kMinimum, Minimum::Apply(d, v, y));
+      KEYRAIL_WITH_Y(kAddProduct, 2, const T* z = row(r, 1) + left,
+                     hn::Add(v, hn::Mul(y, hn::LoadU(d, z + cols[k]))));
+      KEYRAIL_SCALED(kAddScaled, hn::Add(v, hn::Mul(y, c)));
+      KEYRAIL_SCALED(kSubtractScaled, hn::Sub(v, hn::Mul(y, c)));
+      KEYRAIL_SCALED(kScaleAndAdd, hn::Add(hn::Mul(v, c), y));
+      KEYRAIL_UNARY(kSquare, hn::Mul(v, v));
+      KEYRAIL_UNARY(kSqrt, hn::Sqrt(v));
+      KEYRAIL_UNARY(kNegate, hn::Neg(v));
+      KEYRAIL_UNARY(kAbs, hn::Abs(v));
+      KEYRAIL_UNARY(kRelu, hn::IfThenZeroElse(hn::Le(v, hn::Zero(d)), v));
+      KEYRAIL_STEP(kStore, kRuns, 1, T* to = row(r) + left, hn::StoreU(v, d, to + cols[k]));
+      KEYRAIL_STEP(kStore, kSaved, 1, V* to = saved[step->index], to[r * kCols + k] = v);
+      KEYRAIL_STEP(kFetch, kRuns, 1, const T* from = row(r) + left,
+                   if (k * sizeof(V) % 64 == 0) __builtin_prefetch(from + cols[k]));
 #undef KEYRAIL_SCALED
 #undef KEYRAIL_BINARY
 #undef KEYRAIL_WITH_Y
 #undef KEYRAIL_UNARY
 #undef KEYRAIL_STEP
-        break;
-      }
+    end_of_block:;
     }
   }
 }

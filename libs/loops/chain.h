@@ -10,7 +10,7 @@
 
 namespace keyrail::loops {
 
-// What a step makes of the block `x` and its operand `y`.
+// What a step makes of the block `x` and its operand `y`. The loop's handlers are in this order.
 enum class ChainOp : uint8_t {
   kLoad,  // y
   kAdd,
