@@ -23,6 +23,8 @@ constexpr int64_t kWorstStride =
 constexpr int64_t kShortTask = 48;
 constexpr int64_t kLeastTaskWork = 1 << 20;
 constexpr int64_t kTallTask = 258;
+// Loops that take few columns at once read a task's rows again for each, from the second level.
+constexpr int64_t kTallNarrowTask = 132;
 
 // The terms whose weights go through the cache together. Bits do not depend on where panels end.
 struct Panel {
@@ -150,17 +152,18 @@ class Direct::Job {
 
     const bool is_read_often = rows > kFewRows || weights.row_stride % kWorstStride == 0;
     copies_ = !weights.HasDenseRows() || (is_read_often && !algorithm.SuitsCaches(weights));
+    const int64_t tall_task = algorithm.has_narrow_loops_ ? kTallNarrowTask : kTallTask;
     constexpr int64_t kLargestCopy = 16 << 20;
-    if (copies_ && (by_whole_rows || (rows > 2 * kTallTask && bytes <= kLargestCopy))) {
+    if (copies_ && (by_whole_rows || (rows > 2 * tall_task && bytes <= kLargestCopy))) {
       weights_ = algorithm.weight_.Pack(weights, packed);
       copies_ = false;
     }
     const int64_t short_task =
-        std::clamp(kLeastTaskWork / (weights.rows * weights.cols), kShortTask, kTallTask);
+        std::clamp(kLeastTaskWork / (weights.rows * weights.cols), kShortTask, tall_task);
     // Whole tiles, or whole cache lines of a large result that is transposed on its way out.
-    const int64_t unit = tail.tail().result.strides.col != 1 && stack_rows_ > kTallTask ? 16 : 6;
+    const int64_t unit = tail.tail().result.strides.col != 1 && stack_rows_ > tall_task ? 16 : 6;
     height_ =
-        EvenPart(stack_rows_, by_whole_rows ? short_task : kTallTask * (copies_ ? 2 : 1), unit);
+        EvenPart(stack_rows_, by_whole_rows ? short_task : tall_task * (copies_ ? 2 : 1), unit);
     const auto tasks = [&] { return rows / stack_rows_ * CeilDiv(stack_rows_, height_) * across_; };
     while (height_ > kFewRows && threads > 1 &&
            tasks() < (tasks() % threads == 0 ? 2 : 8) * threads) {
