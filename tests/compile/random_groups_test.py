@@ -21,6 +21,18 @@ LAYERS = ["softmax", "log_softmax", "layer_norm", "rms_norm"]
 LARGEST = 200_000
 
 
+def program_of(start, steps, returned):
+    """`start` makes the first values from the arguments, and each step adds one."""
+
+    def program(*args):
+        values = start(args)
+        for step, numbers in steps:
+            values.append(step(*(values[i] for i in numbers)))
+        return [values[i] for i in returned]
+
+    return program
+
+
 class Maker:
     """With `whole`, all numbers stay small and whole, so that any order adds them up exactly."""
 
@@ -180,13 +192,7 @@ class Maker:
         made = range(len(inputs), len(values))
         returned = [i for i in made if rng.random() < (0.08 if i in read else 0.9)] + [-1]
 
-        def program(*args):
-            values = start(args)
-            for step, numbers in steps:
-                values.append(step(*(values[i] for i in numbers)))
-            return [values[i] for i in returned]
-
-        return program, inputs
+        return program_of(start, steps, returned), inputs
 
 
 class BroadcastMaker(Maker):
@@ -194,7 +200,7 @@ class BroadcastMaker(Maker):
 
     def __init__(self, seed, whole):
         super().__init__(seed, whole)
-        self.reductions += [] if whole else INEXACT_REDUCTIONS
+        self.reductions += [] if whole else INEXACT_REDUCTIONS  # Twice as likely here.
 
     def program(self):
         rng = self.rng
@@ -235,13 +241,7 @@ class BroadcastMaker(Maker):
             if rng.random() < 0.4 and values[returned[-1]].ndim > 0:
                 returned[-1] = add(self.reduction, returned[-1])
 
-        def program(*args):
-            values = list(args)
-            for step, numbers in steps:
-                values.append(step(*(values[i] for i in numbers)))
-            return [values[i] for i in returned]
-
-        return program, inputs
+        return program_of(list, steps, returned), inputs
 
 
 def count_kinds(parts, seen):
