@@ -99,6 +99,8 @@ from keyrail._runtime.plugins import Plugin, load_plugin, plugin_mode, plugins
 from keyrail._runtime.streams import Event, Stream, current_stream
 from keyrail._tensors.symbolic_numbers import assume
 from keyrail._tracing.trace import make_graph, primitives
+from keyrail._weights.reading import SafetensorsFile, load_safetensors
+from keyrail._weights.writing import save_safetensors
 
 __version__ = "0.1.0"
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 STEM = f"{PROJECT['name']}-{PROJECT['version']}"
 DIST_INFO = f"{STEM}.dist-info"
 TAG = f"cp311-abi3-linux_{platform.machine()}"
@@ -41,6 +42,12 @@ def _metadata() -> str:
         *(("License-File", path) for path in _license_files()),
         *(("Classifier", classifier) for classifier in PROJECT["classifiers"]),
         *(("Requires-Dist", requirement) for requirement in PROJECT["dependencies"]),
+        *(("Provides-Extra", extra) for extra in EXTRAS),
+        *(
+            ("Requires-Dist", f'{requirement}; extra == "{extra}"')
+            for extra, requirements in EXTRAS.items()
+            for requirement in requirements
+        ),
         ("Description-Content-Type", "text/markdown"),
     ]
     readme: str = (ROOT / PROJECT["readme"]).read_text(encoding="utf-8")

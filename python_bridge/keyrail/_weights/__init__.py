@@ -1,0 +1,1 @@
+"""Files of named tensors, in the safetensors format."""

@@ -1,0 +1,116 @@
+"""Writes safetensors files, through the safetensors package."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from keyrail import _core
+from keyrail._core import Tensor
+from keyrail._weights.header import DTYPES, METADATA_KEY, package
+from keyrail._weights.reading import require_regular
+
+
+def save_safetensors(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Writes tensors to a safetensors file. If it fails, what was at `path` stays whole."""
+    safetensors, path, metadata = package(), os.fsdecode(path), dict(metadata or {})
+    _check(tensors, metadata)
+    buffers: list[Any] = []  # The package is given only their addresses.
+    specs = {name: _describe(name, tensor, buffers) for name, tensor in tensors.items()}
+    try:
+        with _replacing(path) as temporary:
+            # With no tensors and an empty dict, the package writes a header that is not JSON.
+            safetensors.serialize_file(specs, temporary, metadata or None)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    except safetensors.SafetensorError as error:
+        if found := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1])), path) from None
+        raise ValueError(f"save_safetensors: {path}: {error}") from None
+
+
+def _check(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"save_safetensors: expected a dict, not {type(tensors).__name__}")
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(f"save_safetensors: metadata holds strings, not {key!r}: {value!r:.80}")
+    for name, tensor in tensors.items():
+        if not isinstance(name, str):
+            raise TypeError(f"save_safetensors: a tensor's name is a string, not {name!r}")
+        if name == METADATA_KEY:
+            raise ValueError(f"save_safetensors: the format reserves the name {name!r}")
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"save_safetensors: {name!r} is a {type(tensor).__name__}, not a tensor"
+            )
+        if tensor.dtype not in DTYPES.values():
+            raise TypeError(
+                f"save_safetensors: tensor {name!r} is {tensor.dtype.name}, which the format lacks"
+            )
+
+
+def _describe(name: str, tensor: Tensor, buffers: list[Any]) -> Any:
+    import ctypes
+
+    spec = getattr(package(), "TensorSpec", None)  # Before 0.8 the package takes only bytes.
+    may_share = spec is not None and tensor.size > 0 and not tensor.readonly
+    try:
+        data: Any = _core.row_major_bytes(tensor, may_share)
+    except RuntimeError as error:
+        error.args = (f"save_safetensors: tensor {name!r}: {error}",)
+        raise
+    fields = {"dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+    if spec is None:
+        return {**fields, "data": data}
+    if may_share:
+        data = ctypes.c_char.from_buffer(data)  # The export keeps the memory in place.
+    buffers.append(data)
+    address = ctypes.addressof(data) if may_share else ctypes.cast(data, ctypes.c_void_p).value
+    return spec(**fields, data_ptr=address, data_len=tensor.nbytes)
+
+
+@contextmanager
+def _replacing(path: str) -> Iterator[str]:
+    """Gives the name of a file that takes the place of `path` if the block succeeds."""
+    target, permissions = os.path.realpath(path), None
+    with suppress(FileNotFoundError):
+        old = os.stat(target)
+        require_regular(old, path)
+        if not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        permissions = old.st_mode & 0o777
+    folder = os.path.dirname(target)
+    temporary = os.path.join(folder, f".keyrail-{os.urandom(8).hex()}.tmp")
+    try:
+        mode = 0o666 if permissions is None else 0o600
+        os.close(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+        if permissions is None:
+            permissions = os.stat(temporary).st_mode & 0o777  # What the umask allows.
+        yield temporary
+        _sync(temporary)
+        with suppress(PermissionError):  # Not every file system has permissions.
+            os.chmod(temporary, permissions)
+        os.replace(temporary, target)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    with suppress(OSError):  # Either way the path holds a whole file.
+        _sync(folder)
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
