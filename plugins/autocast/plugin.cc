@@ -45,6 +45,24 @@ bool AsksToCastParts(const KrOp* op) {
   return Identical(*asks, kr_bool(true)) && op->schema->num_results == 1;
 }
 
+// One bit for each argument that the attribute `autocast_skips` names.
+uint64_t SkippedArguments(const KrOp* op) {
+  Value names;
+  Check(api->attribute_get(op, "autocast_skips", names.Out()));
+  if (names->tag == KR_NONE) return 0;
+  if (names->tag != KR_STRING) {
+    Fail(KR_ERROR_PLUGIN, "its attribute autocast_skips must be names of arguments, not ",
+         FormatValue(*names));
+  }
+  const std::string words = Concat(" ", StringOf(*names), " ");
+  uint64_t skipped = 0;
+  for (int i = 0; i < op->schema->num_args; ++i) {
+    const bool is_named = words.find(Concat(" ", op->schema->args[i].name, " ")) != words.npos;
+    if (is_named) skipped |= uint64_t{1} << i;
+  }
+  return skipped;
+}
+
 // A decomposition widens its operands, which would undo the cast. So unless the device has a kernel
 // for the whole call, this mode sees the decomposition's calls too.
 bool CastParts(const KrCall& call, const KrValue* args, KrValue* results) {
@@ -68,9 +86,10 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   }
   const KrDType dtype = policy == Policy::kHalf ? half : KrDType{KR_DTYPE_FLOAT32};
   Arguments cast;
-  for (const KrValue& arg : ArgsOf(call, args)) {
-    cast.Append(MapTensors(arg, [&](KrTensor* x) {
-      const bool changes = IsInexact(DTypeOf(x)) && DTypeOf(x) != dtype;
+  const uint64_t skipped = CachedFor<SkippedArguments>(call.op);
+  for (int i = 0; i < call.num_args; ++i) {
+    cast.Append(MapTensors(args[i], [&](KrTensor* x) {
+      const bool changes = ((skipped >> i) & 1) == 0 && IsInexact(DTypeOf(x)) && DTypeOf(x) != dtype;
       return changes ? "cast"_op(x, kr_dtype(dtype)) : Tensor::Share(x);
     }));
   }

@@ -36,15 +36,20 @@ void Define(const Registrar& registrar, const Definition& definition) {
 
 namespace {
 
-void Decompose(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+void Validate(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
   const KrOp* op = args[0].as.op;
   if (op->schema == nullptr || args[1].tag != KR_LIST ||
       std::ssize(ItemsOf(args[1])) != op->schema->num_args) {
     Fail(KR_ERROR_TYPE, "needs a list of all the arguments of ", op->name);
   }
-  // Decompositions trust their arguments, so the rule has to see them first.
   Results planned(op->schema->num_results);
   Check(api->infer(op, args[1].as.items, nullptr, planned.data()));
+}
+
+void Decompose(KrCall& call, const KrValue* args, KrValue* results) {
+  // Decompositions trust their arguments, so the rule has to see them first.
+  Validate(call, args, results);
+  const KrOp* op = args[0].as.op;
   Results made(op->schema->num_results);
   Check(api->decompose(op, args[1].as.items, made.data()));
   results[0] =
@@ -61,6 +66,8 @@ KEYRAIL_PLUGIN("ops", registrar) {
       "ops::decompose(Op op, Any args) -> Any", keyrail::kKernel<Decompose>,
       "Checks a call by its shape rule, and then makes the calls of its decomposition "
       "in its place. Gives a list of the results, which may be views.");
+  registrar.Service("ops::validate(Op op, Any args) -> ()", keyrail::kKernel<Validate>,
+                    "Checks a call by its shape rule, and computes nothing.");
   DefineAttention(registrar);
   DefineCopies(registrar);
   DefineEinsum(registrar);
@@ -78,6 +85,7 @@ KEYRAIL_PLUGIN("ops", registrar) {
   DefinePiecewise(registrar);
   DefinePointwise(registrar);
   DefineProducts(registrar);
+  DefineQuantized(registrar);
   DefineRandom(registrar);
   DefineRearranging(registrar);
   DefineReductions(registrar);

@@ -78,6 +78,7 @@ from keyrail._modes.estimate import estimate
 from keyrail._modes.fake import FakeMode, fake_mode
 from keyrail._modes.functional import functionalize
 from keyrail._modes.report import Estimate
+from keyrail._nn.quantized import Quantized, dequantize, quantize
 from keyrail._runtime import startup as _startup
 from keyrail._runtime.devices import (
     device_stats,

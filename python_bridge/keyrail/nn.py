@@ -9,6 +9,7 @@ from keyrail._nn.layers import (
     batch_norm,
     cross_entropy,
     dropout,
+    linear,
     max_pool2d,
     rms_norm,
     scaled_dot_product_attention,

@@ -87,6 +87,7 @@ void DefinePadding(const Registrar& registrar);
 void DefinePiecewise(const Registrar& registrar);
 void DefinePointwise(const Registrar& registrar);
 void DefineProducts(const Registrar& registrar);
+void DefineQuantized(const Registrar& registrar);
 void DefineRandom(const Registrar& registrar);
 void DefineRearranging(const Registrar& registrar);
 void DefineReductions(const Registrar& registrar);

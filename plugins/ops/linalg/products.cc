@@ -87,8 +87,7 @@ void DefineProducts(const Registrar& registrar) {
           .decomposition = kReturns<Linear>,
           .cost = LinearCost,
           .autocast = Autocast::kHalf,
-          .attributes = {KeepsGradient()},
-          .python = "nn"});
+          .attributes = {KeepsGradient()}});
 }
 
 }  // namespace keyrail::ops

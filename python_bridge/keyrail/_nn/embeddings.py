@@ -7,6 +7,7 @@ from typing import Literal
 from keyrail._core import Tensor, asarray, int64
 from keyrail._functions.dtypes import widened
 from keyrail._gradients.grad_mode import no_grad, note_steering
+from keyrail._nn.quantized import Quantized
 from keyrail._runtime.ops import ops
 from keyrail.linalg import vector_norm
 from keyrail.typing import ArrayLike
@@ -14,7 +15,7 @@ from keyrail.typing import ArrayLike
 
 def embedding(
     input: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | Quantized,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2,
@@ -25,8 +26,12 @@ def embedding(
 
     `max_norm` first shortens, in place, the rows in use whose norm is larger. The row at
     `padding_idx` gets no gradient, and `scale_grad_by_freq` divides each row's by how often the
-    row is used. `sparse` has no effect.
+    row is used. `sparse` has no effect. Of a quantized weight, only those rows are dequantized.
     """
+    if type(weight) is not Tensor and isinstance(weight, Quantized):
+        if max_norm is not None:
+            raise ValueError("embedding: max_norm cannot rewrite the rows of a quantized weight")
+        return _quantized_rows(input, weight, padding_idx, scale_grad_by_freq)
     y: Tensor = ops.embedding(input, weight)
     if padding_idx is not None:
         rows = asarray(weight).shape[0]
@@ -76,6 +81,18 @@ def embedding_bag(
     if scale_grad_by_freq and y.requires_grad:
         y = ops.embedding_bag(input, _with_gradient_per_use(asarray(weight), input), *options)
     return y
+
+
+def _quantized_rows(
+    input: ArrayLike, table: Quantized, padding_idx: int | None, scale_grad_by_freq: bool
+) -> Tensor:
+    def factors(x: Tensor) -> Tensor:
+        return embedding(input, x, padding_idx, scale_grad_by_freq=scale_grad_by_freq)
+
+    codes, scales = ops.embedding(input, table.codes), factors(table.scales)
+    offsets = None if table.offsets is None else factors(table.offsets)
+    rows: Tensor = ops.dequantize(codes, scales, table.bits, offsets, table.dtype)
+    return rows
 
 
 def _with_gradient_per_use(table: Tensor, input: ArrayLike) -> Tensor:

@@ -3,15 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias, overload
 
-from keyrail._core import Tensor, asarray
+from keyrail._core import Tensor, asarray, make_function
+from keyrail._nn.quantized import Quantized
 from keyrail._runtime.ops import ops
 from keyrail.random import Generator, draw_like
 from keyrail.typing import ArrayLike
 
 _Pair: TypeAlias = int | Sequence[int]
+
+# These are quicker to call than their operators.
+_linear: Callable[..., Tensor] = make_function("linear", __name__)
+_quantized_linear: Callable[..., Tensor] = make_function("quantized_linear", __name__)
+
+
+def linear(
+    input: ArrayLike, weight: ArrayLike | Quantized, bias: ArrayLike | None = None
+) -> Tensor:
+    """`input @ weight.T + bias`, for a `weight` of shape `(outputs, inputs)`.
+
+    `input` may have any leading axes, and `bias` has shape `(outputs,)`. A quantized weight has no
+    say in the result's dtype.
+    """
+    if type(weight) is Tensor or not isinstance(weight, Quantized):
+        return _linear(input, weight, bias)
+    return _quantized_linear(input, weight.codes, weight.scales, weight.bits, weight.offsets, bias)
 
 
 def rms_norm(

@@ -1,0 +1,89 @@
+"""Quantized weights: the tensors that make one up, and the way there and back."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+
+from keyrail._core import Device, DType, Tensor, asarray, float32
+from keyrail._functions.dtypes import result_type
+from keyrail._runtime.ops import ops
+from keyrail.typing import ArrayLike, DeviceLike, DTypeLike
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized:
+    """A weight that is stored as integer codes of 4 or 8 bits: `code * scale + offset`.
+
+    `kr.quantize` makes one. The operator `dequantize` says how to lay out tensors of your own.
+    `dtype` is what `kr.dequantize` and `kr.nn.embedding` give.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    bits: int
+    offsets: Tensor | None = None
+    dtype: DType = float32
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bits", operator.index(self.bits))
+        object.__setattr__(self, "dtype", result_type(self.dtype))
+        for name in ("codes", "scales", "offsets"):
+            if (given := getattr(self, name)) is not None and not isinstance(given, Tensor):
+                object.__setattr__(self, name, asarray(given))
+        parts = [self.codes, self.scales, self.bits, self.offsets, self.dtype]
+        ops.ops.validate(ops.dequantize, parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the weight, not of its codes."""
+        *rows, size = self.codes.shape
+        return (*rows, size * 8 // self.bits)
+
+    @property
+    def group_size(self) -> int:
+        """How many neighbours in a row share a scale. It is 0 if the rows are empty."""
+        groups = self.scales.shape[-1]
+        return self.shape[-1] // groups if groups else 0
+
+    @property
+    def device(self) -> Device:
+        """Where its tensors are."""
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its codes, scales and offsets together."""
+        return sum(x.nbytes for x in (self.codes, self.scales, self.offsets) if x is not None)
+
+    def to(self, device: DeviceLike) -> Quantized:
+        """The same weight on `device`. Its tensors are copied only if they are elsewhere."""
+        codes, scales = ops.to(self.codes, device), ops.to(self.scales, device)
+        offsets = None if self.offsets is None else ops.to(self.offsets, device)
+        return Quantized(codes, scales, self.bits, offsets, self.dtype)
+
+    def __repr__(self) -> str:
+        return (
+            f"Quantized(shape={self.shape}, bits={self.bits}, group_size={self.group_size}, "
+            f"dtype={self.dtype.name}, device='{self.device}')"
+        )
+
+
+def quantize(weight: ArrayLike, bits: int = 4, group_size: int = 32) -> Quantized:
+    """Rounds a weight to codes of 4 or 8 bits, with a float16 scale for each group in a row.
+
+    The last axis must divide into groups of `group_size`, and every element must be finite.
+    No gradient leads back to `weight`.
+    """
+    x = asarray(weight)
+    codes, scales = ops.quantize(x.detach(), bits, group_size)
+    return Quantized(codes, scales, bits, None, x.dtype)
+
+
+def dequantize(weight: Quantized, dtype: DTypeLike | None = None) -> Tensor:
+    """The values that a quantized weight stands for, in `dtype` or else in the weight's own."""
+    if not isinstance(weight, Quantized):
+        raise TypeError(f"dequantize: needs a Quantized, not {type(weight).__name__}")
+    dtype = weight.dtype if dtype is None else dtype
+    values: Tensor = ops.dequantize(weight.codes, weight.scales, weight.bits, weight.offsets, dtype)
+    return values
