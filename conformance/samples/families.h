@@ -33,6 +33,7 @@ Sources Indexing();
 Sources Layers();
 Sources Networks();
 Sources Pointwise();
+Sources Quantized();
 Sources Rearranging();
 Sources Reductions();
 Sources Selection();

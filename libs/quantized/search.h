@@ -17,6 +17,7 @@
 namespace keyrail::quantized {
 
 inline constexpr int kProposals = 8;
+inline constexpr int kOperationsPerElement = 9 * kProposals;  // For estimates of cost.
 
 struct Search {
   float lowest_code;

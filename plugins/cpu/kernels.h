@@ -20,6 +20,7 @@ void RegisterSolvers(const Registrar& registrar);
 void RegisterExponential(const Registrar& registrar);
 void RegisterFourier(const Registrar& registrar);
 void RegisterNormalizations(const Registrar& registrar);
+void RegisterQuantizedConversions(const Registrar& registrar);
 void RegisterBags(const Registrar& registrar);
 void RegisterLosses(const Registrar& registrar);
 void RegisterAlignments(const Registrar& registrar);

@@ -110,6 +110,7 @@ void Register(const Registrar& registrar) {
   RegisterExponential(registrar);
   RegisterFourier(registrar);
   RegisterNormalizations(registrar);
+  RegisterQuantizedConversions(registrar);
   RegisterBags(registrar);
   RegisterLosses(registrar);
   RegisterAlignments(registrar);

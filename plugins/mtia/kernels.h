@@ -21,6 +21,7 @@ void RegisterLines(const Registrar& registrar);
 void RegisterLookups(const Registrar& registrar);
 void RegisterPointwise(const Registrar& registrar);
 void RegisterProducts(const Registrar& registrar);
+void RegisterQuantized(const Registrar& registrar);
 void RegisterReductions(const Registrar& registrar);
 
 // A contiguous tensor, as a command holds it.

@@ -81,6 +81,7 @@ void Register(const Registrar& registrar) {
   RegisterLookups(registrar);
   RegisterPointwise(registrar);
   RegisterProducts(registrar);
+  RegisterQuantized(registrar);
   RegisterReductions(registrar);
 }
 

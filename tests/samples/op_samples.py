@@ -23,6 +23,8 @@ _HEADS = dict.fromkeys(["gradient", "query", "key", "value"], ("float32", 2, 3, 
 _HEADS |= dict.fromkeys(["result", "log_totals", "attn_mask", "bias"])
 _NORMED = dict.fromkeys(["gradient", "x"], ("float32", 2, 2, 2))
 _NORMED |= {"num_groups": 2, "weight": ("float32", 2), "mean": None, "scale": None}
+_WEIGHT = {"codes": ("uint8", 3, 2), "bits": 4}
+_WEIGHT |= dict.fromkeys(["scales", "offsets"], ("float32", 3, 2))
 SUITABLE = {f"{name}_norm_gradient": _NORMED for name in ("batch", "group", "layer", "rms")} | {
     "attention_gradient": _HEADS,
     "avg_pool2d": _POOL,
@@ -44,6 +46,7 @@ SUITABLE = {f"{name}_norm_gradient": _NORMED for name in ("batch", "group", "lay
     "cross_entropy": {"input": ("float32", 2, 3), "target": ("int64", 2), "weight": None},
     "ctc_loss": _SEQUENCES,
     "ctc_loss_gradient": _SEQUENCES,
+    "dequantize": _WEIGHT | {"dtype": None},
     "dropout": {"out": ("float32", 2, 3), "x": ("float32", 2, 3), "state": _STATE},
     "dropout_attention": dict.fromkeys(["query", "key", "value"], ("float32", 2, 3, 3))
     | {"state": _STATE, "attn_mask": None},
@@ -65,6 +68,8 @@ SUITABLE = {f"{name}_norm_gradient": _NORMED for name in ("batch", "group", "lay
     | {"input_size": [4]},
     "pad": {"x": ("float32", 2, 3), "widths": [1, 0, 2, 1], "values": [0.5]},
     "pivots_to_permutation": {"pivots": ("int32", 2, 2), "size": 3},
+    "quantize": {"x": ("float32", 3, 4), "bits": 4, "group_size": 2},
+    "quantized_linear": _WEIGHT | {"input": ("float32", 2, 4), "bias": ("float32", 3)},
     "random_binomial": {"state": _STATE, "count": ("int64", 3), "probability": ("float32", 3)},
     "random_gamma": {"state": _STATE},
     "random_integers": {"out": ("int64", 3), "state": _STATE, "shape": [3], "low": 0, "high": 9},

@@ -20,6 +20,7 @@ _REFUSE_VALUES |= {"random_binomial", "random_gamma", "random_poisson"}
 _REFUSE_VALUES |= {"solve_triangular", "ldl_solve", "pivoted_lstsq", "pivots_to_permutation"}
 _REFUSE_VALUES |= {
     "grouped_matmul",
+    "quantize",
     "repeat",
     "repeat_indices",
     "eig",

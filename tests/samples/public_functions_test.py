@@ -63,6 +63,7 @@ CALLS = {
     "clip": [lambda x, y: kr.clip(x, 0, y)],
     "cumulative_prod": [lambda x, y: kr.cumulative_prod(x, 1)],
     "cumulative_sum": [lambda x, y: kr.cumulative_sum(x, 0, include_initial=True)],
+    "dequantize": [lambda x, y: kr.dequantize(kr.quantize(x, 8, 1))],
     "diag": [lambda x, y: kr.diag(x, 1), lambda x, y: kr.diag(x[0], -1)],
     "einsum": [
         lambda x, y: kr.einsum("ij,jk", x, y),
@@ -88,6 +89,7 @@ CALLS = {
         lambda x, y: kr.pad(x, (y.shape[0] - 1, 2), "reflect"),
     ],
     "permute_dims": [lambda x, y: kr.permute_dims(x, (1, 0))],
+    "quantize": [lambda x, y: nn.linear(x, kr.quantize(y, 4, 2))],
     "repeat": [
         lambda x, y: kr.repeat(x, y.shape[0], 1),
         lambda x, y: kr.repeat(x, indices(y[0]), 1),

@@ -30,6 +30,24 @@ Tensor Linear(const Step& s) {
   return s.wrt() == 1 ? "matmul"_op(Swapped(Rows(s.g)), Rows(s.x(0))) : s.g;
 }
 
+// The arguments are (input, codes, scales, bits, offsets, bias). The weight is never kept as floats.
+Tensor QuantizedLinear(const Step& s) {
+  if (s.wrt() == 5) return s.g;
+  const Tensor g = Widened(s.g);
+  const KrValue dtype = kr_dtype(DTypeOf(g.get()));
+  if (s.wrt() == 0) {
+    return "matmul"_op(g, "dequantize"_op(s.arg(1), s.arg(2), s.arg(3), s.arg(4), dtype));
+  }
+  Tensor terms = "matmul"_op(Swapped(Rows(g)), Rows(Widened(s.x(0))));
+  if (s.wrt() == 2) {
+    const Tensor ones = "cast"_op(Filled(s, s.shape(), 1), kr_dtype(KR_DTYPE_FLOAT32));
+    terms = terms * "dequantize"_op(s.arg(1), ones, s.arg(3));
+  }
+  const Size group_size = ShapeOf(terms.get())[1] / Max(s.shape()[1], 1);
+  const Tensor groups = Reshaped(terms, SizeVector{s.shape()[0], s.shape()[1], group_size});
+  return Reshaped(SumAlong(groups, 2), s.shape());
+}
+
 Tensor GroupedMatmul(const Step& s) {
   return s.wrt() == 0 ? "grouped_matmul"_op(s.g, Swapped(s.x(1)), s.arg(2))
                       : "grouped_matmul"_op(Swapped(s.x(0)), s.g, s.arg(2));
@@ -116,6 +134,8 @@ Tensor Determinant(const Step& s) {
 void AddMatrices(Formulas& f) {
   f["matmul"] = {Matmul, {kSecond, kFirst}};
   f["linear"] = {Linear, {kSecond, kFirst}};
+  constexpr ReadSet kOffsets = 1 << 4;
+  f["quantized_linear"] = {QuantizedLinear, {kSecond | kThird | kOffsets, 0, kBoth, 0, kFirst}};
   f["grouped_matmul"] = {GroupedMatmul, {kSecond | kThird, kFirst | kThird}};
   f["expm"] = {Exponential, {kFirst}};
   f["solve_triangular"] = {SolveTriangular, {kFirst | kResults, kFirst}};

@@ -31,6 +31,15 @@ bool HasStridesOfCopy(const KrTensor* tensor) {
   return Known(Equal(StridesOf(tensor), StridesOf(copy.get())));
 }
 
+// Whether it turns quantized weights into floats, whole or as the decomposition does. A model has
+// many that are small, so even those must stay packed.
+bool Unpacks(const Graph& graph, const Node& node) {
+  if (node.op == "dequantize"_op.get()) return true;
+  if (node.op != "cast"_op.get() || node.args[0].tag != kReference) return false;
+  const KrDType from = graph.values[node.args[0].as.i].layout.dtype;
+  return IsInteger(from) && ItemSize(from) == 1 && node.args[1].as.i == KR_DTYPE_FLOAT32;
+}
+
 class Folder {
  public:
   Folder(const Graph& graph, bool freeze)
@@ -85,6 +94,7 @@ class Folder {
 
   bool IsCandidate(const Node& node) const {
     if (HasTag(node.op, KR_OP_MUTATES | KR_OP_RANDOM) || node.op == "empty"_op.get() ||
+        Unpacks(graph_, node) ||
         (HasHiddenEffects(node) && !node.DependsOnData())) {
       return false;
     }

@@ -229,8 +229,7 @@ Tensor QuantizedLinear(const KrValue* args) {
 }
 
 Cost QuantizeCost(const KrValue* args, const KrValue* /*results*/) {
-  constexpr double kForEachProposal = 9;
-  return {.flops = kForEachProposal * quantized::kProposals * ElementsIn(args[0])};
+  return {.flops = quantized::kOperationsPerElement * ElementsIn(args[0])};
 }
 
 Cost DequantizeCost(const KrValue* args, const KrValue* results) {

@@ -75,6 +75,15 @@ class Decompositions : public testing::TestWithParam<KrDType> {
     }
   }
 
+  void CompareQuantized(KrDType dtype) {
+    const Tensor codes = Op("cast")(Sequence({4, 8}, KR_DTYPE_INT64), kr_dtype(KR_DTYPE_UINT8));
+    const Tensor scales = Op("divide")(Wave({4, 2}, KR_DTYPE_FLOAT16), 32);
+    Compare("dequantize", codes, scales, 4, scales);
+    Compare("quantized_linear", Wave({3, 16}, dtype), codes, scales, 4, scales, Wave({4}, dtype));
+    const Tensor weight = Op("sin")(Wave({3, 64}, dtype));
+    for (const int bits : {4, 8}) Compare("quantize", weight, bits);
+  }
+
   void CompareGradients(KrDType dtype) {
     const KrValue numbers[] = {kr_int(1), kr_int(2), kr_int(8), kr_int(2), kr_int(2), kr_int(1)};
     const auto list = [&](int first, int count = 1) { return kr_list(numbers + first, count); };
@@ -153,6 +162,7 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
   }
 
   CompareNetworkLayers(dtype);
+  CompareQuantized(dtype);
   CompareGradients(dtype);
 
   Value ops;

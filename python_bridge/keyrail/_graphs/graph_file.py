@@ -19,6 +19,7 @@ from keyrail import _core
 from keyrail._core import Device, DType, Object, PluginError, Tensor
 from keyrail._graphs.calling import Arguments, Results
 from keyrail._graphs.replay import Histories
+from keyrail._nn.quantized import Quantized
 from keyrail._runtime.ops import ops
 from keyrail._tensors import trees
 from keyrail._tracing.attributes import ABSENT, AttributeGuard, Input
@@ -213,6 +214,8 @@ def _named_tuple(name: str, fields: Any) -> Any:
 
 
 def _dataclass(name: str, fields: list[str]) -> Any:
+    if (name, fields) == (Quantized.__name__, [*Quantized.__dataclass_fields__]):
+        return Quantized
     # make_dataclass accepts only identifiers.
     return _ByFields(name, (dataclasses.make_dataclass(name, fields),), {})
 
