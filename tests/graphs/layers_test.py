@@ -71,6 +71,17 @@ def constant(number, x):
     return kr.full((), number, dtype=x.dtype, device=x.device)
 
 
+def rms(x, eps=1e-5):
+    return x * (1 / kr.sqrt(mean(x * x) + eps))
+
+
+def repeat_heads(x, repeats):
+    """As Transformers spells it."""
+    batch, heads, *rest = x.shape
+    repeated = kr.broadcast_to(x[:, :, None], (batch, heads, repeats, *rest))
+    return repeated.reshape(batch, heads * repeats, *rest)
+
+
 SCOPE = {**vars(kr), **vars(kr.nn), **globals(), "attend": kr.nn.scaled_dot_product_attention}
 
 
@@ -125,6 +136,12 @@ SPELLINGS = {
         "(x - mean(x)) * (1e-5 + mean((x - mean(x)) * (x - mean(x)))) ** -0.5",
         "h + (x - x.mean(axis=-1)[..., None]) * reciprocal(sqrt(x.var(axis=-1).unsqueeze(-1)))",
         "(x - x.sum(axis=-1, keepdims=True) / x.shape[-1]) / sqrt(x.var(axis=-1, keepdims=True))",
+    ],
+    "rms_norm": [
+        "g * rms(x)",
+        "x / sqrt(mean(square(x)))",
+        "x * g * (mean(x**2) + 1e-6) ** -0.5",
+        "x / sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + 0.1) * g",
     ],
     ATTENTION: [
         "softmax(q @ k.mT) @ v",
@@ -188,6 +205,7 @@ def test_a_mask_of_finite_numbers_needs_no_second_look():
         ("layer_norm", "layer_norm(x, g, h)"),
         ("layer_norm", "layer_norm(x, None, None, 0.1)"),
         ("layer_norm", "(x - mean(x)) / sqrt(x.var(axis=-1, keepdims=True) + 1e-5)"),
+        ("rms_norm", "ops.rms_norm(x, g)"),
         (ATTENTION, "attend(q, k, v)"),
         (ATTENTION, "attend(q, k, v, is_causal=True)"),
         (ATTENTION, "attend(q, k, v, hiding, scale=0.2)"),
@@ -204,6 +222,83 @@ def test_decompositions_are_undone(layer, formula, dtype, mode):
 def test_a_softmax_in_float32_between_half_products():
     formula = "softmax((q @ k.mT * 0.25).astype(float32)).astype(q.dtype) @ v"
     assert optimized(formula, dtype=kr.float16, tolerance=5e-3) == [ATTENTION]
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        ("g * rms(x.astype(float32)).astype(x.dtype)", ["rms_norm"]),
+        ("(g.astype(float32) * rms(x.astype(float32))).astype(x.dtype)", ["rms_norm"]),
+        ("rms(x.astype(float32))", ["cast", "rms_norm"]),
+        ("g * rms(x.astype(float32))", ["cast", "rms_norm"]),
+        (
+            "rms(x.astype(float32)).astype(int8).astype(x.dtype)",
+            ["cast", "rms_norm", "cast", "cast"],
+        ),
+        (
+            "g.astype(float32) * rms(x.astype(float32)).astype(x.dtype)",
+            ["cast", "rms_norm", "multiply"],
+        ),
+    ],
+)
+def test_rms_norm_in_float32_between_half_types(formula, expected):
+    assert optimized(formula, dtype=kr.float16, tolerance=2e-3) == expected
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "x / (sqrt(mean(x * x)) + 1e-5)",
+        "x / sqrt(mean(x * x) - 1e-5)",
+        "x / sqrt(mean(x * x[::-1]) + 9)",
+        "x / sqrt(x.var(axis=-1, keepdims=True) + 1e-5)",
+        "x / sqrt((x * x).mean(axis=1, keepdims=True))",
+        "(rms(x), mean(x * x))",
+        "rms(q)",  # It is not row-major.
+    ],
+)
+def test_a_near_miss_of_rms_norm_is_left_alone(formula):
+    assert "rms_norm" not in optimized(formula)
+
+
+@pytest.mark.parametrize(
+    ("repeat", "heads", "is_found"),
+    [
+        (repeat_heads, 6, True),
+        (lambda x, n: kr.repeat(x, n, axis=1), 6, True),
+        (lambda x, n: repeat_heads(x[:, ::-1], n), 6, True),
+        (lambda x, n: kr.tile(x, (1, n, 1, 1)), 6, False),
+        (lambda x, n: kr.repeat(x, n, axis=2), 2, False),
+        (repeat_heads, 1, False),
+    ],
+)
+def test_heads_that_are_repeated_for_attention_are_not_copied(repeat, heads, is_found):
+    def f(q, k, v):
+        return kr.nn.scaled_dot_product_attention(q, repeat(k, 3), repeat(v, 3), is_causal=True)
+
+    def arguments(length):
+        shared = tensors((2, 2, 4, length, 8))
+        return tensors((2, heads, 4, length, 8))["q"].copy(), shared["k"].copy(), shared["v"].copy()
+
+    trace = kr.make_graph(f, "symbolic", dynamic={"q": False, "k": [2], "v": [2]})
+    graph = trace(*arguments(5)).optimize()
+    assert all(node.op.is_view for node in graph.nodes[:-1]) == is_found
+    assert_alike(graph(*arguments(7)), f(*arguments(7)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "last"), [(kr.float32, "quantized_linear"), (kr.float16, "linear")]
+)
+def test_a_weight_that_is_dequantized_only_for_a_linear_layer(dtype, last):
+    made = tensors((2, 1, 4, 1, 32))
+    weight, args = kr.quantize(made["wt"]), (made["x"], made["b"])
+
+    def f(x, b):
+        return x @ kr.dequantize(weight, dtype).T + b
+
+    graph = kr.make_graph(f)(*args).optimize()
+    np.testing.assert_allclose(graph(*args).numpy(), f(*args).numpy(), atol=2e-3)
+    assert graph.nodes[-1].op.name == last
 
 
 NEAR_MISSES = [
@@ -435,7 +530,11 @@ def test_scores_may_be_divided_by_a_symbolic_zero():
 
 
 @pytest.mark.parametrize(
-    "formula", SPELLINGS["linear"][:2] + SPELLINGS["gelu"][:-1] + SPELLINGS["layer_norm"]
+    "formula",
+    SPELLINGS["linear"][:2]
+    + SPELLINGS["gelu"][:-1]
+    + SPELLINGS["layer_norm"]
+    + SPELLINGS["rms_norm"],
 )
 def test_other_layers_are_exact_where_numbers_are_not_finite(formula):
     names, f = function(f"({formula}, by_hand_softmax(x))")

@@ -18,7 +18,7 @@ Object MergeRepeatedNodes(const Graph& graph);
 // tensors that the graph does not change.
 Object FoldConstants(const Graph& graph, bool freeze);
 
-// Puts one operator in place of each linear layer, attention, softmax, layer norm and GELU that is
+// Puts one operator in place of each linear layer, attention, softmax, norm and GELU that is
 // spelled out. Rounding may change. Null if there is none. The graph has no dead nodes.
 Object RecognizeLayers(const Graph& graph);
 

@@ -138,8 +138,8 @@ class Graph:
         Captured tensors stay shared, so later writes to them still count. `freeze=True` promises
         that there will be none, and also folds what follows from those that the graph only reads.
 
-        With `recognize`, each linear layer, attention, softmax, layer norm and GELU that is spelled
-        out in simpler operators becomes one node, which may round differently.
+        With `recognize`, each linear layer, attention, softmax, norm and GELU that is spelled out
+        in simpler operators becomes one node, which may round differently.
         """
         return Graph(
             ops.proxy.optimize(self._handle, freeze, recognize, True),

@@ -1,4 +1,4 @@
-// x @ w + b, and x @ w.T.
+// x @ w + b and x @ w.T, and such a layer whose weight is dequantized only for it.
 #include "plugins/graph/passes/layers/matcher.h"
 
 namespace keyrail::graph {
@@ -28,6 +28,18 @@ bool MatchLinear(Matcher& m, const Term& root) {
   return m.Either(root, "add", [&](const Term& a, const Term& b) {
     return ReplaceByLinear(m, root, a, b);
   }) || ReplaceByLinear(m, root, root, kr_none());
+}
+
+bool MatchQuantizedLinear(Matcher& m, const Term& root) {
+  const Term* layer = m.Open(root, "linear");
+  if (layer == nullptr || m.RankOf(layer[1]) != 2) return false;
+  const Term& input = layer[0];
+  const Term& bias = layer[2];
+  const Term* weight = m.Peek(layer[1], "dequantize");
+  return weight != nullptr && m.AreAlike(input, root) && m.AreAlike(layer[1], root) &&
+         (bias.tag == KR_NONE || m.AreAlike(bias, root)) &&
+         m.IsReplaceable({{input, weight[0], weight[1], weight[3], bias}}) &&
+         m.Finish("quantized_linear"_op, {input, weight[0], weight[1], weight[2], weight[3], bias});
 }
 
 }  // namespace keyrail::graph

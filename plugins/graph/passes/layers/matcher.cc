@@ -33,6 +33,13 @@ bool Calls(const Graph& graph, std::initializer_list<const char*> ops) {
 
 }  // namespace
 
+bool HasUnitSteps(const Term& indices) {
+  return std::ranges::all_of(TermsIn(indices), [](const Term& index) {
+    if (index.tag != KR_SLICE) return index.tag != kOpenSlice;
+    return index.as.items[2].tag == KR_NONE || Same(index.as.items[2], kr_int(1));
+  });
+}
+
 std::optional<double> RoundedTo(KrDType dtype, std::optional<double> number) {
   if (!number) return {};
   double element[2];
@@ -359,9 +366,14 @@ Object RecognizeLayers(const Graph& graph) {
     Matcher::Rule rule;
     std::initializer_list<const char*> needs_one_of;
   } families[] = {
-      {MatchSoftmax, {"exp"}},           {MatchAttention, {"softmax"}},
-      {MatchLayerNorm, {"sqrt", "pow"}}, {MatchGelu, {"erf", "tanh", "sigmoid", "exp"}},
+      {MatchSoftmax, {"exp"}},
+      {MatchAttention, {"softmax"}},
+      {MatchSharedHeads, {"scaled_dot_product_attention"}},
+      {MatchLayerNorm, {"sqrt", "pow"}},
+      {MatchRmsNorm, {"sqrt", "pow"}},
+      {MatchGelu, {"erf", "tanh", "sigmoid", "exp"}},
       {MatchLinear, {"matmul"}},
+      {MatchQuantizedLinear, {"dequantize"}},
   };
   Object latest;
   for (const auto& [rule, needs_one_of] : families) {

@@ -19,6 +19,10 @@ using Shape = std::vector<KrSize>;
 inline bool Same(const Term& a, const Term& b) { return Identical(a, b); }
 inline Shape BatchOf(const Shape& shape) { return {shape.begin(), shape.end() - 2}; }
 
+// Whether a `slice` with these indices takes neighbours in order. If it also leaves as many
+// elements as there were, it has changed none of them.
+bool HasUnitSteps(const Term& indices);
+
 // The number as a tensor of that dtype holds it.
 std::optional<double> RoundedTo(KrDType dtype, std::optional<double> number);
 
@@ -156,8 +160,11 @@ class Matcher {
 // The rules, which Recognize applies in this order.
 bool MatchSoftmax(Matcher& matcher, const Term& root);
 bool MatchAttention(Matcher& matcher, const Term& root);
+bool MatchSharedHeads(Matcher& matcher, const Term& root);
 bool MatchLayerNorm(Matcher& matcher, const Term& root);
+bool MatchRmsNorm(Matcher& matcher, const Term& root);
 bool MatchGelu(Matcher& matcher, const Term& root);
 bool MatchLinear(Matcher& matcher, const Term& root);
+bool MatchQuantizedLinear(Matcher& matcher, const Term& root);
 
 }  // namespace keyrail::graph

@@ -1,4 +1,4 @@
-// Layer norm and softmax.
+// Layer norm, RMS norm and softmax.
 #include <cmath>
 
 #include "plugins/graph/passes/layers/matcher.h"
@@ -19,29 +19,41 @@ const Term* OpenReduction(Matcher& m, const Term& term, std::string_view op) {
     Shape kept = m.ShapeOf(args[0]);
     kept.back() = 1;
     if (restored == nullptr) return m.ShapeOf(term) == kept;
-    // No slice of the same shape but a reversed one picks other elements.
-    const auto is_whole = [](const Term& index) {
-      return index.tag != kOpenSlice && (index.tag != KR_SLICE || index.as.items[2].tag == KR_NONE);
-    };
-    const bool in_order =
-        restored[1].tag == KR_INT || std::ranges::all_of(TermsIn(restored[1]), is_whole);
+    const bool in_order = restored[1].tag == KR_INT || HasUnitSteps(restored[1]);
     return in_order && m.ShapeOf(term) == kept && m.RankOf(restored[0]) + 1 == m.RankOf(term);
   };
   return m.Try(open) ? args : nullptr;
 }
 
-class LayerNormMatcher {
+// RMS norm is layer norm without the centring and the bias.
+class NormMatcher {
  public:
-  explicit LayerNormMatcher(Matcher& matcher) : m_(matcher) {}
+  NormMatcher(Matcher& matcher, const Term& root) : m_(matcher), root_(root) {}
 
-  bool Replace(const Term& root) {
+  bool ReplaceByLayerNorm() {
     const auto with_bias = [&](const Term& a, const Term& b) {
       bias_ = b;
-      return Weighted(a) && Finish(root);
+      return Weighted(a) && FinishLayerNorm();
     };
-    if (m_.Either(root, "add", with_bias)) return true;
+    if (m_.Either(root_, "add", with_bias)) return true;
     bias_ = kr_none();
-    return Weighted(root) && Finish(root);
+    return Weighted(root_) && FinishLayerNorm();
+  }
+
+  bool ReplaceByRmsNorm() {
+    centres_ = false;
+    if (!Weighted(OpenCasts(root_))) return false;
+    const Term x = Unwidened(x_);
+    const Term weight = Unwidened(weight_);
+    // The operator gives the dtype of its operands together, which a cast may have narrowed.
+    const bool weight_suits =
+        weight.tag == KR_NONE || !IsHalf(m_.DTypeOf(root_)) || m_.AreAlike(weight, root_);
+    const auto is_exact = [&](const Term& made) {
+      return (m_.AreAlike(made, root_) || IsWidened(made)) && m_.RankOf(made) <= m_.RankOf(x);
+    };
+    return m_.AreAlike(x, root_) && weight_suits && m_.ShapeOf(root_) == m_.ShapeOf(x) &&
+           m_.AllOpened(is_exact) && m_.IsRowMajor(root_) && m_.IsReplaceable({{x, weight}}) &&
+           m_.Finish("rms_norm"_op, {x, weight, kr_float(eps_)});
   }
 
  private:
@@ -51,12 +63,31 @@ class LayerNormMatcher {
            m_.ShapeOf(term) == Shape{m_.ShapeOf(x_).back()};
   }
 
-  bool Finish(const Term& root) {
+  bool IsWidened(const Term& term) const {
+    return IsHalf(m_.DTypeOf(root_)) && m_.DTypeOf(term) == KR_DTYPE_FLOAT32;
+  }
+
+  // Models in a half type spell out the casts to float32 and back that RMS norm makes by itself.
+  Term OpenCasts(Term term) {
+    for (int step = 0; step < 2 && !centres_ && IsHalf(m_.DTypeOf(root_)); ++step) {
+      const Term* args = m_.Open(term, "cast");
+      if (args == nullptr) break;
+      term = args[0];
+    }
+    return term;
+  }
+
+  Term Unwidened(const Term& term) {
+    const Term* args = Matcher::IsTensor(term) && IsWidened(term) ? m_.Peek(term, "cast") : nullptr;
+    return args != nullptr && m_.AreAlike(args[0], root_) ? args[0] : term;
+  }
+
+  bool FinishLayerNorm() {
     const auto is_alike = [&](const Term& made) {
       return m_.AreAlike(made, x_) && m_.RankOf(made) <= m_.RankOf(x_);
     };
-    return (bias_.tag == KR_NONE || IsVector(bias_)) && m_.ShapeOf(root) == m_.ShapeOf(x_) &&
-           m_.AllOpened(is_alike) && m_.IsRowMajor(root) &&
+    return (bias_.tag == KR_NONE || IsVector(bias_)) && m_.ShapeOf(root_) == m_.ShapeOf(x_) &&
+           m_.AllOpened(is_alike) && m_.IsRowMajor(root_) &&
            m_.IsReplaceable({{x_, weight_, bias_}}) &&
            m_.Finish("layer_norm"_op, {x_, weight_, bias_, kr_float(eps_)});
   }
@@ -70,7 +101,7 @@ class LayerNormMatcher {
         return other(a) && IsVector(b);
       });
     };
-    if (weighted(term, [&](const Term& a) { return Divided(a, centred); }) ||
+    if (weighted(term, [&](const Term& a) { return Divided(OpenCasts(a), centred); }) ||
         Divided(term, [&](const Term& a) { return weighted(a, centred); })) {
       return true;
     }
@@ -91,6 +122,10 @@ class LayerNormMatcher {
 
   // Takes its innermost minuend for x.
   bool FindCentred(const Term& term) {
+    if (!centres_) {
+      x_ = term;
+      return Matcher::IsTensor(term) && m_.RankOf(term) > 0;
+    }
     const Term* args = m_.Inspect(term, "subtract");
     if (args == nullptr || !Matcher::IsTensor(args[0]) || m_.RankOf(args[0]) == 0) return false;
     const auto centres = [&](const Term& x) {
@@ -104,6 +139,7 @@ class LayerNormMatcher {
 
   // Keyrail's decompositions centre twice, to take off the rounding error of the first mean.
   bool IsCentred(const Term& term, int times = 2) {
+    if (!centres_) return Same(term, x_);
     const Term* args = m_.Open(term, "subtract");
     const Term* averaged = args != nullptr ? OpenMean(args[1]) : nullptr;
     return averaged != nullptr && Same(*averaged, args[0]) &&
@@ -138,7 +174,7 @@ class LayerNormMatcher {
 
   bool IsVariance(Term term) {
     if (const Term* args = OpenReduction(m_, term, "var")) {
-      return m_.Is(args[2], 0) && (Same(args[0], x_) || IsCentred(args[0]));
+      return centres_ && m_.Is(args[2], 0) && (Same(args[0], x_) || IsCentred(args[0]));
     }
     // The decomposition of `var` gives NaN for no elements, where the result has none either.
     if (const Term* choice = m_.Open(term, "where")) {
@@ -178,6 +214,8 @@ class LayerNormMatcher {
   }
 
   Matcher& m_;
+  const Term& root_;
+  bool centres_ = true;
   Term x_ = kr_none();
   Term weight_ = kr_none();
   Term bias_ = kr_none();
@@ -186,7 +224,11 @@ class LayerNormMatcher {
 
 }  // namespace
 
-bool MatchLayerNorm(Matcher& m, const Term& root) { return LayerNormMatcher(m).Replace(root); }
+bool MatchLayerNorm(Matcher& m, const Term& root) {
+  return NormMatcher(m, root).ReplaceByLayerNorm();
+}
+
+bool MatchRmsNorm(Matcher& m, const Term& root) { return NormMatcher(m, root).ReplaceByRmsNorm(); }
 
 // Only with the largest element taken off first: without that, large ones give NaN.
 bool MatchSoftmax(Matcher& m, const Term& root) {
