@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
@@ -27,14 +28,26 @@ from keyrail.torch._interpreter import (
 )
 from keyrail.torch._layouts import STORAGE_READERS, aten, is_dense, is_symbolic, root_of
 from keyrail.torch._misaligned import reading_in_place
+from keyrail.torch._openmp import stop_spinning
 from keyrail.torch._options import Tracer
 from keyrail.torch._outputs import split_outputs
 from keyrail.torch._size_one import assume_in_run
 from keyrail.torch._table import has_lowering, name_of, operator_of
-from keyrail.torch._tensors import CPU, can_share, from_torch, home_of, new_token, share, to_torch
+from keyrail.torch._tensors import (
+    CPU,
+    can_share,
+    from_torch,
+    home_of,
+    new_token,
+    share,
+    share_all,
+    to_torch,
+)
 from keyrail.torch._weights import weights_on
 
 _MOST_GRAPHS = 16
+# After a shorter run, waking PyTorch's threads again would cost more than their cores gain.
+_LONG_RUN_SECONDS = 1e-3
 _WITH_EFFECTS = torch.ops.higher_order.with_effects
 
 
@@ -90,6 +103,7 @@ class Program:
         self._tracer = tracer or Tracer()
         self._weights = weights_on(device)
         self._graphs: list[kr.Graph] = []
+        self._is_long = False  # As the last run was.
         self._generators = places_of_draws(graph)
         self._writes = writes_of(graph)
         self._outputs, self._take_views = split_outputs(graph)
@@ -107,12 +121,16 @@ class Program:
             (i, self._loader(node, i in weights, node in written, node in strided))
             for i, node in used
         ]
-        # A model that lives on a device has many weights, which are quicker to load together.
-        self._residents = [i for i, node in used if _is_resident(node)]
-        self._visitors = [
+        # A model has many weights. Those that need no copy are quicker to load together.
+        together = {node for _, node in used if _is_resident(node)}
+        self._load_together = views_of if together else share_all
+        if not together and device == CPU:
+            together = {node for _, node in used if _is_tensor(node)} - written - strided
+        self._together = [i for i, node in used if node in together]
+        self._alone = [
             (slot, *self._loaders[slot])
             for slot, node in enumerate(self._inputs)
-            if not _is_resident(node)
+            if node not in together
         ]
         # PyTorch 2.11 may trace with only as much of a storage as the inputs on it cover.
         self._storage_sizes = [
@@ -151,11 +169,11 @@ class Program:
         return outputs
 
     def _load(self, args: list[Any]) -> list[Any]:
-        views = views_of([args[i] for i in self._residents]) if self._residents else None
+        views = self._load_together([args[i] for i in self._together])
         if views is None:
             return [load(args[i]) for i, load in self._loaders]
         inputs = list(views)
-        for slot, i, load in self._visitors:
+        for slot, i, load in self._alone:
             inputs.insert(slot, load(args[i]))
         return inputs
 
@@ -166,11 +184,16 @@ class Program:
         return from_torch(torch.randint(2**62, (2,), device="cpu"), self._device)
 
     def _run(self, inputs: list[Any]) -> Any:
+        if self._is_long:
+            stop_spinning()
         for graph in self._graphs:
+            start = time.perf_counter()
             try:
-                return graph(*inputs)
+                results = graph(*inputs)
             except kr.GuardError:
-                pass
+                continue
+            self._is_long = time.perf_counter() - start > _LONG_RUN_SECONDS
+            return results
         graph = self._trace(inputs)
         results = graph(*inputs)  # If it is the data that fails a guard, that is raised here.
         self._graphs = [graph, *self._graphs[: _MOST_GRAPHS - 1]]
@@ -233,11 +256,13 @@ def _is_token(node: Node) -> bool:
     return any(user.target is _WITH_EFFECTS and user.args[0] is node for user in node.users)
 
 
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta["val"], torch.Tensor) and not _is_token(node)
+
+
 def _is_resident(node: Node) -> bool:
     """Whether the input is a tensor that lives on one of Keyrail's devices."""
-    example = node.meta["val"]
-    is_tensor = isinstance(example, torch.Tensor) and not _is_token(node)
-    return is_tensor and home_of(example) is not None
+    return _is_tensor(node) and home_of(node.meta["val"]) is not None
 
 
 def _has_fixed_layout(example: torch.Tensor) -> bool:

@@ -56,7 +56,7 @@ def adopt(result: kr.Tensor) -> torch.Tensor:
     tensor = torch._C._from_dlpack(result.__dlpack__(max_version=(1, 0)))
     if _ALLOCATOR is None:
         return tensor.clone()
-    fields = _StorageImpl.from_address(tensor.untyped_storage()._cdata)
+    fields = _StorageImpl.from_address(torch._C._storage_address(tensor))
     place, allocator = _ALLOCATOR
     fields.pointers[place], fields.resizable = allocator, True
     return tensor

@@ -84,6 +84,16 @@ def share(tensor: torch.Tensor) -> kr.Tensor:
     return _import(tensor.detach().unsqueeze(-1).view(torch.uint8))
 
 
+def share_all(tensors: Sequence[torch.Tensor]) -> list[kr.Tensor] | None:
+    """For reading many on the CPU at little cost. None unless `can_share` holds for each."""
+    if any(map(torch.Tensor.is_conj, tensors)) or any(map(torch.Tensor.is_neg, tensors)):
+        return None
+    try:
+        return [kr.from_dlpack(capsule, copy=False) for capsule in map(_for_reading, tensors)]
+    except BufferError:  # One is misaligned.
+        return None
+
+
 def from_torch(
     tensor: torch.Tensor, device: kr.Device, *, writable: bool = False, same_layout: bool = False
 ) -> kr.Tensor:
