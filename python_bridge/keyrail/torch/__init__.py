@@ -24,6 +24,7 @@ from keyrail.torch._backend import backend
 from keyrail.torch._custom import lowering
 from keyrail.torch._device.slot import device, to_keyrail, to_torch
 from keyrail.torch._exported import from_exported
+from keyrail.torch._quantize import quantize
 from keyrail.torch._table import UnsupportedError
 from keyrail.torch._weights import refresh_weights
 
@@ -33,6 +34,7 @@ __all__ = [
     "device",
     "from_exported",
     "lowering",
+    "quantize",
     "refresh_weights",
     "to_keyrail",
     "to_torch",

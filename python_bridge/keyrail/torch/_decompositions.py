@@ -11,6 +11,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
 from keyrail.torch import _composites, _fake_results, _older_releases  # noqa: F401
+from keyrail.torch._affine_quantization import AFFINE_QUANTIZATION
 from keyrail.torch._device.operators import WHOLE
 from keyrail.torch._integer_results import histc, linspace, random
 from keyrail.torch._interpolation import BYTE_RESIZINGS, upsample
@@ -61,9 +62,9 @@ def _of_pytorch() -> _Table:
     known |= {op: op.decompose for op in composites}
     return {
         op: function
-        for op, function in known.items()
+        for op, function in (known | AFFINE_QUANTIZATION).items()
         if isinstance(op, torch._ops.OpOverload)
-        and op.namespace == "aten"
+        and (op.namespace == "aten" or op in AFFINE_QUANTIZATION)
         and op not in LOWERINGS
         and not op._schema.is_mutable
     }

@@ -67,6 +67,24 @@ def _before_resizing(gradient: torch.Tensor, size: Any, shape: Any, *_: Any, **_
     return gradient.new_empty(shape).contiguous(memory_format=suggest_memory_format(gradient))
 
 
+@_shapes("fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask")
+@_shapes("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+def _values_and_mask(x: torch.Tensor, *_: Any, **__: Any) -> Any:
+    return _fake_quantized(x), torch.empty_like(x, dtype=torch.bool)
+
+
+@_shapes("_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine")
+def _fake_quantized(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    _check_floats(x)
+    return torch.empty_like(x)
+
+
+@_shapes("_fake_quantize_learnable_per_tensor_affine_backward")
+@_shapes("_fake_quantize_learnable_per_channel_affine_backward")
+def _like_learned(gradient: torch.Tensor, *args: Any, **_: Any) -> Any:
+    return tuple(map(torch.empty_like, args[:3]))
+
+
 def _check_floats(first: torch.Tensor, *others: Any) -> None:
     dtypes = {x.dtype for x in (first, *others) if isinstance(x, torch.Tensor)}
     is_valid = first.is_floating_point() and len(dtypes) == 1

@@ -1,0 +1,83 @@
+"""Keyrail's operators on quantized weights, as operators of PyTorch's that its tracers keep whole."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from keyrail import Tensor, ops
+from keyrail.torch._table import Call, lowers
+from keyrail.torch._tensors import CPU, DTYPES, from_torch, to_torch
+
+
+def _on_cpu(*tensors: torch.Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else from_torch(x, CPU) for x in tensors]
+
+
+@torch.library.custom_op("keyrail::dequantize", mutates_args=(), device_types="cpu")
+def dequantize(
+    codes: torch.Tensor, scales: torch.Tensor, bits: int, dtype: torch.dtype
+) -> torch.Tensor:
+    return to_torch(ops.dequantize(*_on_cpu(codes, scales), bits, None, DTYPES[dtype]))
+
+
+@dequantize.register_fake
+def _like_weight(codes: torch.Tensor, scales: torch.Tensor, bits: int, dtype: torch.dtype) -> Any:
+    return codes.new_empty([*codes.shape[:-1], codes.shape[-1] * (8 // bits)], dtype=dtype)
+
+
+@lowers("keyrail::dequantize")
+def lower_dequantize(call: Call, codes: Tensor, scales: Tensor, bits: int, dtype: Any) -> Tensor:
+    return ops.dequantize(codes, scales, bits, None, call.dtype)
+
+
+@torch.library.custom_op("keyrail::quantized_linear", mutates_args=(), device_types="cpu")
+def quantized_linear(
+    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bits: int, bias: torch.Tensor | None
+) -> torch.Tensor:
+    _check_operands(x, codes, bits, bias)
+    return to_torch(ops.quantized_linear(*_on_cpu(x, codes, scales), bits, None, *_on_cpu(bias)))
+
+
+@quantized_linear.register_fake
+def _like_product(x: torch.Tensor, codes: torch.Tensor, scales: Any, bits: int, bias: Any) -> Any:
+    _check_operands(x, codes, bits, bias)
+    return x.new_empty([*x.shape[:-1], codes.shape[0]])
+
+
+def _check_operands(x: torch.Tensor, codes: torch.Tensor, bits: int, bias: Any) -> None:
+    width = codes.shape[-1] * (8 // bits)
+    torch._check(
+        x.ndim > 0 and x.shape[-1] == width,
+        lambda: f"a quantized layer with {width} inputs cannot take the shape {tuple(x.shape)}",
+    )
+    torch._check(
+        x.is_floating_point() and (bias is None or bias.dtype == x.dtype),
+        lambda: f"a quantized layer needs floats, of its bias's dtype if it has one, not {x.dtype}",
+    )
+
+
+@lowers("keyrail::quantized_linear")
+def lower_product(
+    call: Call, x: Tensor, codes: Tensor, scales: Tensor, bits: int, bias: Tensor | None
+) -> Tensor:
+    return ops.quantized_linear(x, codes, scales, bits, None, bias)
+
+
+def _save_weight(ctx: Any, inputs: Any, output: Any) -> None:
+    _, codes, scales, ctx.bits, _ = inputs
+    ctx.save_for_backward(codes, scales)
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> Any:
+    """The weight is frozen, but what comes before the layer, and its bias, can still be trained."""
+    of_x = of_bias = None
+    if ctx.needs_input_grad[0]:
+        of_x = gradient @ dequantize(*ctx.saved_tensors, ctx.bits, gradient.dtype)
+    if ctx.needs_input_grad[4]:
+        of_bias = gradient.sum_to_size(gradient.shape[-1])
+    return of_x, None, None, None, of_bias
+
+
+quantized_linear.register_autograd(_backward, setup_context=_save_weight)
