@@ -8,13 +8,15 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 from keyrail import _core
 from keyrail._core import DType, Tensor
 from keyrail._modes.mode_stack import Block
+from keyrail._nn.quantized import Quantized
 from keyrail._runtime.ops import ops
-from keyrail._weights.header import DTYPES, Entry, read_header
+from keyrail._weights.header import DTYPES, read_header
+from keyrail._weights.quantized_parts import NOTE_KEY, read_recipes
 from keyrail.typing import DeviceLike
 
 # How much of a tensor for another device passes through the host at a time.
@@ -23,8 +25,11 @@ _CHUNK_BYTES = 4 << 20
 
 def load_safetensors(
     path: str | os.PathLike[str], device: DeviceLike | None = None
-) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, by name. They do not depend on the file afterwards."""
+) -> dict[str, Any]:
+    """The tensors of a safetensors file, by name. They do not depend on the file afterwards.
+
+    What was saved as a `Quantized` comes back as one.
+    """
     with SafetensorsFile(path) as file:
         return {name: file.read(name, device=device) for name in file}
 
@@ -43,9 +48,12 @@ class SafetensorsFile:
             with self._naming():
                 read = functools.partial(os.pread, self._file.fileno())
                 self._entries, self._metadata = read_header(read, self._opened[0])
+                self._recipes = read_recipes(self._metadata.pop(NOTE_KEY, "{}"), self._entries)
         except BaseException:
             self.close()
             raise
+        owners = {part: name for name, x in self._recipes.items() for part in x.parts.values()}
+        self._names = dict.fromkeys(owners.get(name, name) for name in self._entries)
 
     def close(self) -> None:
         """Closes the file. Tensors that were read from it stay valid."""
@@ -58,13 +66,13 @@ class SafetensorsFile:
         self.close()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._names)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._names
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -73,20 +81,41 @@ class SafetensorsFile:
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape of a tensor, without reading it."""
-        return self._entry(name).shape
+        if (recipe := self._recipes.get(self._known(name))) is None:
+            return self._entries[name].shape
+        shape = self._entries[recipe.parts["codes"]].shape
+        return (*shape[:-1], *(size * 8 // recipe.bits for size in shape[-1:]))
 
     def dtype(self, name: str) -> DType:
         """The dtype of a tensor, without reading it."""
-        code = self._entry(name).code
+        recipe = self._recipes.get(self._known(name))
+        return self._stored_dtype(name) if recipe is None else recipe.dtype
+
+    def read(
+        self, name: str, rows: slice | None = None, *, device: DeviceLike | None = None
+    ) -> Any:
+        """A new tensor with the elements of `name`, or with a slice of its first axis.
+
+        What was saved as a `Quantized` comes back as one.
+        """
+        if (recipe := self._recipes.get(self._known(name))) is None:
+            return self._read_stored(name, rows, device)
+        if rows is not None and len(self.shape(name)) < 2:
+            raise ValueError(f"{self._path}: tensor {name!r}: a quantized vector has no rows")
+        parts = {field: self._read_stored(x, rows, device) for field, x in recipe.parts.items()}
+        try:
+            return Quantized(bits=recipe.bits, dtype=recipe.dtype, **parts)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self._path}: tensor {name!r}: {error}") from None
+
+    def _stored_dtype(self, name: str) -> DType:
+        code = self._entries[name].code
         if code not in DTYPES:
             raise TypeError(f"{self._path}: tensor {name!r}: Keyrail has no dtype for {code}")
         return DTYPES[code]
 
-    def read(
-        self, name: str, rows: slice | None = None, *, device: DeviceLike | None = None
-    ) -> Tensor:
-        """A new tensor with the elements of `name`, or with a slice of its first axis."""
-        dtype, (_, shape, start, end) = self.dtype(name), self._entry(name)
+    def _read_stored(self, name: str, rows: slice | None, device: DeviceLike | None) -> Tensor:
+        dtype, (_, shape, start, end) = self._stored_dtype(name), self._entries[name]
         device = _core.resolve_device(device)
         with self._naming(name), Block(*((key, None) for key in _core.list_keys())):
             if rows is not None:
@@ -119,10 +148,10 @@ class SafetensorsFile:
                 raise ValueError("the file was truncated after it was opened")
             done += count
 
-    def _entry(self, name: str) -> Entry:
-        if name not in self._entries:
+    def _known(self, name: str) -> str:
+        if name not in self._names:
             raise KeyError(f"{self._path} has no tensor {name!r}")
-        return self._entries[name]
+        return name
 
     def _state(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())

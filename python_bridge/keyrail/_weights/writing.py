@@ -11,24 +11,27 @@ from typing import Any
 
 from keyrail import _core
 from keyrail._core import Tensor
+from keyrail._nn.quantized import Quantized
 from keyrail._weights.header import DTYPES, METADATA_KEY, package
+from keyrail._weights.quantized_parts import NOTE_KEY, take_apart
 from keyrail._weights.reading import require_regular
 
 
 def save_safetensors(
     path: str | os.PathLike[str],
-    tensors: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor | Quantized],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Writes tensors to a safetensors file. If it fails, what was at `path` stays whole."""
     safetensors, path, metadata = package(), os.fsdecode(path), dict(metadata or {})
     _check(tensors, metadata)
+    stored, notes = take_apart(tensors)
     buffers: list[Any] = []  # The package is given only their addresses.
-    specs = {name: _describe(name, tensor, buffers) for name, tensor in tensors.items()}
+    specs = {name: _describe(name, tensor, buffers) for name, tensor in stored.items()}
     try:
         with _replacing(path) as temporary:
             # With no tensors and an empty dict, the package writes a header that is not JSON.
-            safetensors.serialize_file(specs, temporary, metadata or None)
+            safetensors.serialize_file(specs, temporary, metadata | notes or None)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     except safetensors.SafetensorError as error:
@@ -37,9 +40,11 @@ def save_safetensors(
         raise ValueError(f"save_safetensors: {path}: {error}") from None
 
 
-def _check(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+def _check(tensors: Mapping[str, Tensor | Quantized], metadata: dict[str, str]) -> None:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"save_safetensors: expected a dict, not {type(tensors).__name__}")
+    if NOTE_KEY in metadata:
+        raise ValueError(f"save_safetensors: Keyrail reserves the metadata key {NOTE_KEY!r}")
     for key, value in metadata.items():
         if not isinstance(key, str) or not isinstance(value, str):
             raise TypeError(f"save_safetensors: metadata holds strings, not {key!r}: {value!r:.80}")
@@ -48,7 +53,7 @@ def _check(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
             raise TypeError(f"save_safetensors: a tensor's name is a string, not {name!r}")
         if name == METADATA_KEY:
             raise ValueError(f"save_safetensors: the format reserves the name {name!r}")
-        if not isinstance(tensor, Tensor):
+        if not isinstance(tensor, (Tensor, Quantized)):
             raise TypeError(
                 f"save_safetensors: {name!r} is a {type(tensor).__name__}, not a tensor"
             )
