@@ -13,6 +13,7 @@ from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
+from by_hand import crc32c
 
 import keyrail as kr
 
@@ -274,3 +275,13 @@ def test_an_operator_of_ones_own_has_to_be_defined_where_the_file_is_loaded(agai
     command = [sys.executable, "-m", "keyrail", "show", tmp_path / "g.krg"]
     shown = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (shown.returncode, "file_test::triple" in shown.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("size", [3071, 3072, 3095, 50_001])
+def test_the_checksum_of_long_data_is_crc32c(tmp_path, size):
+    data = np.random.default_rng(size).integers(0, 256, size, dtype=np.uint8)
+    weight = kr.asarray(data).copy()
+    kr.make_graph(lambda x: x + weight)(weight.copy()).save(tmp_path / "g.krg")
+    saved = (tmp_path / "g.krg").read_bytes()
+    start = 36 + int.from_bytes(saved[16:24], "little")
+    assert int.from_bytes(saved[-4:], "little") == crc32c(saved[start:-4])

@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "absl/crc/crc32c.h"
 #include "absl/strings/escaping.h"
 
 namespace keyrail::graph {
@@ -12,10 +11,6 @@ void Corrupted(std::string_view why) { Fail(KR_ERROR_VALUE, "the graph file is c
 std::string Printable(std::string_view text) {
   constexpr size_t kLongest = 400;
   return absl::CHexEscape(text.substr(0, kLongest)) + (text.size() > kLongest ? "..." : "");
-}
-
-uint32_t Checksum(std::string_view bytes, uint32_t so_far) {
-  return static_cast<uint32_t>(absl::ExtendCrc32c(absl::crc32c_t(so_far), bytes));
 }
 
 void Encoder::Number(uint64_t number) {

@@ -14,9 +14,6 @@ namespace keyrail::graph {
 // Text from a file, made short and harmless enough for a message.
 std::string Printable(std::string_view text);
 
-// CRC-32C, continued from `so_far`.
-uint32_t Checksum(std::string_view bytes, uint32_t so_far = 0);
-
 class Encoder {
  public:
   void Number(uint64_t number);

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <climits>
 #include <system_error>
+#include <utility>
 
 #include "keyrail/sdk/error.h"
 
@@ -109,6 +110,15 @@ void InputFile::Read(std::span<char> bytes) {
   if (bytes.empty() || std::fread(bytes.data(), bytes.size(), 1, file_.get()) == 1) return;
   if (std::ferror(file_.get()) != 0) FailWith(errno, "read", path_);
   Fail(KR_ERROR_VALUE, "the graph file was truncated while it was being read");
+}
+
+void InputFile::Skip(uint64_t count) {
+  if (fseeko(file_.get(), static_cast<off_t>(count), SEEK_CUR) != 0) FailWith(errno, "read", path_);
+}
+
+bool InputFile::HasItsSize() const {
+  struct stat status = {};
+  return fstat(descriptor(), &status) == 0 && std::cmp_equal(status.st_size, size_);
 }
 
 AtomicFile::AtomicFile(std::string_view path)

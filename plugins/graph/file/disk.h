@@ -18,8 +18,13 @@ class InputFile {
  public:
   explicit InputFile(std::string_view path);
 
-  uint64_t size() const { return size_; }
+  const std::string& path() const { return path_; }
+  int descriptor() const { return fileno(file_.get()); }
+  uint64_t size() const { return size_; }  // When it was opened.
+  bool HasItsSize() const;
+
   void Read(std::span<char> bytes);
+  void Skip(uint64_t count);
 
  private:
   std::string path_;

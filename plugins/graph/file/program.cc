@@ -50,11 +50,11 @@ class Parser {
   Parser(std::string_view bytes, const ReadOptions& options)
       : in_(bytes), options_(options), graph_(Unwrap<Graph>(result_.loaded.graph.get())) {}
 
-  Program Parse(uint32_t version, uint64_t data_start, uint64_t data_end) {
+  Program Parse(uint32_t version, uint64_t data_start, uint64_t data_end, MapBlock map) {
     result_.loaded.interface = in_.String();
     Repeat([&] { ParseDevice(); });
     Repeat([&] { ParseOperator(); });
-    ParseBlocks(data_start, data_end);
+    ParseBlocks(data_start, data_end, map);
     Repeat([&] { ParseTensor(); });
     Repeat([&] { ParseVariable(); });
     Repeat([&] { ParseExpression(); });
@@ -251,7 +251,7 @@ class Parser {
     Fail(KR_ERROR_PLUGIN, "the graph file calls the operator ", Printable(name), why);
   }
 
-  void ParseBlocks(uint64_t position, uint64_t data_end) {
+  void ParseBlocks(uint64_t position, uint64_t data_end, MapBlock map) {
     Repeat([&] {
       const int32_t index = OptionalIndex(devices_.size(), "device");
       const uint64_t nbytes = in_.Number();
@@ -259,14 +259,16 @@ class Parser {
       if (position > data_end || nbytes > data_end - position) {
         Corrupted("its constants are larger than itself");
       }
-      position += nbytes;
       const bool stays = index == kNobody;
       const KrDevice* device = stays             ? api->device_host()
                                : options_.device ? options_.device
                                                  : devices_[index];
+      const bool may_map = device == api->device_host();
+      Storage& block = result_.blocks.emplace_back(may_map ? map(position, nbytes) : nullptr);
+      position += nbytes;
+      if (block) return;
       Check(api->storage_new(device, static_cast<KrSize>(nbytes),
-                             stays || options_.captured ? 0 : KR_STORAGE_NO_DATA,
-                             result_.blocks.emplace_back().Out()));
+                             stays || options_.captured ? 0 : KR_STORAGE_NO_DATA, block.Out()));
     });
     if (position != data_end) Corrupted("bytes follow the end of its constants");
   }
@@ -421,8 +423,8 @@ class Parser {
 }  // namespace
 
 Program ParseProgram(std::string_view bytes, uint32_t version, uint64_t data_start,
-                     uint64_t data_end, const ReadOptions& options) {
-  return Parser(bytes, options).Parse(version, data_start, data_end);
+                     uint64_t data_end, const ReadOptions& options, MapBlock map) {
+  return Parser(bytes, options).Parse(version, data_start, data_end, map);
 }
 
 }  // namespace keyrail::graph

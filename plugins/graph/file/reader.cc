@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "plugins/graph/file/checksum.h"
 #include "plugins/graph/file/coding.h"
+#include "plugins/graph/file/mapped_file.h"
 #include "plugins/graph/file/program.h"
 #include "plugins/graph/file/verify.h"
 #include "plugins/graph/passes/notes.h"
@@ -43,8 +45,14 @@ FileHeader ReadHeader(ReadBytes read, uint64_t file_bytes) {
   return header;
 }
 
-void ReadBlocks(ReadBytes read, uint64_t position, std::span<const Storage> blocks) {
+// `file` and `mapped` are null unless blocks may be mapped. False if some are, which leaves the
+// checksum for later.
+bool ReadBlocks(ReadBytes read, uint64_t position, std::span<const Storage> blocks, InputFile* file,
+                MappedFile* mapped) {
+  // The checksum is that of the bytes since the last mapped block.
   uint32_t checksum = 0;
+  uint64_t gap_start = position;
+  bool has_skipped = false;
   const auto read_data = [&](void* to, uint64_t count) {
     read({static_cast<char*>(to), count});
     checksum = Checksum({static_cast<char*>(to), count}, checksum);
@@ -54,6 +62,13 @@ void ReadBlocks(ReadBytes read, uint64_t position, std::span<const Storage> bloc
   for (const Storage& block : blocks) {
     char padding[64];
     read_data(padding, PaddingAt(position));
+    if (mapped != nullptr && MappedFile::Of(block.get())) {
+      mapped->NoteGap(std::exchange(checksum, 0), position - gap_start);
+      file->Skip(block->nbytes);
+      gap_start = position += block->nbytes;
+      has_skipped = true;
+      continue;
+    }
     const bool has_data = (block->flags & KR_STORAGE_NO_DATA) == 0;
     for (int64_t done = 0; done < block->nbytes; done += kChunkBytes) {
       const uint64_t count = std::min<uint64_t>(kChunkBytes, block->nbytes - done);
@@ -68,7 +83,13 @@ void ReadBlocks(ReadBytes read, uint64_t position, std::span<const Storage> bloc
   }
   uint32_t expected = 0;
   read({reinterpret_cast<char*>(&expected), sizeof(expected)});
-  if (checksum != expected) Corrupted("its constants fail their checksum");
+  if (has_skipped) {
+    mapped->NoteGap(checksum, position - gap_start);
+    mapped->Expect(expected);
+  } else if (checksum != expected) {
+    Corrupted("its constants fail their checksum");
+  }
+  return !has_skipped;
 }
 
 // The items of the JSON array with which the text starts. None if it is not one, or is too deep.
@@ -142,17 +163,19 @@ void ReadOpaqueFromInterface(std::string_view interface, Graph& graph) {
   graph.premises.histories = {inputs, outputs, writes != std::vector{false}};
 }
 
-}  // namespace
-
-LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& options) {
+LoadedGraph Read(ReadBytes read, uint64_t file_bytes, const ReadOptions& options, InputFile* file) {
+  const std::shared_ptr<MappedFile> mapped = file != nullptr ? MappedFile::Open(*file) : nullptr;
   const FileHeader header = ReadHeader(read, file_bytes);
   std::string bytes(header.program_bytes, '\0');
   read(bytes);
   if (Checksum(bytes) != header.program_checksum) Corrupted("its program fails its checksum");
 
   const uint64_t data_start = sizeof(header) + bytes.size();
+  const auto map = [&](uint64_t position, uint64_t nbytes) {
+    return mapped ? mapped->Map(*file, position, nbytes) : nullptr;
+  };
   Program program =
-      ParseProgram(bytes, header.version, data_start, file_bytes - sizeof(uint32_t), options);
+      ParseProgram(bytes, header.version, data_start, file_bytes - sizeof(uint32_t), options, map);
   Graph& graph = Unwrap<Graph>(program.loaded.graph.get());
   Object separate;
   if (header.version == 1 || graph.premises.is_opaque) {
@@ -166,11 +189,25 @@ LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& op
     if (error.code() != KR_ERROR_VALUE) throw;
     Corrupted(error.what());
   }
-  ReadBlocks(read, data_start, program.blocks);
+  const bool is_checked = ReadBlocks(read, data_start, program.blocks, file, mapped.get());
   Object& loaded = program.loaded.graph;
   if (separate) loaded = std::move(separate);
   if (options.device != nullptr) loaded = Relocate(Unwrap<Graph>(loaded.get()), options.device);
+  if (!is_checked) Unwrap<Graph>(loaded.get()).loaded_from = mapped;
   return std::move(program.loaded);
+}
+
+}  // namespace
+
+LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& options) {
+  return Read(read, file_bytes, options, nullptr);
+}
+
+LoadedGraph ReadGraph(InputFile& file, const ReadOptions& options) {
+  const bool may_map =
+      options.captured && (options.device == nullptr || options.device == api->device_host());
+  const auto read = [&](std::span<char> bytes) { file.Read(bytes); };
+  return Read(read, file.size(), options, may_map ? &file : nullptr);
 }
 
 }  // namespace keyrail::graph

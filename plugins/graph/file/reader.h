@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "plugins/graph/file/disk.h"
 #include "plugins/graph/file/format.h"
 #include "plugins/graph/ir/graph.h"
 
@@ -20,5 +21,7 @@ struct LoadedGraph {
 
 // Its time and memory are in proportion to `file_bytes`, whatever the file claims.
 LoadedGraph ReadGraph(ReadBytes read, uint64_t file_bytes, const ReadOptions& options);
+// The same, but it maps the large tensors on the host where it can. See mapped_sources.h.
+LoadedGraph ReadGraph(InputFile& file, const ReadOptions& options);
 
 }  // namespace keyrail::graph

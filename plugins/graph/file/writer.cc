@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "keyrail/sdk/format.h"
+#include "plugins/graph/file/checksum.h"
 #include "plugins/graph/file/verify.h"
 #include "plugins/graph/run/autocast.h"
 

@@ -191,6 +191,7 @@ struct Premises {
   Histories histories;
 };
 
+class MappedFile;
 struct Plan;
 
 struct Graph {
@@ -262,6 +263,13 @@ struct Graph {
   // The executor's shortcuts, which the first run works out.
   mutable std::atomic<const Plan*> plan = nullptr;
   mutable std::shared_ptr<const Plan> plan_owner;
+
+  // Set if loading left that file's checksum for the first use.
+  std::shared_ptr<MappedFile> loaded_from;
+  // That file, and those from which its tensors and its original's are mapped. The first use finds
+  // them.
+  mutable std::atomic<bool> knows_files = false;
+  mutable std::vector<std::shared_ptr<MappedFile>> files;
 };
 
 // For each expression, the node after which all its variables are bound; kNobody for the start.

@@ -4,6 +4,7 @@
 #include "keyrail/sdk/format.h"
 #include "plugins/graph/compile/compiled_plan.h"
 #include "plugins/graph/file/disk.h"
+#include "plugins/graph/file/mapped_sources.h"
 #include "plugins/graph/file/reader.h"
 #include "plugins/graph/file/writer.h"
 #include "plugins/graph/passes/notes.h"
@@ -17,17 +18,29 @@ namespace {
 
 const Graph& GraphIn(const KrValue& value) { return Unwrap<Graph>(value.as.object); }
 
+// Like kOnGraph, for a service that needs its graph as an object.
+template <void (*kService)(KrCall&, const KrValue*, KrValue*)>
+void OnCheckedSources(KrCall& call, const KrValue* args, KrValue* results) {
+  CheckMappedSources(GraphIn(args[0]));
+  Value result;
+  kService(call, args, result.Out());
+  CheckMappedSources(GraphIn(args[0]));
+  results[0] = result.Release();
+}
+
 Value AsInFile(const KrValue& graph) {
   if (GraphIn(graph).rewrite.IsEmpty()) return Value::Copy(graph);
   return JoinOriginal(GraphIn(graph), /*is_for_file=*/true);
 }
 
 void Save(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
+  CheckMappedSources(GraphIn(args[0]));
   const Value graph = AsInFile(args[0]);
   const GraphWriter writer(GraphIn(*graph), StringOf(args[2]));
   api->yield();
   AtomicFile file(StringOf(args[1]));
   writer.Write([&](std::string_view bytes) { file.Write(bytes); });
+  CheckMappedSources(GraphIn(args[0]));
   file.Commit();
 }
 
@@ -42,10 +55,11 @@ void Serialize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 }
 
 // `args` are the device and `captured`.
-void Read(ReadBytes read, uint64_t file_bytes, const KrValue* args, KrValue* results) {
-  const ReadOptions options = {args[0].tag == KR_DEVICE ? args[0].as.device : nullptr,
-                               args[1].as.i != 0};
-  LoadedGraph loaded = ReadGraph(read, file_bytes, options);
+ReadOptions OptionsIn(const KrValue* args) {
+  return {args[0].tag == KR_DEVICE ? args[0].as.device : nullptr, args[1].as.i != 0};
+}
+
+void Give(LoadedGraph loaded, KrValue* results) {
   results[0] = kr_object(loaded.graph.Release());
   results[1] = Value::Copy(StringValue(loaded.interface)).Release();
 }
@@ -54,7 +68,7 @@ void Load(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   api->yield();
   InputFile file(StringOf(args[0]));
   try {
-    Read([&](std::span<char> bytes) { file.Read(bytes); }, file.size(), args + 1, results);
+    Give(ReadGraph(file, OptionsIn(args + 1)), results);
   } catch (const Error& error) {
     if (error.code() == KR_ERROR_IO) throw;
     Fail(error.code(), StringOf(args[0]), ": ", error.what());
@@ -71,7 +85,7 @@ void Deserialize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
     std::ranges::copy(rest.first(bytes.size()), bytes.begin());
     rest = rest.subspan(bytes.size());
   };
-  Read(read, rest.size(), args + 1, results);
+  Give(ReadGraph(read, rest.size(), OptionsIn(args + 1)), results);
 }
 
 void Optimize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
@@ -149,10 +163,12 @@ void RegisterGraphTools(const Registrar& registrar) {
       "proxy::load(str path, Device? device=None, bool captured=True) -> (Object graph, str "
       "interface)",
       kKernel<Load>,
-      "Reads a graph file, and moves the graph to device if one is named. Unless captured, the "
+      "Reads a graph file, and moves the graph to device if one is named. The weights of a large "
+      "file are mapped, and checked at the graph's first use. Unless captured, the "
       "captured tensors get no data, so the graph needs no device and can only be inspected.");
   registrar.Service("proxy::serialize(Object graph, str interface=\"\") -> Tensor",
-                    kKernel<Serialize>, "The bytes of a graph file, as uint8 on the host.");
+                    kKernel<OnCheckedSources<Serialize>>,
+                    "The bytes of a graph file, as uint8 on the host.");
   registrar.Service(
       "proxy::deserialize(Tensor bytes, Device? device=None, bool captured=True) -> (Object graph, "
       "str interface)",
@@ -160,15 +176,15 @@ void RegisterGraphTools(const Registrar& registrar) {
   registrar.Service(
       "proxy::optimize(Object graph, bool freeze=False, bool recognize=True, bool cacheable=False) "
       "-> Object",
-      kKernel<Optimize>,
+      kKernel<OnCheckedSources<Optimize>>,
       "A graph with no dead or repeated nodes, and with constants folded. With "
       "freeze, captured tensors that it does not change count as constants. With "
       "recognize, layers that are spelled out become one node each, and "
       "compilers may round otherwise. With cacheable, the caller promises not to write to a "
       "captured tensor through its address unless it has pinned the storage, so that a device may "
       "keep a packed copy.");
-  registrar.Service("proxy::to(Object graph, Device device) -> Object", kKernel<To>,
-                    "A graph with every tensor on that device.");
+  registrar.Service("proxy::to(Object graph, Device device) -> Object",
+                    kKernel<OnCheckedSources<To>>, "A graph with every tensor on that device.");
   registrar.Service("proxy::parts(Object graph, Any inputs) -> Any", kOnGraph<ListParts>,
                     "[name, device, indices of its nodes] for each part that a run on these inputs "
                     "would leave to a device's compiler, in order. It compiles, and runs nothing.");

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "plugins/graph/file/mapped_sources.h"
 #include "plugins/graph/ir/expression.h"
 #include "plugins/graph/ir/text.h"
 #include "plugins/graph/run/guard_text.h"
@@ -24,8 +25,8 @@ Value DescribeTerm(const KrValue& term) {
 Value DescribeSize(KrSize size) { return DescribeTerm(TermOfSize(size)); }
 
 template <Value (*kDescribe)(const KrGraphView& view, int32_t index)>
-void ThroughView(KrCall& call, const KrValue* args, KrValue* results) {
-  const int64_t index = call.num_args > 1 ? args[1].as.i : 0;
+void ThroughView(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const int64_t index = args[1].as.i;
   if (!std::in_range<int32_t>(index)) Fail(KR_ERROR_INDEX, "no graph has an index ", index);
   const Object view = NewGraphView(args[0].as.object);
   results[0] = kDescribe(*kr_graph_view(view.get()), static_cast<int32_t>(index)).Release();
@@ -49,16 +50,19 @@ Value DescribeTerms(const KrValue* terms, int32_t count) {
   return ListOf(std::span(terms, count), DescribeTerm);
 }
 
-Value Outline(const KrGraphView& view, int32_t /*index*/) {
+void Outline(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  const Object owner = NewGraphView(args[0].as.object);
+  const KrGraphView& view = *kr_graph_view(owner.get());
   std::vector<Value> constants;
-  for (int32_t i = 0; i < view.num_values; ++i) {
+  for (int32_t i = 0; args[1].as.i != 0 && i < view.num_values; ++i) {
     if (const KrTensor* constant = InfoAt(view, view.value, i).constant) {
       constants.push_back(Fields({Number(i), Value::Copy(Borrow(constant))}));
     }
   }
-  return Fields({Number(view.num_nodes), DescribeTerms(view.inputs, view.num_inputs),
-                 ListOf(constants, std::identity()),
-                 DescribeTerms(view.outputs, view.num_outputs)});
+  results[0] =
+      Fields({Number(view.num_nodes), DescribeTerms(view.inputs, view.num_inputs),
+              ListOf(constants, std::identity()), DescribeTerms(view.outputs, view.num_outputs)})
+          .Release();
 }
 
 Value DescribeNode(const KrGraphView& view, int32_t index) {
@@ -102,6 +106,7 @@ Value Sources(const Graph& graph, const KrValue* /*args*/) {
     }
   }
   return ListOf(sources, [](const Source* source) {
+    HandOut(source->tensor);
     return Fields({source->tensor, Value::Adopt(kr_bool(source->written || source->relaid))});
   });
 }
@@ -117,10 +122,11 @@ Value Print(const Graph& graph, const KrValue* /*args*/) { return Text(FormatGra
 void RegisterInspection(const Registrar& registrar) {
   registrar.Service("proxy::view(Object graph) -> Object", kKernel<NewViewOf>,
                     "What a C program gives to kr_graph_view, of keyrail/graph.h.");
-  registrar.Service("proxy::outline(Object graph) -> Any", kKernel<ThroughView<Outline>>,
+  registrar.Service("proxy::outline(Object graph, bool constants=True) -> Any", kKernel<Outline>,
                     "[number of nodes, inputs, [[constant, its tensor], ...], outputs]. An input "
                     "or an output is a term: ['value', number], ['expression', number], "
-                    "['list', terms], ['slice', terms] or ['plain', itself].");
+                    "['list', terms], ['slice', terms] or ['plain', itself]. Listing the constants "
+                    "reads those that are mapped.");
   registrar.Service("proxy::sources(Object graph) -> Any", kOnGraph<Sources>,
                     "[none, whether a run changes it] for each tensor among the inputs, and then "
                     "[tensor, the same] for each that was captured.");

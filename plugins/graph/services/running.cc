@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "libs/contracts/autograd.h"
+#include "plugins/graph/file/mapped_sources.h"
 #include "plugins/graph/run/autocast.h"
 #include "plugins/graph/run/draws.h"
 #include "plugins/graph/run/executor.h"
@@ -70,6 +71,7 @@ void Begin(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   Object object = MakeObject<Interpretation>(args[0].as.object);
   auto& run = Unwrap<Interpretation>(object.get());
   const std::span<const KrValue> inputs = ListArgument(args[1], "inputs");
+  CheckMappedSources(run.graph);
   MeetModes(run.graph, inputs);
   CheckGuards(run.graph, run.bindings, inputs);
   BeginOwnNodes(run.graph, inputs);

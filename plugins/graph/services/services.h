@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "keyrail/sdk/plugin.h"
+#include "plugins/graph/file/mapped_sources.h"
 #include "plugins/graph/ir/graph.h"
 
 namespace keyrail::graph {
@@ -16,8 +17,16 @@ void Method(KrCall& call, const KrValue* args, KrValue* results) {
   Value result = Function(Unwrap<std::remove_const_t<Self>>(args[0].as.object), args + 1);
   if (call.num_results > 0) results[0] = result.Release();
 }
+
 template <Value (*Function)(const Graph&, const KrValue*)>
-inline constexpr KrKernel kOnGraph = kKernel<Method<const Graph, Function>>;
+Value WithCheckedSources(const Graph& graph, const KrValue* args) {
+  CheckMappedSources(graph);
+  Value result = Function(graph, args);
+  CheckMappedSources(graph);
+  return result;
+}
+template <Value (*Function)(const Graph&, const KrValue*)>
+inline constexpr KrKernel kOnGraph = kKernel<Method<const Graph, WithCheckedSources<Function>>>;
 
 inline Value Number(int64_t number) { return Value::Adopt(kr_int(number)); }
 inline Value Text(const std::string& text) { return Value::Copy(StringValue(text)); }

@@ -1,4 +1,5 @@
 // The view of a graph that keyrail/graph.h describes.
+#include "plugins/graph/file/mapped_sources.h"
 #include "plugins/graph/ir/expression.h"
 #include "plugins/graph/ir/fill.h"
 #include "plugins/graph/ir/text.h"
@@ -32,7 +33,7 @@ void ShowValue(const Graph& graph, int32_t index, KrValueInfo* out) {
   Fill(out,
        {.layout = info.layout,
         .device = info.device,
-        .constant = info.producer == kNobody ? graph.sources[info.source].tensor.get() : nullptr,
+        .constant = info.producer == kNobody ? HandOut(graph.sources[info.source].tensor) : nullptr,
         .producer = info.producer,
         .flags = graph.FlagsOf(index)});
 }
@@ -64,8 +65,11 @@ void ShowText(const Graph& graph, KrGraphText what, int32_t index, KrValue* out)
 
 template <auto kShow, typename... Args>
 KrError* ViewEntry(const KrGraphView* self, Args... args) {
-  return Protect(
-      [&] { kShow(Unwrap<Graph>(reinterpret_cast<const View*>(self)->graph.get()), args...); });
+  return Protect([&] {
+    const Graph& graph = Unwrap<Graph>(reinterpret_cast<const View*>(self)->graph.get());
+    CheckMappedSources(graph);
+    kShow(graph, args...);
+  });
 }
 
 }  // namespace

@@ -184,7 +184,8 @@ class Graph:
         return picture.to_svg(self._contents())
 
     def _repr_svg_(self) -> str | None:
-        return self.to_svg() if ops.proxy.outline(self._handle)[0] <= _LARGEST_PICTURE else None
+        num_nodes = ops.proxy.outline(self._handle, constants=False)[0]
+        return self.to_svg() if num_nodes <= _LARGEST_PICTURE else None
 
     def __copy__(self) -> Graph:
         return self
@@ -216,7 +217,8 @@ def load_graph(path: str | os.PathLike[str], device: DeviceLike | None = None) -
     """Reads a file that `Graph.save` wrote. With `device`, the graph goes there, as by `Graph.to`.
 
     It runs no code from the file. A damaged or newer file is a `ValueError`, and one that needs a
-    plugin that is not loaded a `PluginError`.
+    plugin that is not loaded a `PluginError`. A large file's weights are mapped, so damage to them
+    is found at the graph's first use. Changing the file afterwards does not change the graph.
     """
     from keyrail._graphs import graph_file
 

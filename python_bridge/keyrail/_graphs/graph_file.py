@@ -273,7 +273,7 @@ def _decode(tree: Any) -> Any:
 
 
 def _rebuild(handle: Object, interface: str, context: str) -> _Loaded:
-    _, inputs, _, outputs = ops.proxy.outline(handle)
+    _, inputs, _, outputs = ops.proxy.outline(handle, constants=False)
     slots = [_COMPUTED if kind == "value" else _INTEGER for kind, _ in inputs]
     try:
         if not interface:  # It was saved from C.
