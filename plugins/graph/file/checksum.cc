@@ -17,11 +17,11 @@ constexpr size_t kShortestStripe = 1024;
 
 // Abseil uses the instruction only if it was itself compiled for it, which a packaged one is not.
 // Each step takes three cycles, so three stripes go side by side. `stripe` is a multiple of 8.
-[[gnu::target("sse4.2")]] uint32_t ChecksumOfStripes(const char* bytes, size_t stripe,
+[[gnu::target("sse4.2")]] uint32_t ChecksumOfStripes(std::string_view bytes, size_t stripe,
                                                      uint32_t so_far) {
   const auto word = [&](size_t position) {
     uint64_t found = 0;
-    std::memcpy(&found, bytes + position, sizeof(found));
+    std::memcpy(&found, &bytes[position], sizeof(found));
     return found;
   };
   uint64_t first = ~so_far;
@@ -43,7 +43,7 @@ uint32_t Checksum(std::string_view bytes, uint32_t so_far) {
 #ifdef __x86_64__
   const size_t stripe = bytes.size() / 24 * 8;
   if (stripe >= kShortestStripe && __builtin_cpu_supports("sse4.2")) {
-    so_far = ChecksumOfStripes(bytes.data(), stripe, so_far);
+    so_far = ChecksumOfStripes(bytes, stripe, so_far);
     bytes.remove_prefix(3 * stripe);
   }
 #endif

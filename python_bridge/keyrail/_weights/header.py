@@ -6,7 +6,6 @@ need NumPy or PyTorch, and either keep the file mapped or hold all of it twice.
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -62,6 +61,8 @@ def package() -> ModuleType:
 
 def read_header(read: Callable[[int, int], bytes], file_bytes: int) -> Header:
     """`read(count, position)` gives bytes of the file. Raises ValueError if it is not sound."""
+    import json
+
     length = int.from_bytes(read(_LENGTH_BYTES, 0), "little")
     data_start = _LENGTH_BYTES + length
     if length > _LONGEST:
@@ -117,6 +118,8 @@ def _in_order(fields: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _find_culprit(text: bytes) -> str | None:
     """What is wrong with which tensor, since the package seldom says."""
+    import json
+
     try:
         fields = dict(json.loads(text))
     except (ValueError, TypeError, RecursionError):
@@ -135,6 +138,8 @@ def _find_culprit(text: bytes) -> str | None:
 
 
 def _fault_of(field: Any) -> str | None:
+    import json
+
     match field:
         case {"dtype": str(code), "shape": [*shape], "data_offsets": [start, end]} if all(
             type(n) is int and 0 <= n < 1 << 64 for n in (*shape, start, end)

@@ -5,7 +5,6 @@ Files that exist depend on the words here, which docs/weights-files.md lists.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
@@ -31,6 +30,8 @@ def take_apart(
     weights: Mapping[str, Tensor | Quantized],
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata to save."""
+    import json
+
     tensors, notes = {}, {}
     for name, weight in weights.items():
         if not isinstance(weight, Quantized):
@@ -50,6 +51,8 @@ def take_apart(
 
 def read_recipes(note: str, stored: Container[str]) -> dict[str, Recipe]:
     """`stored` has the names of the file's tensors."""
+    import json
+
     dtypes = {dtype.name: dtype for dtype in DTYPES.values()}
     try:
         notes = dict(json.loads(note))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -35,8 +34,9 @@ def save_safetensors(
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     except safetensors.SafetensorError as error:
-        if found := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(found[1]), os.strerror(int(found[1])), path) from None
+        code = str(error).partition("(os error ")[2].partition(")")[0]
+        if code.isdecimal():
+            raise OSError(int(code), os.strerror(int(code)), path) from None
         raise ValueError(f"save_safetensors: {path}: {error}") from None
 
 
