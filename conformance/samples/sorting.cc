@@ -19,6 +19,21 @@ void Sort(Draw& d) {
   d.Invalid(KR_ERROR_TYPE, {d.Input({3}, kComplex64)}, {kComplex64});
 }
 
+void TopK(Draw& d) {
+  for (const Array& x : Join({d.Inputs(kReals), d.Inputs(kReals, kExtreme), d.Large(),
+                              d.Inputs(kReals, {{5000}, {300, 3}}, kExtreme)})) {
+    if (x.ndim == 0) continue;
+    const int64_t axis = d.Axis(x.ndim);
+    const int64_t size = x.shape[axis < 0 ? axis + x.ndim : axis];
+    const int64_t k = d.Pick<int64_t>({0, 1, 2, 40, size});
+    d.Call({x, k < size ? k : size, axis, Named("largest", d.Flag())});
+  }
+  d.Invalid(KR_ERROR_VALUE, {d.Input({3}), 4}, {4, "(3,)"});
+  d.Invalid(KR_ERROR_VALUE, {d.Input({3}), -1}, {-1});
+  d.Invalid(KR_ERROR_AXIS, {d.Input({3}), 1, 1});
+  d.Invalid(KR_ERROR_TYPE, {d.Input({3}, kComplex64), 1}, {kComplex64});
+}
+
 void SearchSorted(Draw& d) {
   const DTypes sorters(kIntegers.begin(), kIntegers.end() - 1);  // NumPy takes no uint64.
   for (const Array& sought : Join({d.Inputs(kReals, kExtreme), d.Large()})) {
@@ -74,6 +89,7 @@ void Unique(Draw& d) {
 Sources Sorting() {
   return {
       {"sort argsort", Sort},
+      {"topk", TopK},
       {"searchsorted", SearchSorted},
       {"isin", IsIn},
       {"unique_all unique_counts unique_inverse unique_values", Unique},

@@ -68,7 +68,14 @@ from keyrail._functions.shorthands import (
     unique,
     vstack,
 )
-from keyrail._functions.sorting import argsort, sort, unique_all, unique_counts, unique_inverse
+from keyrail._functions.sorting import (
+    argsort,
+    sort,
+    topk,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+)
 from keyrail._functions.statistics import cumprod, cumsum, std, var
 from keyrail._gradients.grad_mode import autocast, enable_grad, is_grad_enabled, no_grad
 from keyrail._gradients.transforms import grad, value_and_grad

@@ -105,6 +105,7 @@ CALLS = {
     "take": [lambda x, y: kr.take(x, indices(y), 1)],
     "take_along_axis": [lambda x, y: kr.take_along_axis(x, indices(y), 1)],
     "tile": [lambda x, y: kr.tile(x, y.shape)],
+    "topk": [lambda x, y: kr.topk(x, 2), lambda x, y: kr.topk(x, 1, 0, largest=False)],
     "unique": [lambda x, y: kr.unique(x, True, True, True)],
     "where": [lambda x, y: kr.where(x > 0, x, y), lambda x, y: kr.where(x > 0)],
     "zeros": [lambda x, y: kr.zeros(x.shape)],

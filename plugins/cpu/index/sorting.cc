@@ -1,10 +1,12 @@
 // Kernels that sort, search what is sorted, and treat tensors as sets.
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "plugins/cpu/common/lines.h"
 #include "plugins/cpu/index/order.h"
 #include "plugins/cpu/kernels.h"
+#include "plugins/cpu/nn/dense.h"
 #include "plugins/cpu/pointwise/map.h"
 
 namespace keyrail::cpu {
@@ -28,6 +30,70 @@ void ArgSort(KrCall&, const KrValue* args, KrValue* results) {
   lines.ForEach(KR_DTYPE_INT64, DTypeOf(in), kSortCost, [&](void* y, const void* x, int64_t count) {
     ArgSortRun(DTypeOf(in), static_cast<int64_t*>(y), x, count, args[2].as.i != 0);
   });
+}
+
+// Leaves in `best` the indices of a run's first `best.size()` elements in the order of `precedes`.
+// They form a heap whose top is the worst of them, which few later elements beat.
+template <typename T, typename Precedes>
+void FindBest(const void* run, int64_t count, std::span<int64_t> best, const Precedes& precedes) {
+  const auto is_better = [&](int64_t i, int64_t j) {
+    const auto a = ElementAt<T>(run, i);
+    const auto b = ElementAt<T>(run, j);
+    return precedes(a, b) || (i < j && !precedes(b, a));
+  };
+  std::iota(best.begin(), best.end(), 0);
+  std::ranges::make_heap(best, is_better);
+  auto worst = ElementAt<T>(run, best.front());
+  const auto consider = [&](int64_t i) {
+    if (!precedes(ElementAt<T>(run, i), worst)) return;
+    std::ranges::pop_heap(best, is_better);
+    best.back() = i;
+    std::ranges::push_heap(best, is_better);
+    worst = ElementAt<T>(run, best.front());
+  };
+  constexpr int kLanes = 16;
+  int64_t i = std::ssize(best);
+  for (; i + kLanes <= count; i += kLanes) {
+    int beaten = 0;  // With no branch, the compiler compares them as vectors.
+    for (int j = 0; j < kLanes; ++j) beaten += precedes(ElementAt<T>(run, i + j), worst) ? 1 : 0;
+    for (int j = 0; j < kLanes && beaten > 0; ++j) consider(i + j);
+  }
+  for (; i < count; ++i) consider(i);
+  std::ranges::sort_heap(best, is_better);
+}
+
+void TopK(KrCall&, const KrValue* args, KrValue* results) {
+  const KrTensor* in = args[0].as.tensor;
+  const KrTensor* indices = results[1].as.tensor;
+  if (indices->numel == 0) return;
+  const Lines lines(indices, in, AxisOf(args[2], in));
+  const int64_t k = lines.to().cols;
+  const int64_t size = lines.from().cols;
+  if (k > 64 && k > size / 32) LeaveToDecomposition("so many elements that a sort is quicker");
+  const auto select = [&](const Matrix& to, const Matrix& from, Scratch& heap, Scratch& staged) {
+    const Matrix x = StageInput(from, DTypeOf(in), staged);
+    const std::span best(NewMatrix(KR_DTYPE_INT64, 1, k, heap).At<int64_t>(0), k);
+    for (int64_t row = 0; row < x.rows; ++row) {
+      VisitDType(DTypeOf(in), [&]<typename T>() {
+        if constexpr (!kIsComplex<T>) {
+          if (args[3].as.i != 0) {
+            FindBest<T>(x.At(row), size, best, [](auto a, auto b) { return Before(b, a); });
+          } else {
+            FindBest<T>(x.At(row), size, best, [](auto a, auto b) { return Before(a, b); });
+          }
+          for (int64_t i = 0; i < k; ++i) {
+            auto* index = to.At<int64_t>(row, i);
+            *index = best[i];
+            // Both results are row-major, so a value lies where its index does.
+            T* value = DataOf<T>(results[0].as.tensor) + (index - DataOf<int64_t>(indices));
+            std::memcpy(value, x.At(row, best[i]), sizeof(T));
+          }
+        }
+      });
+    }
+  };
+  const auto cost = static_cast<int>(std::min<int64_t>(size / k + kSortCost, 1 << 20));
+  lines.ForEachBlock(std::clamp<int64_t>(256 * 1024 / size, 1, 16), cost, select);
 }
 
 // For each element of `sought`, calls `found(index, place)` with the number of leading positions
@@ -189,6 +255,7 @@ void Unique(KrCall&, const KrValue* args, KrValue* results) {
 void RegisterSorting(const Registrar& registrar) {
   registrar.DeviceKernel("sort", kDevice, 4, kKernel<Sort>, KR_KERNEL_STRIDED_RESULTS);
   registrar.DeviceKernel("argsort", kDevice, 4, kKernel<ArgSort>, KR_KERNEL_STRIDED_RESULTS);
+  registrar.DeviceKernel("topk", kDevice, 4, kKernel<TopK>);
   registrar.DeviceKernel("searchsorted", kDevice, 4, kKernel<SearchSorted>, KR_KERNEL_CONTIGUOUS);
   registrar.DeviceKernel("isin", kDevice, 3, kKernel<IsIn>, KR_KERNEL_RAW_OPERANDS);
   registrar.DeviceKernel("unique_all", kDevice, 1, kKernel<Unique<1, 2, 3>>);

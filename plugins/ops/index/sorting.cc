@@ -17,6 +17,40 @@ void SortRule(KrCall& call, const KrValue* args, KrValue* results) {
   results[0] = NewResult(call, kGivesIndices ? KR_DTYPE_INT64 : DTypeOf(x), ShapeOf(x));
 }
 
+void TopKRule(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrTensor* x = args[0].as.tensor;
+  CheckKind(DTypeOf(x), kReals);
+  const int axis = NormalizeAxis(args[2].as.i, RankOf(x));
+  const Size k = Size::Of(args[1]);
+  SizeVector shape(ShapeOf(x));
+  if (!Require((k >= 0) & (k <= shape[axis]))) {
+    Fail(KR_ERROR_VALUE, "cannot take ", k, " elements along axis ", axis, " of shape ",
+         ShapeOf(x));
+  }
+  shape[axis] = k;
+  results[0] = NewResult(call, DTypeOf(x), shape);
+  results[1] = NewResult(call, KR_DTYPE_INT64, shape);
+}
+
+void TopK(KrCall&, const KrValue* args, KrValue* results) {
+  const KrTensor* x = args[0].as.tensor;
+  const int axis = NormalizeAxis(args[2].as.i, RankOf(x));
+  const KrValue first_k[] = {kr_none(), args[1], kr_none()};
+  const auto first_of = [&](const Tensor& order) {
+    return IndexAlong(Borrow(order), axis, kr_slice(first_k));
+  };
+  Tensor indices;
+  if (args[3].as.i != 0) {
+    // Descending order would put NaNs last. Two reversals put them first, and leave ties in order.
+    const Tensor order = "flip"_op("argsort"_op("flip"_op(x, axis), axis), axis);
+    indices = "subtract"_op((ShapeOf(x)[axis] - 1).AsValue(), first_of(order));
+  } else {
+    indices = "copy"_op(first_of("argsort"_op(x, axis)));
+  }
+  results[0] = kr_tensor("take_along_axis"_op(x, indices, axis).Release());
+  results[1] = kr_tensor(indices.Release());
+}
+
 // The dtype in which the first two arguments are compared. An integer that does not fit the other's
 // dtype is no error: it is just beyond every element.
 KrDType ComparedType(const KrValue* args) {
@@ -84,6 +118,10 @@ Cost SortCost(const KrValue* args, const KrValue* /*results*/) {
   return {.flops = ElementsIn(args[0]) * Log2(SizeAlong(args[0], args[1].as.i))};
 }
 
+Cost TopKCost(const KrValue* args, const KrValue* /*results*/) {
+  return {.flops = ElementsIn(args[0])};
+}
+
 template <int kAmong, int kSought>
 Cost SearchCost(const KrValue* args, const KrValue* /*results*/) {
   return {.flops = ElementsIn(args[kSought]) * Log2(ElementsIn(args[kAmong]))};
@@ -120,6 +158,15 @@ void DefineSorting(const Registrar& registrar) {
                      .derive = KR_DERIVE_OUT,
                      .rule = kKernel<SortRule<true>>,
                      .cost = SortCost});
+  Define(registrar, {.schema = "topk(Tensor x, SymInt k, int axis=-1, *, bool largest=True) -> "
+                               "(Tensor values, Tensor indices)",
+                     .doc = "The `k` largest elements along the axis, the largest first, or else "
+                            "the `k` smallest, the smallest first; and their int64 indices. A NaN "
+                            "is larger than any number, and of equal elements the earlier comes "
+                            "first. PyTorch's `topk`.",
+                     .rule = kKernel<TopKRule>,
+                     .decomposition = kKernel<TopK>,
+                     .cost = TopKCost});
   Define(registrar, {.schema = "searchsorted(Tensor x1, Operand x2, str side=\"left\", "
                                "Tensor? sorter=None) -> Tensor",
                      .doc = "For each element of `x2`, the int64 index at which it would go in the "

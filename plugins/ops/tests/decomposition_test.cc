@@ -140,6 +140,7 @@ TEST_P(Decompositions, AgreeWithTheCpu) {
     Compare("var", x, kr_none(), 1.5, true);
     Compare("std", row, kr_none(), 5.0);
     for (const char* name : {"unique_values", "unique_counts", "unique_inverse"}) Compare(name, x);
+    for (const bool largest : {true, false}) Compare("topk", x, 3, -1, largest);
     Compare("mean", x, Borrow({kr_int(0), kr_int(-1)}), kr_none(), true);
     Compare("layer_norm", x, row, row, 0.5);
     Compare("linear", x, Wave({4, 5}, dtype), Wave({4}, dtype));

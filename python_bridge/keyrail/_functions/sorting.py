@@ -41,6 +41,19 @@ def argsort(
     return result
 
 
+class TopKResult(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def topk(x: ArrayLike, k: int, axis: int = -1, *, largest: bool = True) -> TopKResult:
+    """The `k` largest or smallest elements along the axis, from the extreme on, and their indices.
+
+    A NaN is larger than any number. Of equal elements, the earlier comes first.
+    """
+    return TopKResult(*ops.topk(x, k, axis, largest=largest))
+
+
 class UniqueAllResult(NamedTuple):
     values: Tensor
     indices: Tensor

@@ -53,6 +53,19 @@ def sort(x, axis=-1, **options):
     return np.take_along_axis(x, argsort(x, axis, **options), axis)
 
 
+def topk(x, k, axis=-1, *, largest=True):
+    if x.ndim == 0:
+        raise AxisError(axis, 0)
+    if not 0 <= k <= np.size(x, axis):
+        raise ValueError(k)
+    if largest:
+        order = np.lexsort([-x if x.dtype.kind == "f" else ~x, x == x], axis)
+    else:
+        order = argsort(x, axis)
+    indices = np.take(order, range(k), axis)
+    return [np.take_along_axis(x, indices, axis), indices]
+
+
 def isin(x1, x2, *, invert=False):
     """NumPy's own takes two integers of `x1` that round to one float for a match."""
     return np.asarray(np.equal.outer(x1, np.ravel(x2)).any(-1) != invert)
@@ -83,6 +96,7 @@ REFERENCES = {
     "sort": real_only(sort),
     "take": take,
     "take_along_axis": lambda x, at, axis: np.take_along_axis(x, at, axis).copy(),
+    "topk": real_only(topk),
     "unique_all": unique("values", "indices", "inverse_indices", "counts"),
     "unique_counts": unique("values", "counts"),
     "unique_inverse": unique("values", "inverse_indices"),

@@ -211,7 +211,7 @@ def sort(call: Call, x: Tensor, dim: int, descending: bool, **_: Any) -> tuple[T
 
 @lowers("topk")
 def topk(call: Call, x: Tensor, k: int, dim: int, largest: bool, _: bool) -> tuple[Tensor, Tensor]:
-    return _ranked(x, dim, largest, slice(k))
+    return ops.topk(vector(x), k, dim, largest=largest)
 
 
 @lowers("kthvalue")
