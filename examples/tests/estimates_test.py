@@ -4,7 +4,6 @@ import sys
 import pytest
 import size_llama
 import tiny_gpt2
-from examples.gpt import GPT2
 
 import keyrail as kr
 
@@ -34,10 +33,9 @@ def test_llama_is_sized_in_little_memory():
 
 @pytest.mark.parametrize("device", ["cpu", "mtia"])
 @pytest.mark.parametrize(("start", "count"), [(0, 40), (8, 16), (20, 1)])
-def test_the_peak_of_gpt2_is_the_allocators(tmp_path, device, start, count):
-    tiny_gpt2.write_folder(tmp_path, tiny_gpt2.random_weights())
+def test_the_peak_of_gpt2_is_the_allocators(device, start, count):
     before = kr.memory_stats(device)["allocated_bytes"]
-    model = GPT2(tmp_path, device)
+    model = tiny_gpt2.model(device)
     arguments = kr.arange(count, device=device), model.new_cache(40)
 
     def forward(tokens, cache):

@@ -1,17 +1,15 @@
-"""A GPT-2 with a few random weights: its files, and the same network in NumPy."""
-
-import json
+"""A GPT-2 with a few random weights, and the same network in NumPy."""
 
 import numpy as np
-from examples.gpt.tokenizer import CHARACTER_OF, END_OF_TEXT
+from examples.language.gpt2 import GPT2, Config
+from examples.language.weights import Weights
+from examples.tests.array_file import ArrayFile
 
-LAYERS, HEADS, WIDTH, POSITIONS = 2, 3, 24, 40
-MERGES = [("l", "l"), ("h", "e"), ("he", "ll"), ("e", "l"), ("Ġ", "hell")]
-WORDS = [*(CHARACTER_OF[byte] for byte in range(256)), *map("".join, MERGES), END_OF_TEXT]
+LAYERS, HEADS, WIDTH, POSITIONS, VOCABULARY = 2, 3, 24, 40, 262
 
 
 def random_weights():
-    shapes = {"wte.weight": (len(WORDS), WIDTH), "wpe.weight": (POSITIONS, WIDTH)}
+    shapes = {"wte.weight": (VOCABULARY, WIDTH), "wpe.weight": (POSITIONS, WIDTH)}
     parts = {"ln_1": (WIDTH,), "attn.c_attn": (WIDTH, 3 * WIDTH), "attn.c_proj": (WIDTH, WIDTH)}
     parts |= {"ln_2": (WIDTH,), "mlp.c_fc": (WIDTH, 4 * WIDTH), "mlp.c_proj": (4 * WIDTH, WIDTH)}
     layers = {f"h.{i}.{name}": shape for i in range(LAYERS) for name, shape in parts.items()}
@@ -24,28 +22,9 @@ def random_weights():
     }
 
 
-def write_safetensors(path, weights, edit_header=lambda header: None):
-    header, offset = {"__metadata__": {"format": "pt"}}, 0
-    for name, array in weights.items():
-        span = [offset, offset := offset + array.nbytes]
-        header[name] = {
-            "dtype": f"F{8 * array.itemsize}",
-            "shape": array.shape,
-            "data_offsets": span,
-        }
-    edit_header(header)
-    text = json.dumps(header).encode()
-    data = b"".join(array.tobytes() for array in weights.values())
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
-
-
-def write_folder(folder, weights):
-    config = {"n_layer": LAYERS, "n_head": HEADS, "n_embd": WIDTH, "n_positions": POSITIONS}
-    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": len(WORDS)}))
-    (folder / "vocab.json").write_text(json.dumps({word: i for i, word in enumerate(WORDS)}))
-    merges = "\n".join(["#version: 0.2", *map(" ".join, MERGES), ""])
-    (folder / "merges.txt").write_text(merges, encoding="utf-8")
-    write_safetensors(folder / "model.safetensors", weights)
+def model(device=None):
+    config = Config(1e-5, LAYERS, HEADS, WIDTH, 4 * WIDTH, POSITIONS, VOCABULARY)
+    return GPT2(config, Weights(ArrayFile(random_weights()), device))
 
 
 def reference_logits(weights, tokens):

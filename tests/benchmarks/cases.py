@@ -64,7 +64,7 @@ def resident(field):
 idle = resident("VmRSS:")
 from {module} import GPT2
 folder = pathlib.Path(os.environ["GPT2_FOLDER"])
-list(GPT2(folder).generate(list(range(1000, 1008)), 64))
+list({load}(folder).generate(list(range(1000, 1008)), 64))
 peak = resident("VmHWM:")
 from libraries import gpt2_bytes
 print((peak - idle) / gpt2_bytes(folder, positions=8 + 63))
@@ -253,8 +253,10 @@ SUITES = {
         Fresh(
             "gpt2 peak over weights and cache, 64 tokens",
             {
-                "keyrail": DECODING_MEMORY.format(module="examples.gpt"),
-                "torch": DECODING_MEMORY.format(module="torch_gpt2"),
+                "keyrail": DECODING_MEMORY.format(
+                    module="examples.language.gpt2", load="GPT2.load"
+                ),
+                "torch": DECODING_MEMORY.format(module="torch_gpt2", load="GPT2"),
             },
             unit="x",
         ),

@@ -128,9 +128,9 @@ def main():
     suites = select(arguments.filter)
     set_environment(arguments.threads)
     if any("gpt2" in name for suite in suites for name in suite):
-        from examples.gpt import download
+        from examples.language.files import GPT2_NAME, download
 
-        os.environ["GPT2_FOLDER"] = str(arguments.model or download())
+        os.environ["GPT2_FOLDER"] = str(arguments.model or download(GPT2_NAME))
 
     with ExitStack() as stack:
         # pip compiles a package's bytecode, and Bazel's read-only copy of ours has none.

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from examples.gpt import GPT2, download
+from examples.language.files import GPT2_NAME, download
+from examples.language.gpt2 import GPT2
 
 import keyrail as kr
 
@@ -41,7 +42,7 @@ def queuing(statement: str, device: str) -> Callable[[], float]:
 
 
 def decoding(folder: Path, device: str) -> Callable[[], float]:
-    model = GPT2(folder, device)
+    model = GPT2.load(folder, device)
 
     def measure() -> float:
         start = time.perf_counter()
@@ -70,7 +71,7 @@ def main() -> None:
     print(f"| Case | cpu | {arguments.device} | Times as long |\n|---|---:|---:|---:|")
     for name, statement in SMALL.items():
         report(name, [queuing(statement, device) for device in devices], arguments.rounds, "ns")
-    folder = arguments.model or download()
+    folder = arguments.model or download(GPT2_NAME)
     measures = [decoding(folder, device) for device in devices]
     report("GPT-2, decoding a token", measures, arguments.rounds, "ms")
 

@@ -45,8 +45,8 @@ class NumPyLayers:
         return y
 
 
-def gpt2_loader(model_class):
-    return functools.cache(lambda **kw: model_class(Path(os.environ["GPT2_FOLDER"]), **kw))
+def gpt2_loader(load):
+    return functools.cache(lambda **kw: load(Path(os.environ["GPT2_FOLDER"]), **kw))
 
 
 def gpt2_bytes(folder, positions):
@@ -59,13 +59,13 @@ def gpt2_bytes(folder, positions):
 
 
 def load_keyrail(threads):
-    from examples.gpt import GPT2
+    from examples.language.gpt2 import GPT2
 
     import keyrail as kr
 
     assert kr.get_num_threads() == threads
     own = lambda array: kr.asarray(array).copy()  # noqa: E731
-    return {"xp": kr, "nn": kr.nn, "own": own, "gpt2": gpt2_loader(GPT2)}
+    return {"xp": kr, "nn": kr.nn, "own": own, "gpt2": gpt2_loader(GPT2.load)}
 
 
 def load_numpy(threads):

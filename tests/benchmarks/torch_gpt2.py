@@ -1,4 +1,4 @@
-"""The program of examples/gpt/model.py in eager PyTorch, written for PyTorch's best speed."""
+"""The program of examples/language/gpt2.py in eager PyTorch, written for PyTorch's best speed."""
 
 import json
 

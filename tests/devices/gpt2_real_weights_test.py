@@ -4,7 +4,9 @@ tools/bazel run //tests/devices:gpt2_real_weights_test -- -s
 """
 
 import pytest
-from examples.gpt import GPT2, Tokenizer, download
+from examples.language.files import GPT2_NAME, download
+from examples.language.gpt2 import GPT2
+from examples.language.tokenizer import Tokenizer
 
 import keyrail as kr
 
@@ -12,8 +14,8 @@ PROMPTS = ["The railway reached the coast in", "When surveyors came in 1871 to m
 
 
 def continuations(device, count):
-    folder = download()
-    model, tokenizer = GPT2(folder, device), Tokenizer(folder)
+    folder = download(GPT2_NAME)
+    model, tokenizer = GPT2.load(folder, device), Tokenizer(folder)
     return [list(model.generate(tokenizer.encode(prompt), count)) for prompt in PROMPTS]
 
 

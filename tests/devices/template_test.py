@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pytest
-from examples.gpt import GPT2
 from examples.tests import tiny_gpt2 as tiny
 from shell import output_of
 
@@ -45,10 +44,9 @@ def test_its_kernel_runs_and_the_rest_is_counted(acme):
     assert pickle.loads(pickle.dumps(x)).is_acme
 
 
-def test_gpt2(acme, tmp_path):
+def test_gpt2(acme):
     weights, prompt = tiny.random_weights(), [5, 200, 17, 90]
-    tiny.write_folder(tmp_path, weights)
-    model = GPT2(tmp_path, acme)
+    model = tiny.model(acme)
     assert model.token_embedding.is_acme
     assert list(model.generate(prompt, 16)) == tiny.reference_generate(weights, prompt, 16)
 

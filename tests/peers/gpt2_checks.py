@@ -23,7 +23,7 @@ def assert_same_tokens(ours, theirs):
     everything = "".join(TEXTS[:-1])
     for text in TEXTS + ["".join(rng.choices(everything, k=40)) for _ in range(500)]:
         tokens = ours.encode(text)
-        assert tokens == theirs.encode(text), repr(text)
+        assert tokens == theirs.encode(text, split_special_tokens=True), repr(text)
         assert "".join(ours.decode(tokens)) == text
         # A cut may fall inside a character.
         some = tokens[rng.randrange(len(tokens)) :][:5]

@@ -5,7 +5,9 @@ tools/bazel run //tests/peers:gpt2_real_weights_test -- -s
 
 import pytest
 import torch
-from examples.gpt import GPT2, Tokenizer, download
+from examples.language.files import GPT2_NAME, download
+from examples.language.gpt2 import GPT2
+from examples.language.tokenizer import Tokenizer
 from examples.tests.gpt2_graphs import generate, saved_and_loaded, trace
 from gpt2_checks import MODES, assert_same_model, assert_same_tokens
 from transformers import GPT2LMHeadModel, GPT2Tokenizer
@@ -27,12 +29,12 @@ TIMETABLE = " ".join(f"Train {n} leaves platform {n * n % 11} at {n % 24}:15." f
 
 @pytest.fixture(scope="module")
 def folder():
-    return download()
+    return download(GPT2_NAME)
 
 
 @pytest.fixture(scope="module")
 def models(folder):
-    return GPT2(folder), GPT2LMHeadModel.from_pretrained(folder).eval()
+    return GPT2.load(folder), GPT2LMHeadModel.from_pretrained(folder).eval()
 
 
 def test_the_tokenizer(folder):
@@ -48,7 +50,7 @@ def test_logits_and_greedy_tokens(folder, models, prompt, mode):
 
 
 def test_two_saved_symbolic_graphs_give_eagers_tokens(folder, tmp_path):
-    model, positions = GPT2(folder), 110
+    model, positions = GPT2.load(folder), 110
     graphs = saved_and_loaded(trace(model, positions), tmp_path)
     text = Tokenizer(folder).encode(PROMPTS["paragraph"])
     for length in 2, 64, 101:

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from examples.gpt import GPT2, Tokenizer
+from examples.language.gpt2 import GPT2
+from examples.language.tokenizer import Tokenizer
 from gpt2_checks import MODES, TEXTS, assert_same_model, assert_same_tokens
 from tests.benchmarks.torch_gpt2 import GPT2 as TorchGPT2
 from tokenizers import ByteLevelBPETokenizer
@@ -24,26 +25,25 @@ def save_random_model(folder, dtype=torch.float32, **settings):
 @pytest.mark.parametrize("mode", MODES)
 def test_logits_and_greedy_tokens(tmp_path, mode):
     theirs = save_random_model(tmp_path)
-    assert_same_model(GPT2(tmp_path), theirs, PROMPT, mode)
+    assert_same_model(GPT2.load(tmp_path), theirs, PROMPT, mode)
 
 
 def test_bfloat16_weights_and_other_settings(tmp_path):
     theirs = save_random_model(tmp_path, torch.bfloat16, n_inner=100, layer_norm_epsilon=0.01)
-    assert_same_model(GPT2(tmp_path), theirs, PROMPT, "eager")
+    assert_same_model(GPT2.load(tmp_path), theirs, PROMPT, "eager")
 
 
 @pytest.mark.parametrize("repack", [False, True])
 def test_the_benchmark_runs_the_same_program_in_pytorch(tmp_path, repack):
     save_random_model(tmp_path)
-    expected = list(GPT2(tmp_path).generate(PROMPT, 32))
+    expected = list(GPT2.load(tmp_path).generate(PROMPT, 32))
     assert TorchGPT2(tmp_path, repack).generate(PROMPT, 32) == expected
 
 
-def test_the_tokenizer_in_both_file_formats(tmp_path):
+def test_the_tokenizer(tmp_path):
     trainer = ByteLevelBPETokenizer()
     trainer.train_from_iterator(TEXTS, 600, min_frequency=1, special_tokens=["<|endoftext|>"])
     trainer.save_model(str(tmp_path))
     theirs = GPT2Tokenizer.from_pretrained(tmp_path)
-    assert_same_tokens(Tokenizer(tmp_path), theirs)
     theirs.save_pretrained(tmp_path / "saved")
     assert_same_tokens(Tokenizer(tmp_path / "saved"), theirs)

@@ -2,7 +2,7 @@
 
 load(":staging.bzl", "PythonPackageInfo")
 
-_ENVIRONMENTS = ["toolchain", "peers", "mpi", "old_numpy"]
+_ENVIRONMENTS = ["toolchain", "peers", "language", "mpi", "old_numpy"]
 
 # MPICH's launcher then uses the loopback interface, and its ranks shared memory.
 _ONE_MACHINE = {"HYDRA_IFACE": "lo", "UCX_TLS": "self,sm"}

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from examples.gpt import GPT2
 from examples.tests import tiny_gpt2 as tiny
 from plugins.cuda.bundle.models import resnet18
 
@@ -23,10 +22,9 @@ def on_gpu(array):
     return kr.asarray(array, device="cuda")
 
 
-def test_gpt2(tmp_path):
+def test_gpt2():
     weights, prompt = tiny.random_weights(), [5, 200, 17, 90]
-    tiny.write_folder(tmp_path, weights)
-    tokens = list(GPT2(tmp_path, "cuda:1").generate(prompt, 12))
+    tokens = list(tiny.model("cuda:1").generate(prompt, 12))
     assert tokens == tiny.reference_generate(weights, prompt, 12)
 
 

@@ -9,7 +9,8 @@ from typing import Self
 
 import keyrail as kr
 
-from .files import Safetensors, reading
+from .files import check_settings, reading
+from .weights import Weights
 
 # For each layer, its keys and its values: (heads, positions, head size).
 Cache = list[tuple[kr.Tensor, kr.Tensor]]
@@ -37,61 +38,43 @@ class Config:
     def load(cls, path: Path) -> Self:
         with reading(path) as file:
             settings = json.load(file)
-            for name, value in FIXED_SETTINGS.items():
-                if settings.get(name, value) != value:
-                    raise ValueError(f"{name} is {settings[name]!r}, and only {value!r} works here")
             settings["n_inner"] = settings.get("n_inner") or 4 * settings["n_embd"]
             sizes = ["n_layer", "n_head", "n_embd", "n_inner", "n_positions", "vocab_size"]
-            for name in sizes:
-                if not isinstance(settings[name], int) or settings[name] < 1:
-                    raise ValueError(f"{name} is {settings[name]!r}, not a positive integer")
+            check_settings(settings, FIXED_SETTINGS, sizes)
             if settings["n_embd"] % settings["n_head"]:
                 raise ValueError("n_embd is not a multiple of n_head")
             epsilon = float(settings.get("layer_norm_epsilon", 1e-5))
             return cls(epsilon, *[settings[name] for name in sizes])
 
 
-class Weights:
-    """Reads the layers of a checkpoint by name."""
-
-    def __init__(self, file: Safetensors, config: Config, device: kr.Device) -> None:
-        self.file = file
-        self.device = device
-        self.config = config
-        self.prefix = "transformer." if "transformer.wte.weight" in file.header else ""
-
-    def read(self, name: str, *shape: int) -> kr.Tensor:
-        return self.file.read(self.prefix + name, shape).to(self.device)
-
-
 class Linear:
     def __init__(self, weights: Weights, name: str, inputs: int, outputs: int) -> None:
         # GPT-2 stores (inputs, outputs). The transpose is a view, which `linear` reads as it lies.
-        self.weight = weights.read(f"{name}.weight", inputs, outputs).T
-        self.bias = weights.read(f"{name}.bias", outputs)
+        self.weight = weights.tensor(f"{name}.weight", inputs, outputs).T
+        self.bias = weights.tensor(f"{name}.bias", outputs)
 
     def __call__(self, x: kr.Tensor) -> kr.Tensor:
         return kr.nn.linear(x, self.weight, self.bias)
 
 
 class LayerNorm:
-    def __init__(self, weights: Weights, name: str) -> None:
-        self.weight = weights.read(f"{name}.weight", weights.config.width)
-        self.bias = weights.read(f"{name}.bias", weights.config.width)
-        self.epsilon = weights.config.epsilon
+    def __init__(self, weights: Weights, name: str, config: Config) -> None:
+        self.weight = weights.tensor(f"{name}.weight", config.width)
+        self.bias = weights.tensor(f"{name}.bias", config.width)
+        self.epsilon = config.epsilon
 
     def __call__(self, x: kr.Tensor) -> kr.Tensor:
         return kr.nn.layer_norm(x, self.weight, self.bias, eps=self.epsilon)
 
 
 class Block:
-    def __init__(self, weights: Weights, name: str) -> None:
-        width, mlp_width = weights.config.width, weights.config.mlp_width
-        self.heads = weights.config.heads
-        self.attention_norm = LayerNorm(weights, f"{name}.ln_1")
+    def __init__(self, weights: Weights, name: str, config: Config) -> None:
+        width, mlp_width = config.width, config.mlp_width
+        self.heads = config.heads
+        self.attention_norm = LayerNorm(weights, f"{name}.ln_1", config)
         self.attention_in = Linear(weights, f"{name}.attn.c_attn", width, 3 * width)
         self.attention_out = Linear(weights, f"{name}.attn.c_proj", width, width)
-        self.mlp_norm = LayerNorm(weights, f"{name}.ln_2")
+        self.mlp_norm = LayerNorm(weights, f"{name}.ln_2", config)
         self.mlp_in = Linear(weights, f"{name}.mlp.c_fc", width, mlp_width)
         self.mlp_out = Linear(weights, f"{name}.mlp.c_proj", mlp_width, width)
 
@@ -118,15 +101,23 @@ class Block:
 
 
 class GPT2:
-    def __init__(self, folder: Path, device: kr.Device | str | None = None) -> None:
-        self.device = kr.get_default_device() if device is None else kr.Device(device)
-        self.config = config = Config.load(folder / "config.json")
-        with reading(folder / "model.safetensors") as file:
-            weights = Weights(Safetensors(file), config, self.device)
-            self.token_embedding = weights.read("wte.weight", config.vocabulary, config.width)
-            self.position_embedding = weights.read("wpe.weight", config.positions, config.width)
-            self.blocks = [Block(weights, f"h.{layer}") for layer in range(config.layers)]
-            self.final_norm = LayerNorm(weights, "ln_f")
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self.config = config
+        self.device = weights.device
+        root = "transformer." if "transformer.wte.weight" in weights.file else ""
+        self.token_embedding = weights.tensor(f"{root}wte.weight", config.vocabulary, config.width)
+        self.position_embedding = weights.tensor(
+            f"{root}wpe.weight", config.positions, config.width
+        )
+        self.blocks = [Block(weights, f"{root}h.{i}", config) for i in range(config.layers)]
+        weights.refuse(f"{root}h.{config.layers}.ln_1.weight")
+        self.final_norm = LayerNorm(weights, f"{root}ln_f", config)
+
+    @classmethod
+    def load(cls, folder: Path, device: kr.Device | str | None = None) -> Self:
+        config = Config.load(folder / "config.json")
+        with Weights.open(folder / "model.safetensors", device) as weights:
+            return cls(config, weights)
 
     def new_cache(self, positions: int) -> Cache:
         shape = (self.config.heads, positions, self.config.width // self.config.heads)

@@ -1,0 +1,67 @@
+"""Answers a prompt with a Llama chat model, or holds a conversation if there is no prompt."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+from language import command
+from language.cache import ContextFullError
+from language.chat_format import ChatFormat
+from language.conversation import Conversation
+from language.files import CHAT_NAME
+from language.llama import Llama
+from language.sampling import Sampler
+from language.tokenizer import Tokenizer
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="chat", description=__doc__)
+    parser.add_argument("prompt", nargs="?")
+    parser.add_argument(
+        "--bits", type=int, choices=[32, 16, 8, 4], default=16, help="of a weight (default: 16)"
+    )
+    parser.add_argument(
+        "--temperature", type=float, default=0.3, help="0 takes the likeliest token (default: 0.3)"
+    )
+    parser.add_argument(
+        "--top-k", type=int, default=40, help="how many tokens to draw among (default: 40)"
+    )
+    parser.add_argument("--seed", type=int, help="to get the same answers again")
+    arguments = command.parse_arguments(parser, CHAT_NAME, tokens=512)
+    if not arguments.temperature >= 0:
+        parser.error(f"--temperature is {arguments.temperature}, and has to be at least 0")
+    if arguments.top_k < 1:
+        parser.error(f"--top-k is {arguments.top_k}, and has to be at least 1")
+    return arguments
+
+
+def typed_messages() -> Iterator[str]:
+    """A line at a time, until Ctrl-D."""
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    with command.without_tracebacks("chat"):
+        folder = arguments.model or command.fetch(CHAT_NAME)
+        chat_format = ChatFormat(folder, Tokenizer(folder))
+        model = Llama.load(folder, arguments.bits, arguments.device)
+        sampler = Sampler(arguments.temperature, arguments.top_k, arguments.seed)
+        conversation = Conversation(model, chat_format, sampler)
+        for message in [arguments.prompt] if arguments.prompt else typed_messages():
+            try:
+                command.stream(conversation.reply(message, arguments.tokens))
+            except ContextFullError as error:
+                if arguments.prompt or not sys.stdin.isatty():
+                    raise
+                print(f"chat: {error}", file=sys.stderr)  # A shorter message may still fit.
+
+
+if __name__ == "__main__":
+    main()
