@@ -111,6 +111,9 @@ PyRef ListKeys(State& state) { return Fetch(state, api->key_list); }
 PyRef MakeFunction(State& state, PyObject* op, PyObject* module) {
   return NewFunction(state, ToDefinedOp(op), module);
 }
+PyRef MakeShortcut(State& state, PyObject* op, PyObject* module, PyObject* general) {
+  return NewShortcut(state, ToDefinedOp(op), module, general);
+}
 void MakeMethod(State& state, PyObject* op, PyObject* name, PyObject* variadic) {
   AddTensorMethod(state, ToDefinedOp(op), ToName(name), IsTrue(variadic));
 }
@@ -363,6 +366,7 @@ PyMethodDef functions[] = {
     Function<"list_ops", ListOps>(),
     Function<"list_keys", ListKeys>(),
     Function<"make_function", MakeFunction>(),
+    Function<"make_shortcut", MakeShortcut>(),
     Function<"make_method", MakeMethod>(),
     Function<"mode_push", PushMode>(),
     Function<"mode_pop", PopMode>(),

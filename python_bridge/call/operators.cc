@@ -175,7 +175,30 @@ PyMethodDef* Define(State& state, const char* name, const std::string& doc, Fast
 struct FunctionOwner {
   HandleObject op;
   PyObject* module_name;
+  // A shortcut's Python function, or null. It is weak, since this type takes no part in collection.
+  PyObject* general;
 };
+
+PyObject*& GeneralIn(PyObject* self) { return reinterpret_cast<FunctionOwner*>(self)->general; }
+
+PyObject* CallShortcut(PyObject* self, PyObject* const* args, Py_ssize_t count,
+                       PyObject* keywords) {
+  State& state = StateOf(self);
+  const Py_ssize_t named = keywords != nullptr ? Py_SIZE(keywords) : 0;
+  const auto is_plain = [&](PyObject* x) { return Py_IS_TYPE(x, state.tensor_type) || x == Py_None; };
+  if (std::all_of(args, args + count + named, is_plain)) {
+    return CallFunction(self, args, count, keywords);
+  }
+  return Boundary(state, OpIn(self)->name, [&] {
+    const PyRef general = PyRef::Adopt(PyObject_CallNoArgs(GeneralIn(self)));
+    const PyRef in_order = NewTuple(count, [&](Py_ssize_t i) { return PyRef::Share(args[i]); });
+    const PyRef by_name = named > 0 ? PyRef::Adopt(PyDict_New()) : PyRef();
+    for (Py_ssize_t i = 0; i < named; ++i) {
+      Checked(PyDict_SetItem(by_name.get(), PyTuple_GetItem(keywords, i), args[count + i]));
+    }
+    return PyRef::Adopt(PyObject_Call(general.get(), in_order.get(), by_name.get()));
+  });
+}
 
 PyObject*& ModuleNameIn(PyObject* self) {
   return reinterpret_cast<FunctionOwner*>(self)->module_name;
@@ -191,6 +214,7 @@ PyObject* ReduceOwner(PyObject* self, PyObject* /*unused*/) {
 
 void DeallocOwner(PyObject* self) {
   Py_CLEAR(ModuleNameIn(self));
+  Py_CLEAR(GeneralIn(self));
   DeallocHandle(self);
 }
 
@@ -268,6 +292,16 @@ PyRef NewFunction(State& state, const KrOp* op, PyObject* module_name) {
   const std::string text = Signature(op->name, schema, 0, false) + DocOf(schema);
   return PyRef::Adopt(PyCFunction_NewEx(Define(state, op->name, text, CallFunction),
                                         NewOwner(state, op, module_name).get(), module_name));
+}
+
+PyRef NewShortcut(State& state, const KrOp* op, PyObject* module_name, PyObject* general) {
+  const PyRef doc = PyRef::Adopt(PyObject_GetAttrString(general, "__doc__"));
+  std::string text = Signature(op->name, SchemaOf(op), 0, false);
+  if (doc.get() != Py_None) text += TextOf(doc.get());
+  const PyRef owner = NewOwner(state, op, module_name);
+  GeneralIn(owner.get()) = PyRef::Adopt(PyWeakref_NewRef(general, nullptr)).Release();
+  return PyRef::Adopt(
+      PyCFunction_NewEx(Define(state, op->name, text, CallShortcut), owner.get(), module_name));
 }
 
 void AddTensorMethod(State& state, const KrOp* op, const char* name, bool variadic) {

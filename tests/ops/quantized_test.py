@@ -171,6 +171,15 @@ def test_copies_pickles_and_moves(bits):
     assert b"keyrail._nn" not in pickle.dumps(q)
 
 
+def test_linear_takes_any_weight_by_place_or_by_name():
+    q, x, bias = with_offsets(8), normal(3, 64), normal(6)
+    expected = x @ kr.dequantize(q).T + bias
+    for weight in q, kr.dequantize(q), kr.dequantize(q).numpy():
+        assert_close(nn.linear(x, weight, bias), expected)
+        assert_close(nn.linear(x, bias=bias, weight=weight), expected)
+    assert pickle.loads(pickle.dumps(nn.linear)) is nn.linear
+
+
 @both_widths
 def test_embedding_unpacks_only_its_rows(bits):
     q, indices = with_offsets(bits, rows=5000), kr.asarray([[4999, 0], [7, 7]])

@@ -27,7 +27,7 @@ def linear(
     `input` may have any leading axes, and `bias` has shape `(outputs,)`. A quantized weight has no
     say in the result's dtype.
     """
-    if type(weight) is Tensor or not isinstance(weight, Quantized):
+    if not isinstance(weight, Quantized):
         return _linear(input, weight, bias)
     return _quantized_linear(input, weight.codes, weight.scales, weight.bits, weight.offsets, bias)
 

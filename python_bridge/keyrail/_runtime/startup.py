@@ -18,6 +18,8 @@ def start() -> None:
     subclasses.add_methods()
     history.add_methods()
     methods.add_device_tests()
+    # A Python function around it would add 40% to a small call on tensors.
+    nn.linear = _core.make_shortcut("linear", nn.__name__, nn.linear)
     for module in (keyrail, fft, linalg, nn):
         exports.add_operators(module)
     for module in (autograd, fft, library, linalg, nn, random, typing):
