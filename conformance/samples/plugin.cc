@@ -15,9 +15,9 @@ constinit const Op kInvariants("samples::invariants");
 const std::map<std::string, Source>& SourcesByName() {
   static const auto table = [] {
     std::map<std::string, Source> sources;
-    for (const auto family :
-         {Copies, Elementary, Factories, Indexing, Layers, Networks, Pointwise, Quantized, Rearranging,
-          Reductions, Selection, Sorting, Special, Statistics, Streams, Transforms, Views}) {
+    for (const auto family : {Copies, Elementary, Factories, Indexing, Layers, Networks, Pointwise,
+                              Quantized, Rearranging, Reductions, Selection, Sorting, Special,
+                              Statistics, Streams, Transforms, Views}) {
       for (const Source& source : family()) {
         std::istringstream names(source.ops);
         for (std::string name; names >> name;) {

@@ -26,7 +26,8 @@ void Quantize(Draw& d) {
     for (const double size : {0.0, 1e-40, 1e-8, 3e-7, 1e-5, 1e-3, 1.4e5}) {
       d.Call({Map(d.Values({9, 64}, kFloat32), [&](Complex x) { return x * size; }), bits});
     }
-    d.Call({Map(d.Values({9, 64}, kFloat32), [](Complex x) { return std::round(x.real()); }), bits});
+    d.Call(
+        {Map(d.Values({9, 64}, kFloat32), [](Complex x) { return std::round(x.real()); }), bits});
     for (const double bad : {kNan, kInf, -1e7}) {
       d.Invalid(KR_ERROR_VALUE, {Vector({1.0, 2.0, 3.0, bad}, kFloat32), bits, 2}, {"finite"});
     }

@@ -22,12 +22,15 @@ inline constexpr int kOperationsPerElement = 9 * kProposals;  // For estimates o
 struct Search {
   float lowest_code;
   float highest_code;
-  // Whether the scale's sign is chosen to give the peak a negative code, of which there is one more.
+  // Whether the scale's sign is chosen to give the peak a negative code, of which there is one
+  // more.
   bool is_signed;
   std::array<float, kProposals> divisors;  // The first is that of GGUF's Q4_0 or Q8_0.
 };
 
-inline constexpr Search kFourBits = {-8, 7, true, {8, 7, 7.25, 7.5, 7.75, 8.25, 8.5, 8.75}};
+// These keep the peak within 4% of its value. Divisors that clip it more lower the squared error
+// further, but make a language model's predictions worse.
+inline constexpr Search kFourBits = {-8, 7, true, {8, 7, 7.1F, 7.8F, 7.9F, 8.1F, 8.2F, 8.3F}};
 inline constexpr Search kEightBits = {-127, 127, false, {127, 126, 125, 124, 123, 122, 121, 120}};
 
 constexpr const Search& SearchFor(int bits) { return bits == 4 ? kFourBits : kEightBits; }

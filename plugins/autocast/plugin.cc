@@ -89,7 +89,8 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   const uint64_t skipped = CachedFor<SkippedArguments>(call.op);
   for (int i = 0; i < call.num_args; ++i) {
     cast.Append(MapTensors(args[i], [&](KrTensor* x) {
-      const bool changes = ((skipped >> i) & 1) == 0 && IsInexact(DTypeOf(x)) && DTypeOf(x) != dtype;
+      const bool changes =
+          ((skipped >> i) & 1) == 0 && IsInexact(DTypeOf(x)) && DTypeOf(x) != dtype;
       return changes ? "cast"_op(x, kr_dtype(dtype)) : Tensor::Share(x);
     }));
   }

@@ -185,7 +185,9 @@ PyObject* CallShortcut(PyObject* self, PyObject* const* args, Py_ssize_t count,
                        PyObject* keywords) {
   State& state = StateOf(self);
   const Py_ssize_t named = keywords != nullptr ? Py_SIZE(keywords) : 0;
-  const auto is_plain = [&](PyObject* x) { return Py_IS_TYPE(x, state.tensor_type) || x == Py_None; };
+  const auto is_plain = [&](PyObject* x) {
+    return Py_IS_TYPE(x, state.tensor_type) || x == Py_None;
+  };
   if (std::all_of(args, args + count + named, is_plain)) {
     return CallFunction(self, args, count, keywords);
   }

@@ -68,13 +68,20 @@ def test_no_group_has_a_larger_error_than_in_gguf(bits):
     assert (ours <= squared_errors(gguf(groups, bits), groups)).all()
 
 
-@pytest.mark.parametrize(("bits", "ratio"), [(4, 0.92), (8, 0.85)])
+@pytest.mark.parametrize(("bits", "ratio"), [(4, 0.94), (8, 0.85)])
 def test_usual_weights_have_a_smaller_error_than_in_gguf(bits, ratio):
     groups = normal(2000, 32).numpy() * F32(0.05)
     q = kr.quantize(groups, bits)
     assert q.nbytes == 2000 * {4: 18, 8: 34}[bits]
     ours = squared_errors(kr.dequantize(q).numpy(), groups).sum()
     assert ours < ratio * squared_errors(gguf(groups, bits), groups).sum()
+
+
+def test_the_largest_element_of_a_group_is_hardly_clipped():
+    groups = normal(2000, 32)
+    peaks = abs(groups).argmax(1, keepdims=True)
+    ratios = kr.take_along_axis(kr.dequantize(kr.quantize(groups)) / groups, peaks, 1)
+    assert abs(ratios - 1).max() < 0.04
 
 
 @both_widths

@@ -30,7 +30,8 @@ Tensor Linear(const Step& s) {
   return s.wrt() == 1 ? "matmul"_op(Swapped(Rows(s.g)), Rows(s.x(0))) : s.g;
 }
 
-// The arguments are (input, codes, scales, bits, offsets, bias). The weight is never kept as floats.
+// The arguments are (input, codes, scales, bits, offsets, bias). The weight is never kept as
+// floats.
 Tensor QuantizedLinear(const Step& s) {
   if (s.wrt() == 5) return s.g;
   const Tensor g = Widened(s.g);

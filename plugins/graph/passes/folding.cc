@@ -94,8 +94,7 @@ class Folder {
 
   bool IsCandidate(const Node& node) const {
     if (HasTag(node.op, KR_OP_MUTATES | KR_OP_RANDOM) || node.op == "empty"_op.get() ||
-        Unpacks(graph_, node) ||
-        (HasHiddenEffects(node) && !node.DependsOnData())) {
+        Unpacks(graph_, node) || (HasHiddenEffects(node) && !node.DependsOnData())) {
       return false;
     }
     bool suitable = true;

@@ -157,9 +157,8 @@ void Quantize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const Tensor groups = Reshaped(x, WithLast(shape, {per_row, args[2].as.i}));
   const Tensor scales = BestScales(groups, search);
   const Tensor codes = CodesFor(groups, scales, search);
-  Tensor packed = bits == 4
-                      ? PackedPairs(Reshaped(codes, WithLast(shape, {LastOf(shape) / 2, 2})))
-                      : CastTo(Reshaped(codes, shape).get(), KR_DTYPE_INT8);
+  Tensor packed = bits == 4 ? PackedPairs(Reshaped(codes, WithLast(shape, {LastOf(shape) / 2, 2})))
+                            : CastTo(Reshaped(codes, shape).get(), KR_DTYPE_INT8);
   Tensor narrow = CastTo(Reshaped(scales, WithLast(shape, {per_row})).get(), KR_DTYPE_FLOAT16);
   results[0] = kr_tensor(packed.Release());
   results[1] = kr_tensor(narrow.Release());
@@ -207,8 +206,8 @@ void QuantizedLinearRule(KrCall& call, const KrValue* args, KrValue* results) {
   const Sizes input = ShapeOf(args[0].as.tensor);
   const SizeVector matrix = weight.shape();
   if (input.size() == 0 || matrix.size() != 2 || !Require(LastOf(input) == matrix[1])) {
-    Fail(KR_ERROR_VALUE, "cannot apply a weight of shape ", Sizes(matrix),
-         " to an input of shape ", input, ": they must be (out, in) and (..., in)");
+    Fail(KR_ERROR_VALUE, "cannot apply a weight of shape ", Sizes(matrix), " to an input of shape ",
+         input, ": they must be (out, in) and (..., in)");
   }
   const Sizes outputs = Sizes(matrix).first(1);
   if (const KrTensor* bias = TensorOf(args[5]);
