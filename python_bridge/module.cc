@@ -99,6 +99,20 @@ PyRef ReadBytes(State& state, PyObject* object) {
       PyByteArray_FromStringAndSize(DataOf<const char>(data), data->numel * data->itemsize));
 }
 
+// Whether nothing but the list holds its tensors, or their storages.
+PyRef AreUnshared(State& state, PyObject* list) {
+  if (!PyList_Check(list)) Fail(KR_ERROR_TYPE, "expected a list, not ", Quote(list));
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    PyObject* object = PyList_GetItem(list, i);
+    const KrTensor* tensor = ToTensor(state, object);
+    if (Py_REFCNT(object) != 1 || kr_use_count(AsObject(tensor)) != 1 ||
+        kr_use_count(AsObject(tensor->storage)) != 1) {
+      return NewBool(false);
+    }
+  }
+  return NewBool(true);
+}
+
 // ---- Operators and modes
 
 PyRef FindOp(State& state, PyObject* name) {
@@ -360,6 +374,7 @@ PyMethodDef functions[] = {
         "sym_max($module, a, b, /)\n--\n\nmax(a, b), with no guard if they are symbolic ints."),
     Function<"assume", Assume>(),
     Function<"read_bytes", ReadBytes>(),
+    Function<"are_unshared", AreUnshared>(),
     Function<"row_major_bytes", RowMajorBytes>(),
     Function<"adopt_bytes", AdoptBytes>(),
     Function<"find_op", FindOp>(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -43,11 +43,12 @@ from keyrail.torch._tensors import (
     share_all,
     to_torch,
 )
+from keyrail.torch._weight_views import Views, WeightViews
 from keyrail.torch._weights import weights_on
 
 _MOST_GRAPHS = 16
 # After a shorter run, waking PyTorch's threads again would cost more than their cores gain.
-_LONG_RUN_SECONDS = 1e-3
+_LONG_RUN_SECONDS = 2e-3
 _WITH_EFFECTS = torch.ops.higher_order.with_effects
 
 
@@ -117,21 +118,24 @@ class Program:
         strided = {root_of(node.args[0]) for node in needed if node.target in STORAGE_READERS}
         self._inputs = [node for _, node in used]
         self._weight_names = [f"inputs[{slot}]" for slot, (i, _) in enumerate(used) if i in weights]
-        self._loaders = [
-            (i, self._loader(node, i in weights, node in written, node in strided))
+        self._loaders = {
+            i: self._loader(node, i in weights, node in written, node in strided)
             for i, node in used
-        ]
-        # A model has many weights. Those that need no copy are quicker to load together.
-        together = {node for _, node in used if _is_resident(node)}
+        }
+        # A model has many inputs. Those that need no copy are quicker to load together, and views
+        # of its weights on the CPU can be kept.
+        together = {i for i, node in used if _is_resident(node)}
         self._load_together = views_of if together else share_all
+        viewed: set[int] = set()
         if not together and device == CPU:
-            together = {node for _, node in used if _is_tensor(node)} - written - strided
-        self._together = [i for i, node in used if node in together]
-        self._alone = [
-            (slot, *self._loaders[slot])
-            for slot, node in enumerate(self._inputs)
-            if node not in together
-        ]
+            unshared = written | strided
+            together = {i for i, node in used if _is_tensor(node) and node not in unshared}
+            viewed = {i for i in together if i in weights and self._loaders[i] is share}
+        self._weight_views = WeightViews()
+        self._viewed, self._together = sorted(viewed), sorted(together - viewed)
+        self._alone = sorted(self._loaders.keys() - together)
+        loaded = self._viewed + self._together + self._alone
+        self._order = sorted(range(len(loaded)), key=loaded.__getitem__)
         # PyTorch 2.11 may trace with only as much of a storage as the inputs on it cover.
         self._storage_sizes = [
             (i, int(size))
@@ -151,7 +155,18 @@ class Program:
                 return self(args)
         for i, size in self._storage_sizes:
             args[i] = args[i][:size]
-        inputs = self._load(args)
+        weights = [args[i] for i in self._viewed]
+        views = self._weight_views.take(weights) if weights else None
+        try:
+            results = self._compute(args, self._load(args, views))
+        finally:
+            if views is not None:
+                self._weight_views.give_back(views, weights)
+        outputs = self._take_views(args, results)
+        args.clear()
+        return outputs
+
+    def _compute(self, args: list[Any], inputs: list[Any]) -> list[Any]:
         inputs += map(self._draw_seed, self._generators)
         try:  # An asynchronous device reports bad values when its results are read.
             results = self._run(inputs)
@@ -164,18 +179,19 @@ class Program:
         except Exception as error:
             raise_as_eager(error)
             raise
-        outputs = self._take_views(args, results)
-        args.clear()
-        return outputs
+        return results
 
-    def _load(self, args: list[Any]) -> list[Any]:
-        views = self._load_together([args[i] for i in self._together])
-        if views is None:
-            return [load(args[i]) for i, load in self._loaders]
-        inputs = list(views)
-        for slot, i, load in self._alone:
-            inputs.insert(slot, load(args[i]))
-        return inputs
+    def _load(self, args: list[Any], views: Views | None) -> list[Any]:
+        loaded = [
+            *(self._load_group(args, self._viewed) if views is None else views.tensors),
+            *self._load_group(args, self._together),
+            *(self._loaders[i](args[i]) for i in self._alone),
+        ]
+        return [loaded[place] for place in self._order]
+
+    def _load_group(self, args: list[Any], group: list[int]) -> Sequence[kr.Tensor]:
+        found = self._load_together([args[i] for i in group]) if group else None
+        return found or [self._loaders[i](args[i]) for i in group]
 
     def _draw_seed(self, home: kr.Device | None) -> kr.Tensor:
         """From one of PyTorch's generators, so that `torch.manual_seed` works."""
