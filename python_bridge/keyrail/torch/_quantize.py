@@ -9,7 +9,7 @@ from torch import nn
 
 import keyrail as kr
 from keyrail.torch._device.sharing import wrap
-from keyrail.torch._quantized_layers import QuantizedWeight, quantized_class
+from keyrail.torch._quantized_layers import quantized_class
 from keyrail.torch._tensors import CPU, from_torch, home_of, place_of, to_torch
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -32,16 +32,18 @@ def quantize(model: _Model, bits: int = 4, group_size: int = 32) -> _Model:
         raise TypeError(f"quantize: expected a torch.nn.Module, not {type(model).__name__}")
     kr.quantize(kr.zeros((0, 0), dtype=kr.float32, device=CPU), bits, group_size)  # Checks those.
     made = [
-        (uses, _quantized(uses[0].name, uses[0].matrix, int(bits), group_size))
+        (uses, _quantized(uses[0].name, uses[0].matrix, bits, group_size))
         for uses in _tied_uses(model)
         if all(use.matrix is not None for use in uses)
         and len({place_of(use.matrix) for use in uses}) == 1
     ]
-    for uses, weight in made:
+    for uses, (codes, scales) in made:
         for _, layer, _ in uses:
+            layer.weight_dtype = layer.weight.dtype
             del layer.weight
             layer.__class__ = quantized_class(type(layer))
-            layer.quantized = weight.train(layer.training)
+            layer.register_buffer("weight_codes", codes)
+            layer.register_buffer("weight_scales", scales)
     return model
 
 
@@ -54,7 +56,7 @@ def _tied_uses(model: nn.Module) -> list[list[_Use]]:
                 continue
             full_name = f"{path}.{name}" if path else name
             is_wanted = name == "weight" and _is_quantizable(owner)
-            if is_wanted and (fault := _obstacle(x)) is not None:
+            if is_wanted and (fault := _obstacle(x) or _name_in_use(owner)) is not None:
                 raise ValueError(f"cannot quantize {full_name}: {fault}")
             matrix = None
             if is_wanted:
@@ -66,8 +68,12 @@ def _tied_uses(model: nn.Module) -> list[list[_Use]]:
 
 def _is_quantizable(layer: nn.Module) -> bool:
     """An embedding with `max_norm` writes to its weight."""
-    is_free = getattr(layer, "max_norm", None) is None and not hasattr(layer, "quantized")
-    return is_free and quantized_class(type(layer)) is not None
+    return getattr(layer, "max_norm", None) is None and quantized_class(type(layer)) is not None
+
+
+def _name_in_use(layer: nn.Module) -> str | None:
+    names = "weight_codes", "weight_scales", "weight_dtype"
+    return next((f"its layer already has {name}" for name in names if hasattr(layer, name)), None)
 
 
 def _obstacle(x: torch.Tensor) -> str | None:
@@ -80,7 +86,7 @@ def _obstacle(x: torch.Tensor) -> str | None:
     return None
 
 
-def _quantized(name: str, matrix: torch.Tensor, bits: int, group_size: int) -> QuantizedWeight:
+def _quantized(name: str, matrix: torch.Tensor, bits: int, group_size: int) -> list[torch.Tensor]:
     home = home_of(matrix)
     try:
         weight = kr.quantize(from_torch(matrix, home or CPU), bits, group_size)
@@ -88,5 +94,4 @@ def _quantized(name: str, matrix: torch.Tensor, bits: int, group_size: int) -> Q
     except ValueError as error:
         raise ValueError(f"cannot quantize {name}: {error}") from None
     with torch.inference_mode(False):  # Or `load_state_dict` could not write to them.
-        codes, scales = map(to_torch if home is None else wrap, (weight.codes, weight.scales))
-    return QuantizedWeight(codes, scales, bits, matrix.dtype)
+        return list(map(to_torch if home is None else wrap, (weight.codes, weight.scales)))

@@ -15,47 +15,40 @@ from keyrail.torch._lowerings import quantized  # noqa: F401
 _ops = torch.ops.keyrail
 
 
-class QuantizedWeight(nn.Module):  # type: ignore[misc]
-    """Tied layers share one, so that they stay tied wherever the model is moved."""
+class _Layer(nn.Module):  # type: ignore[misc]
+    """Dynamo checks each attribute that `forward` reads, at every call, so there are few."""
 
-    def __init__(self, codes: Tensor, scales: Tensor, bits: int, dtype: torch.dtype):
-        super().__init__()
-        self.bits, self.dtype = bits, dtype
-        self.register_buffer("codes", codes)
-        self.register_buffer("scales", scales)
-
-    def dequantize(self, rows: Tensor | None = None) -> Tensor:
-        codes, scales = self.codes, self.scales
-        if rows is not None:
-            codes, scales = torch.embedding(codes, rows), torch.embedding(scales, rows)
-        return _ops.dequantize.default(codes, scales, self.bits, self.dtype)
-
-    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`to`, `half` and the like set the dtype that it stands for, and cast nothing."""
-        model = convert(torch.empty(0, dtype=self.dtype, device=self.codes.device))
-
-        def keeping_dtype(x: Tensor) -> Tensor:
-            is_cast = convert(x.new_empty(0)).dtype != x.dtype
-            return x.to(model.device) if is_cast else convert(x)
-
-        super()._apply(keeping_dtype, recurse)
-        self.dtype = model.dtype
-        return self
-
-    def extra_repr(self) -> str:
-        return f"bits={self.bits}, dtype={self.dtype}"
-
-
-class _Layer:
-    quantized: QuantizedWeight
+    # Buffers, which tied layers share.
+    weight_codes: Tensor
+    weight_scales: Tensor
+    weight_dtype: torch.dtype
     float_class: type[nn.Module]
     is_transposed = False  # Whether its float weight has a column for each output.
 
     @property
     def weight(self) -> Tensor:
         """A new copy in floats, for code that reads a layer's weight and does not call it."""
-        values = self.quantized.dequantize()
+        values = _ops.dequantize.default(self.weight_codes, self.weight_scales, self.weight_dtype)
         return values.T if self.is_transposed else values
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`to`, `half` and the like set the dtype that the weight stands for, and do not cast it."""
+        codes, scales = self.weight_codes, self.weight_scales
+        wanted = convert(codes.new_empty(0, dtype=self.weight_dtype))
+
+        def convert_or_move(x: Tensor) -> Tensor:
+            if x is not codes and x is not scales:
+                return convert(x)
+            is_cast = convert(x.new_empty(0)).dtype != x.dtype
+            moved = x.to(wanted.device) if is_cast else convert(x)
+            if moved is x or not torch._has_compatible_shallow_copy_type(x, moved):
+                return moved
+            x.data = moved  # As for a parameter, so that tied layers stay tied.
+            return x
+
+        super()._apply(convert_or_move, recurse)
+        self.weight_dtype = wanted.dtype
+        return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Its class was made at run time, so no pickle could name it."""
@@ -66,11 +59,11 @@ class _Linear(_Layer):
     bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias, place = self.quantized, self.bias, input.device.type
+        bias, place = self.bias, input.device.type
         if place != "meta" and torch.is_autocast_enabled(place) and input.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(place)
             input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
-        return _ops.quantized_linear.default(input, weight.codes, weight.scales, weight.bits, bias)
+        return _ops.quantized_linear.default(input, self.weight_codes, self.weight_scales, bias)
 
 
 class _Conv1D(_Linear):
@@ -79,7 +72,8 @@ class _Conv1D(_Linear):
 
 class _Embedding(_Layer):
     def forward(self, input: Tensor) -> Tensor:
-        return self.quantized.dequantize(input)
+        codes, scales = (torch.embedding(x, input) for x in (self.weight_codes, self.weight_scales))
+        return _ops.dequantize.default(codes, scales, self.weight_dtype)
 
 
 def _kinds() -> dict[type[nn.Module], type[_Layer]]:

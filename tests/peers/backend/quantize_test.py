@@ -37,7 +37,7 @@ def with_twin(model, bits=4):
     twin = copy.deepcopy(model.eval())
     assert quantize(model, bits) is model
     for name, layer in twin.named_modules():
-        if hasattr(ours := model.get_submodule(name), "quantized"):
+        if hasattr(ours := model.get_submodule(name), "weight_codes"):
             layer.weight.data.copy_(ours.weight)
     return model, twin
 
@@ -77,6 +77,7 @@ def test_eager_and_compiled_with_gradients(bits, device):
         outcomes.append([y, torch.autograd.grad(y.square().mean(), each.body[0].bias)])
     assert_same(outcomes[1:], outcomes[:1] * 2, TOLERANCE)
     assert operators_of(graphs[0]).count("quantized_linear") == 3
+    assert {x.dtype for x in graphs[0].inputs if not x.is_weight} == {kr.int64}
     assert not any("keyrail" in name for name in kr.fallback_counts(device))
 
 
@@ -116,7 +117,7 @@ def test_copies_pickles_and_state_dicts():
     loaded.load_state_dict(model.state_dict())
     for other in loaded, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert other(TOKENS).equal(model(TOKENS))
-        assert other.head.quantized is other.table.quantized is not model.head.quantized
+        assert other.head.weight_codes is other.table.weight_codes is not model.head.weight_codes
     assert quantize(model, 8)(TOKENS).equal(loaded(TOKENS))  # There is nothing left to quantize.
 
 
@@ -148,6 +149,13 @@ def test_bad_arguments():
         quantize(torch.ones(2, 32))
     with pytest.raises(RuntimeError, match="32 inputs"):
         quantize(nn.Linear(32, 2))(torch.ones(31))
+
+
+def test_an_attribute_of_the_layer_is_not_overwritten():
+    layer = nn.Linear(32, 2)
+    layer.weight_scales = 3
+    with pytest.raises(ValueError, match="already has weight_scales"):
+        quantize(layer)
 
 
 def test_a_weight_that_is_needed_in_floats_stays_so():

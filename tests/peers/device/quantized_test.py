@@ -23,14 +23,14 @@ def test_a_model_is_quantized_before_or_after_it_is_moved(bits, device):
     moved_first = keyrail.torch.quantize(copy.deepcopy(model).to(device), bits)
     expected = keyrail.torch.quantize(model, bits)(tokens)
     model.to(device)
-    assert model[0].quantized.codes is model[2].quantized.codes
+    assert model[0].weight_codes is model[2].weight_codes
     for each in model, moved_first, torch.compile(model, backend="keyrail", fullgraph=True):
         with kr.no_fallback():
             y = each(tokens.to(device))
         assert y.device == device
         torch.testing.assert_close(y.cpu(), expected, rtol=2e-2, atol=2e-2)
-    assert model.to("cpu", torch.bfloat16)[2].quantized.scales.equal(
-        moved_first[2].quantized.scales.cpu()
+    assert model.to("cpu", torch.bfloat16)[2].weight_scales.equal(
+        moved_first[2].weight_scales.cpu()
     )
 
 

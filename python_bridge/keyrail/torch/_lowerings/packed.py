@@ -41,7 +41,9 @@ def _int4_product(x: Tensor, codes: Tensor, group_size: int, factors: Tensor) ->
 
 def _swap_halves(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Bytes that hold the low halves of both, and bytes that hold the high ones."""
-    return (first & 0x0F) | (second << 4), (first >> 4) | (second & 0xF0)
+    return (first & 0x0F) | (second * 16), (first // 16) | (
+        second & 0xF0
+    )  # Some devices lack shifts.
 
 
 # On the CPU the rows form blocks, each of which is stored column by column, with two rows in a byte.
@@ -84,7 +86,7 @@ def pack_for_cpu(call: Call, values: Tensor, inner_tiles: int) -> Tensor:
             pairs = part.reshape(count, 2, size // 2, width)
         else:
             pairs = part.reshape(count, size // 2, 2, width).swapaxes(1, 2)
-        parts.append((pairs[:, 0] | (pairs[:, 1] << 4)).mT.reshape(count * size, width // 2))
+        parts.append((pairs[:, 0] | (pairs[:, 1] * 16)).mT.reshape(count * size, width // 2))
     return _joined(parts)
 
 

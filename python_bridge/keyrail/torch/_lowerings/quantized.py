@@ -6,9 +6,18 @@ from typing import Any
 
 import torch
 
+import keyrail as kr
 from keyrail import Tensor, ops
 from keyrail.torch._table import Call, lowers
 from keyrail.torch._tensors import CPU, DTYPES, from_torch, to_torch
+
+
+def _bits(codes: torch.Tensor | Tensor) -> int:
+    return 4 if codes.dtype is torch.uint8 or codes.dtype is kr.uint8 else 8
+
+
+def _width(codes: torch.Tensor) -> int:
+    return codes.shape[-1] * (8 // _bits(codes))
 
 
 def _on_cpu(*tensors: torch.Tensor | None) -> list[Tensor | None]:
@@ -16,38 +25,38 @@ def _on_cpu(*tensors: torch.Tensor | None) -> list[Tensor | None]:
 
 
 @torch.library.custom_op("keyrail::dequantize", mutates_args=(), device_types="cpu")
-def dequantize(
-    codes: torch.Tensor, scales: torch.Tensor, bits: int, dtype: torch.dtype
-) -> torch.Tensor:
-    return to_torch(ops.dequantize(*_on_cpu(codes, scales), bits, None, DTYPES[dtype]))
+def dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return to_torch(ops.dequantize(*_on_cpu(codes, scales), _bits(codes), None, DTYPES[dtype]))
 
 
 @dequantize.register_fake
-def _like_weight(codes: torch.Tensor, scales: torch.Tensor, bits: int, dtype: torch.dtype) -> Any:
-    return codes.new_empty([*codes.shape[:-1], codes.shape[-1] * (8 // bits)], dtype=dtype)
+def _like_weight(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> Any:
+    return codes.new_empty([*codes.shape[:-1], _width(codes)], dtype=dtype)
 
 
 @lowers("keyrail::dequantize")
-def lower_dequantize(call: Call, codes: Tensor, scales: Tensor, bits: int, dtype: Any) -> Tensor:
-    return ops.dequantize(codes, scales, bits, None, call.dtype)
+def lower_dequantize(call: Call, codes: Tensor, scales: Tensor, dtype: Any) -> Tensor:
+    return ops.dequantize(codes, scales, _bits(codes), None, call.dtype)
 
 
 @torch.library.custom_op("keyrail::quantized_linear", mutates_args=(), device_types="cpu")
 def quantized_linear(
-    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bits: int, bias: torch.Tensor | None
+    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    _check_operands(x, codes, bits, bias)
-    return to_torch(ops.quantized_linear(*_on_cpu(x, codes, scales), bits, None, *_on_cpu(bias)))
+    _check_operands(x, codes, bias)
+    return to_torch(
+        ops.quantized_linear(*_on_cpu(x, codes, scales), _bits(codes), None, *_on_cpu(bias))
+    )
 
 
 @quantized_linear.register_fake
-def _like_product(x: torch.Tensor, codes: torch.Tensor, scales: Any, bits: int, bias: Any) -> Any:
-    _check_operands(x, codes, bits, bias)
+def _like_product(x: torch.Tensor, codes: torch.Tensor, scales: Any, bias: Any) -> Any:
+    _check_operands(x, codes, bias)
     return x.new_empty([*x.shape[:-1], codes.shape[0]])
 
 
-def _check_operands(x: torch.Tensor, codes: torch.Tensor, bits: int, bias: Any) -> None:
-    width = codes.shape[-1] * (8 // bits)
+def _check_operands(x: torch.Tensor, codes: torch.Tensor, bias: Any) -> None:
+    width = _width(codes)
     torch._check(
         x.ndim > 0 and x.shape[-1] == width,
         lambda: f"a quantized layer with {width} inputs cannot take the shape {tuple(x.shape)}",
@@ -60,24 +69,23 @@ def _check_operands(x: torch.Tensor, codes: torch.Tensor, bits: int, bias: Any) 
 
 @lowers("keyrail::quantized_linear")
 def lower_product(
-    call: Call, x: Tensor, codes: Tensor, scales: Tensor, bits: int, bias: Tensor | None
+    call: Call, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
 ) -> Tensor:
-    return ops.quantized_linear(x, codes, scales, bits, None, bias)
+    return ops.quantized_linear(x, codes, scales, _bits(codes), None, bias)
 
 
 def _save_weight(ctx: Any, inputs: Any, output: Any) -> None:
-    _, codes, scales, ctx.bits, _ = inputs
-    ctx.save_for_backward(codes, scales)
+    ctx.save_for_backward(*inputs[1:3])
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> Any:
     """The weight is frozen, but what comes before the layer, and its bias, can still be trained."""
     of_x = of_bias = None
     if ctx.needs_input_grad[0]:
-        of_x = gradient @ dequantize(*ctx.saved_tensors, ctx.bits, gradient.dtype)
-    if ctx.needs_input_grad[4]:
+        of_x = gradient @ dequantize(*ctx.saved_tensors, gradient.dtype)
+    if ctx.needs_input_grad[3]:
         of_bias = gradient.sum_to_size(gradient.shape[-1])
-    return of_x, None, None, None, of_bias
+    return of_x, None, None, of_bias
 
 
 quantized_linear.register_autograd(_backward, setup_context=_save_weight)
