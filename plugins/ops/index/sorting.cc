@@ -42,7 +42,8 @@ void TopK(KrCall&, const KrValue* args, KrValue* results) {
   Tensor indices;
   if (args[3].as.i != 0) {
     // Descending order would put NaNs last. Two reversals put them first, and leave ties in order.
-    const Tensor order = "flip"_op("argsort"_op("flip"_op(x, axis), axis), axis);
+    const KrValue axes = kr_list(&args[2], 1);
+    const Tensor order = "flip"_op("argsort"_op("flip"_op(x, axes), axis), axes);
     indices = "subtract"_op((ShapeOf(x)[axis] - 1).AsValue(), first_of(order));
   } else {
     indices = "copy"_op(first_of("argsort"_op(x, axis)));
