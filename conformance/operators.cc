@@ -133,7 +133,7 @@ class OperatorCheck {
     };
     ForEachTensor(*outcome.args, note);
     ForEachTensor(*outcome.results, note);
-    return dtypes == 0 || has_all;
+    return has_all;
   }
 
   // A device that has room for many times the call's tensors has no excuse.

@@ -19,6 +19,8 @@ struct Precision {
 };
 
 Precision PrecisionOf(KrDType dtype) {
+  if (dtype == KR_DTYPE_FLOAT8_E4M3FN) return {0x1p-3, 0x1p-6};
+  if (dtype == KR_DTYPE_FLOAT8_E5M2) return {0x1p-2, 0x1p-14};
   if (dtype == KR_DTYPE_FLOAT16) return {0x1p-10, 0x1p-14};
   if (dtype == KR_DTYPE_BFLOAT16) return {0x1p-7, FLT_MIN};
   const bool single = dtype == KR_DTYPE_FLOAT32 || dtype == KR_DTYPE_COMPLEX64;
@@ -31,7 +33,7 @@ const uint8_t* AddressIn(const KrTensor* tensor, int64_t offset) {
 
 std::vector<Number> NumbersOf(const KrTensor* tensor) {
   std::vector<Number> numbers;
-  VisitDType(DTypeOf(tensor), [&]<typename T>() {
+  VisitStoredDType(DTypeOf(tensor), [&]<typename T>() {
     if constexpr (!std::is_integral_v<T>) {
       for (const int64_t offset : ByteOffsets(tensor)) {
         numbers.push_back(
@@ -92,7 +94,7 @@ Trial Shaken(const Trial& trial, double step, uint64_t& seed) {
     if (!IsInexact(DTypeOf(tensor))) return Tensor::Share(tensor);
     const Storage copy = CopyTo(tensor->device, Storage::Share(tensor->storage));
     const Storage coins = Noise(copy->nbytes / tensor->itemsize, ++seed);
-    VisitDType(DTypeOf(tensor), [&]<typename T>() {
+    VisitStoredDType(DTypeOf(tensor), [&]<typename T>() {
       if constexpr (!std::is_integral_v<T>) {
         T* x = static_cast<T*>(copy->data);
         for (const uint8_t coin : BytesOf(coins)) {
@@ -113,7 +115,8 @@ std::vector<double> MeasureTerms(const Trial& trial, const Tolerance& tolerance,
                                  const std::vector<Number>& expected) {
   double step = 0x1p-12;
   for (const KrTensor* input : TensorsIn(*trial.args)) {
-    if (IsHalf(DTypeOf(input))) step = 0x1p-6;
+    if (IsHalf(DTypeOf(input))) step = std::max(step, 0x1p-6);
+    if (IsFloat8(DTypeOf(input))) step = 0x1p-2;
   }
   std::vector<double> sizes(expected.size());
   uint64_t seed = 0;
@@ -149,7 +152,7 @@ double FiniteSize(Number number) {
 std::vector<size_t> FindInexact(const Trial& trial, const Tolerance& tolerance, bool decomposed,
                                 size_t index, const KrTensor* expected, const KrTensor* actual) {
   const Precision stored = PrecisionOf(DTypeOf(expected));
-  const Precision computed = IsHalf(DTypeOf(expected)) ? PrecisionOf(KR_DTYPE_FLOAT32) : stored;
+  const Precision computed = expected->itemsize < 4 ? PrecisionOf(KR_DTYPE_FLOAT32) : stored;
   const double terms = TermsOf(trial, expected);
   const double roundings = (terms > 1 ? std::sqrt(terms) : 0) + (decomposed ? tolerance.ulps : 0);
   const std::vector<Number> want = NumbersOf(expected);

@@ -30,6 +30,10 @@ KrError* Wrapper(KrCall* call, const KrValue* args, KrValue* results) {
   return Protect([&] { current->Launch(def.kernel, *call, args, results); });
 }
 
+// The host takes these plugins for a program of the first release, which knows no float8.
+uint64_t loading_version = 0;
+uint64_t watched_dtypes = 0;
+
 KrError* RegisterWrapped(KrPlugin* plugin, const KrKernelDef* given, KrRegistration* undo) {
   KrKernelDef def{};
   if (given != nullptr) std::memcpy(&def, given, std::min<size_t>(given->size, sizeof(def)));
@@ -38,6 +42,8 @@ KrError* RegisterWrapped(KrPlugin* plugin, const KrKernelDef* given, KrRegistrat
     return api->kernel_register(plugin, given, undo);
   }
   def.size = sizeof(def);
+  if (def.abi_version == 0) def.abi_version = loading_version;
+  if (def.dtypes == 0) def.dtypes = watched_dtypes;
   def.data = new KrKernelDef(def);
   def.kernel = Wrapper;
   def.destroy = [](void* data) {
@@ -64,7 +70,18 @@ void SetView(KrTensor* tensor, const Tensor& view) {
 void LoadWatched(const std::vector<std::string>& files, const std::string& type) {
   watched_type = type;
   static KrApi table = *api;
-  table.plugin_begin = [](KrPlugin*, const char*, uint64_t) -> KrError* { return nullptr; };
+  table.plugin_begin = [](KrPlugin*, const char*, uint64_t abi_version) -> KrError* {
+    loading_version = abi_version;
+    return nullptr;
+  };
+  table.device_define = [](KrPlugin* plugin, const KrDeviceDef* def) {
+    KrError* error = api->device_define(plugin, def);
+    if (error == nullptr && def->name == watched_type &&
+        def->size > offsetof(KrDeviceDef, dtypes)) {
+      watched_dtypes = def->dtypes;
+    }
+    return error;
+  };
   table.kernel_register = RegisterWrapped;
   table.result_allocate = AllocateGuarded;
   for (const std::string& file : files) {

@@ -184,6 +184,7 @@ PIN(KrKernelDef, dtypes, 40, 8);
 PIN(KrKernelDef, kernel, 48, 8);
 PIN(KrKernelDef, data, 56, 8);
 PIN(KrKernelDef, destroy, 64, 8);
+PIN(KrKernelDef, abi_version, 72, 8);
 
 PIN(KrKey, name, 0, 8);
 PIN(KrKey, mask, 8, 8);

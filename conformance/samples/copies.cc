@@ -24,11 +24,17 @@ std::vector<std::pair<Array, DType>> Conversions(Draw& d) {
     const DType wide = IsInteger(x.dtype) && ItemSize(x.dtype) > 2 ? kFloat64 : kFloat32;
     pairs.emplace_back(x, x.dtype >= kFloat32 || d.Flag() ? x.dtype : wide);
   }
+  for (const DType narrow : kFloat8s) {
+    for (const DType other : kFloat8s + kFloats + DTypes{kBool, kInt32}) {
+      pairs.emplace_back(Convertible(d, {5, 19}, narrow, other), other);
+      pairs.emplace_back(Convertible(d, {67}, other, narrow), narrow);
+    }
+  }
   return pairs;
 }
 
 void Fills(Draw& d) {
-  for (const DType dtype : kAll) {
+  for (const DType dtype : kAll + kFloat8s) {
     for (const Arg& number : Args{true, 0, 100, 2.75}) {
       d.Call({d.Target(d.Pick(kShapes), dtype), number});
       d.Call({d.Target(d.Pick(kShapes), dtype), d.Input({}, dtype)});
@@ -78,7 +84,7 @@ void Fill(Draw& d) {
   BadWrites(d);
 }
 
-void Copy(Draw& d) { d.CallEach(Join({d.Inputs(kAll, kExtreme), d.Large()})); }
+void Copy(Draw& d) { d.CallEach(Join({d.Inputs(kAll + kFloat8s, kExtreme), d.Large()})); }
 
 void Transfer(Draw& d) {
   for (const Array& x : d.Inputs()) d.Call({x, Host()});

@@ -20,7 +20,7 @@ void BadIndices(Draw& d, Args (*make)(const Array& table, const Array& rows)) {
 }
 
 void Gather(Draw& d) {
-  for (const Array& x : Join({d.Inputs(kAll, kWithAxes), d.Large()})) {
+  for (const Array& x : Join({d.Inputs(kAll + kFloat8s, kWithAxes), d.Large()})) {
     const int64_t axis = d.Axis(x.ndim);
     d.Call({x, Indices(d, x.Extent(axis)), axis});
   }

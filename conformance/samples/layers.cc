@@ -388,12 +388,37 @@ void Attention(Draw& d) {
   d.Invalid(KR_ERROR_VALUE, {x, x, x, x, x, x}, {"(2, 3)"});
 }
 
+void ScaledMatmul(Draw& d) {
+  const ShapePairs shapes = {{{8, 16}, {16, 8}},  {{1, 37}, {37, 67}}, {{35, 19}, {19, 1}},
+                             {{2, 3, 4}, {4, 5}}, {{3, 0}, {0, 4}},    {{0, 3}, {3, 4}}};
+  const DTypes narrow = kFloat8s + DTypes{kInt8, kFloat16, kFloat32};
+  for (const DType dtype : narrow) {
+    for (const auto& [left, right] : shapes) {
+      const Shape rows = WithExtent(left, std::ssize(left) - 1, 1);
+      const Shape columns = {right[1]};
+      d.Call({d.Input(left, dtype), d.Input(right, dtype), d.Input({}), d.Input({})});
+      d.Call({d.Input(left, d.Pick(narrow)), d.Input(right, dtype), d.Input(rows),
+              d.Input(d.Pick({columns, Shape{1, right[1]}})), d.Maybe(d.Input(columns)),
+              d.Pick({kFloat16, kBFloat16, kFloat32})});
+    }
+  }
+  const Array x = d.Input({2, 3}, kFloat16), y = d.Input({3, 4}, kFloat16), one = d.Input({});
+  d.Call({x, y, one, one, kNone, kFloat8E5M2});
+  d.Invalid(KR_ERROR_VALUE, {x, x, one, one}, {"(2, 3)"});
+  d.Invalid(KR_ERROR_VALUE, {x, y, d.Input({2}), one}, {"scale1", "(2,)", "(2, 1)"});
+  d.Invalid(KR_ERROR_VALUE, {x, y, one, d.Input({3, 1})}, {"scale2", "(3, 1)", "(1, 4)"});
+  d.Invalid(KR_ERROR_VALUE, {x, y, one, one, d.Input({3})}, {"bias", "(3,)"});
+  d.Invalid(KR_ERROR_TYPE, {x, y, d.Input({}, kFloat64), one}, {"scale1", kFloat64});
+  d.Invalid(KR_ERROR_TYPE, {x, y, one, one, kNone, kInt32}, {kInt32});
+}
+
 }  // namespace
 
 Sources Layers() {
   return {
       {"matmul", Matmul, {.ulps = 16, .floor = 64}},
       {"grouped_matmul", GroupedMatmul, {.ulps = 16, .floor = 64}},
+      {"scaled_matmul", ScaledMatmul, {.ulps = 16, .floor = 64}},
       {"linear", Linear, {.ulps = 16, .floor = 64}},
       {"cpu::matmul_of_bytes", MatmulOfBytes, {.ulps = 16, .floor = 64}},
       {"einsum", Einsum, {.ulps = 16, .floor = 64}},

@@ -139,6 +139,8 @@ void DefineDevice(KrPlugin* plugin, const KrDeviceDef* given) {
     kind.slot = static_cast<int>(Table().defined.size()) - 1;
     kind.def = def;
     kind.def.name = kind.name;
+    kind.def.dtypes =
+        (def.dtypes != 0 ? def.dtypes : kArithmeticDTypes) & DTypesOfVersion(RegisteringVersion());
     for (const auto& [index, device] : kind.devices) Describe(*device);
     if (IsHost(first)) host_device = first;
     InvalidateAllTables();

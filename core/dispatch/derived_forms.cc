@@ -147,7 +147,7 @@ template <auto Function>
 const Kernel* BuiltIn(KrRole role) {
   static const absl::NoDestructor<Kernel> kernel(
       KrKernelDef{0, nullptr, nullptr, role, KR_KERNEL_MAKES_RESULTS | KR_KERNEL_RAW_OPERANDS,
-                  KR_ALL_ARGS, 0, 0, kKernel<Function>, nullptr, nullptr});
+                  KR_ALL_ARGS, 0, 0, kKernel<Function>, nullptr, nullptr, KR_ABI_VERSION});
   return kernel.get();
 }
 

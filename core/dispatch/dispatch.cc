@@ -62,6 +62,15 @@ void Expand(const DispatchTable& table, const KrValue* args, KrValue* results) {
   Expand(table, args, results);
 }
 
+// A handler sees results too, and a rule may give a later dtype that no argument has.
+[[gnu::cold]] uint64_t LaterDTypesOfResults(const DispatchTable& table, const KrValue* args) {
+  if (table.rule == nullptr || table.rule->withheld_dtypes == kLaterDTypes) return 0;
+  Results planned(table.schema->num_results);
+  // The call itself will report whatever is wrong with it.
+  FreeError(Infer(table.op, args, nullptr, planned.data()));
+  return LaterDTypesIn(planned.span());
+}
+
 [[gnu::noinline]] void RunHandler(ThreadState& thread, const DispatchTable& table, uint64_t keys,
                                   const KrValue* args, KrValue* results) {
   const KeyOrder& order = *table.key_order;
@@ -70,7 +79,15 @@ void Expand(const DispatchTable& table, const KrValue* args, KrValue* results) {
   const HandlerScope scope(thread.context, order, bit);
   HostCall call(table);
   call.instance = scope.instance();
-  RunKernel(*table.handlers[bit], call, args, results);
+  const Kernel* handler = table.handlers[bit];
+  if (handler->withheld_dtypes != 0) [[unlikely]] {
+    const uint64_t dtypes = LaterDTypesOfResults(table, args);
+    while (handler != nullptr && (handler->withheld_dtypes & dtypes) != 0) {
+      handler = CoveredKernel(table.op, *handler);
+    }
+    if (handler == nullptr) return Check(Call(table.op, args, call.num_args, results));
+  }
+  RunKernel(*handler, call, args, results);
   CheckResultTypes(*table.schema, results);
 }
 

@@ -168,6 +168,7 @@ void BeginPlugin(KrPlugin* plugin, const char* name, uint64_t abi_version) {
   };
   if (name == nullptr || *name == '\0') refuse("it has no name");
   plugin->name = ImmortalString(name);
+  plugin->abi_version = abi_version;
   if (abi_version > KR_ABI_VERSION) {
     refuse("it needs ABI version ", abi_version, ", and this Keyrail has version ", KR_ABI_VERSION,
            "; upgrade Keyrail");

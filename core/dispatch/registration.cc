@@ -101,6 +101,10 @@ const char* RegisteringPlugin() {
   return TheLedger().registering != nullptr ? TheLedger().registering->name : nullptr;
 }
 
+uint64_t RegisteringVersion() {
+  return TheLedger().registering != nullptr ? TheLedger().registering->abi_version : 1;
+}
+
 bool IsLowerCaseName(std::string_view name) {
   return !name.empty() && absl::ascii_islower(name[0]) && std::ranges::all_of(name, [](char c) {
     return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '_';

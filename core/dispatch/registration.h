@@ -13,6 +13,7 @@
 // One plugin's registrations, which stand or fall together.
 struct KrPlugin {
   const char* name = nullptr;  // Immortal; null until `plugin_begin`.
+  uint64_t abi_version = 0;
   std::optional<std::string> failure;
   std::vector<KrRegistration> registrations;
 };
@@ -45,6 +46,8 @@ void UndoAll(const KrPlugin& plugin);
 void RegisterAllOrNothing(KrPlugin& plugin, absl::FunctionRef<void()> init);
 // The plugin that is registering, or null. Needs the lock.
 const char* RegisteringPlugin();
+// Its ABI version. With no plugin that is 1, since anyone may be calling. Needs the lock.
+uint64_t RegisteringVersion();
 
 bool IsLowerCaseName(std::string_view name);
 

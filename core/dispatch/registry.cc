@@ -131,7 +131,7 @@ void FindDirectKernel(DispatchTable& table) {
   }
   const Kernel& kernel = *kernels.front();
   const bool takes_operands = table.rule == nullptr || kernel.Has(KR_KERNEL_RAW_OPERANDS);
-  if (takes_operands && TakesEveryCall(kernel, host, schema.num_args) &&
+  if (takes_operands && TakesEveryPlainCall(kernel, host, schema.num_args) &&
       !kernel.Has(KR_KERNEL_CONTIGUOUS | KR_KERNEL_MAKES_RESULTS)) {
     table.direct_device = host;
     table.direct_kernel = &kernel;
@@ -267,7 +267,9 @@ KrRegistration RegisterKernel(KrPlugin* plugin, const KrKernelDef* given) {
     if (can_say && given->destroy != nullptr) given->destroy(given->data);
   };
   return Register(plugin, [&]() -> Undo {
-    kernel = std::make_unique<Kernel>(CopySized(given, "KrKernelDef"));
+    KrKernelDef def = CopySized(given, "KrKernelDef");
+    if (def.abi_version == 0) def.abi_version = RegisteringVersion();
+    kernel = std::make_unique<Kernel>(def);
     std::move(not_copied).Cancel();
     Validate(*kernel);
     kernel->plugin = RegisteringPlugin();

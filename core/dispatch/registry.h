@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/dispatch/keys.h"
+#include "core/dispatch/known_dtypes.h"
 #include "core/dispatch/reclaim.h"
 #include "core/dispatch/registration.h"
 #include "core/dispatch/schema.h"
@@ -18,7 +19,10 @@ namespace keyrail::core {
 
 struct Kernel : KrKernelDef, Retirable {
   explicit Kernel(const KrKernelDef& def)
-      : KrKernelDef(def), target_name(def.target != nullptr ? def.target : "") {}
+      : KrKernelDef(def),
+        target_name(def.target != nullptr ? def.target : ""),
+        withheld_dtypes(kLaterDTypes & ~(DTypesOfVersion(def.abi_version) &
+                                         (def.dtypes != 0 ? def.dtypes : kEveryDType))) {}
   ~Kernel() override {
     if (destroy != nullptr) destroy(data);
   }
@@ -26,6 +30,7 @@ struct Kernel : KrKernelDef, Retirable {
   bool Has(uint32_t flag) const { return (flags & flag) != 0; }
 
   const std::string target_name;
+  const uint64_t withheld_dtypes;  // The later dtypes that it is never handed, whatever its role.
   const char* plugin = nullptr;
   uint64_t serial = 0;  // Higher for a newer one.
 };

@@ -56,17 +56,6 @@ void TryInTurn(std::span<const Kernel* const> kernels, Refusal& refusal, const D
   }
 }
 
-// Follows the rule, if there is one.
-void Compute(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results) {
-  const std::span<const Kernel* const> kernels = KernelsFor(table, call.device);
-  if (table.rule != nullptr && NothingToCompute(*table.schema, args, results)) [[unlikely]] {
-    ForEachTensor({results, static_cast<size_t>(call.num_results)}, AllocateResult);
-    return;
-  }
-  Refusal refusal;
-  TryInTurn(kernels, refusal, table, call, args, results);
-}
-
 // Counts one write on each storage that a call changed, however many inner calls it took.
 class VersionBump {
  public:
@@ -210,6 +199,16 @@ Value Specialized(const KrValue& value) {
 }
 
 }  // namespace
+
+void Compute(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results) {
+  const std::span<const Kernel* const> kernels = KernelsFor(table, call.device);
+  if (table.rule != nullptr && NothingToCompute(*table.schema, args, results)) [[unlikely]] {
+    ForEachTensor({results, static_cast<size_t>(call.num_results)}, AllocateResult);
+    return;
+  }
+  Refusal refusal;
+  TryInTurn(kernels, refusal, table, call, args, results);
+}
 
 void ExecuteOn(const KrDevice* device, const DispatchTable& table, const KrValue* args,
                KrValue* results) {

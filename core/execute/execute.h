@@ -30,12 +30,15 @@ void ExecuteOn(const KrDevice* device, const DispatchTable& table, const KrValue
 void ExecuteUnusual(const KrDevice* device, const DispatchTable& table, const KrValue* args,
                     KrValue* results);
 
+// Finds something to compute with. Follows the rule, if there is one.
+void Compute(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results);
+
 // Goes on after the direct kernel failed or declined.
 void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& call,
                        const KrValue* args, KrValue* results);
 
-// The elements of all the tensors, or 0 unless the arguments are valid, on `device`, real, and
-// keyless. No tensor is on a null device.
+// The elements of all the tensors, or 0 unless the arguments are valid, on `device`, real,
+// keyless, and of no later dtype. No tensor is on a null device.
 [[gnu::always_inline]] inline uint64_t PlainElements(const KrDevice* device, const KrParam* param,
                                                      const KrValue* args, int num_args) {
   uint64_t elements = 0;
@@ -43,6 +46,7 @@ void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& cal
     if (arg->tag == KR_TENSOR && (param->tags & (1U << KR_TENSOR)) != 0) [[likely]] {
       const KrTensor& tensor = *arg->as.tensor;
       if (tensor.device != device || (tensor.keys | tensor.storage->keys) != 0 ||
+          HasLaterDType(tensor) ||
           (tensor.storage->flags & (KR_STORAGE_NO_DATA | kStorageMoved)) != 0) [[unlikely]] {
         return 0;
       }
@@ -65,9 +69,13 @@ void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& cal
   HostCall call(table, device);
   const Kernel* kernel = table.direct_kernel;
   if (table.rule != nullptr) {
-    RunRule(table, call, args, results);
+    RunRule</*kArePlain=*/true>(table, call, args, results);
     if (kernel == nullptr) return true;
     KrTensor* result = results[0].as.tensor;
+    if (HasLaterDType(*result) || call.promoted_dtype > KR_DTYPE_COMPLEX128) [[unlikely]] {
+      Compute(table, call, args, results);
+      return true;
+    }
     AllocateResult(result);
     if (result->numel == 0 && (table.schema->tags & KR_OP_CHECKS_DATA) == 0) return true;
     elements += result->numel;

@@ -234,7 +234,7 @@ uint64_t DTypesIn(const KrCall& call, const KrValue* args, const KrValue* result
 // Suggests the widest dtype of the same kind that the device does have.
 std::string LackOf(KrDType dtype, const KrDeviceDef& def) {
   std::string lack = Concat(def.name, " has no ", DTypeName(dtype));
-  for (KrDType other = kNumDTypes - 1; other > 0; --other) {
+  for (KrDType other = KR_DTYPE_COMPLEX128; other > 0; --other) {
     if (KindOf(other) == KindOf(dtype) && (def.dtypes & KR_DTYPE_BIT(other)) != 0) {
       return Concat(lack, "; use ", DTypeName(other));
     }
@@ -247,7 +247,8 @@ std::string LackOf(KrDType dtype, const KrDeviceDef& def) {
 std::string Refusal::Text(const KrCall& call, const KrValue* args, const KrValue* results) const {
   const KrDeviceDef& def = Impl(call.device).kind->def;
   const char* device = def.name;
-  const uint64_t lacking = def.dtypes != 0 ? DTypesIn(call, args, results, true) & ~def.dtypes : 0;
+  // Most devices only store float8, so it is for each kernel to take it or not.
+  const uint64_t lacking = DTypesIn(call, args, results, true) & ~def.dtypes & ~kFloat8DTypes;
   if (lacking != 0) return LackOf(static_cast<KrDType>(std::bit_width(lacking)) - 1, def);
   if (declined != nullptr) return declined->message;
   if (missing_dtypes != 0) {
@@ -259,8 +260,8 @@ std::string Refusal::Text(const KrCall& call, const KrValue* args, const KrValue
   return Concat(device, " has no kernel for this operator");
 }
 
-bool AcceptsInDetail(const Kernel& kernel, const DispatchTable& table, const KrCall& call,
-                     const KrValue* args, const KrValue* results, Refusal& refusal) {
+bool Accepts(const Kernel& kernel, const DispatchTable& table, const KrCall& call,
+             const KrValue* args, const KrValue* results, Refusal& refusal) {
   for (int i = kernel.num_args; i > 0 && i < call.num_args; ++i) {
     const KrParam& param = table.schema->args[i];
     if ((param.flags & KR_PARAM_DEFAULT) == 0 || !Identical(args[i], param.default_value)) {
@@ -269,9 +270,15 @@ bool AcceptsInDetail(const Kernel& kernel, const DispatchTable& table, const KrC
     }
   }
   const uint64_t dtypes = DTypesOf(kernel, call.device);
-  if (dtypes == 0) return true;
-  refusal.missing_dtypes =
-      DTypesIn(call, args, results, kernel.Has(KR_KERNEL_RAW_OPERANDS)) & ~dtypes;
+  uint64_t used = 0;
+  if ((kLaterDTypes & ~dtypes) != 0) {
+    used |= LaterDTypesIn(ArgsOf(call, args)) | LaterDTypesIn(ResultsOf(call, results)) |
+            (call.promoted_args != 0 ? KR_DTYPE_BIT(call.promoted_dtype) : 0);
+  }
+  if ((kEveryDType & ~kLaterDTypes & ~dtypes) != 0) {
+    used |= DTypesIn(call, args, results, kernel.Has(KR_KERNEL_RAW_OPERANDS));
+  }
+  refusal.missing_dtypes = used & ~dtypes;
   return refusal.missing_dtypes == 0;
 }
 

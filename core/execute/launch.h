@@ -26,27 +26,22 @@ struct Refusal {
   std::string Text(const KrCall& call, const KrValue* args, const KrValue* results) const;
 };
 
-// The KR_DTYPE_BITs that a kernel takes on a device, or 0 for all.
+// The KR_DTYPE_BITs that a kernel takes on a device.
 inline uint64_t DTypesOf(const Kernel& kernel, const KrDevice* device) {
-  const bool own = kernel.dtypes != 0 || kernel.target_name.empty();
-  return own ? kernel.dtypes : Impl(device).kind->def.dtypes;
+  const uint64_t usual = kernel.target_name.empty() ? kEveryDType : Impl(device).kind->def.dtypes;
+  return (kernel.dtypes != 0 ? kernel.dtypes : usual) & ~kernel.withheld_dtypes;
 }
 
-// Whether the kernel takes every call of an operator with so many arguments.
-inline bool TakesEveryCall(const Kernel& kernel, const KrDevice* device, int32_t num_args) {
-  return DTypesOf(kernel, device) == 0 &&
+// Whether the kernel takes every call that has no later dtype, of an operator with so many
+// arguments.
+inline bool TakesEveryPlainCall(const Kernel& kernel, const KrDevice* device, int32_t num_args) {
+  return (kEveryDType & ~kLaterDTypes & ~DTypesOf(kernel, device)) == 0 &&
          (kernel.num_args == KR_ALL_ARGS || kernel.num_args >= num_args);
 }
 
-bool AcceptsInDetail(const Kernel& kernel, const DispatchTable& table, const KrCall& call,
-                     const KrValue* args, const KrValue* results, Refusal& refusal);
-
 // Whether the kernel was registered for these dtypes and arguments.
-inline bool Accepts(const Kernel& kernel, const DispatchTable& table, const KrCall& call,
-                    const KrValue* args, const KrValue* results, Refusal& refusal) {
-  return TakesEveryCall(kernel, call.device, call.num_args) ||
-         AcceptsInDetail(kernel, table, call, args, results, refusal);
-}
+bool Accepts(const Kernel& kernel, const DispatchTable& table, const KrCall& call,
+             const KrValue* args, const KrValue* results, Refusal& refusal);
 
 // Allocates the results and runs the kernel. False if it declined.
 bool Launch(const Kernel& kernel, const DispatchTable& table, KrCall& call, const KrValue* args,

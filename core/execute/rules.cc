@@ -27,6 +27,18 @@ void PassOnOrThrow(const Kernel& kernel, KrError* error, KrCall& call, const KrV
   Check(Call(call.op, args, call.num_args, results));
 }
 
+void SkipKernel(const Kernel& kernel, uint64_t dtypes, KrCall& call, const KrValue* args,
+                KrValue* results) {
+  const Kernel* covered = kernel.role != KR_ROLE_DEVICE ? CoveredKernel(call.op, kernel) : nullptr;
+  if (covered != nullptr) return RunKernel(*covered, call, args, results);
+  if (kernel.role == KR_ROLE_MODE) return Check(Call(call.op, args, call.num_args, results));
+  const KrDType dtype = std::countr_zero(dtypes);
+  const bool is_older = (DTypesOfVersion(kernel.abi_version) & KR_DTYPE_BIT(dtype)) == 0;
+  Fail(KR_ERROR_TYPE, "the dtype ", DTypeName(dtype), " is not supported",
+       is_older ? ", since the operator was compiled before that dtype existed" : "",
+       "; convert it first, as in x.astype(float32)");
+}
+
 namespace {
 
 // The order of the writes would decide the result. Tensors that merely interleave pass.

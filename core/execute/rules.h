@@ -3,6 +3,7 @@
 
 #include "core/base/error.h"
 #include "core/dispatch/registry.h"
+#include "keyrail/sdk/call.h"
 
 namespace keyrail::core {
 
@@ -24,7 +25,19 @@ struct HostCall : KrCall {
 [[gnu::cold]] void PassOnOrThrow(const Kernel& kernel, KrError* error, KrCall& call,
                                  const KrValue* args, KrValue* results);
 
+// The same for one that is not to be handed the `dtypes` of this call.
+[[gnu::cold]] void SkipKernel(const Kernel& kernel, uint64_t dtypes, KrCall& call,
+                              const KrValue* args, KrValue* results);
+
+// A caller that has seen no later dtype among the arguments may say that they are plain.
+template <bool kArePlain = false>
 inline void RunKernel(const Kernel& kernel, KrCall& call, const KrValue* args, KrValue* results) {
+  if (!kArePlain && kernel.withheld_dtypes != 0) {
+    const uint64_t dtypes = LaterDTypesIn(ArgsOf(call, args)) & kernel.withheld_dtypes;
+    if (dtypes != 0) [[unlikely]] {
+      return SkipKernel(kernel, dtypes, call, args, results);
+    }
+  }
   call.data = kernel.data;
   if (KrError* error = kernel.kernel(&call, args, results)) [[unlikely]] {
     PassOnOrThrow(kernel, error, call, args, results);
@@ -38,10 +51,11 @@ void CheckWritable(const Schema& schema, const KrValue* args);
 void CheckRuleResults(const Schema& schema, const KrValue* results);
 
 // Leaves every result that the schema calls a tensor set.
+template <bool kArePlain = false>
 inline void RunRule(const DispatchTable& table, HostCall& call, const KrValue* args,
                     KrValue* results) {
   if (table.rule == nullptr) FailWithoutRule();
-  RunKernel(*table.rule, call, args, results);
+  RunKernel<kArePlain>(*table.rule, call, args, results);
   if (!table.schema->returns_one_tensor || results[0].tag != KR_TENSOR) {
     CheckRuleResults(*table.schema, results);
   }

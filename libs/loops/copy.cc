@@ -235,6 +235,9 @@ void AddLoops(Loops& loops) {
   AddConversionsTo<float>(loops, Types<bool, int8_t, uint8_t, int16_t, int32_t, int64_t, double>());
   AddConversionsTo<double>(loops, Types<bool, uint8_t, int32_t, int64_t, float>());
   AddConversionsTo<BFloat16>(loops, Types<float>());
+  AddConversionsTo<Float8E4M3FN>(loops, Types<float>());
+  AddConversionsTo<Float8E5M2>(loops, Types<float>());
+  AddConversionsTo<float>(loops, Types<Float8E4M3FN, Float8E5M2>());
   loops.convert[KR_DTYPE_FLOAT32][KR_DTYPE_BFLOAT16] = Widen<hwy::bfloat16_t>;
 #if HWY_TARGET != HWY_SSE2  // Highway's emulation there has no infinities.
   loops.convert[KR_DTYPE_FLOAT32][KR_DTYPE_FLOAT16] = Widen<hwy::float16_t>;

@@ -18,7 +18,9 @@ enum class Map : uint8_t;
 namespace keyrail::loops {
 
 // The dtype in which arithmetic on `dtype` is done.
-constexpr KrDType ComputeDType(KrDType dtype) { return IsHalf(dtype) ? KR_DTYPE_FLOAT32 : dtype; }
+constexpr KrDType ComputeDType(KrDType dtype) {
+  return IsHalf(dtype) || IsFloat8(dtype) ? KR_DTYPE_FLOAT32 : dtype;
+}
 
 using pointwise::Map;
 

@@ -39,8 +39,9 @@ constexpr KrDType PlaceAmong() {
 template <typename T>
 inline constexpr KrDType kDTypeOf =
     PlaceAmong<T, bool, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
-               Float16, BFloat16, float, double, std::complex<float>, std::complex<double>>();
-static_assert(kDTypeOf<std::complex<double>> == KR_DTYPE_COMPLEX128);
+               Float16, BFloat16, float, double, std::complex<float>, std::complex<double>,
+               Float8E4M3FN, Float8E5M2>();
+static_assert(kDTypeOf<Float8E5M2> == kNumDTypes - 1);
 
 // How a T lies in memory. A foreign bool may hold any byte, which C++'s may not.
 template <typename T>

@@ -66,8 +66,9 @@ void MultiplyIntegers(const Matrix& c, const Matrix& a, const Matrix& b, bool ac
 void AddScalarLoops(Loops& loops) {
   for (KrDType to = 1; to < kNumDTypes; ++to) {
     for (KrDType from = 1; from < kNumDTypes; ++from) {
-      loops.convert[to][from] = VisitDType(to, [&]<typename To>() {
-        return VisitDType(from, []<typename From>() -> ConvertLoop { return Convert<To, From>; });
+      loops.convert[to][from] = VisitStoredDType(to, [&]<typename To>() {
+        return VisitStoredDType(from,
+                                []<typename From>() -> ConvertLoop { return Convert<To, From>; });
       });
     }
   }

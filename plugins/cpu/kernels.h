@@ -13,6 +13,7 @@ void RegisterReductions(const Registrar& registrar);
 void RegisterScans(const Registrar& registrar);
 void RegisterSorting(const Registrar& registrar);
 void RegisterProducts(const Registrar& registrar);
+void RegisterScaledProduct(const Registrar& registrar);
 void RegisterMisaligned(const Registrar& registrar);
 void RegisterGroupedProducts(const Registrar& registrar);
 void RegisterFactorizations(const Registrar& registrar);

@@ -103,6 +103,7 @@ void Register(const Registrar& registrar) {
   RegisterScans(registrar);
   RegisterSorting(registrar);
   RegisterProducts(registrar);
+  RegisterScaledProduct(registrar);
   RegisterMisaligned(registrar);
   RegisterGroupedProducts(registrar);
   RegisterFactorizations(registrar);

@@ -163,6 +163,10 @@ void StridedCopy(KrCall& call, const KrValue* args, KrValue* /*results*/) {
   const KrTensor* to = args[0].as.tensor;
   const KrTensor* from = TensorOf(args[1]);
   const bool converts = from != nullptr && DTypeOf(from) != DTypeOf(to);
+  if (converts && (IsFloat8(DTypeOf(from)) || IsFloat8(DTypeOf(to)))) {
+    Fail(KR_ERROR_DECLINED, kDevice, " cannot convert ", DTypeName(DTypeOf(from)), " to ",
+         DTypeName(DTypeOf(to)));
+  }
   // With no conversion, dtypes of one size share a kernel, and every bit is kept.
   const KrDType source = converts ? DTypeOf(from) : DTypeOfSize(to->itemsize);
   Mapper mapper(call, kCopy, source, to);
@@ -198,7 +202,8 @@ void RegisterPointwise(const Registrar& registrar) {
                            KernelOf(static_cast<Operation>(row.map)),
                            kAnyOperands | KR_KERNEL_IN_PLACE, 0, const_cast<pointwise::Row*>(&row));
   }
-  registrar.DeviceKernel("strided_copy", kDevice, 2, kKernel<StridedCopy>, kAnyOperands);
+  registrar.DeviceKernel("strided_copy", kDevice, 2, kKernel<StridedCopy>, kAnyOperands,
+                         kEveryDType);
 }
 
 }  // namespace keyrail::cuda

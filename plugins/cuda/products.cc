@@ -88,7 +88,7 @@ void Linear(KrCall& call, const KrValue* args, KrValue* results) {
 }  // namespace
 
 void RegisterProducts(const Registrar& registrar) {
-  constexpr uint64_t kInexact = KR_DTYPE_BIT(kNumDTypes) - KR_DTYPE_BIT(KR_DTYPE_FLOAT16);
+  constexpr uint64_t kInexact = kArithmeticDTypes & ~(KR_DTYPE_BIT(KR_DTYPE_FLOAT16) - 1);
   registrar.DeviceKernel("matmul", kDevice, 2, kKernel<Matmul>, 0, kInexact);
   registrar.DeviceKernel("linear", kDevice, 3, kKernel<Linear>, 0, kInexact);
 }

@@ -52,7 +52,8 @@ void Rates(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   if (def == nullptr) return;
   const auto known = [](double rate) { return rate > 0 ? kr_float(rate) : kr_none(); };
   results[0] = known(def->peak_flops);
-  if (args[1].tag == KR_DTYPE && def->peak_matrix_flops != nullptr) {
+  if (args[1].tag == KR_DTYPE && def->peak_matrix_flops != nullptr &&
+      (KR_DTYPE_BIT(args[1].as.i) & kFloat8DTypes & ~def->dtypes) == 0) {
     results[1] = known(def->peak_matrix_flops(def->data, static_cast<KrDType>(args[1].as.i)));
   }
   results[2] = known(def->peak_bytes_per_second);

@@ -94,7 +94,6 @@ void LaunchStridedCopy(KrCall& call, const KrValue* args, KrValue* /*results*/) 
 }  // namespace
 
 void RegisterDma(const Registrar& registrar) {
-  constexpr uint64_t kEveryDType = KR_DTYPE_BIT(kNumDTypes) - KR_DTYPE_BIT(KR_DTYPE_BOOL);
   registrar.DeviceKernel("strided_copy", kDevice, 2, kKernel<LaunchStridedCopy>,
                          KR_KERNEL_RAW_OPERANDS | KR_KERNEL_STRIDED_RESULTS, kEveryDType);
 }

@@ -32,7 +32,7 @@ inline constexpr int kMaxDevices = 64;
 inline constexpr uint64_t kFloatDTypes = KR_DTYPE_BIT(KR_DTYPE_FLOAT16) |
                                          KR_DTYPE_BIT(KR_DTYPE_BFLOAT16) |
                                          KR_DTYPE_BIT(KR_DTYPE_FLOAT32);
-// Everything but float64 and the complex types.
+// Everything but float64, the complex types and float8.
 inline constexpr uint64_t kNativeDTypes =
     KR_DTYPE_BIT(KR_DTYPE_FLOAT64) - KR_DTYPE_BIT(KR_DTYPE_BOOL);
 

@@ -8,7 +8,13 @@ void Define(const Registrar& registrar, const Definition& definition) {
   registrar.Define(definition.schema.c_str(), definition.doc, definition.tags, definition.derive);
   const std::string name = Registrar::NameIn(definition.schema);
   if (definition.rule != nullptr) {
-    registrar.Register(KR_ROLE_RULE, name.c_str(), nullptr, definition.rule);
+    const bool takes_float8 = definition.takes_float8 || definition.generic != nullptr ||
+                              HasTag(api->op_find(name.c_str()), KR_OP_VIEW);
+    registrar.Register({.op = name.c_str(),
+                        .role = KR_ROLE_RULE,
+                        .num_args = KR_ALL_ARGS,
+                        .dtypes = takes_float8 ? kEveryDType : kArithmeticDTypes,
+                        .kernel = definition.rule});
   }
   if (definition.decomposition != nullptr) {
     registrar.Register(KR_ROLE_DECOMPOSITION, name.c_str(), nullptr, definition.decomposition);
@@ -91,6 +97,7 @@ KEYRAIL_PLUGIN("ops", registrar) {
   DefineReductions(registrar);
   DefineReshaping(registrar);
   DefineResizing(registrar);
+  DefineScaledProduct(registrar);
   DefineScans(registrar);
   DefineSelection(registrar);
   DefineSorting(registrar);

@@ -235,6 +235,10 @@ PyRef RegisterKernel(State& state, PyObject* op, PyObject* role, PyObject* targe
                      .num_args = KR_ALL_ARGS,
                      .kernel = RunKernel,
                      .destroy = [](void* data) { delete static_cast<PythonKernel*>(data); }};
+  // Python knows every dtype, so only a device that lacks some can keep them from its kernel.
+  const bool is_for_device = def.role == KR_ROLE_DEVICE && def.target != nullptr;
+  const KrDeviceDef* device = is_for_device ? api->device_def(def.target) : nullptr;
+  if (device != nullptr && device->dtypes == kArithmeticDTypes) def.dtypes = kEveryDType;
   const KrKey* key = def.role == KR_ROLE_MODE ? GetKey(ToName(target)) : nullptr;
   if (def.role == KR_ROLE_DECOMPOSITION) WatchForCaptures(ToOp(op));
   def.data = new PythonKernel{Hold(state, function, HeldBy::kRegistry), def.role, key};

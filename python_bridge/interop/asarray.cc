@@ -37,10 +37,11 @@ Imported ImportArray(State& state, PyObject* object, const ArrayRequest& request
       return std::move(*imported);
     }
     if (const PyRef dtype = FindAttribute(object, "dtype")) {
-      // No buffer format describes the bfloat16 of ml_dtypes, so ask for its bits.
-      if (ToDType(dtype.get()) == KR_DTYPE_BFLOAT16 && TypeHas(object, "view")) {
-        const PyRef bits = CallMethod(object, "view", "uint16");
-        auto imported = ImportBuffer(state, bits.get(), request.copy, KR_DTYPE_BFLOAT16);
+      // No buffer format describes the types of ml_dtypes, so ask for their bits.
+      const KrDType own = ToDType(dtype.get());
+      if ((own == KR_DTYPE_BFLOAT16 || IsFloat8(own)) && TypeHas(object, "view")) {
+        const PyRef bits = CallMethod(object, "view", IsFloat8(own) ? "uint8" : "uint16");
+        auto imported = ImportBuffer(state, bits.get(), request.copy, own);
         if (imported) return std::move(*imported);
       }
     }

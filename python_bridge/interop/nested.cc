@@ -76,7 +76,7 @@ class Flattener {
       Fail(KR_ERROR_OVERFLOW, Quote(huge_integer_.get()), " does not fit in ", DTypeName(dtype));
     }
     PyRef tensor = NewHostTensor(state_, dtype, shape_);
-    VisitDType(dtype, [&]<typename T>() {
+    VisitStoredDType(dtype, [&]<typename T>() {
       T* element = DataOf<T>(TensorIn(tensor));
       for (const Value& number : numbers_) *element++ = CheckedElement<T>(*number, dtype);
     });

@@ -22,6 +22,8 @@ from keyrail._core import (
     bool,
     complex64,
     complex128,
+    float8_e4m3fn,
+    float8_e5m2,
     float16,
     float32,
     float64,

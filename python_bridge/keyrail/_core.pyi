@@ -64,6 +64,8 @@ uint8: DType
 uint16: DType
 uint32: DType
 uint64: DType
+float8_e4m3fn: DType
+float8_e5m2: DType
 float16: DType
 bfloat16: DType
 float32: DType

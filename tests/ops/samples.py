@@ -53,7 +53,7 @@ def to_numpy(value, buffers):
     if isinstance(value, kr.Device):
         return str(value)
     if isinstance(value, kr.DType):
-        if value == kr.bfloat16:
+        if value in (kr.bfloat16, kr.float8_e4m3fn, kr.float8_e5m2):
             raise NotInNumPyError
         return np.dtype(str(value))
     if not isinstance(value, kr.Tensor):
@@ -89,7 +89,7 @@ class Spec:
         return cls(op.name, REFERENCES[op.name], ulps, floor, row_major, op.attribute("invariants"))
 
     def samples(self):
-        """All but those in bfloat16."""
+        """All but those in bfloat16 or float8."""
         op = kr.ops[self.name]
         count = _positional_count(op)
         for args, error, mentions in draw(op):

@@ -90,7 +90,7 @@ def test_separate_imports_of_one_tensor_are_seen_to_overlap():
 
 def test_a_dtype_that_keyrail_lacks():
     with pytest.raises(BufferError, match="dtype"):
-        kr.from_dlpack(torch.zeros(3, dtype=torch.float8_e4m3fn))
+        kr.from_dlpack(torch.zeros(3, dtype=torch.float8_e4m3fnuz))
 
 
 def test_a_lazily_negated_view_keeps_its_sign():

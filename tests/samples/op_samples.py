@@ -76,6 +76,8 @@ SUITABLE = {f"{name}_norm_gradient": _NORMED for name in ("batch", "group", "lay
     "random_normal": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
     "random_poisson": {"state": _STATE},
     "random_uniform": {"out": ("float32", 3), "state": _STATE, "shape": [3]},
+    "scaled_matmul": {"x1": ("float32", 2, 3), "x2": ("float32", 3, 2), "scale1": ("float32", 2, 1)}
+    | {"scale2": ("float32", 2), "bias": ("float32", 2), "dtype": None},
     "take_draws_": {"state": _STATE, "count": 2, "undo": None},
 }
 

@@ -143,6 +143,9 @@ CALLS = {
         lambda x, y: nn.embedding_bag(indices(x), y),
         lambda x, y: nn.embedding_bag(indices(x), y, scale_grad_by_freq=True),
     ],
+    "scaled_matmul": [
+        lambda x, y: kr.scaled_matmul(*(z.astype(kr.float32) for z in (x, y.T, x[:, :1], y[:, 0])))
+    ],
     "nn.grouped_matmul": [lambda x, y: nn.grouped_matmul(x, kr.stack([y, -y]), kr.asarray([1, 2]))],
     "nn.interpolate": [
         lambda x, y: nn.interpolate(images(x), y.shape),

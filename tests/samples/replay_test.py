@@ -9,6 +9,7 @@ from outcomes import reads_data, tensors_in
 from tests.ops.drawn import ERRORS, draw
 
 import keyrail as kr
+from keyrail._functions.dtypes import ML_DTYPES
 
 MODES = ["fake", "real", "symbolic"]
 REFUSALS = (*ERRORS.values(), kr.GuardError)
@@ -56,7 +57,7 @@ def metadata(found, args):
 
 
 def elements(x):
-    return (x.astype(kr.float32) if x.dtype == kr.bfloat16 else x).numpy()
+    return (x.astype(kr.float32) if x.dtype in ML_DTYPES else x).numpy()
 
 
 def assert_same_bits(ours, eager):
@@ -148,7 +149,7 @@ def check_replays(op, samples, mode, assert_same=assert_same_bits, **options):
 
 def assert_close(ours, eager):
     """The conformance kit holds decompositions to their tolerances. This finds wrong wiring."""
-    loose = 1e-1 if ours.dtype in (kr.float16, kr.bfloat16) else 1e-3
+    loose = 1e-1 if ours.dtype in (kr.float16, *ML_DTYPES) else 1e-3
     a, b = elements(ours), elements(eager)
     scale = np.abs(b[np.isfinite(b)]).max(initial=1) if a.dtype.kind in "fc" else 0
     np.testing.assert_allclose(a, b, rtol=0, atol=loose * float(scale))

@@ -144,7 +144,7 @@ Array Tabulate(const Shape& shape, DType dtype, const std::function<Arg(int64_t)
 
 Array Full(const Shape& shape, const Arg& number, DType dtype) {
   Array x = Array::New(shape, dtype);
-  VisitDType(dtype, [&]<typename T>() {
+  VisitStoredDType(dtype, [&]<typename T>() {
     std::fill_n(DataOf<T>(x.tensor.get()), x.size, NumberAs<T>(*number.value));
   });
   return x;

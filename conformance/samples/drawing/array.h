@@ -30,6 +30,8 @@ enum DType : KrDType {
   kFloat64 = KR_DTYPE_FLOAT64,
   kComplex64 = KR_DTYPE_COMPLEX64,
   kComplex128 = KR_DTYPE_COMPLEX128,
+  kFloat8E4M3FN = KR_DTYPE_FLOAT8_E4M3FN,
+  kFloat8E5M2 = KR_DTYPE_FLOAT8_E5M2,
 };
 
 constexpr bool IsComplex(DType dtype) { return KindOf(dtype) == Kind::kComplex; }

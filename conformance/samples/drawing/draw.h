@@ -18,6 +18,8 @@ inline const DTypes kComplexes = {kComplex64, kComplex128};
 inline const DTypes kReals = DTypes{kBool} + kIntegers + kFloats;
 inline const DTypes kNumeric = kIntegers + kFloats + kComplexes;
 inline const DTypes kAll = kReals + kComplexes;
+// Most operators refuse them, so they are in none of the lists above.
+inline const DTypes kFloat8s = {kFloat8E4M3FN, kFloat8E5M2};
 
 // 0-d, empty, with axes of one, and around the widths of vectors.
 inline const Shapes kMatrices = {{2, 0, 3}, {1, 1}, {4, 16}, {33, 5}, {3, 1, 35}, {2, 3, 4, 5}};

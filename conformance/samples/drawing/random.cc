@@ -32,6 +32,8 @@ struct FloatLimits {
 };
 
 FloatLimits LimitsOf(DType dtype) {
+  if (dtype == kFloat8E4M3FN) return {448, 0x1p-6, 0x1p-9};
+  if (dtype == kFloat8E5M2) return {57344, 0x1p-14, 0x1p-16};
   if (dtype == kFloat16) return {65504, 0x1p-14, 0x1p-24};
   if (dtype == kBFloat16) return {0x1.FEp127, 0x1p-126, 0x1p-133};
   if (dtype == kFloat32) return {FLT_MAX, FLT_MIN, FLT_TRUE_MIN};
@@ -84,7 +86,7 @@ Array Random::Values(const Shape& shape, DType dtype, Spread spread) {
   Array x = Array::New(shape, dtype);
   const bool mixed = spread == kExtreme && dtype != kBool && !IsComplex(dtype);
   const Array extremes = Vector(mixed ? Extremes(dtype) : Args(), dtype);
-  VisitDType(dtype, [&]<typename T>() {
+  VisitStoredDType(dtype, [&]<typename T>() {
     Random local = *this;  // It can stay in a register.
     T* elements = DataOf<T>(x.tensor.get());
     for (int64_t i = 0; i < x.size; ++i) elements[i] = Element<T>(local, spread);

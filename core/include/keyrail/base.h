@@ -23,7 +23,7 @@
 #define KR_EXPORT KR_EXTERN_C __attribute__((visibility("default")))
 
 // Goes up whenever the ABI grows. A host runs everything built for its version or an older one.
-#define KR_ABI_VERSION 2
+#define KR_ABI_VERSION 3
 #define KR_MAX_RANK 64
 #define KR_MAX_ARGS 32
 #define KR_MAX_RESULTS 16
@@ -120,6 +120,9 @@ enum {
   KR_DTYPE_FLOAT64 = 13,
   KR_DTYPE_COMPLEX64 = 14,
   KR_DTYPE_COMPLEX128 = 15,
+  // From ABI version 3. They store numbers: few operators compute with them.
+  KR_DTYPE_FLOAT8_E4M3FN = 16,
+  KR_DTYPE_FLOAT8_E5M2 = 17,
 };
 #define KR_DTYPE_BIT(dtype) (UINT64_C(1) << (dtype))
 

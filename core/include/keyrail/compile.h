@@ -33,7 +33,8 @@ enum {
 typedef struct KrGraphValue {
   uint64_t size;
   // Only numbers. `shape` and `strides` are NULL if data decides them. A run may put the `base` at
-  // another offset, and its views with it, and may give an axis of size 1 any stride.
+  // another offset, and its views with it, and may give an axis of size 1 any stride. A float8 type
+  // that `KrDeviceDef.dtypes` lacks is shown as uint8, with no `constant`.
   KrLayout layout;
   const KrDevice* device;
   // The tensor that the graph holds, such as a weight, or NULL. Every run passes it again. Its
@@ -51,7 +52,8 @@ typedef struct KrGraphValue {
 enum {
   // The device may take it. That is withheld from a node that computes on another device, that
   // hands data to the host or whose sizes depend on data, that depends on how tensors lie in their
-  // storages, or whose kernel on this device the program or a second plugin has overridden.
+  // storages, whose kernel on this device the program or a second plugin has overridden, or that
+  // has a float8 type that `KrDeviceDef.dtypes` lacks.
   KR_NODE_OFFERED = 1 << 0,
 };
 

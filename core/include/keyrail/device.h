@@ -76,11 +76,13 @@ typedef struct KrDeviceDef {
   // For estimates, which need no driver; 0 if unknown. `peak_flops` is for arithmetic in general.
   double peak_flops;
   double peak_bytes_per_second;
-  // The rate of matrix products of one dtype. Default, and if it gives 0: `peak_flops`.
+  // The rate of matrix products of one dtype. Default, and if it gives 0: `peak_flops`. Ask it
+  // about a float8 type only if `dtypes` has that type.
   double (*peak_matrix_flops)(void* data, KrDType dtype);
 
   // KR_DTYPE_BITs: what its kernels can compute in, unless one names dtypes of its own. Tensors of
-  // the others can still be stored there, and fall back. Default: all.
+  // the others can still be stored there, and fall back. Default: all but the float8 types, which
+  // only a plugin for ABI version 3 or later can add. The host's copy has the bits in force.
   uint64_t dtypes;
 
   // Gives an owned list of [name, number or string]: whatever the plugin wants to report.

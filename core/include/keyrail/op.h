@@ -189,13 +189,17 @@ typedef struct KrKernelDef {
   // KR_ALL_ARGS if it reads the schema. A call that sets a newer argument skips the kernel.
   int32_t num_args;
   int32_t reserved;
-  // KR_DTYPE_BITs. A call with any other dtype skips the kernel. Default: all that the plugin's ABI
-  // version has, less those that `KrDeviceDef.dtypes` leaves out.
+  // KR_DTYPE_BITs. A call with any other dtype skips the kernel, as if it had declined. Default:
+  // all that its ABI version has, less those that `KrDeviceDef.dtypes` leaves out. Bits that its
+  // version lacks are ignored. For roles other than KR_ROLE_DEVICE, only the float8 bits count.
   uint64_t dtypes;
   KrKernel kernel;
   void* data;
   // Called once, after the kernel has been removed (or refused) and its last call has returned.
   void (*destroy)(void* data);
+  // From ABI version 3. The version that the kernel was written for. Default: its plugin's during
+  // `keyrail_plugin_init`, and 1 at any other time.
+  uint64_t abi_version;
 } KrKernelDef;
 
 // Interned and immortal. It can be named before it is defined.

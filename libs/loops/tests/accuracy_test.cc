@@ -222,8 +222,8 @@ TEST(Convert, AgreesWithTheSdkOnEveryPairOfDTypes) {
     for (KrDType to = 1; to < kNumDTypes; ++to) {
       if (to == from) continue;
       std::vector<std::byte> expected(kCount * ItemSize(to));
-      VisitDType(from, [&]<typename From>() {
-        VisitDType(to, [&]<typename To>() {
+      VisitStoredDType(from, [&]<typename From>() {
+        VisitStoredDType(to, [&]<typename To>() {
           for (int64_t i = 0; i < kCount; ++i) {
             From element{};
             if constexpr (std::is_same_v<From, bool>) {

@@ -149,7 +149,8 @@ void Arange(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 }  // namespace
 
 void RegisterIndexing(const Registrar& registrar) {
-  registrar.DeviceKernel("gather", kDevice, 3, kKernel<Gather>, KR_KERNEL_RAW_OPERANDS);
+  registrar.DeviceKernel("gather", kDevice, 3, kKernel<Gather>, KR_KERNEL_RAW_OPERANDS,
+                         kEveryDType);
   registrar.DeviceKernel("scatter_add", kDevice, 4, kKernel<ScatterAdd>);
   registrar.DeviceKernel("arange", kDevice, 5, kKernel<Arange>);
 }

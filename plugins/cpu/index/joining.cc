@@ -47,7 +47,7 @@ KrError* Join(KrCall* /*call*/, const KrValue* args, KrValue* results) {
 }  // namespace
 
 void RegisterJoining(const Registrar& registrar) {
-  registrar.DeviceKernel("concat", kDevice, 2, Join, KR_KERNEL_RAW_OPERANDS);
+  registrar.DeviceKernel("concat", kDevice, 2, Join, KR_KERNEL_RAW_OPERANDS, kEveryDType);
 }
 
 }  // namespace keyrail::cpu

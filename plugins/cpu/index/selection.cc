@@ -363,9 +363,9 @@ void RepeatIndices(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 }  // namespace
 
 void RegisterSelection(const Registrar& registrar) {
-  registrar.DeviceKernel("index", kDevice, 3, kKernel<Index>);
-  registrar.DeviceKernel("index_put_", kDevice, 4, kKernel<IndexPut>);
-  registrar.DeviceKernel("masked_select", kDevice, 2, kKernel<MaskedSelect>);
+  registrar.DeviceKernel("index", kDevice, 3, kKernel<Index>, 0, kEveryDType);
+  registrar.DeviceKernel("index_put_", kDevice, 4, kKernel<IndexPut>, 0, kEveryDType);
+  registrar.DeviceKernel("masked_select", kDevice, 2, kKernel<MaskedSelect>, 0, kEveryDType);
   registrar.DeviceKernel("nonzero", kDevice, 1, kKernel<Nonzero>);
   registrar.DeviceKernel("repeat_indices", kDevice, 1, kKernel<RepeatIndices>);
 }

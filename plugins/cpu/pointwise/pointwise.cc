@@ -222,12 +222,14 @@ std::span<const PointwiseKernel> PointwiseKernels() { return kKernels; }
 
 void RegisterPointwise(const Registrar& registrar) {
   constexpr uint32_t kAnyOperands = KR_KERNEL_RAW_OPERANDS | KR_KERNEL_STRIDED_RESULTS;
+  // The few operators whose rules take float8 see it widened, as they see a half type.
   for (const auto& [row, kernel] : kKernels) {
     if (!row.IsOperator()) continue;
     registrar.DeviceKernel(row.name, kDevice, row.NumArgs(), kernel,
-                           kAnyOperands | KR_KERNEL_IN_PLACE);
+                           kAnyOperands | KR_KERNEL_IN_PLACE, kEveryDType);
   }
-  registrar.DeviceKernel("strided_copy", kDevice, 2, kKernel<StridedCopy>, kAnyOperands);
+  registrar.DeviceKernel("strided_copy", kDevice, 2, kKernel<StridedCopy>, kAnyOperands,
+                         kEveryDType);
   RegisterSpecial(registrar);
 }
 

@@ -44,7 +44,7 @@ void Soften(Array& x) {
 
 TEST_P(Layers, MatmulTakesAnyDTypesBatchesAndLayouts) {
   for (int trial = 0; trial < 150; ++trial) {
-    const KrDType dtype = trial < 60 ? trial % (kNumDTypes - 1) + 1 : AnyFloat();
+    const KrDType dtype = trial < 60 ? trial % kLastArithmeticDType + 1 : AnyFloat();
     const Shape batch = AnyShape(0, 2, 6);
     Shape size = AnyShape(3, 3, 100000 / CountOf(batch));
     if (trial % 25 == 0) size[1] = 0;

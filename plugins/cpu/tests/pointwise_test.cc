@@ -73,7 +73,7 @@ const struct {
 
 TEST_P(Pointwise, BinaryOpsTakeAnyDTypesAndLayouts) {
   for (const auto& [op, kinds, exact] : kBinary) {
-    for (int trial = 0; trial < 3 * (kNumDTypes - 1); ++trial) {
+    for (int trial = 0; trial < 3 * kLastArithmeticDType; ++trial) {
       const KrDType left = trial / 3 + 1;
       const KrDType right = trial % 3 == 0 ? AnyDType() : left;
       if (!Admits(kinds, left) || !Admits(kinds, right)) continue;
@@ -94,7 +94,7 @@ TEST_P(Pointwise, BinaryOpsTakeAnyDTypesAndLayouts) {
 
 TEST_P(Pointwise, UnaryOpsTakeAnyDTypeAndLayout) {
   for (const auto& [op, kinds, exact] : kUnary) {
-    for (KrDType dtype = 1; dtype < kNumDTypes; ++dtype) {
+    for (KrDType dtype = 1; dtype <= kLastArithmeticDType; ++dtype) {
       if (!Admits(kinds, dtype)) continue;
       const Tensor x = Random(dtype, AnyShape(0, 3, 600));
       Array expected = Read(x);
@@ -105,7 +105,7 @@ TEST_P(Pointwise, UnaryOpsTakeAnyDTypeAndLayout) {
 }
 
 TEST_P(Pointwise, DividesAndRaises) {
-  for (KrDType dtype = KR_DTYPE_INT8; dtype < kNumDTypes; ++dtype) {
+  for (KrDType dtype = KR_DTYPE_INT8; dtype <= kLastArithmeticDType; ++dtype) {
     const Array x = Tabulate({77}, [](int64_t i) { return i % 5 + 1; });
     const Array y = Tabulate({77}, [](int64_t i) { return i % 4 + 1; });
     const Tensor a = Scattered(dtype, x);
@@ -132,7 +132,7 @@ TEST_P(Pointwise, GeluHasATanhForm) {
 
 TEST_P(Pointwise, WhereAndCopyWriteAnyLayout) {
   for (int trial = 0; trial < 90; ++trial) {
-    const KrDType dtype = trial % (kNumDTypes - 1) + 1;
+    const KrDType dtype = trial % kLastArithmeticDType + 1;
     const Shape shape = AnyShape(0, 4, trial % 10 == 0 ? 100000 : 5000);
     const Tensor condition = Random(KR_DTYPE_BOOL, Narrowed(shape));
     const Tensor yes = Random(dtype, shape);

@@ -52,7 +52,7 @@ std::vector<KrValue> Listed(uint64_t axes, int rank) {
 
 TEST_P(Reductions, SumAnyAxesOfAnyLayout) {
   for (int trial = 0; trial < 150; ++trial) {
-    const KrDType dtype = trial % (kNumDTypes - 1) + 1;
+    const KrDType dtype = trial % kLastArithmeticDType + 1;
     const Tensor x = Random(dtype, AnyShape(0, 4, trial % 16 == 0 ? 150000 : 4000));
     const Array values = Read(x);
     const uint64_t axes = Pick(0, 15);

@@ -27,7 +27,7 @@ Array Along(Array x, int64_t axis, const std::function<Line(Line)>& change) {
 
 TEST_P(Statistics, RunningSumsOfAnyLayout) {
   for (int trial = 0; trial < 90; ++trial) {
-    const Tensor x = Random(trial % (kNumDTypes - 1) + 1, AnyShape(1, 3, 12000));
+    const Tensor x = Random(trial % kLastArithmeticDType + 1, AnyShape(1, 3, 12000));
     const int64_t axis = Pick(0, RankOf(x.get()) - 1);
     SCOPED_TRACE(Concat(FormatValue(Borrow(x)), " along ", axis));
     const auto sums = [](Line line) {
@@ -63,7 +63,7 @@ TEST_P(Statistics, SortsAreStableInBothDirections) {
 }
 
 TEST_P(Statistics, EachElementIsFoundAmongTheDistinctOnes) {
-  for (KrDType dtype = 1; dtype < kNumDTypes; ++dtype) {
+  for (KrDType dtype = 1; dtype <= kLastArithmeticDType; ++dtype) {
     const Shape shape = AnyShape(0, 3, 500);
     const Tensor x = Random(dtype, shape);
     const Tensor distinct = Op("unique_values")(x);

@@ -12,6 +12,8 @@
 
 namespace keyrail::cpu {
 
+inline constexpr KrDType kLastArithmeticDType = KR_DTYPE_COMPLEX128;
+
 using Number = std::complex<long double>;  // It holds every element of every dtype exactly.
 using Shape = std::vector<int64_t>;
 
@@ -51,7 +53,7 @@ class KernelTest : public testing::TestWithParam<std::string> {
   T OneOf(const std::vector<T>& choices) {
     return choices[Pick(0, static_cast<int64_t>(choices.size()) - 1)];
   }
-  KrDType AnyDType() { return static_cast<KrDType>(Pick(1, kNumDTypes - 1)); }
+  KrDType AnyDType() { return static_cast<KrDType>(Pick(1, kLastArithmeticDType)); }
   KrDType AnyFloat() { return static_cast<KrDType>(Pick(KR_DTYPE_FLOAT16, KR_DTYPE_FLOAT64)); }
   // Its sizes lie around those at which vectors and tiles end.
   Shape AnyShape(int min_rank, int max_rank, int64_t max_count);

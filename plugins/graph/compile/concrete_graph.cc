@@ -99,13 +99,25 @@ bool ConcreteGraph::HasSizedResults(const Node& node) {
   return is_sized;
 }
 
-KrGraphValue ConcreteGraph::Describe(ValueId id) {
+void ConcreteGraph::TurnTo(const KrDevice* device) {
+  if (std::exchange(last_device_, device) == device) return;
+  overridden_.clear();
+  const KrDeviceDef* def = api->device_def(device->type);
+  hidden_dtypes_ = kFloat8DTypes & ~(def != nullptr ? def->dtypes : 0);
+}
+
+KrGraphValue ConcreteGraph::DescribeValue(ValueId id, const KrDevice* device) {
   static constexpr KrSize kNoSizes[1] = {};
   const ValueInfo& info = graph_.values[id];
   KrLayout layout = LayoutOf(id);
   if (layouts_.empty() && layout.ndim == 0) layout.shape = layout.strides = kNoSizes;
   const KrTensor* held =
       info.producer == kNobody ? graph_.sources[info.source].tensor.get() : nullptr;
+  TurnTo(device);
+  if (IsHidden(layout.dtype)) {
+    layout.dtype = KR_DTYPE_UINT8;
+    held = nullptr;
+  }
   return {.layout = layout,
           .device = info.device,
           .constant = held != nullptr && HasData(held) ? held : nullptr,
@@ -136,14 +148,20 @@ bool ConcreteGraph::CanOffer(const Node& node, const KrDevice* device) {
   if (HasTag(node.op, KR_OP_IN_PLACE_VIEW | KR_OP_USES_OFFSET) || HasHiddenEffects(node)) {
     return false;
   }
-  bool suits = true;
+  TurnTo(device);
+  bool suits = std::ranges::none_of(node.args, [&](const KrValue& term) {
+    return term.tag == KR_DTYPE && IsHidden(static_cast<KrDType>(term.as.i));
+  });
+  const auto can_show = [&](ValueId id) {
+    return IsSized(id) && !IsHidden(graph_.values[id].layout.dtype);
+  };
   ForEachReference(node.results, [&](ValueId id) {
-    suits = suits && graph_.values[id].device == device && IsSized(id);
+    suits = suits && graph_.values[id].device == device && can_show(id);
   });
   int num_tensors = 0;
   ForEachReference(node.args, [&](ValueId id) {
     const KrDevice* place = graph_.values[id].device;
-    suits = suits && (place == device || IsHost(place)) && IsSized(id);
+    suits = suits && (place == device || IsHost(place)) && can_show(id);
     ++num_tensors;
   });
   ForEachWrittenValue(node, [&](ValueId id) {
@@ -153,7 +171,6 @@ bool ConcreteGraph::CanOffer(const Node& node, const KrDevice* device) {
   if (!suits || (HasTag(node.op, KR_OP_VIEW) && (num_tensors != 1 || node.Aliased(0) == kNobody))) {
     return false;
   }
-  if (std::exchange(last_device_, device) != device) overridden_.clear();
   auto entry = overridden_.find(node.op);
   if (entry == overridden_.end()) {
     entry = overridden_.emplace(node.op, IsOverridden(node.op, device)).first;

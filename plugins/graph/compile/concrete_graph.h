@@ -31,7 +31,7 @@ class ConcreteGraph {
   bool HasSizedResults(const Node& node);
   // With no shape and no strides if data decides them.
   KrLayout LayoutOf(ValueId id);
-  KrGraphValue Describe(ValueId id);
+  KrGraphValue DescribeValue(ValueId id, const KrDevice* device);
   // Not offered if `device` may not take it.
   KrGraphNode Describe(int32_t index, const KrDevice* device);
   // Whether an offered node's rule gives what the graph records. With symbols it may instead find
@@ -44,6 +44,10 @@ class ConcreteGraph {
   // Null if an expression has no value yet. Valid as long as this is.
   const KrValue* Publish(std::span<const KrValue> terms);
   bool CanOffer(const Node& node, const KrDevice* device);
+  // Forgets what it knew of another device.
+  void TurnTo(const KrDevice* device);
+  // Whether the device's compiler may never have heard of the dtype.
+  bool IsHidden(KrDType dtype) const { return (KR_DTYPE_BIT(dtype) & hidden_dtypes_) != 0; }
 
   const Graph& graph_;
   Bindings& bindings_;
@@ -58,6 +62,7 @@ class ConcreteGraph {
   std::vector<KrLayout> layouts_;  // Of a symbolic graph; with no dtype until it is asked for.
   const KrDevice* last_device_ = nullptr;
   std::unordered_map<const KrOp*, bool> overridden_;  // On that device.
+  uint64_t hidden_dtypes_ = 0;                        // From that device.
 };
 
 }  // namespace keyrail::graph

@@ -64,7 +64,7 @@ class Offer : public KrCompilation {
 
   void DescribeValue(int32_t number, KrGraphValue* out) {
     if (number < 0 || number >= num_values) Fail(KR_ERROR_VALUE, "the graph has no value ", number);
-    Fill(out, concrete_.Describe(number));
+    Fill(out, concrete_.DescribeValue(number, device_));
   }
 
   void Take(const KrPartDef* given) {

@@ -54,6 +54,8 @@ struct Definition {
   // "Tensor" for a method, "kr.absolute" for another name, "side=left|right" for the strings that
   // type checkers allow, and "torch" if PyTorch's pointwise operator of this name is the same.
   const char* python = nullptr;
+  // Views and operators with a generic kernel always do. The rules of all others refuse float8.
+  bool takes_float8 = false;
 };
 
 void Define(const Registrar& registrar, const Definition& definition);
@@ -92,6 +94,7 @@ void DefineRandom(const Registrar& registrar);
 void DefineRearranging(const Registrar& registrar);
 void DefineReductions(const Registrar& registrar);
 void DefineReshaping(const Registrar& registrar);
+void DefineScaledProduct(const Registrar& registrar);
 void DefineScans(const Registrar& registrar);
 void DefineSorting(const Registrar& registrar);
 void DefineResizing(const Registrar& registrar);

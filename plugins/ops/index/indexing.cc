@@ -277,7 +277,8 @@ void DefineIndexing(const Registrar& registrar) {
               "negative index counts from the end, and one out of range is an index error.",
        .tags = KR_OP_CHECKS_DATA,
        .rule = kKernel<GatherRule>,
-       .cost = PickingCost});
+       .cost = PickingCost,
+       .takes_float8 = true});
   Define(registrar,
          {.schema = "scatter_add(Tensor values, Tensor indices, int axis, SymInt size) -> Tensor",
           .doc = "The gradient of `gather`. It starts from zeros with `size` positions along "
@@ -304,14 +305,16 @@ void DefineIndexing(const Registrar& registrar) {
                      .rule = kKernel<TriangleRule>,
                      .decomposition = kReturns<Triangle<"less_equal"_op>>,
                      .attributes = {KeepsGradient()},
-                     .python = "kr"});
+                     .python = "kr",
+                     .takes_float8 = true});
   Define(registrar, {.schema = "triu(Tensor x, SymInt k=0) -> Tensor",
                      .doc = "A copy with zeros below the `k`th diagonal of the last two axes, that "
                             "is, where `column - row < k`. NumPy's `triu`.",
                      .rule = kKernel<TriangleRule>,
                      .decomposition = kReturns<Triangle<"greater_equal"_op>>,
                      .attributes = {KeepsGradient()},
-                     .python = "kr"});
+                     .python = "kr",
+                     .takes_float8 = true});
 }
 
 }  // namespace keyrail::ops

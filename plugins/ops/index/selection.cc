@@ -178,7 +178,8 @@ void DefineSelection(const Registrar& registrar) {
        .rule = kKernel<IndexRule>,
        .decomposition = kReturns<IndexByGather>,
        .cost = PickingCost,
-       .attributes = {KeepsGradient()}});
+       .attributes = {KeepsGradient()},
+       .takes_float8 = true});
   Define(registrar,
          {.schema = "index_put_(Tensor(a!) x, Tensor[] indices, Operand values, int axis=0) -> "
                     "Tensor(a!)",
@@ -187,7 +188,8 @@ void DefineSelection(const Registrar& registrar) {
           .tags = KR_OP_CHECKS_DATA,
           .rule = kKernel<IndexPutRule>,
           .cost = IndexPutCost,
-          .python = "Tensor"});
+          .python = "Tensor",
+          .takes_float8 = true});
   Define(registrar, {.schema = "take_along_axis(Tensor x, Tensor indices, int? axis=-1) -> Tensor",
                      .doc = "From each line of `x` along the axis, what the same line of `indices` "
                             "picks. NumPy's `take_along_axis`, and PyTorch's `gather`.",
@@ -204,7 +206,8 @@ void DefineSelection(const Registrar& registrar) {
                             "same shape is true. NumPy's `x[mask]`.",
                      .tags = KR_OP_DYNAMIC_SHAPE,
                      .rule = kKernel<MaskedSelectRule>,
-                     .cost = 0.0});
+                     .cost = 0.0,
+                     .takes_float8 = true});
   Define(
       registrar,
       {.schema = "masked_fill_(Tensor(a!) x, Tensor mask, Operand value) -> Tensor(a!)",

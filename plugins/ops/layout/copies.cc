@@ -42,8 +42,9 @@ bool AssignFewBytes(KrTensor* to, const KrValue& source) {
     std::memmove(kr_tensor_data(to), kr_tensor_data(from), nbytes);
     return true;
   }
-  VisitDType(DTypeOf(to),
-             [&]<typename T>() { std::fill_n(DataOf<T>(to), to->numel, NumberAs<T>(source)); });
+  VisitStoredDType(DTypeOf(to), [&]<typename T>() {
+    std::fill_n(DataOf<T>(to), to->numel, NumberAs<T>(source));
+  });
   return true;
 }
 
@@ -162,7 +163,8 @@ void DefineCopies(const Registrar& registrar) {
                  "sides. Every other copy within a device is made of this one.",
           .tags = KR_OP_HOST_COPY,
           .rule = kKernel<StridedCopyRule>,
-          .cost = OverwriteCost});
+          .cost = OverwriteCost,
+          .takes_float8 = true});
   Define(registrar, {.schema = "copy_(Tensor(a!) x, Operand source) -> Tensor(a!)",
                      .doc = "Overwrites `x` with `source`, which is broadcast and converted, and "
                             "may be on any device.",

@@ -120,7 +120,8 @@ void DefinePadding(const Registrar& registrar) {
            "and `\"wrap\"` goes on from the other end.",
        .rule = kKernel<PadRule>,
        .decomposition = kReturns<Pad>,
-       .attributes = {RecordedInParts()}});
+       .attributes = {RecordedInParts()},
+       .takes_float8 = true});
 }
 
 }  // namespace keyrail::ops

@@ -112,12 +112,21 @@ Tensor CopySign(const KrValue* args) {
 }
 
 Tensor IsNan(const KrValue* args) { return "not_equal"_op(args[0], args[0]); }
-Tensor IsFinite(const KrValue* args) { return "equal"_op("multiply"_op(args[0], false), false); }
+
+// float8 has no arithmetic, and may have no infinity to compare with.
+Tensor ComputableFirst(const KrValue* args) {
+  const KrDType dtype = DTypeOfFirst(args);
+  return CastTo(args[0].as.tensor, IsFloat8(dtype) ? KR_DTYPE_FLOAT32 : dtype);
+}
+
+Tensor IsFinite(const KrValue* args) {
+  return "equal"_op("multiply"_op(ComputableFirst(args), false), false);
+}
 
 Tensor IsInf(const KrValue* args) {
   if (!IsInexact(DTypeOfFirst(args))) return "not_equal"_op(args[0], args[0]);
   const auto is_inf = [](const auto& part) { return "equal"_op("abs"_op(part), kInfinity); };
-  if (!FirstIsComplex(args)) return is_inf(args[0]);
+  if (!FirstIsComplex(args)) return is_inf(ComputableFirst(args));
   return "bitwise_or"_op(is_inf("real"_op(args[0])), is_inf("imag"_op(args[0])));
 }
 

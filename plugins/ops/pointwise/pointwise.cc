@@ -175,6 +175,9 @@ void DefinePointwise(const Registrar& registrar) {
   table[kSilu].decomposition = kReturns<Silu>;
   table[kGelu].decomposition = kReturns<Gelu>;
   for (const Map op : {kPositive, kLog2, kLog10}) table[op].attributes.push_back(KeepsGradient());
+  for (const Map op : {kWhere, kEqual, kNotEqual, kIsNan, kIsInf, kIsFinite}) {
+    table[op].takes_float8 = true;
+  }
   AddPiecewise(table);
 
   for (const pointwise::Row& row : pointwise::kRows) {

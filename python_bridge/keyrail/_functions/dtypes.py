@@ -11,12 +11,16 @@ from keyrail.typing import DTypeLike, SupportsArray
 
 DTypeKind: TypeAlias = DType | str | tuple[DType | str, ...]
 
+FLOAT8_DTYPES = (_core.float8_e4m3fn, _core.float8_e5m2)
+# NumPy has these only through the package ml_dtypes.
+ML_DTYPES = (_core.bfloat16, *FLOAT8_DTYPES)
 # Promotion picks the first of these that holds both operands.
 DTYPES = (
     *(_core.bool, _core.int8, _core.int16, _core.int32, _core.int64),
     *(_core.uint8, _core.uint16, _core.uint32, _core.uint64),
     *(_core.float16, _core.bfloat16, _core.float32, _core.float64),
     *(_core.complex64, _core.complex128),
+    *FLOAT8_DTYPES,
 )
 _KINDS = {
     "bool": "b",
@@ -29,7 +33,14 @@ _KINDS = {
 }
 _KIND_ORDER = "buifc"
 _REAL_PARTS = {_core.complex64: _core.float32, _core.complex128: _core.float64}
-_FRACTION_BITS = {_core.float16: 10, _core.bfloat16: 7, _core.float32: 23, _core.float64: 52}
+_FRACTION_BITS = {
+    _core.float16: 10,
+    _core.bfloat16: 7,
+    _core.float32: 23,
+    _core.float64: 52,
+    _core.float8_e4m3fn: 3,
+    _core.float8_e5m2: 2,
+}
 
 
 class FloatInfo(NamedTuple):
@@ -79,6 +90,8 @@ def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
     eps = 2.0 ** -_FRACTION_BITS[dtype]
     top_exponent = (1 << (bits - _FRACTION_BITS[dtype] - 2)) - 1
     largest = (2 - eps) * 2.0**top_exponent
+    if dtype is _core.float8_e4m3fn:  # Its last exponent holds numbers too, and then its NaN.
+        largest = (2 - 2 * eps) * 2.0 ** (top_exponent + 1)
     smallest = 2.0 ** (1 - top_exponent)
     return FloatInfo(bits, eps, largest, -largest, smallest, smallest * eps, dtype)
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from keyrail import _core
 from keyrail._core import Device, DType, Tensor
-from keyrail._functions.dtypes import DTYPES, DTypeKind, isdtype
+from keyrail._functions.dtypes import DTYPES, ML_DTYPES, DTypeKind, isdtype
 from keyrail._runtime.devices import get_default_device
 from keyrail.typing import DeviceLike
 
@@ -43,9 +43,9 @@ class NamespaceInfo:
     def dtypes(
         self, *, device: DeviceLike | None = None, kind: DTypeKind | None = None
     ) -> dict[str, DType]:
-        """The standard's dtypes of a kind, by name. It does not know float16 and bfloat16."""
+        """The standard's dtypes of a kind, by name. It has no float of under 32 bits."""
         _core.resolve_device(device)
-        standard = (dtype for dtype in DTYPES if dtype not in (_core.float16, _core.bfloat16))
+        standard = (dtype for dtype in DTYPES if dtype not in (_core.float16, *ML_DTYPES))
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 
 

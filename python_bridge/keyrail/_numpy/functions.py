@@ -11,6 +11,7 @@ import numpy as np
 
 import keyrail as kr
 from keyrail import Tensor
+from keyrail._functions.dtypes import ML_DTYPES
 from keyrail._modes.mode_stack import FAKE_KEYS, RECORDING_KEYS, any_active
 from keyrail._numpy.common import (
     Unsupported,
@@ -165,7 +166,7 @@ def _can_be_an_array(x: Any) -> bool:
     if not isinstance(x, Tensor):
         return True
     is_plain = type(x) is Tensor and x.is_cpu and not x.is_fake
-    return is_plain and x.dtype is not kr.bfloat16 and not x.requires_grad
+    return is_plain and x.dtype not in ML_DTYPES and not x.requires_grad
 
 
 def _at_least(function: Callable[[Tensor], Tensor], *arrays: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from keyrail import _core
 from keyrail._core import Tensor
 from keyrail._functions import shorthands, sorting
+from keyrail._functions.dtypes import ML_DTYPES
 from keyrail._functions.inspection import __array_namespace__, to_device
 from keyrail._functions.statistics import cumprod, cumsum, std, var
 from keyrail._gradients.grad_mode import is_grad_enabled, no_grad
@@ -115,13 +116,15 @@ def _is_recorded(x: Tensor) -> bool:
 def _to_numpy(x: Tensor, copy: bool) -> Any:
     import numpy
 
-    if x.dtype is _core.bfloat16:
+    if x.dtype in ML_DTYPES:
         try:
-            bfloat16 = __import__("ml_dtypes").bfloat16
+            dtype = getattr(__import__("ml_dtypes"), x.dtype.name)
         except ImportError:
-            message = "numpy: NumPy has no bfloat16; install ml_dtypes, or use x.astype(kr.float32)"
-            raise TypeError(message) from None
-        return _to_numpy(x.view(_core.uint16), copy).view(bfloat16)
+            raise TypeError(
+                f"numpy: NumPy has no {x.dtype}; install ml_dtypes, or use x.astype(kr.float32)"
+            ) from None
+        bits = _core.uint8 if x.dtype.itemsize == 1 else _core.uint16
+        return _to_numpy(x.view(bits), copy).view(dtype)
     if copy:
         return numpy.frombuffer(_core.read_bytes(x), x.dtype.name).reshape(x.shape)
     try:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import keyrail as kr
 from keyrail.torch._fallback import can_fall_back, fall_back
+from keyrail.torch._float8 import computes_in_float8
 from keyrail.torch._host_floats import before_widening, moved, place_of_operands, stays_on_host
 from keyrail.torch._layouts import aten, is_symbolic, laid_out_like
 from keyrail.torch._lowerings.common import convert
@@ -168,6 +169,8 @@ class Interpreter:
         try:
             if not has_lowering(node):
                 call.refuse("at all")
+            if computes_in_float8(node):
+                call.refuse("on float8")
             arguments = with_defaults(node.target, node.args, node.kwargs)
             place = self._home or place_of_operands(node, self.values, self.device)
             args, kwargs = map_arg(arguments, partial(self._operand, node, place))

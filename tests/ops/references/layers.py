@@ -162,6 +162,11 @@ def avg_pool2d(x, kernel, stride=None, padding=0, ceil_mode=False, with_padding=
     return windows(x, *geometry).sum(-1) / (divisor or counts)
 
 
+def scaled_matmul(x1, x2, scale1, scale2, bias=None, dtype=None):
+    product = x1.astype(np.float64) @ x2.astype(np.float64) * scale1 * scale2
+    return (product if bias is None else product + bias).astype(dtype or np.float32)
+
+
 def grouped_matmul(x, y, ends):
     dtype = np.result_type(x, y)
     stack = ends.shape if x.ndim == y.ndim else ()
@@ -256,5 +261,6 @@ REFERENCES = {
     "max_pool2d_indices": max_pool2d_indices,
     "rms_norm": in_double_precision(rms_norm),
     "scaled_dot_product_attention": in_double_precision(attention),
+    "scaled_matmul": scaled_matmul,
     "softmax": in_double_precision(softmax),
 }

@@ -61,7 +61,7 @@ def test_copies_convert_as_on_the_cpu(device):
 
 
 def test_a_dtype_that_keyrail_lacks_is_stored_and_falls_back(device):
-    x = torch.tensor([0.5, -2.0]).to(torch.float8_e4m3fn).to(device)
+    x = torch.tensor([0.5, -2.0]).to(torch.float8_e4m3fnuz).to(device)
     assert x.clone().float().tolist() == [0.5, -2.0]
     with kr.no_fallback(), pytest.raises(kr.DeviceError):
         x.float()

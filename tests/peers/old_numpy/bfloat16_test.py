@@ -25,5 +25,5 @@ def test_scalars_and_the_dtype():
 
 
 def test_its_other_types_are_refused():
-    with pytest.raises(TypeError, match=r"float8_e4m3fn.* is not a dtype"):
-        kr.asarray(np.ones(2, ml_dtypes.float8_e4m3fn))
+    with pytest.raises(TypeError, match=r"float8_e4m3fnuz.* is not a dtype"):
+        kr.asarray(np.ones(2, ml_dtypes.float8_e4m3fnuz))

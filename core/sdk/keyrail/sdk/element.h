@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "keyrail/sdk/dtype.h"
+#include "keyrail/sdk/float8.h"
 #include "keyrail/sdk/half.h"
 #include "keyrail/sdk/value.h"
 
@@ -15,10 +16,18 @@ namespace keyrail {
 template <typename T>
 inline constexpr bool kIsHalf = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
 template <typename T>
+inline constexpr bool kIsFloat8 = std::is_same_v<T, Float8E4M3FN> || std::is_same_v<T, Float8E5M2>;
+template <typename T>
 inline constexpr bool kIsComplex =
     std::is_same_v<T, std::complex<float>> || std::is_same_v<T, std::complex<double>>;
 
+[[noreturn]] inline void RefuseDType(KrDType dtype) {
+  if (!IsDType(dtype)) Fail(KR_ERROR_TYPE, "there is no dtype number ", dtype);
+  Fail(KR_ERROR_TYPE, "the dtype ", DTypeName(dtype), " is not supported");
+}
+
 // Calls `body.operator()<T>()` with the dtype's C++ type: pass `[&]<typename T>() { ... }`.
+// It refuses the float8 types, so that code that computes is not compiled for them.
 template <typename Body>
 decltype(auto) VisitDType(KrDType dtype, Body&& body) {
   // clang-format off
@@ -38,9 +47,17 @@ decltype(auto) VisitDType(KrDType dtype, Body&& body) {
     case KR_DTYPE_FLOAT64: return body.template operator()<double>();
     case KR_DTYPE_COMPLEX64: return body.template operator()<std::complex<float>>();
     case KR_DTYPE_COMPLEX128: return body.template operator()<std::complex<double>>();
-    default: Fail(KR_ERROR_TYPE, "there is no dtype number ", dtype);
+    default: RefuseDType(dtype);
   }
   // clang-format on
+}
+
+// The same with the float8 types, for code that only stores or converts.
+template <typename Body>
+decltype(auto) VisitStoredDType(KrDType dtype, Body&& body) {
+  if (dtype == KR_DTYPE_FLOAT8_E4M3FN) return body.template operator()<Float8E4M3FN>();
+  if (dtype == KR_DTYPE_FLOAT8_E5M2) return body.template operator()<Float8E5M2>();
+  return VisitDType(dtype, body);
 }
 
 // Converts as `astype` does. A real type takes a complex number's real part. A float truncates to
@@ -49,7 +66,7 @@ template <typename To, typename From>
 To ConvertElement(From from) {
   if constexpr (std::is_same_v<To, From>) {
     return from;
-  } else if constexpr (kIsHalf<From>) {
+  } else if constexpr (kIsHalf<From> || kIsFloat8<From>) {
     return ConvertElement<To>(static_cast<float>(from));
   } else if constexpr (std::is_same_v<To, bool>) {
     return from != From(0);
@@ -59,7 +76,7 @@ To ConvertElement(From from) {
     return ConvertElement<To>(from.real());
   } else if constexpr (kIsComplex<To>) {
     return To(static_cast<typename To::value_type>(from));
-  } else if constexpr (kIsHalf<To>) {
+  } else if constexpr (kIsHalf<To> || kIsFloat8<To>) {
     return To(static_cast<std::conditional_t<std::is_same_v<From, float>, float, double>>(from));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     using Limits = std::numeric_limits<To>;
@@ -82,14 +99,14 @@ T NumberAs(const KrValue& number) {
 
 // The address need not be aligned.
 inline void StoreElement(const KrValue& number, KrDType dtype, void* address) {
-  VisitDType(dtype, [&]<typename T>() {
+  VisitStoredDType(dtype, [&]<typename T>() {
     const T element = NumberAs<T>(number);
     std::memcpy(address, &element, sizeof(element));
   });
 }
 
 inline Value LoadElement(KrDType dtype, const void* address) {
-  return VisitDType(dtype, [&]<typename T>() {
+  return VisitStoredDType(dtype, [&]<typename T>() {
     // A foreign bool may hold any byte.
     std::conditional_t<std::is_same_v<T, bool>, uint8_t, T> element;
     std::memcpy(&element, address, sizeof(element));

@@ -7,7 +7,7 @@
 
 namespace keyrail {
 
-// Narrows so that a second rounding, to a 16-bit type, equals one direct rounding.
+// Narrows so that a second rounding, to 16 bits or fewer, equals one direct rounding.
 inline float RoundToOdd(double value) {
   const auto nearest = static_cast<float>(value);
   if (static_cast<double>(nearest) == value || std::isnan(value)) return nearest;

@@ -32,6 +32,7 @@ class Registrar {
 
   KrRegistration Register(KrKernelDef def) const {
     def.size = sizeof(def);
+    def.abi_version = KR_ABI_VERSION;
     KrRegistration undo = 0;
     Check(api->kernel_register(plugin_, &def, &undo));
     return undo;
@@ -39,13 +40,13 @@ class Registrar {
 
   KrRegistration Register(KrRole role, const char* op, const char* target, KrKernel kernel,
                           void* data = nullptr) const {
-    return Register({0, op, target, role, 0, KR_ALL_ARGS, 0, 0, kernel, data, nullptr});
+    return Register({0, op, target, role, 0, KR_ALL_ARGS, 0, 0, kernel, data, nullptr, 0});
   }
 
   KrRegistration DeviceKernel(const char* op, const char* device, int num_args, KrKernel kernel,
                               uint32_t flags = 0, uint64_t dtypes = 0, void* data = nullptr) const {
     return Register(
-        {0, op, device, KR_ROLE_DEVICE, flags, num_args, 0, dtypes, kernel, data, nullptr});
+        {0, op, device, KR_ROLE_DEVICE, flags, num_args, 0, dtypes, kernel, data, nullptr, 0});
   }
 
   // A named function: `Service("demo::count(Object counter) -> int", kKernel<Count>)`.

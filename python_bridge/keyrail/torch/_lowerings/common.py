@@ -8,7 +8,8 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail._functions.dtypes import widened
+from keyrail._functions.dtypes import FLOAT8_DTYPES, widened
+from keyrail.torch._float8 import narrowed
 
 SYMBOLS = (kr.SymInt, kr.SymFloat, kr.SymBool)
 
@@ -17,6 +18,10 @@ def convert(x: Tensor, dtype: kr.DType) -> Tensor:
     """As PyTorch casts, which drops an imaginary part."""
     if x.dtype.kind == "c" and dtype.kind != "c":
         x = x != 0 if dtype.kind == "b" else x.real
+    if x.dtype != dtype and dtype in FLOAT8_DTYPES:
+        return narrowed(x, dtype)
+    if x.dtype in FLOAT8_DTYPES and dtype.kind in "iu":
+        x = x.to(kr.float32)
     return _truncated(x, dtype) if x.dtype.kind == "f" and dtype.kind in "iu" else x.to(dtype)
 
 
@@ -63,9 +68,13 @@ def check_fits(value: Any, dtype: kr.DType, device: kr.Device) -> None:
         value = filled((), value, kr.int64, device)
     if not isinstance(value, Tensor) or dtype.kind in "bc" or value.dtype.kind == "c":
         return
+    if value.dtype in FLOAT8_DTYPES:
+        value = value.to(kr.float32)
     if kr.can_cast(value.dtype, dtype) or (
         value.dtype.kind != "f" and dtype.kind == "f" and dtype != kr.float16
     ):
+        return
+    if dtype in FLOAT8_DTYPES:
         return
     if dtype.kind == "f":
         value = widen(value)
@@ -90,6 +99,8 @@ def check_same_dtype(name: str, *tensors: Any) -> None:
 def filled(shape: Sequence[int], value: Any, dtype: kr.DType, device: kr.Device) -> Tensor:
     if isinstance(value, Tensor):
         return ops.broadcast_to(convert(value, dtype), shape)
+    if dtype in FLOAT8_DTYPES:
+        return filled(shape, filled((), value, kr.float32, device), dtype, device)
     return ops.full(shape, operand(value, dtype), dtype, device=device)
 
 
@@ -126,6 +137,8 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]], value: Any = 0) -> Tensor:
     if all(type(side) is int and side <= 0 for side in sides):
         return x
     added = [0, 0] * (x.ndim - len(widths)) + [kr.sym_max(side, 0) for side in sides]
+    if x.dtype in FLOAT8_DTYPES:
+        value = filled((), value, x.dtype, x.device)
     return ops.pad(x, added, values=[operand(value, x.dtype)])
 
 

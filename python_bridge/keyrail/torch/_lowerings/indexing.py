@@ -7,6 +7,7 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
+from keyrail._functions.dtypes import FLOAT8_DTYPES
 from keyrail.torch._layouts import aten
 from keyrail.torch._lowerings.common import (
     check_fits,
@@ -83,6 +84,8 @@ def index(call: Call, x: Tensor, given: list[Tensor | None]) -> Tensor:
 def index_put(
     call: Call, x: Tensor, given: list[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:
+    if accumulate and x.dtype in FLOAT8_DTYPES:
+        call.refuse(f"with accumulate=True on {x.dtype}")
     if call.node.target is aten.index_put.default and (values.size == 1) is not True:
         check_same_dtype("index_put", x, values)
     check_fits(values, x.dtype, x.device)  # One number for a mask may have another dtype.

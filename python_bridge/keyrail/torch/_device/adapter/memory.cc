@@ -145,7 +145,9 @@ constexpr c10::ScalarType kTorchTypes[kNumDTypes] = {c10::ScalarType::Undefined,
                                                      c10::kFloat,
                                                      c10::kDouble,
                                                      c10::kComplexFloat,
-                                                     c10::kComplexDouble};
+                                                     c10::kComplexDouble,
+                                                     c10::kFloat8_e4m3fn,
+                                                     c10::kFloat8_e5m2};
 
 KrDType DTypeOrBits(const c10::TensorImpl& tensor) {
   const KrDType dtype = KeyrailDType(tensor.dtype().toScalarType());
