@@ -7,7 +7,7 @@ from typing import Any
 
 import keyrail as kr
 from keyrail import Tensor, ops
-from keyrail._functions.dtypes import widened
+from keyrail._functions.dtypes import FLOAT8_DTYPES, widened
 from keyrail.torch._lowerings.common import check_same_dtype, filled, operand, positions, widen
 from keyrail.torch._table import Call, lowers, lowers_as_given
 
@@ -20,6 +20,28 @@ lowers_as_given("mm bmm mv dot", ops.matmul)
 @lowers("_int_mm")
 def integer_product(call: Call, x: Tensor, y: Tensor) -> Tensor:
     return ops.linear(x, y.T, filled(y.shape[1:], 0, call.dtype, call.device))
+
+
+@lowers("_scaled_mm")
+def scaled_product(
+    call: Call,
+    x: Tensor,
+    y: Tensor,
+    x_scale: Tensor,
+    y_scale: Tensor,
+    bias: Tensor | None,
+    result_scale: Tensor | None,
+    *_: Any,
+) -> Tensor:
+    scales = [s.reshape(()) if (s.size == 1) is True else s for s in (x_scale, y_scale)]
+    for scale, inner in zip(scales, (1, 0), strict=True):
+        if scale.ndim and (scale.ndim != 2 or (scale.shape[inner] == 1) is not True):
+            call.refuse("with a scale for each block")
+    bias = None if bias is None else bias.reshape(-1)
+    if call.dtype not in FLOAT8_DTYPES:
+        return ops.scaled_matmul(x, y, *scales, bias, call.dtype)
+    result = ops.scaled_matmul(x, y, *scales, bias)
+    return result if result_scale is None else result / result_scale.reshape(())
 
 
 @lowers("addmm", "baddbmm", "addmv")
