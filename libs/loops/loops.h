@@ -53,14 +53,25 @@ inline constexpr int64_t kMaxFoldedRows = 16;
 // c = a b, or c += a b. Unless a comment differs, all three have dense rows. None is empty.
 using ProductLoop = void (*)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate);
 
+// Memory delivers most when several long runs are read side by side. So the streaming loops cut b
+// into this many bands, and take one line from each at a time.
+inline constexpr int kStreams = 8;
+// The columns that the bands leave over are one last place.
+inline int64_t PlacesInBands(const Matrix& b) { return b.cols / kStreams + 1; }
+
+// By the dtype of b. A half type has only the streaming loops, and its c and a are float32.
 struct ProductLoops {
   // For a `b` that is in the cache. Meanwhile it fetches `upcoming`, which may be empty.
   void (*panel)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
                 const Matrix& upcoming);
   int64_t panel_cols;  // The width of `b` that suits it best.
-  // These two read `b` from memory just once, for an `a` of few rows.
+  // These three read `b` from memory just once, for an `a` of few rows.
   ProductLoop stream_rows;
   ProductLoop stream_columns;  // `b` has dense columns.
+  // The same, for the places from `begin` to `end` of each band. So threads that share a product
+  // each follow long streams.
+  void (*stream_bands)(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
+                       int64_t begin, int64_t end);
   // Takes large products, and all of them if there is no `panel`.
   ProductLoop general;
 };

@@ -3,7 +3,7 @@
 #include "hwy/foreach_target.h"
 // Headers that are compiled for each target have to follow that one.
 
-#include "libs/loops/vector-inl.h"
+#include "libs/loops/widening-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keyrail::loops::HWY_NAMESPACE {
@@ -138,78 +138,54 @@ HWY_NOINLINE Prefetcher MultiplyStrip(const Matrix c, const Matrix& a, const Mat
   return prefetcher;
 }
 
-// Memory delivers most when several long runs are read side by side. So the loops below cut b into
-// this many bands, and take one line from each at a time.
-constexpr int kStreams = 8;
-
-template <typename T>
-HWY_NOINLINE Vec<T> LoadMisalignedPart(const void* from, int64_t count) {
-  alignas(64) T elements[kLanes<T>] = {};
-  std::memcpy(elements, from, count * sizeof(T));
-  return hn::Load(Tag<T>(), elements);
-}
-
-// From a line of b, which may be misaligned. Only a whole vector can be loaded from any address.
-template <typename T, typename Place>
-HWY_INLINE Vec<T> LoadOfLine(Place place, const T* line) {
-  if constexpr (std::is_same_v<Place, Part>) {
-    if (HWY_UNLIKELY(reinterpret_cast<uintptr_t>(line) % alignof(T) != 0)) {
-      return LoadMisalignedPart<T>(line + place.index, place.count);
-    }
-  }
-  return place.Load(Tag<T>(), line);
-}
-
 // c += (columns of a) (rows of b), for the kCount indices first, first + gap, ...
-template <typename T, int kCount>
+template <typename B, int kCount, typename T = Wide<B>>
 HWY_INLINE void AddRows(const Matrix& c, const Matrix& a, const Matrix& b, int64_t first,
                         int64_t gap) {
   const Tag<T> d;
   for (int64_t row = 0; row < c.rows; ++row) {
     Vec<T> factors[kCount];
-    const T* lines[kCount];
+    const B* lines[kCount];
     KEYRAIL_UNROLL
     for (int i = 0; i < kCount; ++i) {
       factors[i] = hn::Set(d, a.At<T>(row)[first + i * gap]);
-      lines[i] = b.At<T>(first + i * gap);
+      lines[i] = b.At<B>(first + i * gap);
     }
     T* out = c.At<T>(row);
     ForEachVector<T>(c.cols, [&](auto place) KEYRAIL_INLINE_LAMBDA {
-      Vec<T> sum = hn::Mul(factors[0], LoadOfLine(place, lines[0]));
+      Vec<T> sum = hn::Mul(factors[0], LoadWide(place, lines[0]));
       KEYRAIL_UNROLL
-      for (int i = 1; i < kCount; ++i)
-        sum = hn::MulAdd(factors[i], LoadOfLine(place, lines[i]), sum);
+      for (int i = 1; i < kCount; ++i) sum = hn::MulAdd(factors[i], LoadWide(place, lines[i]), sum);
       place.Store(hn::Add(sum, place.Load(d, out)), d, out);
     });
   }
 }
 
-template <typename T>
+template <typename B, typename T = Wide<B>>
 void StreamRows(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
   for (int64_t row = 0; row < c.rows && !accumulate; ++row) std::fill_n(c.At<T>(row), c.cols, T{0});
   const int64_t band = b.rows / kStreams;
-  for (int64_t k = 0; k < band; ++k) AddRows<T, kStreams>(c, a, b, k, band);
-  for (int64_t k = band * kStreams; k < b.rows; ++k) AddRows<T, 1>(c, a, b, k, 0);
+  for (int64_t k = 0; k < band; ++k) AddRows<B, kStreams>(c, a, b, k, band);
+  for (int64_t k = band * kStreams; k < b.rows; ++k) AddRows<B, 1>(c, a, b, k, 0);
 }
 
 // The kCount columns first, first + gap, ... of c.
-template <typename T, int kCount>
+template <typename B, int kCount, typename T = Wide<B>>
 HWY_INLINE void DotColumns(const Matrix& c, const Matrix& a, const Matrix& b, int64_t first,
                            int64_t gap, bool accumulate) {
   const Tag<T> d;
   for (int64_t row = 0; row < c.rows; ++row) {
     Vec<T> sums[kCount];
-    const T* lines[kCount];
+    const B* lines[kCount];
     KEYRAIL_UNROLL
     for (int i = 0; i < kCount; ++i) {
       sums[i] = hn::Zero(d);
-      lines[i] = b.At<T>(0, first + i * gap);
+      lines[i] = b.At<B>(0, first + i * gap);
     }
     ForEachVector<T>(a.cols, [&](auto place) KEYRAIL_INLINE_LAMBDA {
       const Vec<T> x = place.Load(d, a.At<T>(row));
       KEYRAIL_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        sums[i] = hn::MulAdd(x, LoadOfLine(place, lines[i]), sums[i]);
+      for (int i = 0; i < kCount; ++i) sums[i] = hn::MulAdd(x, LoadWide(place, lines[i]), sums[i]);
     });
     KEYRAIL_UNROLL
     for (int i = 0; i < kCount; ++i) {
@@ -219,11 +195,21 @@ HWY_INLINE void DotColumns(const Matrix& c, const Matrix& a, const Matrix& b, in
   }
 }
 
-template <typename T>
-void StreamColumns(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+template <typename B>
+void StreamBands(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate, int64_t begin,
+                 int64_t end) {
   const int64_t band = b.cols / kStreams;
-  for (int64_t j = 0; j < band; ++j) DotColumns<T, kStreams>(c, a, b, j, band, accumulate);
-  for (int64_t j = band * kStreams; j < b.cols; ++j) DotColumns<T, 1>(c, a, b, j, 0, accumulate);
+  for (int64_t j = begin; j < std::min(end, band); ++j) {
+    DotColumns<B, kStreams>(c, a, b, j, band, accumulate);
+  }
+  for (int64_t j = band * kStreams; j < b.cols && end > band; ++j) {
+    DotColumns<B, 1>(c, a, b, j, 0, accumulate);
+  }
+}
+
+template <typename B>
+void StreamColumns(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
+  StreamBands<B>(c, a, b, accumulate, 0, PlacesInBands(b));
 }
 
 // For a c that is narrower than a vector.
@@ -280,13 +266,23 @@ void MultiplyPanel(const Matrix& c, const Matrix& a, const Matrix& b, bool accum
   if (col < c.cols) MultiplyEdge<T>(rest(c), a, rest(b), accumulate);
 }
 
-template <typename T>
-constexpr ProductLoops kProduct = {MultiplyPanel<T>, kTileVectors* kLanes<T>, StreamRows<T>,
-                                   StreamColumns<T>};
+template <typename B>
+void AddLoopsOf(Loops& loops) {
+  ProductLoops& own = loops.product[kDTypeOf<B>];
+  own.stream_rows = StreamRows<B>;
+  own.stream_columns = StreamColumns<B>;
+  own.stream_bands = StreamBands<B>;
+  if constexpr (std::is_same_v<B, Wide<B>>) {
+    own.panel = MultiplyPanel<B>;
+    own.panel_cols = kTileVectors * kLanes<B>;
+  }
+}
 
 void AddLoops(Loops& loops) {
-  loops.product[KR_DTYPE_FLOAT32] = kProduct<float>;
-  loops.product[KR_DTYPE_FLOAT64] = kProduct<double>;
+  AddLoopsOf<Float16>(loops);
+  AddLoopsOf<BFloat16>(loops);
+  AddLoopsOf<float>(loops);
+  AddLoopsOf<double>(loops);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ void RegisterScans(const Registrar& registrar);
 void RegisterSorting(const Registrar& registrar);
 void RegisterProducts(const Registrar& registrar);
 void RegisterScaledProduct(const Registrar& registrar);
+void RegisterQuantizedProducts(const Registrar& registrar);
 void RegisterMisaligned(const Registrar& registrar);
 void RegisterGroupedProducts(const Registrar& registrar);
 void RegisterFactorizations(const Registrar& registrar);

@@ -69,9 +69,11 @@ void SetTarget(KrCall&, const KrValue* args, KrValue*) {
   for (const Loops& loops : AllLoops()) {
     if (StringOf(args[0]) == loops.target) {
       tiles::TileLoopsLike(loops);  // Its first call would undo the choice below.
-      // For the loops that are in no table.
+      // For the loops that are in no table. Some have a better target than the best table's.
       for (int64_t target = HWY_SCALAR; target != 0; target /= 2) {
-        if (StringOf(args[0]) == hwy::TargetName(target)) hwy::GetChosenTarget().Update(target);
+        if (StringOf(args[0]) != hwy::TargetName(target)) continue;
+        hwy::GetChosenTarget().Update(&loops == AllLoops().data() ? hwy::SupportedTargets()
+                                                                  : target);
       }
       return active_loops.store(&loops);
     }
@@ -104,6 +106,7 @@ void Register(const Registrar& registrar) {
   RegisterSorting(registrar);
   RegisterProducts(registrar);
   RegisterScaledProduct(registrar);
+  RegisterQuantizedProducts(registrar);
   RegisterMisaligned(registrar);
   RegisterGroupedProducts(registrar);
   RegisterFactorizations(registrar);

@@ -11,14 +11,6 @@ OPTIONS = dict.fromkeys(["scale", "fill", "bias"]) | {"safe_softmax": True}
 OPTIONS |= dict.fromkeys(["add_fill", "enable_gqa"], False)
 
 
-@pytest.fixture(params=ops.cpu.targets())
-def rng(request):
-    """Runs the test with each instruction set."""
-    ops.cpu.set_target(request.param)
-    yield np.random.default_rng(0)
-    ops.cpu.set_target(ops.cpu.targets()[0])
-
-
 def normal(rng, *shape):
     return rng.normal(size=shape).astype(np.float32)
 

@@ -1,12 +1,11 @@
 #include "plugins/cpu/matmul/multiply.h"
 
+#include "libs/loops/dots/dots.h"
 #include "plugins/cpu/common/libraries.h"
 
 namespace keyrail::cpu {
 namespace {
 
-// With so few rows in a, the time goes into reading b, and a copy of it would not pay.
-constexpr int64_t kFewRows = 4;
 // A panel of this depth stays in the second-level cache while the rows of a pass by.
 constexpr int64_t kPanelDepth = 1024;
 // A narrow panel is read too often for that, and has to fit the first-level cache.
@@ -30,10 +29,18 @@ bool IsMisaligned(const Matrix& m, KrDType dtype) {
 }
 
 // Null unless one of the streaming loops suits.
-ProductLoop StreamFor(const ProductLoops& loops, const Matrix& c, const Matrix& b) {
-  if (c.rows > kFewRows || b.dtype != c.dtype) return nullptr;
-  if (b.HasDenseRows() && b.cols > loops.panel_cols) return loops.stream_rows;
-  return b.row_stride == ItemSize(b.dtype) ? loops.stream_columns : nullptr;
+ProductLoop StreamFor(const Matrix& c, const Matrix& b) {
+  const KrDType dtype = ProductDType(c.dtype);
+  if (c.rows > kFewRows || ComputeDType(b.dtype) != dtype) return nullptr;
+  const auto& loops = ActiveLoops().product;
+  if (b.HasDenseRows() && b.cols > loops[dtype].panel_cols) return loops[b.dtype].stream_rows;
+  return b.row_stride == ItemSize(b.dtype) ? loops[b.dtype].stream_columns : nullptr;
+}
+
+bool SuitsBfloat16Dots(const Matrix& c, const Matrix& a, const Matrix& b) {
+  return b.dtype == KR_DTYPE_BFLOAT16 && c.dtype == KR_DTYPE_FLOAT32 && c.rows > kFewRows &&
+         a.HasDenseRowsOf(b.dtype) && b.Transposed().HasDenseRows() && b.rows % 2 == 0 &&
+         std::min(b.rows, b.cols) >= 32 && dots::HasBfloat16Dots();
 }
 
 bool PrefersGeneral(const ProductLoops& loops, int64_t rows, const Matrix& b) {
@@ -148,6 +155,21 @@ void Multiplier::Run(const Product& product, const Matrix& next_b) {
   });
 }
 
+void Multiplier::ShareBands(const Product& product) {
+  const Matrix& b = product.b;
+  const int64_t depth = EvenPart(b.rows, kStreamDepth, 16);
+  WithStagedResult(product, [&](const Matrix& c, bool accumulate) {
+    const Matrix a = IsMisaligned(product.a, c.dtype) ? DenseCopy(product.a, c.dtype, a_)
+                                                      : StageInput(product.a, c.dtype, a_);
+    const auto stream = ActiveLoops().product[b.dtype].stream_bands;
+    ParallelFor(PlacesInBands(b), kStreams * b.rows, [&](int64_t begin, int64_t end) {
+      for (int64_t k = 0; k < b.rows; k += depth) {
+        stream(c, a.Cols(k, depth), b.Rows(k, depth), accumulate || k > 0, begin, end);
+      }
+    });
+  });
+}
+
 void Multiplier::RunOnPanels(const Product& product, const Matrix& next_a) {
   const Matrix& a = product.a;
   const Matrix& b = product.b;
@@ -164,9 +186,12 @@ void Multiplier::RunOnPanels(const Product& product, const Matrix& next_a) {
 
 void Multiplier::AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate,
                             const Matrix& next_b) {
+  if (SuitsBfloat16Dots(c, a, b)) {
+    return dots::MultiplyBfloat16(c, a, b.Transposed(), accumulate, b_.Get(dots::kPanelBytes));
+  }
   const KrDType dtype = c.dtype;
   const ProductLoops& loops = ActiveLoops().product[dtype];
-  const ProductLoop stream = StreamFor(loops, c, b);
+  const ProductLoop stream = StreamFor(c, b);
   const bool general = PrefersGeneral(loops, c.rows, b);
   // Every few rows of a pass over the panel again, so it should not be spread thinly in the cache.
   const bool spread = !general && c.rows > kFewRows &&
@@ -218,8 +243,16 @@ void MultiplyBatch(const Product& first, const Nest<3>& batch) {
   // Whole rows of b are the longest runs of memory, and a narrow c has too little to share out.
   const bool by_depth = c.rows <= kFewRows && b.rows >= 128 &&
                         (c.cols < 64 || (b.HasDenseRows() && c.cols <= 16 * 1024));
-  if (!by_depth) return ShareResult(first, batch);
-  ShareDepth(first, EvenPart(b.rows, std::max<int64_t>(64, CeilDiv(b.rows, kMaxFoldedRows)), 8));
+  if (by_depth) {
+    const int64_t most = std::max<int64_t>(64, CeilDiv(b.rows, kMaxFoldedRows));
+    return ShareDepth(first, EvenPart(b.rows, most, 8));
+  }
+  const ProductLoop stream = StreamFor(c, b);
+  if (stream == nullptr || stream != ActiveLoops().product[b.dtype].stream_columns) {
+    return ShareResult(first, batch);
+  }
+  Multiplier multiplier;
+  multiplier.ShareBands(first);
 }
 
 }  // namespace keyrail::cpu

@@ -6,6 +6,9 @@
 
 namespace keyrail::cpu {
 
+// With so few rows in a, the time goes into reading b, and a copy of it would not pay.
+inline constexpr int64_t kFewRows = 4;
+
 // c = a b + bias. The bias has the shape of c, or no data.
 struct Product {
   Matrix c;
@@ -22,6 +25,8 @@ class Multiplier {
   // For a b from NewPanels that has just been filled, so that it is the a that has to be fetched.
   // `next_a` is a hint too. a and b have the dtype of the arithmetic, and dense rows.
   void RunOnPanels(const Product& product, const Matrix& next_a = {});
+  // Unlike those, it shares the work among threads. For few rows, and a b with dense columns.
+  void ShareBands(const Product& product);
 
  private:
   template <typename Add>

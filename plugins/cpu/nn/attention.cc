@@ -1,5 +1,6 @@
 // The kernels of attention. They hold the scores of only a few queries at a time. What is here
-// takes one row of them after another, and serves the calls that query_blocks.h does not.
+// takes one row of them after another, and serves the calls that query_blocks.h and
+// decoding.h do not.
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -9,6 +10,7 @@
 #include "plugins/cpu/common/libraries.h"
 #include "plugins/cpu/kernels.h"
 #include "plugins/cpu/matmul/multiply.h"
+#include "plugins/cpu/nn/decoding.h"
 #include "plugins/cpu/nn/query_blocks.h"
 
 namespace keyrail::cpu {
@@ -220,6 +222,7 @@ void Attend(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const bool is_tall =
       queries >= 24 || (queries >= 8 && FirstMatrix(args[1].as.tensor).rows <= 8 * queries);
   if (is_tall && AttendByBlocks(args, results[0].as.tensor, nullptr)) return;
+  if (!is_tall && AttendWithFewQueries(args, results[0].as.tensor)) return;
   const KrTensor* tensors[] = {results[0].as.tensor, args[0].as.tensor, args[1].as.tensor,
                                args[2].as.tensor,    TensorOf(args[3]), TensorOf(args[8])};
   const int rank = RankOf(tensors[0]);

@@ -104,6 +104,14 @@ bool AttentionCall::SuitsBlocks(bool for_gradient) const {
   return mask.data == nullptr && swallows;
 }
 
+bool AttentionCall::SuitsFewQueries() const {
+  const auto suits = [](const Matrix& m) {
+    return (IsHalf(m.dtype) || m.dtype == KR_DTYPE_FLOAT32) && m.HasDenseRows() && m.cols % 16 == 0;
+  };
+  return dtype == KR_DTYPE_FLOAT32 && fill == -INFINITY && !is_causal && suits(first_[kKey]) &&
+         suits(first_[kValue]) && SuitsBlocks(/*for_gradient=*/false);
+}
+
 AttentionCall::Head AttentionCall::HeadAt(int64_t group, int64_t member) const {
   const auto to_group = groups_.OffsetsAt(group);
   const auto to_member = members_.OffsetsAt(member);

@@ -32,6 +32,9 @@ class AttentionCall {
   // Whether nothing is empty, and all the masks amount to one that is added.
   bool SuitsBlocks(bool for_gradient) const;
 
+  // The same with only one mask and no fill, and for whole vectors of float32 or a half type.
+  bool SuitsFewQueries() const;
+
   // Heads of keys and values, and the heads of queries that each of them serves.
   int64_t groups() const { return groups_.count(); }
   int64_t members() const { return members_.count(); }
