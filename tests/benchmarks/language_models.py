@@ -3,6 +3,7 @@
 The peer comes from PyPI: docs/performance.md has the command. A speed is the median of its rounds,
 in which the engines take turns. Keyrail's includes the example's sampling. llama.cpp's has only its
 C calls, and is the best of four settings: flash attention or not, and mapped weights or not.
+In the case "generate", Transformers' own model takes the example's place, compiled by Keyrail.
 """
 
 import argparse
@@ -33,11 +34,12 @@ SPEEDS = {
     "prefill-512": (0, 512, 1),
     "prefill-32": (0, 32, 1),
 }
-CASES = [*SPEEDS, "memory", "perplexity"]
+CASES = [*SPEEDS, "memory", "perplexity", "generate"]
 POSITIONS = 1024
 WINDOW = 512
 SECONDS_PER_ROUND = 1.5
 SECONDS_TO_SETTLE = 0.05  # Until the last engine's threads have stopped spinning.
+SECONDS_FOR_PYTORCH_TO_SETTLE = 0.25
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -129,16 +131,37 @@ def tokens_per_second(context: Any, case: str, tokens: list[int]) -> float:
     return length / median(times)
 
 
-def speeds(engines: dict, case: str, tokens: list[int], rounds: int) -> list[tuple[float, str]]:
-    """Each engine's best speed, and the setting that gave it."""
+def timer(context: Any, case: str, tokens: list[int]) -> Callable[[], float]:
+    """A function that measures one round's tokens a second."""
     start, length, _ = SPEEDS[case]
-    contexts = {(e, s): make() for e, settings in engines.items() for s, make in settings.items()}
-    for context in contexts.values():
-        context.read(tokens[: start + length])
-    rates: dict[tuple[str, str], list[float]] = {key: [] for key in contexts}
+    context.read(tokens[: start + length])
+    return lambda: tokens_per_second(context, case, tokens)
+
+
+def generate_timer(bits: int, arguments: argparse.Namespace, tokens: list[int]) -> Callable[[], float]:
+    """The same for `generate`, over the tokens of the case "decode"."""
+    import generation
+
+    start, _, calls = SPEEDS["decode"]
+    model = generation.load(arguments.folder, bits, arguments.threads)
+
+    def measure_round() -> float:
+        time.sleep(SECONDS_TO_SETTLE)
+        seconds = generation.seconds_per_token(model, tokens[:start], calls)
+        time.sleep(SECONDS_FOR_PYTORCH_TO_SETTLE)
+        return 1 / seconds
+
+    measure_round()  # It compiles.
+    return measure_round
+
+
+def speeds(engines: dict, rounds: int) -> list[tuple[float, str]]:
+    """From a timer for each setting: each engine's best speed, and the setting that gave it."""
+    timers = {(e, s): each for e, settings in engines.items() for s, each in settings.items()}
+    rates: dict[tuple[str, str], list[float]] = {key: [] for key in timers}
     for _ in range(rounds):
-        for key, context in contexts.items():
-            rates[key].append(tokens_per_second(context, case, tokens))
+        for key, measure_round in timers.items():
+            rates[key].append(measure_round())
     return [max((median(rates[e, s]), s) for s in settings) for e, settings in engines.items()]
 
 
@@ -189,7 +212,14 @@ def measure(bits: int, arguments: argparse.Namespace, tokens: list[int]) -> None
             contexts = [next(iter(settings.values()))() for settings in engines.values()]
             cells = [f"{perplexity(c, tokens, arguments.windows):.3f}" for c in contexts]
         else:
-            best = speeds(engines, case, tokens, arguments.rounds)
+            timers = {}
+            for engine, settings in engines.items():
+                if (engine, case) == ("keyrail", "generate"):
+                    timers[engine] = {"": generate_timer(bits, arguments, tokens)}
+                    continue
+                calls = "decode" if case == "generate" else case
+                timers[engine] = {s: timer(make(), calls, tokens) for s, make in settings.items()}
+            best = speeds(timers, arguments.rounds)
             cells = [f"{rate:.1f}/s" + (f" ({how})" if how else "") for rate, how in best]
             ratio = f"{best[0][0] / best[1][0]:.2f}x" if len(best) == 2 else ""
         print("|", " | ".join([TYPES[bits], case, *cells, ratio]), "|", flush=True)
@@ -209,7 +239,9 @@ def main() -> None:
         print(peer.description())
         if 4 in arguments.bits:
             tied = peer.embedding_type(peer.gguf_file(arguments.folder, 4, arguments.gguf))
-            print(f"At 4 bits the tied embedding is {tied} in llama.cpp, and has 8 bits in Keyrail")
+            print(f"At 4 bits the tied embedding is {tied} in llama.cpp, and has 8 bits in the example")
+            if "generate" in arguments.cases:
+                print("For generate it has 4 bits, like all that keyrail.torch.quantize is given")
     columns = ["Weights", "Case", *arguments.engines, "Ratio"]
     print(f"\n| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
     for bits in arguments.bits:
