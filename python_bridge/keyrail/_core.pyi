@@ -389,7 +389,7 @@ def bind_subclass(cls: type[_Subclass], tensor: Tensor, traits: int, /) -> _Subc
 
 def traits(tensor: Tensor, /) -> int: ...
 def take_layout(tensor: Tensor, shell: Tensor, /) -> None: ...
-def are_unshared(tensors: list[Tensor], /) -> bool:
+def are_unshared(tensors: list[Tensor], /) -> _bool:
     """Whether nothing but the list holds its tensors, or their storages."""
 
 def call_plainly(function: Callable[..., Any], args: Sequence[Any], /) -> Any:

@@ -138,7 +138,9 @@ def timer(context: Any, case: str, tokens: list[int]) -> Callable[[], float]:
     return lambda: tokens_per_second(context, case, tokens)
 
 
-def generate_timer(bits: int, arguments: argparse.Namespace, tokens: list[int]) -> Callable[[], float]:
+def generate_timer(
+    bits: int, arguments: argparse.Namespace, tokens: list[int]
+) -> Callable[[], float]:
     """The same for `generate`, over the tokens of the case "decode"."""
     import generation
 
@@ -239,7 +241,7 @@ def main() -> None:
         print(peer.description())
         if 4 in arguments.bits:
             tied = peer.embedding_type(peer.gguf_file(arguments.folder, 4, arguments.gguf))
-            print(f"At 4 bits the tied embedding is {tied} in llama.cpp, and has 8 bits in the example")
+            print(f"At 4 bits the tied embedding is {tied} in llama.cpp, and 8 bits in the example")
             if "generate" in arguments.cases:
                 print("For generate it has 4 bits, like all that keyrail.torch.quantize is given")
     columns = ["Weights", "Case", *arguments.engines, "Ratio"]

@@ -1,4 +1,4 @@
-"""Decompositions of `quantized_decomposed`, the operators that PyTorch's quantizers leave in a model.
+"""Decompositions of `quantized_decomposed`, which PyTorch's quantizers leave in a model.
 
 Their kernels are Python functions of other operators. Most can be traced as they are, and so give
 eager's dtypes, roundings and errors. Those that read a tensor's values are spelled anew here.

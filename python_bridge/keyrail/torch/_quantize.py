@@ -41,7 +41,7 @@ def quantize(model: _Model, bits: int = 4, group_size: int = 32) -> _Model:
         for _, layer, _ in uses:
             layer.weight_dtype = layer.weight.dtype
             del layer.weight
-            layer.__class__ = quantized_class(type(layer))
+            layer.__class__ = quantized_class(layer.__class__)
             layer.register_buffer("weight_codes", codes)
             layer.register_buffer("weight_scales", scales)
     return model
@@ -60,7 +60,9 @@ def _tied_uses(model: nn.Module) -> list[list[_Use]]:
                 raise ValueError(f"cannot quantize {full_name}: {fault}")
             matrix = None
             if is_wanted:
-                matrix = x.detach().T if quantized_class(type(owner)).is_transposed else x.detach()
+                matrix = (
+                    x.detach().T if quantized_class(owner.__class__).is_transposed else x.detach()
+                )
             key = id(x) if _obstacle(x) or not x.numel() else (x.device, place_of(x))
             found.setdefault(key, []).append(_Use(full_name, owner, matrix))
     return list(found.values())
@@ -68,7 +70,7 @@ def _tied_uses(model: nn.Module) -> list[list[_Use]]:
 
 def _is_quantizable(layer: nn.Module) -> bool:
     """An embedding with `max_norm` writes to its weight."""
-    return getattr(layer, "max_norm", None) is None and quantized_class(type(layer)) is not None
+    return getattr(layer, "max_norm", None) is None and quantized_class(layer.__class__) is not None
 
 
 def _name_in_use(layer: nn.Module) -> str | None:

@@ -32,7 +32,7 @@ class _Layer(nn.Module):  # type: ignore[misc]
         return values.T if self.is_transposed else values
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`to`, `half` and the like set the dtype that the weight stands for, and do not cast it."""
+        """`to`, `half` and the like set the dtype that the codes stand for, and cast no scale."""
         codes, scales = self.weight_codes, self.weight_scales
         wanted = convert(codes.new_empty(0, dtype=self.weight_dtype))
 
@@ -76,7 +76,7 @@ class _Embedding(_Layer):
         return _ops.dequantize.default(codes, scales, self.weight_dtype)
 
 
-def _kinds() -> dict[type[nn.Module], type[_Layer]]:
+def _kinds() -> dict[Any, type[_Layer]]:
     kinds = {nn.Linear: _Linear, nn.Embedding: _Embedding}
     # A model that has one of these has imported it.
     conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
@@ -84,7 +84,7 @@ def _kinds() -> dict[type[nn.Module], type[_Layer]]:
 
 
 @cache
-def quantized_class(float_class: type[nn.Module]) -> Any:
+def quantized_class(float_class: Any) -> Any:
     """A subclass of it, or None if it is no such layer.
 
     A class that derives from a layer keeps its own methods, whose `super()` is now quantized.
@@ -96,6 +96,6 @@ def quantized_class(float_class: type[nn.Module]) -> Any:
     return None
 
 
-def new_layer(float_class: type[nn.Module]) -> Any:
+def new_layer(float_class: Any) -> Any:
     """With no state yet. Pickles name this function."""
     return object.__new__(quantized_class(float_class))

@@ -1,8 +1,8 @@
 """Keeps Keyrail's views of a model's weights on the CPU from one call to the next.
 
 Importing hundreds of weights anew takes a large share of a short call. A kept view reads the weight
-itself, so it cannot be stale. It does not own that memory, or a model could never be freed. So it is
-used only while the caller holds a weight with the same address and layout.
+itself, so it cannot be stale. It does not own that memory, or a model could never be freed. So it
+is used only while the caller holds a weight with the same address and layout.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class Views:
     def own(self, weights: Sequence[torch.Tensor]) -> None:
         """From now on each view keeps its weight's storage alive."""
         for x, memory in zip(weights, self._memories, strict=True):
-            memory.owner = x.untyped_storage()  # type: ignore[attr-defined]
+            memory.owner = x.untyped_storage()
 
 
 class WeightViews:
@@ -67,7 +67,7 @@ class WeightViews:
         return Views(weights)
 
     def give_back(self, views: Views, weights: Sequence[torch.Tensor]) -> None:
-        """A kernel, a mode or a traceback may have kept one, and could read it at any later time."""
+        """A kernel, a mode or a traceback may have kept one, and could read it at any time."""
         if _core.are_unshared(views.tensors):
             self._idle.append(views)
         else:

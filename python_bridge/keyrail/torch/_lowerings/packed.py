@@ -1,6 +1,6 @@
 """PyTorch's products with packed weights of 8 and 4 bits, which all become `quantized_linear`.
 
-Its weights of 4 bits are also stored as `code + 8`, but in another order for each kind of processor.
+Its codes of 4 bits are also stored as `code + 8`, but each kind of processor has its own order.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def _swap_halves(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     )  # Some devices lack shifts.
 
 
-# On the CPU the rows form blocks, each of which is stored column by column, with two rows in a byte.
+# On the CPU the rows form blocks. Each is stored column by column, with two rows in a byte.
 
 
 @cache

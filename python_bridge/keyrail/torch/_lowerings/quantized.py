@@ -1,7 +1,8 @@
-"""Keyrail's operators on quantized weights, as operators of PyTorch's that its tracers keep whole."""
+"""Keyrail's operators on quantized weights, as operators that PyTorch's tracers keep whole."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,23 +25,15 @@ def _on_cpu(*tensors: torch.Tensor | None) -> list[Tensor | None]:
     return [None if x is None else from_torch(x, CPU) for x in tensors]
 
 
-@torch.library.custom_op("keyrail::dequantize", mutates_args=(), device_types="cpu")
-def dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _run_dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return to_torch(ops.dequantize(*_on_cpu(codes, scales), _bits(codes), None, DTYPES[dtype]))
 
 
-@dequantize.register_fake
 def _like_weight(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> Any:
     return codes.new_empty([*codes.shape[:-1], _width(codes)], dtype=dtype)
 
 
-@lowers("keyrail::dequantize")
-def lower_dequantize(call: Call, codes: Tensor, scales: Tensor, dtype: Any) -> Tensor:
-    return ops.dequantize(codes, scales, _bits(codes), None, call.dtype)
-
-
-@torch.library.custom_op("keyrail::quantized_linear", mutates_args=(), device_types="cpu")
-def quantized_linear(
+def _run_product(
     x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     _check_operands(x, codes, bias)
@@ -49,7 +42,6 @@ def quantized_linear(
     )
 
 
-@quantized_linear.register_fake
 def _like_product(x: torch.Tensor, codes: torch.Tensor, scales: Any, bias: Any) -> Any:
     _check_operands(x, codes, bias)
     return x.new_empty([*x.shape[:-1], codes.shape[0]])
@@ -67,13 +59,6 @@ def _check_operands(x: torch.Tensor, codes: torch.Tensor, bias: Any) -> None:
     )
 
 
-@lowers("keyrail::quantized_linear")
-def lower_product(
-    call: Call, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
-) -> Tensor:
-    return ops.quantized_linear(x, codes, scales, _bits(codes), None, bias)
-
-
 def _save_weight(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(*inputs[1:3])
 
@@ -82,10 +67,27 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> Any:
     """The weight is frozen, but what comes before the layer, and its bias, can still be trained."""
     of_x = of_bias = None
     if ctx.needs_input_grad[0]:
-        of_x = gradient @ dequantize(*ctx.saved_tensors, gradient.dtype)
+        of_x = gradient @ _dequantize(*ctx.saved_tensors, gradient.dtype)
     if ctx.needs_input_grad[3]:
         of_bias = gradient.sum_to_size(gradient.shape[-1])
     return of_x, None, None, of_bias
 
 
-quantized_linear.register_autograd(_backward, setup_context=_save_weight)
+_custom_op = partial(torch.library.custom_op, mutates_args=(), device_types="cpu")
+_dequantize = _custom_op("keyrail::dequantize", _run_dequantize)
+_dequantize.register_fake(_like_weight)
+_product = _custom_op("keyrail::quantized_linear", _run_product)
+_product.register_fake(_like_product)
+_product.register_autograd(_backward, setup_context=_save_weight)
+
+
+@lowers("keyrail::dequantize")
+def lower_dequantize(call: Call, codes: Tensor, scales: Tensor, dtype: Any) -> Tensor:
+    return ops.dequantize(codes, scales, _bits(codes), None, call.dtype)
+
+
+@lowers("keyrail::quantized_linear")
+def lower_product(
+    call: Call, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
+) -> Tensor:
+    return ops.quantized_linear(x, codes, scales, _bits(codes), None, bias)
