@@ -42,6 +42,20 @@ bool SuitsConversion(const Matrix& m) {
   }
 }
 
+// `from` has dense columns. It is converted as it lies, and then turned.
+[[gnu::noinline]] void ConvertAcross(const Loops& loops, const Matrix& to, const Matrix& from) {
+  alignas(64) std::byte buffer[8192];
+  const int64_t height = int64_t{sizeof(buffer)} / kShortRow / ItemSize(to.dtype);
+  for (int64_t col = 0; col < to.cols; col += kShortRow) {
+    for (int64_t row = 0; row < to.rows; row += height) {
+      const Matrix source = from.Block(row, col, height, kShortRow).Transposed();
+      const Matrix staged = Matrix::Dense(buffer, to.dtype, source.rows, source.cols);
+      ConvertRows(loops.convert[to.dtype][from.dtype], staged, source);
+      loops.copy[to.dtype](to.Block(row, col, height, kShortRow), staged.Transposed());
+    }
+  }
+}
+
 }  // namespace
 
 void CopyMatrix(const Matrix& to, const Matrix& from) {
@@ -51,6 +65,8 @@ void CopyMatrix(const Matrix& to, const Matrix& from) {
     loops.copy[to.dtype](to, from);
   } else if (SuitsConversion(to) && SuitsConversion(from)) {
     ConvertRows(loops.convert[to.dtype][from.dtype], to, from);
+  } else if (!from.HasDenseRows() && to.HasDenseRows() && SuitsConversion(from.Transposed())) {
+    ConvertAcross(loops, to, from);
   } else {
     ConvertStrided(loops, to, from);
   }
