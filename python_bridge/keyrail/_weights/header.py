@@ -25,9 +25,7 @@ _NAMES = {
     "C64": "complex64",
 }
 # By the format's name for each.
-DTYPES: dict[str, DType] = {
-    code: getattr(_core, name) for code, name in _NAMES.items() if hasattr(_core, name)
-}
+DTYPES: dict[str, DType] = {code: getattr(_core, name) for code, name in _NAMES.items()}
 METADATA_KEY = "__metadata__"
 
 _LENGTH_BYTES = 8
