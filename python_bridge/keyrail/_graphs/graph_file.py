@@ -162,7 +162,7 @@ def _encode(value: Any, label: str) -> Any:
         return ["named_tuple", kind.__name__, list(kind._fields), *each(value)]
     if trees.is_dataclass(kind):
         attributes = trees.attributes_of(value)
-        fields = [name for name in attributes if name in kind.__dataclass_fields__]
+        fields = [name for name in attributes if name in (trees.fields_of(kind) or ())]
         _dataclass(kind.__name__, fields)
         return ["dataclass", kind.__name__, fields, *map(each, attributes.items())]
     if kind in (slice, range):
@@ -214,7 +214,7 @@ def _named_tuple(name: str, fields: Any) -> Any:
 
 
 def _dataclass(name: str, fields: list[str]) -> Any:
-    if (name, fields) == (Quantized.__name__, [*Quantized.__dataclass_fields__]):
+    if (name, fields) == (Quantized.__name__, [*Quantized._keyrail_fields]):
         return Quantized
     # make_dataclass accepts only identifiers.
     return _ByFields(name, (dataclasses.make_dataclass(name, fields),), {})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from typing import NoReturn
 
 from keyrail._core import Device, DType, Tensor, asarray, float32
 from keyrail._functions.dtypes import result_type
@@ -11,7 +11,6 @@ from keyrail._runtime.ops import ops
 from keyrail.typing import ArrayLike, DeviceLike, DTypeLike
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Quantized:
     """A weight that is stored as integer codes of 4 or 8 bits: `code * scale + offset`.
 
@@ -19,20 +18,33 @@ class Quantized:
     `dtype` is what `kr.dequantize` and `kr.nn.embedding` give.
     """
 
+    # Trees treat it as a dataclass. A real one would add a tenth to the time of `import keyrail`.
+    _keyrail_fields = ("codes", "scales", "bits", "offsets", "dtype")
+
     codes: Tensor
     scales: Tensor
     bits: int
-    offsets: Tensor | None = None
-    dtype: DType = float32
+    offsets: Tensor | None
+    dtype: DType
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "bits", operator.index(self.bits))
-        object.__setattr__(self, "dtype", result_type(self.dtype))
-        for name in ("codes", "scales", "offsets"):
-            if (given := getattr(self, name)) is not None and not isinstance(given, Tensor):
-                object.__setattr__(self, name, asarray(given))
-        parts = [self.codes, self.scales, self.bits, self.offsets, self.dtype]
+    def __init__(
+        self,
+        codes: ArrayLike,
+        scales: ArrayLike,
+        bits: int,
+        offsets: ArrayLike | None = None,
+        dtype: DTypeLike = float32,
+    ) -> None:
+        codes, scales = asarray(codes), asarray(scales)
+        offsets = None if offsets is None else asarray(offsets)
+        parts = [codes, scales, operator.index(bits), offsets, result_type(dtype)]
         ops.ops.validate(ops.dequantize, parts)
+        vars(self).update(zip(self._keyrail_fields, parts, strict=True))
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"cannot change the {name} of a Quantized: make a new one")
+
+    __delattr__ = __setattr__
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -199,10 +199,15 @@ def arrange(
     return [leaf for i in range(len(parts)) for leaf in parts[i]]
 
 
+def fields_of(kind: Any) -> Iterable[str] | None:
+    """The names of a dataclass's fields, or of those of `kr.Quantized`. None for other classes."""
+    return getattr(kind, "__dataclass_fields__", getattr(kind, "_keyrail_fields", None))
+
+
 def is_dataclass(kind: Any) -> bool:
     """Whether it is one whose instances can be built again from their attributes alone."""
     return (
-        hasattr(kind, "__dataclass_fields__")
+        fields_of(kind) is not None
         and kind.__new__ is object.__new__
         and not hasattr(kind, "__del__")
     )
@@ -211,7 +216,7 @@ def is_dataclass(kind: Any) -> bool:
 def attributes_of(obj: Any) -> dict[str, Any]:
     """Its fields, and then whatever else `__post_init__` or others have stored in it."""
     kind, state = type(obj), state_of(obj)
-    fields = {name: state.pop(name) for name in kind.__dataclass_fields__ if name in state}
+    fields = {name: state.pop(name) for name in fields_of(kind) or () if name in state}
     return fields | {
         name: state[name]
         for name in sorted(state)
