@@ -35,15 +35,15 @@ def _int4_product(x: Tensor, codes: Tensor, group_size: int, factors: Tensor) ->
             f"scales and zeros of shape {factors.shape} do not suit a weight of shape "
             f"{(rows, width)} in groups of {group_size}"
         )
-    scales, offsets = (ops.copy(factors[:, :, i].T) for i in range(2))
+    by_row = ops.copy(factors.reshape(width // group_size, 2 * rows).T)  # One dense transposition.
+    scales, offsets = ops.copy(by_row[0::2]), ops.copy(by_row[1::2])
     return ops.quantized_linear(x, codes, scales, 4, offsets)
 
 
 def _swap_halves(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Bytes that hold the low halves of both, and bytes that hold the high ones."""
-    return (first & 0x0F) | (second * 16), (first // 16) | (
-        second & 0xF0
-    )  # Some devices lack shifts.
+    lowered = first >> 4 if first.is_cpu else first // 16  # Fewer devices have shifts.
+    return (first & 0x0F) | (second * 16), lowered | (second & 0xF0)
 
 
 # On the CPU the rows form blocks. Each is stored column by column, with two rows in a byte.
