@@ -237,7 +237,6 @@ void AddLoops(Loops& loops) {
   AddConversionsTo<BFloat16>(loops, Types<float>());
   AddConversionsTo<Float8E4M3FN>(loops, Types<float>());
   AddConversionsTo<Float8E5M2>(loops, Types<float>());
-  AddConversionsTo<float>(loops, Types<Float8E4M3FN, Float8E5M2>());
   loops.convert[KR_DTYPE_FLOAT32][KR_DTYPE_BFLOAT16] = Widen<hwy::bfloat16_t>;
 #if HWY_TARGET != HWY_SSE2  // Highway's emulation there has no infinities.
   loops.convert[KR_DTYPE_FLOAT32][KR_DTYPE_FLOAT16] = Widen<hwy::float16_t>;

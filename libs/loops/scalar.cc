@@ -1,4 +1,6 @@
 // Loops that take one element at a time, for the cases that are too rare to earn vector code.
+#include <array>
+
 #include "libs/loops/per_target.h"
 #include "libs/loops/scalar_map.h"
 #include "libs/scalar/arithmetic.h"
@@ -11,6 +13,22 @@ void Convert(void* to, const void* from, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     static_cast<Stored<To>*>(to)[i] =
         ConvertStored<To, From>(static_cast<const Stored<From>*>(from)[i]);
+  }
+}
+
+// Looking up each of so few numbers is quicker than working it out.
+template <typename Narrow>
+void WidenFloat8(void* to, const void* from, int64_t count) {
+  static const std::array<float, 256> numbers = [] {
+    std::array<float, 256> all;
+    for (size_t bits = 0; bits < all.size(); ++bits) {
+      all[bits] = static_cast<float>(std::bit_cast<Narrow>(static_cast<uint8_t>(bits)));
+    }
+    return all;
+  }();
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < count; ++i) {
+    static_cast<float*>(to)[i] = numbers[static_cast<const uint8_t*>(from)[i]];
   }
 }
 
@@ -72,6 +90,8 @@ void AddScalarLoops(Loops& loops) {
       });
     }
   }
+  loops.convert[KR_DTYPE_FLOAT32][KR_DTYPE_FLOAT8_E4M3FN] = WidenFloat8<Float8E4M3FN>;
+  loops.convert[KR_DTYPE_FLOAT32][KR_DTYPE_FLOAT8_E5M2] = WidenFloat8<Float8E5M2>;
   AddLoopsOfComplex<std::complex<float>>(loops);
   AddLoopsOfComplex<std::complex<double>>(loops);
   loops.map("nextafter", KR_DTYPE_FLOAT16) = kScalarMap<scalar::NextAfter<uint16_t, 0x7C00>>;

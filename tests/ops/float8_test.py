@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -77,6 +78,13 @@ def test_pickles_and_graph_files(dtype, tmp_path):
     graph = kr.make_graph(lambda y: kr.concat([x, (y * 3).astype(dtype)]))(y)
     graph.save(tmp_path / "graph.krg")
     assert bits(kr.load_graph(tmp_path / "graph.krg")(y)) == bits(graph(y))
+
+
+def test_freezing_leaves_a_weight_narrow():
+    weight, x = kr.ones((4, 4), E4M3), kr.ones((1, 4), kr.float32)
+    graph = kr.make_graph(lambda x: x @ weight.astype(kr.float32))(x).optimize(freeze=True)
+    assert "cast" in [node.op.name for node in graph.nodes]
+    assert graph(x).tolist() == [[4] * 4]
 
 
 def test_numbers_and_text():
@@ -174,7 +182,7 @@ def test_every_operator_refuses_or_is_right(name):
             return False
         return True
 
-    samples = [sample for sample, _ in zip(filter(suits, SPECS[name].samples()), range(8))]
+    samples = list(islice(filter(suits, SPECS[name].samples()), 8))
     if not samples:
         pytest.skip("it has no sample in float32")
     check_each(name, samples, check)
@@ -182,7 +190,7 @@ def test_every_operator_refuses_or_is_right(name):
 
 @each_float8
 @each_device
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 300, 200), (70, 130, 90)])
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 300, 200), (3, 4100, 21), (70, 130, 90)])
 def test_scaled_matmul(m, k, n, device, dtype):
     rng = np.random.default_rng(m)
     x, w = (kr.asarray(rng.normal(0, 40, (rows, k))).astype(dtype) for rows in (m, n))

@@ -71,3 +71,13 @@ def test_the_last_of_many_repeated_indices_wins():
 def test_random_numbers_have_the_cpus_bits():
     ours, theirs = (kr.random.default_rng(5).normal(size=999, device=d) for d in ("cuda", "cpu"))
     assert ours.tolist() == theirs.tolist()
+
+
+@pytest.mark.parametrize("dtype", [kr.float8_e4m3fn, kr.float8_e5m2], ids=str)
+def test_float8_is_moved_but_not_converted(dtype):
+    bits = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    x = on_gpu(bits).view(dtype)
+    joined = kr.concat([x.T, kr.zeros((1, 16), dtype, device="cuda")])
+    assert joined.view(kr.uint8).tolist() == [*bits.T.tolist(), [0] * 16]
+    with pytest.raises(kr.DeviceError, match=f"cuda cannot convert {dtype} to float32"):
+        x.astype(kr.float32)

@@ -37,6 +37,7 @@ bool Unpacks(const Graph& graph, const Node& node) {
   if (node.op == "dequantize"_op.get()) return true;
   if (node.op != "cast"_op.get() || node.args[0].tag != kReference) return false;
   const KrDType from = graph.values[node.args[0].as.i].layout.dtype;
+  if (IsFloat8(from)) return true;
   return IsInteger(from) && ItemSize(from) == 1 && node.args[1].as.i == KR_DTYPE_FLOAT32;
 }
 
