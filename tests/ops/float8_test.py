@@ -105,7 +105,9 @@ def test_limits(dtype):
 
 
 @each_float8
-@pytest.mark.parametrize("other", "bool int8 int16 int64 float16 bfloat16 float64 c8".split())
+@pytest.mark.parametrize(
+    "other", ["bool", "int8", "int16", "int64", "float16", "bfloat16", "float64", "c8"]
+)
 def test_promotion(dtype, other):
     """The narrowest dtype that holds both, in Python and in the operators."""
     wider = {"bool": dtype, "int8": kr.float16, "int16": kr.float32, "int64": kr.float64}

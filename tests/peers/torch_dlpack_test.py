@@ -119,3 +119,17 @@ except BufferError:
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "refused\n", done.stderr
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_passes_both_ways(name):
+    theirs = torch.arange(256, dtype=torch.uint8).view(getattr(torch, name)).reshape(16, 16).T
+    ours = kr.from_dlpack(theirs)
+    back = torch.from_dlpack(ours)
+    assert ours.dtype == name
+    assert (back.dtype, back.data_ptr(), back.stride()) == (
+        theirs.dtype,
+        theirs.data_ptr(),
+        (1, 16),
+    )
+    np.testing.assert_array_equal(ours.astype(kr.float32).numpy(), theirs.float().numpy())

@@ -1,9 +1,8 @@
-"""float8 against ml_dtypes and PyTorch."""
+"""float8 against ml_dtypes."""
 
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 import keyrail as kr
 
@@ -89,7 +88,7 @@ def test_to_an_integer_that_holds_the_value(name, target):
 @each_float8
 def test_limits(name):
     ours, theirs = kr.finfo(name), ml_dtypes.finfo(name)
-    for field in "bits eps max min smallest_normal smallest_subnormal".split():
+    for field in ["bits", "eps", "max", "min", "smallest_normal", "smallest_subnormal"]:
         assert getattr(ours, field) == float(getattr(theirs, field))
 
 
@@ -101,17 +100,3 @@ def test_numpy_shares_the_memory(name):
     assert np.shares_memory(x.numpy(), array)
     assert np.asarray(x).tobytes() == x.to("mtia").numpy().tobytes() == array.tobytes()
     assert kr.asarray(array[0, 4]).item() == float(array[0, 4])
-
-
-@each_float8
-def test_pytorch_shares_the_memory(name):
-    theirs = torch.arange(256, dtype=torch.uint8).view(getattr(torch, name)).reshape(16, 16).T
-    ours = kr.from_dlpack(theirs)
-    back = torch.from_dlpack(ours)
-    assert ours.dtype == name
-    assert (back.dtype, back.data_ptr(), back.stride()) == (
-        theirs.dtype,
-        theirs.data_ptr(),
-        (1, 16),
-    )
-    np.testing.assert_array_equal(ours.astype(kr.float32).numpy(), theirs.float().numpy())
