@@ -90,10 +90,10 @@ def function(formula):
     return names, eval(f"lambda {', '.join(names)}: {formula}", SCOPE)
 
 
-def optimized(formula, mode="fake", dtype=kr.float32, tolerance=2e-5, **options):
+def optimized(formula, mode="fake", dtype=kr.float32, tolerance=2e-5, width=8, **options):
     """Checks it against eager, through a file and at other sizes too. Gives its operators."""
     names, f = function(formula)
-    sizes = [(2, 3, 4, 5, 8), (3, 2, 7, 6, 16)]
+    sizes = [(2, 3, 4, 5, width), (3, 2, 7, 6, 2 * width)]
     examples = [[tensors(s, dtype)[name] for name in names] for s in sizes]
     graph = kr.make_graph(f, mode, **options)(*examples[0]).optimize()
     for args in examples[: 2 if mode == "symbolic" else 1]:
@@ -164,7 +164,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("mode", ["fake", "symbolic"])
 @pytest.mark.parametrize(("layer", "formula"), [(k, f) for k, fs in SPELLINGS.items() for f in fs])
 def test_a_spelling_becomes_one_node(layer, formula, mode):
-    assert optimized(formula, mode) == [layer]
+    assert optimized(formula, mode, width=256 if layer == "rms_norm" else 8) == [layer]
 
 
 @pytest.mark.parametrize("mode", ["fake", "symbolic"])
@@ -215,7 +215,8 @@ def test_a_mask_of_finite_numbers_needs_no_second_look():
 def test_decompositions_are_undone(layer, formula, dtype, mode):
     if dtype == kr.float16 and "mean" in formula:
         dtype = kr.float32  # Each reduction would widen its own copy.
-    found = optimized(formula, mode, dtype, 1e-12 if dtype == kr.float64 else 4e-3, decompose=True)
+    tolerance, width = 1e-12 if dtype == kr.float64 else 4e-3, 256 if layer == "rms_norm" else 8
+    found = optimized(formula, mode, dtype, tolerance, width, decompose=True)
     assert [name for name in found if name != "cast"] == [layer]
 
 
@@ -258,7 +259,13 @@ def test_rms_norm_in_float32_between_half_types(formula, expected):
     ],
 )
 def test_a_near_miss_of_rms_norm_is_left_alone(formula):
-    assert "rms_norm" not in optimized(formula)
+    assert "rms_norm" not in optimized(formula, width=256)
+
+
+def test_many_short_rows_are_left_to_fusion():
+    assert optimized("rms(x)") == ["rms_norm"]
+    assert "rms_norm" not in optimized("rms(x)", "symbolic")
+    assert "rms_norm" not in optimized("rms(x.reshape(-1, 2))", width=16)
 
 
 @pytest.mark.parametrize(

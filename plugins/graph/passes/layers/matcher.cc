@@ -133,6 +133,15 @@ Shape Matcher::ShapeOf(const Term& tensor) const {
   return shape;
 }
 
+double Matcher::ExampleOf(KrSize size) {
+  try {
+    return RealOf(examples_.Evaluate(TermOfSize(size))).value_or(0);
+  } catch (const Error& error) {
+    if (error.code() == KR_ERROR_MEMORY) throw;
+    return 0;
+  }
+}
+
 bool Matcher::IsSize(const Term& term, KrSize size) const {
   if (term.tag == kExpression) return Canonical(SizeOfTerm(term)) == size;
   return term.tag == KR_INT && term.as.i == size && size >= 0;

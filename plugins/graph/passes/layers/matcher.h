@@ -43,6 +43,8 @@ class Matcher {
   KrDType DTypeOf(const Term& tensor) const { return InfoOf(tensor).layout.dtype; }
   int RankOf(const Term& tensor) const { return InfoOf(tensor).layout.ndim; }
   Shape ShapeOf(const Term& tensor) const;
+  // What one of those sizes was in the trace.
+  double ExampleOf(KrSize size);
   // Whether the term is a number or an expression that equals this one of a shape's sizes.
   bool IsSize(const Term& term, KrSize size) const;
   // Whether both are tensors of one floating-point dtype, on one device.

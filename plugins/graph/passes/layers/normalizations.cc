@@ -6,6 +6,10 @@
 namespace keyrail::graph {
 namespace {
 
+// A kernel for RMS norm pays for each row. Fused maps and reductions do better on many short ones.
+constexpr double kLongRow = 256;
+constexpr double kFewRows = 32;
+
 // The arguments of a reduction along the last axis that keeps it, or is given it back; or null.
 const Term* OpenReduction(Matcher& m, const Term& term, std::string_view op) {
   const Term* args = nullptr;
@@ -42,7 +46,7 @@ class NormMatcher {
 
   bool ReplaceByRmsNorm() {
     centres_ = false;
-    if (!Weighted(OpenCasts(root_))) return false;
+    if (!Weighted(OpenCasts(root_)) || HasManyShortRows()) return false;
     const Term x = Unwidened(x_);
     const Term weight = Unwidened(weight_);
     // The operator gives the dtype of its operands together, which a cast may have narrowed.
@@ -61,6 +65,17 @@ class NormMatcher {
     // Its dtype may be narrower: Finish checks that it has not widened any result.
     return Matcher::IsTensor(term) && KindOf(m_.DTypeOf(term)) == Kind::kFloat &&
            m_.ShapeOf(term) == Shape{m_.ShapeOf(x_).back()};
+  }
+
+  bool HasManyShortRows() {
+    const Shape shape = m_.ShapeOf(x_);
+    if (m_.ExampleOf(shape.back()) >= kLongRow) return false;
+    double rows = 1;
+    for (const KrSize size : std::span(shape).first(shape.size() - 1)) {
+      if (kr_size_is_symbolic(size)) return true;
+      rows *= static_cast<double>(size);
+    }
+    return rows > kFewRows;
   }
 
   bool IsWidened(const Term& term) const {
