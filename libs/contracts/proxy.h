@@ -19,6 +19,26 @@ inline constinit const TensorNote kNoteReadOnly(
     "proxy::note_read_only", {"trace", "x"},
     "Says that the function has read whether x is read-only.");
 
+inline constinit const Contract<void(KrObject*, KrTensor*, KrTensor*)> kNoteOptionalCopy(
+    "proxy::note_optional_copy", {"trace", "x", "copy"},
+    "Says that eager shares x's memory, and makes no such copy, at sizes for which x is row-major. "
+    "The graph guards against those only if the difference could show.");
+
+inline constinit const TensorNote kNoteExposed(
+    "proxy::note_exposed", {"trace", "x"},
+    "Says that it matters which tensors share x's memory, for a reason that the trace cannot see, "
+    "such as a write that a mode holds back.");
+
+// Calls `visit(KrTensor*)` on each argument for which that matters in this call.
+template <typename Visit>
+void ForEachExposed(const KrCall& call, const KrValue* args, const Visit& visit) {
+  if (HasTag(call.op, KR_OP_IN_PLACE_VIEW | KR_OP_USES_OFFSET)) {
+    ForEachTensor(ArgsOf(call, args), visit);
+  } else {
+    ForEachWrittenTensor(*call.op->schema, args, visit);
+  }
+}
+
 inline constinit const Contract<void(KrObject*)> kNoteDefaultDevice(
     "proxy::note_default_device", {"trace"}, "Says that the function has read the default device.");
 

@@ -231,6 +231,7 @@ void Mode::Finish() {
   std::vector<Tensor> outside_views;
   HashMap<KrStorage*, Survivors> survivors;
   tensors_.Drain([&](Tensor tensor) {
+    if (OwnBlock(tensor.get()) != nullptr) NoteExposed(tensor.get());
     (OwnBlock(tensor.get()) != nullptr ? survivors[tensor->storage].tensors : outside_views)
         .push_back(std::move(tensor));
   });

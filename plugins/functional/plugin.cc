@@ -3,6 +3,7 @@
 
 #include "keyrail/sdk/format.h"
 #include "libs/contracts/fake.h"
+#include "libs/contracts/proxy.h"
 #include "plugins/functional/mode.h"
 #include "plugins/functional/views.h"
 
@@ -203,6 +204,7 @@ void Handle(KrCall& call, const KrValue* args, KrValue* results) {
   Mode& mode = Unwrap<Mode>(call.instance);
   const std::unique_lock lock = mode.Lock();
   ForEachTensor(ArgsOf(call, args), [&](KrTensor* tensor) { mode.FollowStreams(tensor); });
+  contracts::ForEachExposed(call, args, NoteExposed);
   Vector<std::pair<KrStorage*, uint64_t>> versions;
   if (!HasTag(call.op, KR_OP_IN_PLACE_VIEW)) {
     ForEachWrittenTensor(*call.op->schema, args, [&](KrTensor* tensor) {

@@ -9,6 +9,11 @@
 
 namespace keyrail::functional {
 
+// A trace sees neither the writes nor the storages of the tensors that the program gets.
+inline void NoteExposed(KrTensor* tensor) {
+  if (KrObject* trace = keys::kProxy.top()) contracts::kNoteExposed(trace, tensor);
+}
+
 // Instances that are nested share one.
 class Versions {
  public:

@@ -59,11 +59,30 @@ void Trace::SetOutputs(std::span<const KrValue> outputs) {
   }
   graph().outputs = std::move(terms);
   NoteHistories(outputs);
+  KeepOutputsApart(outputs);
   // The pieces of an operator do not show whether autocast would have cast it.
   const auto is_float32 = [](const ValueInfo& x) { return x.layout.dtype == KR_DTYPE_FLOAT32; };
   if (keys::kDecompose.top() != nullptr && std::ranges::any_of(graph().values, is_float32)) {
     autocast_matters_ = true;
   }
+}
+
+void Trace::KeepOutputsApart(std::span<const KrValue> outputs) {
+  std::vector<const KrStorage*> visible;
+  for (const Origin& origin : origins_) {
+    const KrStorage* storage = origin.as_found->storage;
+    visible.push_back(storage);
+    // A write may reach the memory through another import of it, which is another storage.
+    const auto is_other_import = [&](const Origin& other) {
+      return other.as_found->storage != storage &&
+             StoragesMeet(other.original->storage, origin.original->storage);
+    };
+    if (optional_copies_.Involves(storage) && std::ranges::any_of(origins_, is_other_import)) {
+      optional_copies_.Expose(storage);
+    }
+  }
+  ForEachTensor(outputs, [&](const KrTensor* x) { visible.push_back(x->storage); });
+  optional_copies_.KeepApart(visible);
 }
 
 // In case the graph turns out to be opaque, when these tensors will be gone.

@@ -66,6 +66,10 @@ bool AskSharing(KrObject* trace, KrTensor* a, KrTensor* b) {
   return SharesStorage(a, b);
 }
 
+void NoteOptionalCopy(KrObject* trace, KrTensor* x, KrTensor* copy) {
+  Unwrap<Trace>(trace).NoteOptionalCopy(x, copy);
+}
+
 void NoteDefaultDevice(KrObject* trace) { Unwrap<Trace>(trace).NoteDefaultDevice(); }
 
 Value IsComputed(Trace& trace, const KrValue* args) {
@@ -117,6 +121,8 @@ void Register(const Registrar& registrar) {
   contracts::kNoteLayout.Provide<NoteQuestion<&Trace::NoteLayout>>(registrar);
   contracts::kNoteStrides.Provide<NoteQuestion<&Trace::NoteStrides>>(registrar);
   contracts::kNoteReadOnly.Provide<NoteQuestion<&Trace::NoteReadOnly>>(registrar);
+  contracts::kNoteOptionalCopy.Provide<NoteOptionalCopy>(registrar);
+  contracts::kNoteExposed.Provide<NoteQuestion<&Trace::NoteExposed>>(registrar);
   contracts::kNoteDefaultDevice.Provide<NoteDefaultDevice>(registrar);
   contracts::kSharesStorage.Provide<AskSharing>(registrar);
   contracts::kNoteMapped.Provide<NoteMapped>(registrar);

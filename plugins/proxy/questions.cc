@@ -197,6 +197,7 @@ void Trace::NoteLayout(KrTensor* tensor) {
 
 void Trace::NoteStrides(KrTensor* tensor) {
   NoteLayout(tensor);
+  NoteExposed(tensor);
   questions_.NoteStrides(self(), tensor);
   // With the lock taken, it is a subclass that answers the trace, and not the function, that asks.
   const std::unique_lock lock(mutex_, std::try_to_lock);
@@ -212,7 +213,17 @@ void Trace::NoteReadOnly(KrTensor* tensor) {
 void Trace::NoteSharing(KrTensor* a, KrTensor* b) {
   NoteLayout(a);
   NoteLayout(b);
+  NoteExposed(a);
+  NoteExposed(b);
   questions_.NoteSharing(self(), a, b);
+}
+
+void Trace::NoteOptionalCopy(KrTensor* original, KrTensor* copy) {
+  optional_copies_.Add(original, copy, !Contiguity(original));
+  // Of the modes that hand the program storages of their own, only this one tells of their uses.
+  if (AttachedValue(copy->storage, self()) == kNobody && keys::kFunctional.top() == nullptr) {
+    NoteExposed(copy);
+  }
 }
 
 void Trace::NoteDefaultDevice() {

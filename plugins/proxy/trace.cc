@@ -5,6 +5,7 @@
 
 #include "keyrail/sdk/format.h"
 #include "libs/contracts/fake.h"
+#include "libs/contracts/proxy.h"
 #include "plugins/graph/passes/calls.h"
 #include "plugins/graph/run/autocast.h"
 
@@ -294,6 +295,7 @@ void Trace::Record(const KrCall& call, const KrValue* args, KrValue* results) {
          " while tracing, since the graph would miss what is read or written there; "
          "item() and tolist() can be traced");
   }
+  contracts::ForEachExposed(call, args, [&](KrTensor* tensor) { NoteExposed(tensor); });
   std::unique_lock lock(mutex_);
   // Before the call, which may change their layouts.
   const std::span<const KrValue> terms = MakeArguments(call.op, ArgsOf(call, args));

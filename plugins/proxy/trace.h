@@ -16,6 +16,7 @@
 #include "libs/hash_table/hash_table.h"
 #include "plugins/proxy/free_strides.h"
 #include "plugins/proxy/graph_names.h"
+#include "plugins/proxy/optional_copies.h"
 #include "plugins/proxy/questions.h"
 #include "plugins/proxy/symbols.h"
 #include "plugins/proxy/watch.h"
@@ -58,6 +59,8 @@ class Trace {
   void NoteStrides(KrTensor* tensor);
   void NoteReadOnly(KrTensor* tensor);
   void NoteSharing(KrTensor* a, KrTensor* b);
+  void NoteOptionalCopy(KrTensor* original, KrTensor* copy);
+  void NoteExposed(KrTensor* tensor) { optional_copies_.Expose(tensor->storage); }
   void NoteDefaultDevice();
   void SetOpaque(bool is_opaque) { is_opaque_ = is_opaque; }
   // The function is about to run this graph, and so asks all that its function did.
@@ -97,6 +100,7 @@ class Trace {
   std::span<const KrValue> SettleDevice(const KrOp* op, std::span<const KrValue> args);
 
   void NoteHistories(std::span<const KrValue> outputs);
+  void KeepOutputsApart(std::span<const KrValue> outputs);
   void RecordHistories();
   void AssumeGuards();
   void RefuseSplitLayouts();
@@ -112,6 +116,7 @@ class Trace {
   Watch watch_;
   Questions questions_;
   FreeStrides free_strides_;
+  OptionalCopies optional_copies_;
   const KrDevice* const default_device_ = api->device_default();
   std::atomic<bool> uses_default_device_ = false;
   std::atomic<bool> is_opaque_ = false;

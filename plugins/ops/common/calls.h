@@ -2,6 +2,7 @@
 #pragma once
 
 #include "keyrail/sdk/call.h"
+#include "plugins/ops/common/optional_copy.h"
 
 namespace keyrail::ops {
 
@@ -14,6 +15,7 @@ inline Tensor MoveTo(KrTensor* x, const KrDevice* device) {
 }
 // If that depends on data, it is required not to be.
 inline Tensor Contiguous(KrTensor* x) {
+  if (MayCopyOptionally(x)) return OptionalCopy(x);
   return Require(!Contiguity(x)) ? "copy"_op(x) : Tensor::Share(x);
 }
 inline Tensor Flattened(KrTensor* x) {

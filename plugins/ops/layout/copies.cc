@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "keyrail/sdk/element.h"
+#include "libs/contracts/keys.h"
 #include "plugins/ops/common/assign.h"
 #include "plugins/ops/common/calls.h"
 #include "plugins/ops/common/definition.h"
@@ -127,7 +128,14 @@ Tensor TypeAs(const KrValue* args) {
   return Convert(args[0].as.tensor, args[1].as.tensor->device, DTypeOf(args[1].as.tensor));
 }
 
-Tensor MakeContiguous(const KrValue* args) { return Contiguous(args[0].as.tensor); }
+Tensor MakeContiguous(const KrValue* args) {
+  KrTensor* x = args[0].as.tensor;
+  // The gradient with respect to the result depends on whether it is `x` itself.
+  if ((x->flags & KR_TENSOR_SYMBOLIC) != 0 && (x->keys & keys::kAutograd.mask()) != 0) {
+    Require(!Contiguity(x));
+  }
+  return Contiguous(x);
+}
 
 // The destination is not read.
 Cost OverwriteCost(const KrValue* args, const KrValue* /*results*/) {

@@ -95,8 +95,23 @@ void ViewRule(KrCall&, const KrValue* args, KrValue* results) {
       kr_tensor(NewView(x, MakeLayout(DTypeOf(x), shape, *strides, x->layout.offset)).Release());
 }
 
+// Whether only a copy can have that shape, for all sizes at which `x` is not row-major. Any guard
+// that it makes lets the others pass.
+bool NeedsCopyUnlessContiguous(const KrTensor* x, Sizes shape) {
+  if (Known(Equal(shape, ShapeOf(x)))) return false;
+  if (StridesOverRuns(x, shape, [](Condition c) { return Known(c); })) return false;
+  const Condition contiguous = Contiguity(x);
+  return !StridesOverRuns(x, shape, [&](Condition c) {
+    return Known(c) || (!Known(!c) && !Require((!c) | contiguous));
+  });
+}
+
 Tensor Reshape(const KrValue* args) {
-  const KrTensor* x = args[0].as.tensor;
+  KrTensor* x = args[0].as.tensor;
+  if (args[2].tag == KR_NONE && MayCopyOptionally(x) &&
+      NeedsCopyUnlessContiguous(x, ResolveShape(x, args[1]))) {
+    return "view"_op(OptionalCopy(x), args[1]);
+  }
   const bool copy = args[2].tag == KR_BOOL
                         ? args[2].as.i != 0
                         : !Known(Contiguity(x)) && !StridesForView(x, ResolveShape(x, args[1]));
