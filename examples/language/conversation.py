@@ -18,15 +18,17 @@ class Conversation:
     def reply(self, text: str, most_tokens: int) -> Iterator[str]:
         """The answer, as it comes. A message that the context has no room for changes nothing."""
         asked = [*self.messages, Message("user", text)]
-        answer = ""
-        for piece in self.format.tokenizer.decode(self._generate(asked, most_tokens)):
-            answer += piece
-            self.messages = [*asked, Message("assistant", answer)]
-            yield piece
-
-    def _generate(self, messages: list[Message], most_tokens: int) -> Iterator[int]:
-        prompt = self.format.encode(messages)
+        prompt = self.format.encode(asked)
         self.cache.reserve(len(prompt))
+        answer = ""
+        try:
+            for piece in self.format.tokenizer.decode(self._generate(prompt, most_tokens)):
+                answer += piece
+                yield piece
+        finally:
+            self.messages = [*asked, Message("assistant", answer)]
+
+    def _generate(self, prompt: list[int], most_tokens: int) -> Iterator[int]:
         # A reply's text may split into other tokens than those that the model chose.
         known = 0
         for old, new in zip(self.cache.tokens, prompt[:-1], strict=False):

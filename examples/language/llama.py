@@ -125,8 +125,7 @@ class Block:
             x, queries, visible = x[-1:], queries[:, -1:], visible[-1:]
         keys, values = cached[: config.cached_heads], cached[config.cached_heads :]
         mixed = kr.nn.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
-        mixed = kr.reshape(mixed.swapaxes(0, 1), (x.shape[0], -1), copy=True)
-        x = x + kr.nn.linear(mixed, self.attention_out)
+        x = x + kr.nn.linear(mixed.swapaxes(0, 1).reshape(x.shape[0], -1), self.attention_out)
 
         both = kr.nn.linear(normalize(x, self.mlp_norm, config), self.mlp_in)
         gate, up = both[:, : config.mlp_width], both[:, config.mlp_width :]
@@ -140,9 +139,7 @@ def normalize(x: kr.Tensor, weight: kr.Tensor, config: Config) -> kr.Tensor:
 class Llama:
     """Its matrices have `bits` bits for each weight. Activations are always float32."""
 
-    def __init__(
-        self, config: Config, weights: Weights, bits: int, cache_dtype: kr.DType = kr.float16
-    ) -> None:
+    def __init__(self, config: Config, weights: Weights, bits: int, cache_dtype: kr.DType) -> None:
         def table(name: str, bits: int) -> Matrix:
             return weights.matrix({f"{name}.weight": config.vocabulary}, config.width, bits)
 
@@ -165,10 +162,16 @@ class Llama:
         self.graph = self._trace()
 
     @classmethod
-    def load(cls, folder: Path, bits: int, device: kr.Device | str | None = None) -> Self:
+    def load(
+        cls,
+        folder: Path,
+        bits: int,
+        device: kr.Device | str | None = None,
+        cache_dtype: kr.DType = kr.float16,
+    ) -> Self:
         config = Config.load(folder / "config.json")
         with Weights.open(folder / "model.safetensors", device) as weights:
-            return cls(config, weights, bits)
+            return cls(config, weights, bits, cache_dtype)
 
     def new_cache(self) -> Cache:
         config = self.config
