@@ -185,7 +185,7 @@ class Llama:
         layers: list[kr.Tensor],
         last_only: bool = True,
     ) -> kr.Tensor:
-        """A row of scores for what follows the last token, or each. They join the cache's layers."""
+        """A row of scores for what follows the last token, or each. They join the cache."""
         angles = positions.to(kr.float32).reshape(-1, 1, 1, 1) * self.frequencies
         visible = kr.arange(layers[0].shape[1], device=self.device) <= positions[:, None]
         places = Places(positions, visible, kr.cos(angles), kr.sin(angles))

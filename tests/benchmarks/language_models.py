@@ -1,10 +1,9 @@
 """The chat example's model beside llama.cpp: speed, peak memory and perplexity.
 
-The peer comes from PyPI: docs/language-models.md has the command. A speed is the median of its rounds,
-in which the engines take turns. Keyrail's includes the example's sampling. llama.cpp's has only its
-C calls, and is the best of four settings: flash attention or not, and mapped weights or not.
-Both are warm, so Keyrail has already compiled its graph for the length of the prompt.
-In the case "generate", Transformers' own model takes the example's place, compiled by Keyrail.
+docs/language-models.md says how to install the peer. A speed is the median of its rounds, in which
+the engines take turns. Keyrail's includes the example's sampling. llama.cpp's has only its C calls,
+and is the best of four settings: flash attention or not, and mapped weights or not. Both are warm,
+so Keyrail has already compiled its graph for the length of the prompt.
 """
 
 import argparse
