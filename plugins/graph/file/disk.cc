@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <climits>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "keyrail/sdk/error.h"
@@ -148,6 +149,8 @@ AtomicFile::AtomicFile(std::string_view path)
   }
   // The umask may have taken some away. Not every file system has permissions.
   if (replaces) fchmod(fileno(file_.get()), permissions);
+  // What is written in whole huge pages is cached in them, and is then much cheaper to map.
+  std::ignore = std::setvbuf(file_.get(), buffer_.get(), _IOFBF, kHugePage);
 }
 
 AtomicFile::~AtomicFile() {

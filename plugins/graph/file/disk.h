@@ -10,6 +10,8 @@
 
 namespace keyrail::graph {
 
+inline constexpr uint64_t kHugePage = uint64_t{2} << 20;
+
 struct FileCloser {
   void operator()(FILE* file) const { static_cast<void>(std::fclose(file)); }
 };
@@ -53,6 +55,7 @@ class AtomicFile {
   std::string target_;     // Where its links lead.
   std::string folder_;     // The target's, with its slash.
   std::string temporary_;  // Its name, while it has one of its own.
+  std::unique_ptr<char[]> buffer_ = std::make_unique_for_overwrite<char[]>(kHugePage);
   std::unique_ptr<FILE, FileCloser> file_;
 };
 

@@ -19,7 +19,6 @@ constexpr uint64_t kSmallestBlock = uint64_t{16} << 10;
 constexpr int kMostRegions = 16384;
 // How much is read between two looks at the lease.
 constexpr uint64_t kStepBytes = uint64_t{4} << 20;
-constexpr uint64_t kHugePage = uint64_t{2} << 20;
 constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older headers lack.
 constexpr int kAccess = PROT_READ | PROT_WRITE;
 
@@ -125,6 +124,8 @@ Storage MappedFile::Map(const InputFile& file, uint64_t position, uint64_t nbyte
       regions_.pop_back();
       return nullptr;
     }
+    // Without this advice, a file that is not in the cache comes from the disk in small requests.
+    madvise(pages, length, MADV_HUGEPAGE);
     region = {pages, length, {pages + lead, nbytes}};
     handle->index = regions_.size() - 1;
     ++num_attached_;
