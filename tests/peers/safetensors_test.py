@@ -135,6 +135,54 @@ def test_quantized_weights(path, bits):
         kr.save_safetensors(path, {"w": plain, "w.codes": kr.ones(1)})
 
 
+@pytest.fixture
+def index(tmp_path):
+    """Laid out as in Hugging Face's cache, where each file is a link to a blob."""
+    safetensors.torch.save_file({"a": torch.ones(2), "b": torch.eye(3)}, tmp_path / "0", {"k": "v"})
+    kr.save_safetensors(tmp_path / "1", {"q": kr.quantize(kr.ones((2, 32)))})
+    kr.save_safetensors(tmp_path / "2", {"b": kr.ones(1)})
+    (tmp_path / "snapshot").mkdir()
+    for blob, name in enumerate(["one.safetensors", "two.safetensors", "b.safetensors", "i.json"]):
+        (tmp_path / "snapshot" / name).symlink_to(f"../{blob}")
+    return tmp_path / "snapshot/i.json"
+
+
+PLACES = {"a": "one.safetensors", "b": "one.safetensors", "q.codes": "two.safetensors"}
+
+
+def test_a_model_in_several_files(index):
+    index.write_text(json.dumps({"metadata": {"total_size": 80}, "weight_map": PLACES}))
+    loaded = kr.load_safetensors(index)
+    assert list(loaded) == ["a", "b", "q"]
+    assert (loaded["a"].tolist(), loaded["q"].shape) == ([1, 1], (2, 32))
+    with kr.SafetensorsFile(index) as file:
+        assert (file.metadata, file.shape("q"), file.dtype("b")) == (
+            {"k": "v"},
+            (2, 32),
+            kr.float32,
+        )
+        assert file.read("b", slice(1, 2)).tolist() == [[0, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("places", "error", "message"),
+    [
+        ({**PLACES, "a": "two.safetensors"}, ValueError, r"'a' is missing from .*two\.safetensors"),
+        ({**PLACES, "b": "b.safetensors"}, ValueError, "'b' is in both"),
+        ({**PLACES, "z": "z.safetensors"}, FileNotFoundError, r"z\.safetensors"),
+        ({"a": "../0"}, ValueError, "'a' is in '../0', not in a file beside"),
+        ({"a": 1}, ValueError, "'a' is in 1"),
+        ([], ValueError, r"i\.json: it is not a JSON index"),
+    ],
+)
+def test_a_bad_index(index, places, error, message):
+    index.write_text(json.dumps({"weight_map": places}))
+    descriptors = os.listdir("/proc/self/fd")
+    with pytest.raises(error, match=message):
+        kr.SafetensorsFile(index)
+    assert os.listdir("/proc/self/fd") == descriptors
+
+
 def test_a_trace_captures_what_it_loads(path):
     kr.save_safetensors(path, {"w": kr.arange(3.0)})
     load_once = functools.cache(kr.load_safetensors)
@@ -195,6 +243,11 @@ PARTS = {"w.codes": entry("I8", [1, 4], 0, 4), "w.scales": entry("F32", [1, 1], 
         ("[[1, 2]]", 0, "inconsistent"),
         ("[" * 100_000, 0, "inconsistent"),
         ({"__metadata__": noting(offsets=True), **PARTS}, 8, "'w' has no tensor 'w.offsets'"),
+        (
+            {"__metadata__": noting(), **PARTS, "w.scales": entry("F16", [2, 1], 4, 8)},
+            8,
+            "'w' has parts",
+        ),
         ({"__metadata__": noting(bits=3), **PARTS}, 8, "'w' is not valid"),
         ({"__metadata__": noting(bits=4), **PARTS}, 8, "tensor 'w': "),
     ],

@@ -5,12 +5,12 @@ Files that exist depend on the words here, which docs/weights-files.md lists.
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from keyrail._core import DType, Tensor
 from keyrail._nn.quantized import Quantized
-from keyrail._weights.header import DTYPES
+from keyrail._weights.header import DTYPES, Entry
 
 NOTE_KEY = "keyrail.quantized"
 
@@ -49,8 +49,7 @@ def take_apart(
     return tensors, {NOTE_KEY: json.dumps(notes)} if notes else {}
 
 
-def read_recipes(note: str, stored: Container[str]) -> dict[str, Recipe]:
-    """`stored` has the names of the file's tensors."""
+def read_recipes(note: str, stored: Mapping[str, Entry]) -> dict[str, Recipe]:
     import json
 
     dtypes = {dtype.name: dtype for dtype in DTYPES.values()}
@@ -71,4 +70,7 @@ def read_recipes(note: str, stored: Container[str]) -> dict[str, Recipe]:
         for part in recipes[name].parts.values():
             if part not in stored:
                 raise ValueError(f"{fault} has no tensor {part!r}")
+        # Reading only some rows would not show this.
+        if len({stored[part].shape[:-1] for part in recipes[name].parts.values()}) > 1:
+            raise ValueError(f"{fault} has parts whose numbers of rows differ")
     return recipes

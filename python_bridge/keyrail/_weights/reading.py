@@ -1,26 +1,14 @@
-"""Reads safetensors files. Elements go straight into their tensors, and nothing is mapped."""
+"""Reads a safetensors file, or the several into which a large model is split."""
 
 from __future__ import annotations
 
-import errno
-import functools
 import os
-import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Self
 
-from keyrail import _core
-from keyrail._core import DType, Tensor
-from keyrail._modes.mode_stack import Block
-from keyrail._nn.quantized import Quantized
-from keyrail._runtime.ops import ops
-from keyrail._weights.header import DTYPES, read_header
-from keyrail._weights.quantized_parts import NOTE_KEY, read_recipes
+from keyrail._core import DType
+from keyrail._weights.shard import Shard, open_regular
 from keyrail.typing import DeviceLike
-
-# How much of a tensor for another device passes through the host at a time.
-_CHUNK_BYTES = 4 << 20
 
 
 def load_safetensors(
@@ -28,7 +16,8 @@ def load_safetensors(
 ) -> dict[str, Any]:
     """The tensors of a safetensors file, by name. They do not depend on the file afterwards.
 
-    What was saved as a `Quantized` comes back as one.
+    `path` may also be the `.json` index of a model that is split into several files. What was saved
+    as a `Quantized` comes back as one.
     """
     with SafetensorsFile(path) as file:
         return {name: file.read(name, device=device) for name in file}
@@ -37,27 +26,30 @@ def load_safetensors(
 class SafetensorsFile:
     """An open safetensors file, from which to read one tensor, or some of its rows, at a time.
 
-    Iterating over it gives the tensors' names. Several threads may read from it at once.
+    `path` may also be the `.json` index of a model that is split into several files. Iterating
+    gives the tensors' names. Several threads may read at once.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.fsdecode(path)
-        self._file = open(self._path, "rb", buffering=0, opener=_open_regular)  # noqa: SIM115
+        self._shards: dict[str, Shard] = {}  # By path.
+        self._names: dict[str, Shard] = {}
+        is_index = self._path.endswith(".json")
+        places = _read_index(self._path) if is_index else {}
         try:
-            self._opened = self._state()
-            with self._naming():
-                read = functools.partial(os.pread, self._file.fileno())
-                self._entries, self._metadata = read_header(read, self._opened[0])
-                self._recipes = read_recipes(self._metadata.pop(NOTE_KEY, "{}"), self._entries)
+            for place in sorted({*places.values()}) if is_index else [self._path]:
+                self._add(Shard(place))
+            for name, place in places.items():
+                if not self._shards[place].holds(name):
+                    raise ValueError(f"{self._path}: tensor {name!r} is missing from {place}")
         except BaseException:
             self.close()
             raise
-        owners = {part: name for name, x in self._recipes.items() for part in x.parts.values()}
-        self._names = dict.fromkeys(owners.get(name, name) for name in self._entries)
 
     def close(self) -> None:
         """Closes the file. Tensors that were read from it stay valid."""
-        self._file.close()
+        for shard in self._shards.values():
+            shard.close()
 
     def __enter__(self) -> Self:
         return self
@@ -77,19 +69,15 @@ class SafetensorsFile:
     @property
     def metadata(self) -> dict[str, str]:
         """The strings that were saved with the tensors."""
-        return dict(self._metadata)
+        return {key: x for shard in self._shards.values() for key, x in shard.metadata.items()}
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape of a tensor, without reading it."""
-        if (recipe := self._recipes.get(self._known(name))) is None:
-            return self._entries[name].shape
-        shape = self._entries[recipe.parts["codes"]].shape
-        return (*shape[:-1], *(size * 8 // recipe.bits for size in shape[-1:]))
+        return self._shard_of(name).shape(name)
 
     def dtype(self, name: str) -> DType:
         """The dtype of a tensor, without reading it."""
-        recipe = self._recipes.get(self._known(name))
-        return self._stored_dtype(name) if recipe is None else recipe.dtype
+        return self._shard_of(name).dtype(name)
 
     def read(
         self, name: str, rows: slice | None = None, *, device: DeviceLike | None = None
@@ -98,99 +86,35 @@ class SafetensorsFile:
 
         What was saved as a `Quantized` comes back as one.
         """
-        if (recipe := self._recipes.get(self._known(name))) is None:
-            return self._read_stored(name, rows, device)
-        if rows is not None and len(self.shape(name)) < 2:
-            raise ValueError(f"{self._path}: tensor {name!r}: a quantized vector has no rows")
-        parts = {field: self._read_stored(x, rows, device) for field, x in recipe.parts.items()}
-        try:
-            return Quantized(bits=recipe.bits, dtype=recipe.dtype, **parts)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{self._path}: tensor {name!r}: {error}") from None
+        return self._shard_of(name).read(name, rows, device)
 
-    def _stored_dtype(self, name: str) -> DType:
-        code = self._entries[name].code
-        if code not in DTYPES:
-            raise TypeError(f"{self._path}: tensor {name!r}: Keyrail has no dtype for {code}")
-        return DTYPES[code]
+    def _add(self, shard: Shard) -> None:
+        self._shards[shard.path] = shard
+        for name in shard.names:
+            if (first := self._names.setdefault(name, shard)) is not shard:
+                raise ValueError(
+                    f"{self._path}: tensor {name!r} is in both {first.path} and {shard.path}"
+                )
 
-    def _read_stored(self, name: str, rows: slice | None, device: DeviceLike | None) -> Tensor:
-        dtype, (_, shape, start, end) = self._stored_dtype(name), self._entries[name]
-        device = _core.resolve_device(device)
-        with self._naming(name), Block(*((key, None) for key in _core.list_keys())):
-            if rows is not None:
-                chosen = _choose_rows(rows, shape)
-                start += chosen.start * ((end - start) // max(shape[0], 1))
-                shape = (len(chosen), *shape[1:])
-            tensor: Tensor = ops.empty(shape, dtype=dtype, device=device)
-            if tensor.size > 0:
-                self._fill(tensor.reshape(-1).view(_core.uint8), start, dtype is _core.bool)
-            if self._state() != self._opened:
-                raise ValueError("the file was changed after it was opened")
-        return tensor
-
-    def _fill(self, target: Tensor, start: int, is_bool: bool) -> None:
-        for done in range(0, target.size, _CHUNK_BYTES):
-            part = target[done : done + _CHUNK_BYTES]
-            host = part if part.is_cpu else ops.empty(part.shape, dtype=part.dtype, device="cpu")
-            with memoryview(host) as memory:
-                self._read_into(memory, start + done)
-            if is_bool:  # Kernels count on a true byte being 1.
-                ops.minimum_(host, 1)
-            if host is not part:
-                part[...] = host
-
-    def _read_into(self, memory: memoryview, start: int) -> None:
-        done = 0
-        while done < len(memory):
-            count = os.preadv(self._file.fileno(), [memory[done:]], start + done)
-            if count == 0:
-                raise ValueError("the file was truncated after it was opened")
-            done += count
-
-    def _known(self, name: str) -> str:
+    def _shard_of(self, name: str) -> Shard:
         if name not in self._names:
             raise KeyError(f"{self._path} has no tensor {name!r}")
-        return name
+        return self._names[name]
 
-    def _state(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
 
-    @contextmanager
-    def _naming(self, name: str | None = None) -> Iterator[None]:
-        where = self._path if name is None else f"{self._path}: tensor {name!r}"
+def _read_index(path: str) -> dict[str, str]:
+    """The path of the file that holds each tensor."""
+    import json
+
+    with open(path, "rb", opener=open_regular) as file:
         try:
-            yield
-        except (ValueError, OverflowError) as error:
-            raise ValueError(f"{where}: {error}") from None
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, self._path) from None
-
-
-def _open_regular(path: str, flags: int) -> int:
-    descriptor = os.open(path, flags | os.O_NONBLOCK)  # Opening a pipe would wait for its writer.
-    try:
-        require_regular(os.fstat(descriptor), path)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-def require_regular(status: os.stat_result, path: str) -> None:
-    if stat.S_ISDIR(status.st_mode):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError(f"{path} is not a regular file")
-
-
-def _choose_rows(rows: slice, shape: tuple[int, ...]) -> range:
-    if not isinstance(rows, slice):
-        raise TypeError(f"rows must be a slice, not {type(rows).__name__}")
-    if not shape:
-        raise ValueError("a scalar has no rows")
-    chosen = range(shape[0])[rows]
-    if chosen.step != 1:
-        raise ValueError(f"the step of rows must be 1, not {chosen.step}")
-    return chosen
+            places = json.load(file)["weight_map"].items()
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise ValueError(f"{path}: it is not a JSON index with a weight_map") from None
+    for name, place in places:
+        if not isinstance(place, str) or place in ("", ".", "..") or {"/", "\0"} & {*place}:
+            raise ValueError(
+                f"{path}: tensor {name!r} is in {place!r:.200}, not in a file beside the index"
+            )
+    # Links stay as they are: in Hugging Face's cache, only they have the files' names.
+    return {name: os.path.join(os.path.dirname(path), place) for name, place in places}

@@ -13,7 +13,7 @@ from keyrail._core import Tensor
 from keyrail._nn.quantized import Quantized
 from keyrail._weights.header import DTYPES, METADATA_KEY, package
 from keyrail._weights.quantized_parts import NOTE_KEY, take_apart
-from keyrail._weights.reading import require_regular
+from keyrail._weights.shard import require_regular
 
 
 def save_safetensors(
