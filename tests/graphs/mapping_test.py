@@ -182,6 +182,7 @@ def test_a_forked_child_needs_neither_the_file_nor_its_parent(path, right, tmp_p
 
 
 def test_a_writer_waits_for_a_process_that_is_stopped(path, right):
+    load_mapped(path)
     program = (
         "import sys, keyrail as kr; graph = kr.load_graph(sys.argv[1]); print(flush=True); input();"
         f"print(graph(kr.ones({X.shape}, dtype=kr.float32)).tolist())"
@@ -190,12 +191,65 @@ def test_a_writer_waits_for_a_process_that_is_stopped(path, right):
     with subprocess.Popen([sys.executable, "-c", program, path], **pipes) as reader:
         reader.stdout.readline()
         reader.send_signal(signal.SIGSTOP)
-        writer = threading.Thread(target=os.truncate, args=(path, 0))
-        writer.start()
-        writer.join(0.2)
-        reader.send_signal(signal.SIGCONT)
-        writer.join()
+        try:
+            os.waitpid(reader.pid, os.WUNTRACED)
+            with pytest.raises(BlockingIOError):
+                os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+        finally:
+            reader.send_signal(signal.SIGCONT)
+        os.truncate(path, 0)
         assert reader.communicate("\n")[0].strip() == str(right)
+
+
+def run_elsewhere(program, path):
+    """For a program that changes its process. Gives what it prints."""
+    load_mapped(path)
+    prelude = (
+        "import os, resource, sys, keyrail as kr; path = sys.argv[1]\n"
+        f"x = kr.ones({X.shape}, dtype=kr.float32)\n"
+    )
+    command = [sys.executable, "-c", prelude + program, path]
+    return subprocess.check_output(command, text=True).strip()
+
+
+def test_many_graphs_leave_the_program_its_descriptors(path, right):
+    program = """
+resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24))
+graphs = [kr.load_graph(path) for _ in range(20)]
+files = [open(path) for _ in range(12)]
+print(graphs[-1](x).tolist())
+"""
+    assert run_elsewhere(program, path) == str(right)
+
+
+def test_a_process_may_give_up_its_privileges(path, right):
+    program = """
+graph = kr.load_graph(path)
+graph(x)
+os.unlink(path)
+try:
+    os.setuid(65534)
+except OSError:
+    sys.exit()
+if os.fork() == 0:
+    os._exit(0)
+os.wait()
+print(graph(x).tolist())
+"""
+    if not (printed := run_elsewhere(program, path)):
+        pytest.skip("this process cannot become another user")
+    assert printed == str(right)
+
+
+def test_a_truncation_that_evades_the_lease_is_no_crash(path, right):
+    graph = load_mapped(path)
+    graph(X)
+    os.close(os.open(path, os.O_RDONLY | os.O_TRUNC))
+    if mapped_bytes(path) == 0:  # This kernel did break the lease.
+        assert graph(X).tolist() == right
+        return
+    with pytest.raises(OSError, match=r"model\.krg: the graph's constants are lost"):
+        graph(X)
 
 
 def test_a_file_that_no_lease_can_protect_is_read(path, right):

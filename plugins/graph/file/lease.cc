@@ -2,16 +2,19 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <csignal>
 #include <cstdint>
 #include <memory>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 #include "absl/base/no_destructor.h"
@@ -111,9 +114,16 @@ bool IsLocal(int descriptor) {
          std::ranges::count(kLocalFileSystems, static_cast<uint32_t>(system.f_type)) != 0;
 }
 
-timespec LastChange(int descriptor) {
+// Each keeps a descriptor, and most of those are for the program.
+size_t MostLeases() {
+  rlimit descriptors = {};
+  return getrlimit(RLIMIT_NOFILE, &descriptors) == 0 ? descriptors.rlim_cur / 8 : 0;
+}
+
+struct stat StatusOf(int descriptor) {
   struct stat status = {};
-  return fstat(descriptor, &status) == 0 ? status.st_ctim : timespec{};
+  std::ignore = fstat(descriptor, &status);  // Zeros look like a change.
+  return status;
 }
 
 }  // namespace
@@ -122,7 +132,8 @@ std::mutex& LeaseMutex() { return TheLeases().mutex; }
 
 bool Lease::Take(int descriptor, std::function<void()> let_go) {
   Leases& leases = TheLeases();
-  if (leases.num_forks > 0 || !IsLocal(descriptor)) return false;
+  if (leases.num_forks > 0 || leases.held.size() >= MostLeases() || !IsLocal(descriptor))
+    return false;
   if (leases.watcher == 0 && !StartWatcher()) return false;
   leases.held.reserve(leases.held.size() + 1);
 
@@ -135,7 +146,9 @@ bool Lease::Take(int descriptor, std::function<void()> let_go) {
     close(own);
     return false;
   }
-  changed_ = LastChange(own);
+  const struct stat status = StatusOf(own);
+  changed_ = status.st_ctim;
+  size_ = status.st_size;
   let_go_ = std::move(let_go);
   descriptor_ = own;
   leases.held.push_back(this);
@@ -143,8 +156,11 @@ bool Lease::Take(int descriptor, std::function<void()> let_go) {
 }
 
 bool Lease::End() {
-  const bool was_held = fcntl(descriptor_, F_SETLEASE, F_UNLCK) == 0;
-  const timespec changed = LastChange(descriptor_);
+  // A process that has given up its privileges may not end a lease, which then goes with the open
+  // file. The kernel resets the signal when it takes a lease away.
+  const bool was_held = fcntl(descriptor_, F_SETLEASE, F_UNLCK) == 0 ||
+                        (errno == EACCES && fcntl(descriptor_, F_GETSIG) == kSignal);
+  const timespec changed = StatusOf(descriptor_).st_ctim;
   close(descriptor_.exchange(-1));
   std::erase(TheLeases().held, this);
   return was_held || (changed.tv_sec == changed_.tv_sec && changed.tv_nsec == changed_.tv_nsec);
@@ -152,8 +168,12 @@ bool Lease::End() {
 
 bool Lease::IsWanted() const {
   const int descriptor = descriptor_;
-  // If End has closed it meanwhile, the answer is about some other file.
-  return descriptor >= 0 && (fcntl(descriptor, F_GETLEASE) != F_RDLCK || !is_held());
+  if (descriptor < 0) return false;
+  // Opening with O_RDONLY and O_TRUNC empties a file without breaking its lease.
+  const bool is_safe =
+      fcntl(descriptor, F_GETLEASE) == F_RDLCK && StatusOf(descriptor).st_size == size_;
+  // If End has closed it meanwhile, the answers are about some other file.
+  return !is_safe || !is_held();
 }
 
 }  // namespace keyrail::graph

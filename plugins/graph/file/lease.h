@@ -4,6 +4,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <ctime>
 #include <functional>
 #include <mutex>
@@ -35,6 +36,7 @@ class Lease {
  private:
   std::atomic<int> descriptor_ = -1;
   timespec changed_ = {};
+  int64_t size_ = 0;
   std::function<void()> let_go_;
 };
 
