@@ -201,7 +201,7 @@ def test_unusual_but_valid_imports(fields, expected):
         ({"byte_offset": 2**64 - 8}, "overflows"),
         ({"data": None}, "null"),
         ({"bits": 24}, "24 bits"),
-        ({"code": 10, "bits": 8}, "code 10"),
+        ({"code": 11, "bits": 8}, "code 11"),
         ({"lanes": 4}, "4 lanes"),
         ({"device_type": 7}, "device"),
         ({"device_type": 12}, "device"),
