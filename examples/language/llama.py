@@ -37,6 +37,10 @@ SIZES = [
 
 @dataclass(frozen=True)
 class Config:
+    head_size: int
+    epsilon: float
+    rotary_base: float
+    ties_embedding: bool
     layers: int
     heads: int
     cached_heads: int  # Of keys, and as many of values. Each serves a group of the queries' heads.
@@ -44,10 +48,6 @@ class Config:
     mlp_width: int
     positions: int
     vocabulary: int
-    head_size: int
-    epsilon: float
-    rotary_base: float
-    ties_embedding: bool
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -62,12 +62,11 @@ class Config:
             head_size = settings.get("head_dim") or settings["hidden_size"] // heads
             if not isinstance(head_size, int) or head_size < 2 or head_size % 2:
                 raise ValueError(f"a head's size is {head_size!r}, not a positive even number")
+            epsilon = float(settings.get("rms_norm_eps", 1e-6))
+            rotary_base = float(settings.get("rope_theta", 10_000))
+            is_tied = bool(settings.get("tie_word_embeddings"))
             return cls(
-                *[settings[name] for name in SIZES],
-                head_size=head_size,
-                epsilon=float(settings.get("rms_norm_eps", 1e-6)),
-                rotary_base=float(settings.get("rope_theta", 10_000)),
-                ties_embedding=bool(settings.get("tie_word_embeddings")),
+                head_size, epsilon, rotary_base, is_tied, *[settings[name] for name in SIZES]
             )
 
 
@@ -211,6 +210,7 @@ class Llama:
         for first in range(0, len(tokens), CHUNK):
             chunk, start = tokens[first : first + CHUNK], len(cache.tokens)
             positions = kr.arange(start, start + len(chunk), device=self.device)
-            logits = self.graph(kr.asarray(chunk, device=self.device), positions, cache.layers)
+            inputs = kr.asarray(chunk, device=self.device), positions, cache.layers
+            logits: kr.Tensor = self.graph(*inputs)
             cache.tokens += chunk
         return logits[0]

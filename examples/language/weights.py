@@ -87,7 +87,7 @@ class Weights:
         # Narrower floats come with scales, in tensors that these networks know nothing of.
         if stored.dtype not in (kr.bfloat16, kr.float16, kr.float32, kr.float64):
             raise ValueError(f"{name} has dtype {stored.dtype.name}, not a float of 16 to 64 bits")
-        converted = stored.to(dtype)
+        converted: kr.Tensor = stored.to(dtype)
         if not kr.isfinite(converted).all():
             raise ValueError(f"{name} has weights that are not finite in {dtype.name}")
         return converted
