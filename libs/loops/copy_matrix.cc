@@ -7,6 +7,7 @@ namespace keyrail::loops {
 namespace {
 
 constexpr int64_t kShortRow = 16;
+constexpr int64_t kShortColumn = 4;
 
 // For matrices with dense rows.
 void ConvertRows(ConvertLoop convert, const Matrix& to, const Matrix& from) {
@@ -65,7 +66,8 @@ void CopyMatrix(const Matrix& to, const Matrix& from) {
     loops.copy[to.dtype](to, from);
   } else if (SuitsConversion(to) && SuitsConversion(from)) {
     ConvertRows(loops.convert[to.dtype][from.dtype], to, from);
-  } else if (!from.HasDenseRows() && to.HasDenseRows() && SuitsConversion(from.Transposed())) {
+  } else if (from.rows >= kShortColumn && !from.HasDenseRows() && to.HasDenseRows() &&
+             SuitsConversion(from.Transposed())) {
     ConvertAcross(loops, to, from);
   } else {
     ConvertStrided(loops, to, from);

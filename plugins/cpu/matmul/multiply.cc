@@ -33,14 +33,19 @@ ProductLoop StreamFor(const Matrix& c, const Matrix& b) {
   const KrDType dtype = ProductDType(c.dtype);
   if (c.rows > kFewRows || ComputeDType(b.dtype) != dtype) return nullptr;
   const auto& loops = ActiveLoops().product;
-  if (b.HasDenseRows() && b.cols > loops[dtype].panel_cols) return loops[b.dtype].stream_rows;
+  const bool by_rows = b.HasDenseRows() && b.cols > loops[dtype].panel_cols;
+  // For each row of c, a half type's last part of a vector costs as much as packing 32 elements.
+  const int64_t length = by_rows ? b.cols : b.rows;
+  if (b.dtype != dtype && length % 16 != 0 && length < 32 * c.rows) return nullptr;
+  if (by_rows) return loops[b.dtype].stream_rows;
   return b.row_stride == ItemSize(b.dtype) ? loops[b.dtype].stream_columns : nullptr;
 }
 
+// The loop copies pairs of b as 32-bit elements, so its columns lie a whole number of those apart.
 bool SuitsBfloat16Dots(const Matrix& c, const Matrix& a, const Matrix& b) {
   return b.dtype == KR_DTYPE_BFLOAT16 && c.dtype == KR_DTYPE_FLOAT32 && c.rows > kFewRows &&
          a.HasDenseRowsOf(b.dtype) && b.Transposed().HasDenseRows() && b.rows % 2 == 0 &&
-         std::min(b.rows, b.cols) >= 32 && dots::HasBfloat16Dots();
+         b.col_stride % 4 == 0 && std::min(b.rows, b.cols) >= 32 && dots::HasBfloat16Dots();
 }
 
 bool PrefersGeneral(const ProductLoops& loops, int64_t rows, const Matrix& b) {
