@@ -111,6 +111,7 @@ class Decoder {
       factors[i] = std::exp(largest_of(i) - largest);
       total += factors[i] * parts.At<float>(i)[width_];
     }
+    if (total == 0 && call_.zeroes_blind_rows) total = 1;  // Its sums are zeros, or NaN.
     for (int64_t i = 0; i < parts.rows; ++i) factors[i] = static_cast<float>(factors[i] / total);
     const Matrix out = call_.HeadAt(group, row / call_.queries())[AttentionCall::kFirstOwn].Rows(
         row % call_.queries(), 1);
