@@ -1,5 +1,8 @@
 """The CPU's kernels for language models, at sizes that reach their bands, panels and threads."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -44,7 +47,8 @@ def test_every_half_is_widened_exactly(rng, half):
 
 @pytest.mark.parametrize("dtype", [*HALVES, kr.float32])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 577, 203), (3, 96, 1001), (4, 9001, 70), (23, 322, 150)]
+    ("rows", "inputs", "outputs"),
+    [(1, 577, 203), (3, 96, 1001), (4, 9001, 70), (23, 322, 150), (4, 3, 9001), (4, 3000, 20)],
 )
 def test_products_with_weights_of_each_type(rng, dtype, rows, inputs, outputs):
     weight, bias = normal(rng, dtype, outputs, inputs), normal(rng, dtype, outputs)
@@ -53,6 +57,15 @@ def test_products_with_weights_of_each_type(rng, dtype, rows, inputs, outputs):
         for w in weight, weight.T.copy().T:
             found = with_any_threads(lambda x=x, w=w: nn.linear(x, w, bias))
             np.testing.assert_allclose(found, expected, rtol=kr.finfo(x.dtype).eps, atol=3e-4)
+
+
+@pytest.mark.parametrize("step", [1, 5, -1, -3])
+def test_a_bfloat16_weight_whose_rows_overlap(rng, step):
+    windows = np.lib.stride_tricks.sliding_window_view(np.arange(400, dtype=np.uint16) + 0x3E00, 64)
+    weight, x = kr.from_dlpack(windows[::step]).view(kr.bfloat16), normal(rng, kr.bfloat16, 9, 64)
+    assert weight.stride() == (step, 1)
+    expected = wide(x) @ wide(weight).T
+    np.testing.assert_allclose(wide(nn.linear(x, weight)), expected, rtol=2**-7, atol=1e-4)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -83,6 +96,52 @@ def test_quantized_products_of_unusual_inputs(rng, rows, unusual):
     x[-1, 3] = unusual
     expected = wide(nn.linear(x, kr.dequantize(q)))
     np.testing.assert_allclose(wide(nn.linear(x, q)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize(
+    ("dtype", "group"), [(kr.float64, 32), (kr.float32, 6), (kr.bfloat16, 16), (kr.float16, 32)]
+)
+def test_quantized_products_of_each_dtype_and_group(rng, bits, rows, dtype, group):
+    codes, scales = ops.quantize(normal(rng, kr.float32, 150, 96), bits, group)
+    x, bias = normal(rng, dtype, rows, 96), normal(rng, dtype, 150)
+    offsets = normal(rng, kr.float16, *scales.shape)
+    for given in (None, None), (offsets, None), (None, bias), (offsets, bias):
+        found = with_any_threads(lambda g=given: ops.quantized_linear(x, codes, scales, bits, *g))
+        expected = wide(x) @ wide(ops.dequantize(codes, scales, bits, given[0])).T
+        expected += 0 if given[1] is None else wide(bias)
+        eps = kr.finfo(dtype).eps
+        np.testing.assert_allclose(found, expected, rtol=eps, atol=min(500 * eps, 3e-3))
+
+
+GROWTH = """
+import keyrail as kr
+peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+kr.set_num_threads(2)
+rows, inputs, outputs, group = {sizes}
+codes = kr.ones((outputs, inputs // 2), dtype=kr.uint8)
+q = kr.Quantized(codes, kr.ones((outputs, inputs // group), dtype=kr.float16), 4)
+x = kr.full((rows, inputs), float("{value}"), dtype=kr.{dtype})
+before = peak()
+y = kr.nn.linear(x, q)
+print(peak() - before - y.nbytes)
+"""
+
+
+@pytest.mark.parametrize(
+    ("sizes", "value", "dtype"),
+    [
+        ((1, 1024, 32768, 16), 1, "float32"),
+        ((1, 1024, 32768, 32), 1, "float64"),
+        ((5, 1024, 32768, 32), np.nan, "float32"),
+        ((1024, 32, 32768, 32), 1, "bfloat16"),
+    ],
+)
+def test_neither_a_weight_nor_a_result_is_held_as_float32(sizes, value, dtype):
+    script = GROWTH.format(sizes=sizes, value=value, dtype=dtype)
+    growth = int(subprocess.check_output([sys.executable, "-c", script]))
+    assert growth < 64 << 20  # Either would take twice that.
 
 
 def attention(query, key, value, mask):
@@ -125,3 +184,15 @@ def test_a_mask_hides_a_bad_key_but_not_a_bad_value(rng, dtype, place):
     np.testing.assert_allclose(wide(found), expected, atol=1e-6)
     blind = nn.scaled_dot_product_attention(query, key[:5], value[:5], kr.zeros(5, dtype=kr.bool))
     assert not blind.any()
+
+
+@pytest.mark.parametrize("value_at_200", [1, np.inf])
+def test_a_blind_sample_changes_no_other(rng, value_at_200):
+    query = normal(rng, kr.float32, 2, 1, 32)
+    key, value = (normal(rng, kr.float32, 2, 300, 32) for _ in range(2))
+    value[0, 200, 7] = value_at_200
+    mask = kr.asarray([False, True])[:, None, None]
+    found = wide(nn.scaled_dot_product_attention(query, key, value, mask))
+    alone = wide(nn.scaled_dot_product_attention(query[1], key[1], value[1]))
+    np.testing.assert_array_equal(found[0, 0], np.where(np.isinf(wide(value[0, 200])), np.nan, 0))
+    np.testing.assert_allclose(found[1], alone, rtol=0, atol=0 if value_at_200 == 1 else 1e-6)

@@ -197,6 +197,8 @@ def test_embedding_unpacks_only_its_rows(bits):
         nn.embedding([5000], q)
     with pytest.raises(ValueError, match="max_norm"):
         nn.embedding(indices, q, max_norm=1)
+    with pytest.raises(ValueError, match=r"must be a matrix, not of shape \(2, 3, 64\)"):
+        nn.embedding(indices, kr.quantize(normal(2, 3, 64), bits))
 
 
 # ---- Modes
@@ -247,12 +249,13 @@ def test_freezing_keeps_a_weight_packed(bits, decompose):
 
 
 @both_widths
-def test_an_estimate_counts_the_packed_bytes(bits):
+@pytest.mark.parametrize("device", ["cpu", "mtia"])
+def test_an_estimate_counts_the_packed_bytes(bits, device):
     with kr.fake_mode():
         q = kr.quantize(kr.empty((1 << 16, 1 << 16), dtype=kr.float32), bits)
         x = kr.empty(1 << 16, dtype=kr.float32)
     assert q.codes.is_fake
-    report = kr.estimate(nn.linear, "mtia")(x, q)
+    report = kr.estimate(nn.linear, device)(x, q)
     assert report.bytes_moved == report.peak_bytes == q.nbytes + 2 * x.nbytes
 
 

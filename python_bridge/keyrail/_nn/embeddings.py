@@ -31,6 +31,8 @@ def embedding(
     if type(weight) is not Tensor and isinstance(weight, Quantized):
         if max_norm is not None:
             raise ValueError("embedding: max_norm cannot rewrite the rows of a quantized weight")
+        if weight.codes.ndim != 2:  # The operator's message would give the shape of the codes.
+            raise ValueError(f"embedding: the weight must be a matrix, not of shape {weight.shape}")
         return _quantized_rows(input, weight, padding_idx, scale_grad_by_freq)
     y: Tensor = ops.embedding(input, weight)
     if padding_idx is not None:
