@@ -80,6 +80,14 @@ class Decompositions : public testing::TestWithParam<KrDType> {
     const Tensor scales = Op("divide")(Wave({4, 2}, KR_DTYPE_FLOAT16), 32);
     Compare("dequantize", codes, scales, 4, scales);
     Compare("quantized_linear", Wave({3, 16}, dtype), codes, scales, 4, scales, Wave({4}, dtype));
+    const Tensor long_codes =
+        Op("cast")(Sequence({4, 32}, KR_DTYPE_INT64), kr_dtype(KR_DTYPE_UINT8));
+    for (const int64_t rows : {3, 7}) {  // Groups of 32 have loops of their own.
+      Compare("quantized_linear", Wave({rows, 64}, dtype), long_codes, scales, 4, scales);
+    }
+    const Tensor factors = Wave({4}, KR_DTYPE_FLOAT32);
+    Compare("scaled_matmul", Wave({2, 3, 5}, KR_DTYPE_FLOAT8_E4M3FN),
+            Wave({5, 4}, KR_DTYPE_FLOAT8_E5M2), Wave({3, 1}, KR_DTYPE_FLOAT32), factors, factors);
     const Tensor weight = Op("sin")(Wave({3, 64}, dtype));
     for (const int bits : {4, 8}) Compare("quantize", weight, bits);
   }
