@@ -17,6 +17,7 @@ import torch
 import keyrail as kr
 
 _SOFT_PAUSE = 1  # omp_pause_soft
+_FOREVER = 2**31 - 1  # As a block time.
 _FORKED_WITHOUT_EXEC = 0x40  # Among the flags of a Linux process.
 
 
@@ -44,6 +45,8 @@ os.register_at_fork(after_in_child=_way_to_stop.cache_clear)
 def _end_block_time(runtime: ctypes.CDLL, threads: int) -> None:
     """With LLVM's runtime or Intel's, a thread learns how long to spin as it leaves a region."""
     block_time = runtime.kmp_get_blocktime()
+    if block_time == _FOREVER:  # The user has asked for that, and it could not be set again.
+        return
     runtime.kmp_set_blocktime(0)
     try:
         runtime.GOMP_parallel(runtime.omp_get_thread_num, None, threads, 0)  # It does nothing.

@@ -4,6 +4,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+import torch
+from comparing import compiled
+
+from keyrail.torch import _program
+
 # The test lets threads spin for far longer than it waits for this script.
 SCRIPT = """if True:
     import os, pathlib, time, torch, keyrail as kr
@@ -24,7 +30,25 @@ SCRIPT = """if True:
 """
 
 
-def test_they_go_to_sleep_and_work_again_afterwards():
-    settings = {"KMP_BLOCKTIME": "1000000", "GOMP_SPINCOUNT": "infinite"}
+def run(script, **settings):
     env = os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", SCRIPT], env=env, check=True, timeout=240)
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, timeout=240)
+    assert done.returncode == 0 and b"OMP:" not in done.stderr, done.stderr.decode()
+
+
+def test_they_go_to_sleep_and_work_again_afterwards():
+    run(SCRIPT, KMP_BLOCKTIME="1000000", GOMP_SPINCOUNT="infinite")
+
+
+def test_an_active_wait_policy_draws_no_complaint_from_the_runtime():
+    run(SCRIPT.replace("running_threads() > 1", "False"), OMP_WAIT_POLICY="active")
+
+
+@pytest.mark.parametrize(("long_run", "expected"), [(-1, True), (float("inf"), False)])
+def test_only_a_long_graph_stops_them(long_run, expected, monkeypatch):
+    stops, fast = [], compiled(torch.neg)
+    monkeypatch.setattr(_program, "_LONG_RUN_SECONDS", long_run)
+    monkeypatch.setattr(_program, "stop_spinning", lambda: stops.append(None))
+    for _ in range(3):
+        fast(torch.ones(2))
+    assert bool(stops) == expected
