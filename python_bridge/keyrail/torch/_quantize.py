@@ -9,7 +9,8 @@ from torch import nn
 
 import keyrail as kr
 from keyrail.torch._device.sharing import wrap
-from keyrail.torch._quantized_layers import quantized_class
+from keyrail.torch._pretrained import save_pretrained_as
+from keyrail.torch._quantized_layers import float_state, quantized_class
 from keyrail.torch._tensors import CPU, from_torch, home_of, place_of, to_torch
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -37,6 +38,7 @@ def quantize(model: _Model, bits: int = 4, group_size: int = 32) -> _Model:
         if all(use.matrix is not None for use in uses)
         and len({place_of(use.matrix) for use in uses}) == 1
     ]
+    save_pretrained_as(float_state)
     for uses, (codes, scales) in made:
         for _, layer, _ in uses:
             layer.weight_dtype = layer.weight.dtype

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from keyrail.torch._lowerings import quantized  # noqa: F401
+from keyrail.torch._pretrained import save_pretrained_as
+from keyrail.torch._read_only import ReadOnly
+from keyrail.torch._tensors import place_of
 
 _ops = torch.ops.keyrail
 
@@ -28,8 +31,34 @@ class _Layer(nn.Module):  # type: ignore[misc]
     @property
     def weight(self) -> Tensor:
         """A new copy in floats, for code that reads a layer's weight and does not call it."""
-        values = _ops.dequantize.default(self.weight_codes, self.weight_scales, self.weight_dtype)
+        if torch.compiler.is_compiling():
+            return self._floats(self.weight_codes, self.weight_scales)
+        with torch.inference_mode(False):  # Or it would not count writes.
+            values = self._floats(self.weight_codes, self.weight_scales)
+            return values.as_subclass(ReadOnly) if type(values) is Tensor else values
+
+    def _floats(self, codes: Tensor, scales: Tensor) -> Tensor:
+        values = _ops.dequantize.default(codes, scales, self.weight_dtype)
         return values.T if self.is_transposed else values
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """The codes go by the weight's name, with a third axis. A float model then refuses them,
+        where a lenient loader would pass over a missing weight and leave it random."""
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[f"{prefix}weight"] = state.pop(f"{prefix}weight_codes").unsqueeze(-1)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        codes, errors = state.pop(f"{prefix}weight", None), args[-1]
+        if codes is not None:
+            if codes.dtype == self.weight_codes.dtype:
+                state[f"{prefix}weight_codes"] = codes.squeeze(-1)
+            else:
+                errors.append(
+                    f"{prefix}weight has {codes.dtype}, but the layer's codes have "
+                    f"{self.weight_codes.dtype}: quantize the model as the saved one was."
+                )
+                return
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`to`, `half` and the like set the dtype that the codes stand for, and cast no scale."""
@@ -98,4 +127,21 @@ def quantized_class(float_class: Any) -> Any:
 
 def new_layer(float_class: Any) -> Any:
     """With no state yet. Pickles name this function."""
+    save_pretrained_as(float_state)
     return object.__new__(quantized_class(float_class))
+
+
+def float_state(model: nn.Module, state: dict[str, Any] | None) -> dict[str, Any] | None:
+    """That state, or else the model's, as a float model would have it. Tied weights stay tied."""
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {path: layer for path, layer in modules if isinstance(layer, _Layer)}
+    if not layers:
+        return state
+    state, made = dict(model.state_dict() if state is None else state), {}
+    for path, layer in layers.items():
+        if f"{path}.weight" in state and f"{path}.weight_scales" in state:
+            codes, scales = state[f"{path}.weight"].squeeze(-1), state.pop(f"{path}.weight_scales")
+            if (key := (place_of(codes), layer.is_transposed)) not in made:
+                made[key] = layer._floats(codes, scales)
+            state[f"{path}.weight"] = made[key]
+    return state

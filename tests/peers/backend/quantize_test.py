@@ -121,6 +121,56 @@ def test_copies_pickles_and_state_dicts():
     assert quantize(model, 8)(TOKENS).equal(loaded(TOKENS))  # There is nothing left to quantize.
 
 
+@pytest.mark.parametrize(("saved", "loaded"), [(4, None), (8, None), (None, 8), (4, 8), (8, 4)])
+def test_even_a_lenient_loader_refuses_weights_of_another_kind(saved, loaded):
+    source, target = (quantize(Tied(), bits) if bits else Tied() for bits in (saved, loaded))
+    before = target.head.weight.clone()
+    with pytest.raises(RuntimeError, match=r"head\.weight"):
+        target.load_state_dict(source.state_dict(), strict=False)
+    assert target.head.weight.equal(before)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("part", ["", "transformer.h"])
+def test_from_pretrained_loads_what_save_pretrained_wrote(part, tmp_path):
+    config = transformers.GPT2Config(vocab_size=16, n_embd=32, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    quantize(model.get_submodule(part))
+    for state in None, model.state_dict():
+        model.save_pretrained(tmp_path, state_dict=state)
+        loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+        assert loaded.lm_head.weight is loaded.transformer.wte.weight
+        assert_same(loaded(TOKENS).logits, model(TOKENS).logits, TOLERANCE)
+
+
+WRITES = {
+    "in place": lambda layer: layer.weight.mul_(2),
+    "merging an adapter": lambda layer: layer.weight.data.add_(1),
+    "new data": lambda layer: setattr(layer.weight, "data", torch.ones(2, 32)),
+    "a row": lambda layer: layer.weight.detach().T.__setitem__(0, 1),
+    "out": lambda layer: torch.neg(torch.ones(2, 32), out=layer.weight),
+    "initializing": lambda layer: layer.reset_parameters(),
+    "training": lambda layer: nn.Parameter(layer.weight),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_the_weight_is_not_silently_lost(write, mode):
+    layer = quantize(nn.Linear(32, 2))
+    with mode(), pytest.raises(RuntimeError, match="weight of a quantized layer"):
+        WRITES[write](layer)
+
+
+def test_what_is_made_from_the_weight_is_plain():
+    weight = quantize(nn.Linear(32, 2)).weight
+    copies = weight.clone(), weight + 0, copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))
+    for x in (*copies, torch.empty(2, 32).copy_(weight)):
+        assert type(x) is torch.Tensor and x.neg_().equal(-weight)
+    assert compiled(lambda x: -x.T, fullgraph=True)(weight).equal(-weight.T)
+
+
 @pytest.mark.parametrize(
     ("layer", "message"),
     [

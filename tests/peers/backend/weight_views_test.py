@@ -50,6 +50,10 @@ def test_every_change_is_noticed_while_views_are_kept():
     fast = compiled(model)
     more = {
         "negated": lambda model: setattr(model.weight, "data", model.weight.data._neg_view()),
+        "assigned": lambda model: model.load_state_dict(
+            nn.Linear(WIDTH, WIDTH).state_dict(), assign=True
+        ),
+        "set": lambda model: model.weight.set_(torch.randn(WIDTH, WIDTH)),
         "moved": lambda model: model.share_memory(),
     }
     for name, change in (CHANGES | more).items():
