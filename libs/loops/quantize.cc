@@ -132,15 +132,15 @@ HWY_INLINE void WriteCodes(std::byte* out, const float* x, int64_t count, float 
 }
 
 template <int kBits>
-int64_t QuantizeTo(const Matrix groups, std::byte* codes, Float16* scales) {
+int64_t QuantizeTo(const Matrix groups, KrDType dtype, std::byte* codes, Float16* scales) {
   constexpr Search kSearch = quantized::SearchFor(kBits);
-  constexpr float kLimit = quantized::LimitOf(kSearch);
+  const float limit = quantized::LimitOf(kSearch, dtype == KR_DTYPE_FLOAT16);
   const int64_t count = groups.cols;
   for (int64_t row = 0; row < groups.rows; ++row) {
     const float* x = groups.At<float>(row);
-    const float peak = PeakOf(x, count, kLimit);
+    const float peak = PeakOf(x, count, limit);
     if (std::isnan(peak)) {
-      const auto fits = [](float each) { return std::abs(each) < kLimit; };
+      const auto fits = [&](float each) { return std::abs(each) < limit; };
       return row * count + (std::find_if_not(x, x + count, fits) - x);
     }
     const float scale = BestScale(x, count, peak, kSearch);
@@ -150,8 +150,9 @@ int64_t QuantizeTo(const Matrix groups, std::byte* codes, Float16* scales) {
   return -1;
 }
 
-int64_t QuantizeLoop(const Matrix& groups, int bits, std::byte* codes, Float16* scales) {
-  return (bits == 4 ? QuantizeTo<4> : QuantizeTo<8>)(groups, codes, scales);
+int64_t QuantizeLoop(const Matrix& groups, KrDType dtype, int bits, std::byte* codes,
+                     Float16* scales) {
+  return (bits == 4 ? QuantizeTo<4> : QuantizeTo<8>)(groups, dtype, codes, scales);
 }
 
 // Gives each code of 4 bits a byte.
@@ -217,8 +218,9 @@ namespace keyrail::loops {
 HWY_EXPORT(QuantizeLoop);
 HWY_EXPORT(DequantizeLoop);
 
-int64_t QuantizeGroups(const Matrix& groups, int bits, std::byte* codes, Float16* scales) {
-  return HWY_DYNAMIC_DISPATCH(QuantizeLoop)(groups, bits, codes, scales);
+int64_t QuantizeGroups(const Matrix& groups, KrDType dtype, int bits, std::byte* codes,
+                       Float16* scales) {
+  return HWY_DYNAMIC_DISPATCH(QuantizeLoop)(groups, dtype, bits, codes, scales);
 }
 
 void DequantizeRun(float* out, const QuantizedWeight& weight, int64_t first, int64_t count) {

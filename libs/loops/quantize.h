@@ -10,9 +10,10 @@
 namespace keyrail::loops {
 
 // Quantizes each row of a float32 matrix with dense rows as one group, by the steps in
-// libs/quantized/search.h. Stops at an element that `quantize` refuses, and gives its row-major
-// position. Gives -1 if there is none.
-int64_t QuantizeGroups(const Matrix& groups, int bits, std::byte* codes, Float16* scales);
+// libs/quantized/search.h. Stops at an element that `quantize` refuses in a weight of `dtype`, and
+// gives its row-major position. Gives -1 if there is none.
+int64_t QuantizeGroups(const Matrix& groups, KrDType dtype, int bits, std::byte* codes,
+                       Float16* scales);
 
 // A borrowed weight whose tensors are all contiguous.
 struct QuantizedWeight {

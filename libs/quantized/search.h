@@ -44,10 +44,13 @@ inline constexpr float kUnitsPerStep = 128;
 inline constexpr float kSmallestStep = 0x1p-20F;
 inline constexpr int kHandicap = 2;
 
-// An element is refused unless its magnitude is below this.
-constexpr float LimitOf(const Search& search) { return kOverflowingScale * search.divisors[0]; }
+// An element is refused unless its magnitude is below this. Rounding can add a fourteenth to an
+// element, and one that came as float16 has to fit that dtype again.
+constexpr float LimitOf(const Search& search, bool was_float16) {
+  return was_float16 ? 60000 : kOverflowingScale * search.divisors[0];
+}
 // The element takes the place of the braces.
 inline constexpr char kRefusal[] =
-    "the weights must be finite, and small enough for a float16 scale, but one is {}";
+    "the weights must be finite, and small enough for float16, but one is {}";
 
 }  // namespace keyrail::quantized

@@ -28,8 +28,8 @@ struct Quantize {
     const int64_t operations = size * quantized::kOperationsPerElement;
     chip.Spread(groups.rows, height, operations, [&](int64_t first, int64_t count) {
       const int64_t refused =
-          loops::QuantizeGroups(Staged(groups.Rows(first, count), KR_DTYPE_FLOAT32, room), bits,
-                                packed + first * (size * bits / 8), chosen + first);
+          loops::QuantizeGroups(Staged(groups.Rows(first, count), KR_DTYPE_FLOAT32, room), x.dtype,
+                                bits, packed + first * (size * bits / 8), chosen + first);
       if (refused < 0) return;
       Fail(KR_ERROR_VALUE,
            failed_check::Describe(quantized::kRefusal, x.dtype, groups.At(first, refused)));

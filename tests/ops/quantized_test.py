@@ -112,6 +112,19 @@ def test_zeros_and_tiny_weights(bits):
     assert abs(kr.dequantize(kr.quantize(tiny, bits)) - tiny).max() < (3e-7 if bits == 4 else 3e-8)
 
 
+@both_widths
+@pytest.mark.parametrize("device", ["cpu", "mtia"])
+def test_a_float16_weight_never_comes_back_infinite(bits, device):
+    values = np.random.default_rng(0).uniform(-59_968, 59_968, (500, 32))
+    weight = kr.asarray(values, kr.float16, device=device)
+    assert kr.isfinite(kr.dequantize(kr.quantize(weight, bits))).all()
+    graph = kr.make_graph(lambda x: kr.quantize(x, bits), decompose=True)(weight)
+    weight[7, 7] = 60_000
+    for function in graph, lambda x: kr.quantize(x, bits):
+        with pytest.raises(ValueError, match=r"small enough for float16.* is 6"):
+            function(weight).codes.tolist()
+
+
 @pytest.mark.parametrize("device", ["cpu", "mtia"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 8321040.0])
 def test_bad_weights_are_refused_in_a_graph_too(bad, device):

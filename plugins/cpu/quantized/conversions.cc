@@ -35,7 +35,7 @@ void Quantize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
       const Matrix groups = run.Shifted(outer.OffsetsAt(i / blocks)[0]).Rows(row, height);
       const int64_t first = i / blocks * run.rows + row;
       const int64_t refused =
-          QuantizeGroups(StageInput(groups, KR_DTYPE_FLOAT32, scratch), bits,
+          QuantizeGroups(StageInput(groups, KR_DTYPE_FLOAT32, scratch), groups.dtype, bits,
                          DataOf<std::byte>(results[0].as.tensor) + first * (size * bits / 8),
                          DataOf<Float16>(results[1].as.tensor) + first);
       if (refused < 0) continue;

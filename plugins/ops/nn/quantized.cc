@@ -150,8 +150,8 @@ void Quantize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const Sizes shape = ShapeOf(x.get());
   const int bits = BitsOf(args[1]);
   const quantized::Search& search = quantized::SearchFor(bits);
-  "check_all"_op.Invoke("less"_op("abs"_op(x), quantized::LimitOf(search)), quantized::kRefusal,
-                        args[0]);
+  const float limit = quantized::LimitOf(search, DTypeOf(args[0].as.tensor) == KR_DTYPE_FLOAT16);
+  "check_all"_op.Invoke("less"_op("abs"_op(x), limit), quantized::kRefusal, args[0]);
 
   const Size per_row = LastOf(shape) / args[2].as.i;
   const Tensor groups = Reshaped(x, WithLast(shape, {per_row, args[2].as.i}));
