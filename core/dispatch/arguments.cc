@@ -13,6 +13,7 @@ constexpr uint32_t kSliceParts = (1U << KR_NONE) | (1U << KR_INT) | (1U << KR_SY
 inline void Add(const KrTensor& tensor, ArgumentSummary& summary) {
   summary.keys |= tensor.keys | tensor.storage->keys;
   summary.storage_flags |= tensor.storage->flags;
+  summary.dtypes |= tensor.layout.dtype;
   if (summary.device != tensor.device) {
     summary.several_devices |= summary.device != nullptr;
     summary.device = tensor.device;
@@ -27,6 +28,7 @@ bool Gather(const KrValue& value, uint32_t tags, uint32_t item_tags, ArgumentSum
       Add(*value.as.tensor, summary);
       return true;
     case KR_DTYPE:
+      summary.dtypes |= static_cast<KrDType>(value.as.i);
       return IsDType(value.as.i);
     case KR_SLICE:
       if (value.count != 3) return false;

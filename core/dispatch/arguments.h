@@ -9,6 +9,7 @@ struct ArgumentSummary {
   uint64_t keys = 0;
   const KrDevice* device = nullptr;  // Of the last tensor.
   uint32_t storage_flags = 0;
+  KrDType dtypes = 0;  // The bitwise or of all, for `IsLater`.
   bool several_devices = false;
   bool has_symbols = false;
 };

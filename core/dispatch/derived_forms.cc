@@ -64,8 +64,9 @@ void ValidateDerive(const Schema& origin, uint32_t derive) {
 // Runs the rule of the call's origin.
 void InferOrigin(KrCall& call, const KrValue* args, KrValue* results) {
   const DispatchTable& origin = TableOf(call.op->schema->origin);
-  HostCall inner(origin, call.device);
-  inner.symbols = static_cast<HostCall&>(call).symbols;
+  const auto& outer = static_cast<const HostCall&>(call);
+  HostCall inner(origin, call.device, outer.dtypes);
+  inner.symbols = outer.symbols;
   RunRule(origin, inner, args, results);
   call.promoted_args = inner.promoted_args << (call.op->schema->form == KR_FORM_OUT ? 1 : 0);
   call.promoted_dtype = inner.promoted_dtype;

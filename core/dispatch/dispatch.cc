@@ -39,55 +39,41 @@ template <typename Body>
       std::fill_n(results, num_results, kr_none());
     }
     body(thread, table);
+    if (thread.call_depth == thread.older_caller_depth) [[unlikely]] {
+      CheckResultsFor(*thread.older_caller, {results, static_cast<size_t>(num_results)});
+    }
     return nullptr;
   } catch (const std::exception&) {
     return Failed(op, results, num_results);
   }
 }
 
-void Expand(const DispatchTable& table, const KrValue* args, KrValue* results) {
+void Expand(const DispatchTable& table, KrDType dtypes, const KrValue* args, KrValue* results) {
   if (table.decomposition == nullptr) {
     Fail(KR_ERROR_NOT_IMPLEMENTED, "the operator has no decomposition");
   }
-  HostCall call(table);
+  HostCall call(table, nullptr, dtypes);
   RunKernel(*table.decomposition, call, args, results);
   CheckResultTypes(*table.schema, results);
 }
 
 [[gnu::noinline]] void ExpandWithKeys(Context& context, const DispatchTable& table, uint64_t keys,
-                                      const KrValue* args, KrValue* results) {
+                                      KrDType dtypes, const KrValue* args, KrValue* results) {
   const uint64_t added = keys & table.key_order->spreading & ~context.included;
   context.included |= added;
   const absl::Cleanup restore = [&] { context.included &= ~added; };
-  Expand(table, args, results);
-}
-
-// A handler sees results too, and a rule may give a later dtype that no argument has.
-[[gnu::cold]] uint64_t LaterDTypesOfResults(const DispatchTable& table, const KrValue* args) {
-  if (table.rule == nullptr || table.rule->withheld_dtypes == kLaterDTypes) return 0;
-  Results planned(table.schema->num_results);
-  // The call itself will report whatever is wrong with it.
-  FreeError(Infer(table.op, args, nullptr, planned.data()));
-  return LaterDTypesIn(planned.span());
+  Expand(table, dtypes, args, results);
 }
 
 [[gnu::noinline]] void RunHandler(ThreadState& thread, const DispatchTable& table, uint64_t keys,
-                                  const KrValue* args, KrValue* results) {
+                                  KrDType dtypes, const KrValue* args, KrValue* results) {
   const KeyOrder& order = *table.key_order;
   int bit = std::countr_zero(keys);
   while ((keys & order.outer[bit]) != 0) bit = std::countr_zero(keys & order.outer[bit]);
   const HandlerScope scope(thread.context, order, bit);
-  HostCall call(table);
+  HostCall call(table, nullptr, dtypes);
   call.instance = scope.instance();
-  const Kernel* handler = table.handlers[bit];
-  if (handler->withheld_dtypes != 0) [[unlikely]] {
-    const uint64_t dtypes = LaterDTypesOfResults(table, args);
-    while (handler != nullptr && (handler->withheld_dtypes & dtypes) != 0) {
-      handler = CoveredKernel(table.op, *handler);
-    }
-    if (handler == nullptr) return Check(Call(table.op, args, call.num_args, results));
-  }
-  RunKernel(*handler, call, args, results);
+  RunKernel(*table.handlers[bit], call, args, results);
   CheckResultTypes(*table.schema, results);
 }
 
@@ -105,12 +91,12 @@ void Expand(const DispatchTable& table, const KrValue* args, KrValue* results) {
                         ~context.excluded & table.handled_keys;
   if (keys != 0) {
     if (table.expands) {
-      ExpandWithKeys(thread.context, table, summary.keys & keys, args, results);
+      ExpandWithKeys(thread.context, table, summary.keys & keys, summary.dtypes, args, results);
     } else {
-      RunHandler(thread, table, keys, args, results);
+      RunHandler(thread, table, keys, summary.dtypes, args, results);
     }
   } else if (table.expands) {
-    Expand(table, args, results);
+    Expand(table, summary.dtypes, args, results);
   } else {
     Execute(thread, table, summary, args, results);
   }
@@ -147,7 +133,8 @@ KrError* CallYielding(const KrOp* op, const KrValue* args, int32_t num_args, KrV
 KrError* Infer(const KrOp* op, const KrValue* args, const KrSym* symbols, KrValue* results) {
   return Enter(op, results, [=](ThreadState&, const DispatchTable& table) {
     const Schema& schema = *table.schema;
-    HostCall call(table, DeviceOfCall(schema, args, Summarize(schema, args)));
+    const ArgumentSummary summary = Summarize(schema, args);
+    HostCall call(table, DeviceOfCall(schema, args, summary), summary.dtypes);
     call.symbols = {true, symbols};
     CheckWritable(schema, args);
     RunRule(table, call, args, results);
@@ -156,8 +143,7 @@ KrError* Infer(const KrOp* op, const KrValue* args, const KrSym* symbols, KrValu
 
 KrError* Decompose(const KrOp* op, const KrValue* args, KrValue* results) {
   return Enter(op, results, [=](ThreadState&, const DispatchTable& table) {
-    Summarize(*table.schema, args);
-    Expand(table, args, results);
+    Expand(table, Summarize(*table.schema, args).dtypes, args, results);
   });
 }
 

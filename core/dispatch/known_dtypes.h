@@ -2,6 +2,7 @@
 // dtypes out of bounds.
 #pragma once
 
+#include <bit>
 #include <span>
 
 #include "keyrail/sdk/tensor.h"
@@ -15,9 +16,9 @@ constexpr uint64_t DTypesOfVersion(uint64_t abi_version) {
   return abi_version >= 3 ? kEveryDType : kEveryDType & ~kFloat8DTypes;
 }
 
-inline bool HasLaterDType(const KrTensor& tensor) {
-  return tensor.layout.dtype > KR_DTYPE_COMPLEX128;
-}
+// Takes one dtype, or the bitwise or of several, and is then true if any of them is.
+constexpr bool IsLater(KrDType dtypes) { return dtypes > KR_DTYPE_COMPLEX128; }
+static_assert(std::has_single_bit(KR_DTYPE_COMPLEX128 + 1U));
 
 // Those of the tensors and dtypes among the values, in lists too.
 inline uint64_t LaterDTypesIn(std::span<const KrValue> values) {

@@ -22,7 +22,8 @@ struct Kernel : KrKernelDef, Retirable {
       : KrKernelDef(def),
         target_name(def.target != nullptr ? def.target : ""),
         withheld_dtypes(kLaterDTypes & ~(DTypesOfVersion(def.abi_version) &
-                                         (def.dtypes != 0 ? def.dtypes : kEveryDType))) {}
+                                         (def.dtypes != 0 ? def.dtypes : kEveryDType))),
+        is_older(DTypesOfVersion(def.abi_version) != kEveryDType) {}
   ~Kernel() override {
     if (destroy != nullptr) destroy(data);
   }
@@ -31,6 +32,7 @@ struct Kernel : KrKernelDef, Retirable {
 
   const std::string target_name;
   const uint64_t withheld_dtypes;  // The later dtypes that it is never handed, whatever its role.
+  const bool is_older;             // Whether it was compiled before some dtype existed.
   const char* plugin = nullptr;
   uint64_t serial = 0;  // Higher for a newer one.
 };

@@ -71,8 +71,13 @@ class FreeList {
   int count_ = 0;
 };
 
+struct Kernel;
+
 struct ThreadState {
   int call_depth = 0;
+  // The innermost running kernel that is older than some dtype, and the depth of its own calls.
+  int older_caller_depth = 0;
+  const Kernel* older_caller = nullptr;
   std::atomic<uint64_t> epoch = 0;  // When its outermost call began; 0 outside calls.
   void (*yield)(void*) = nullptr;
   void* yield_context = nullptr;

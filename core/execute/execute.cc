@@ -117,12 +117,12 @@ bool LaunchInto(KrTensor* destination, const DispatchTable& origin, HostCall& ca
 }
 
 // An in-place or out= form.
-void ExecuteWritingForm(const KrDevice* device, const Schema& schema, const KrValue* args,
+void ExecuteWritingForm(const Schema& schema, const HostCall& outer, const KrValue* args,
                         KrValue* results) {
   KrTensor* destination = args[0].as.tensor;
   const DispatchTable& origin = TableOf(schema.origin);
   const KrValue* origin_args = OriginArgs(schema, args);
-  HostCall call(origin, device);
+  HostCall call(origin, outer.device, outer.dtypes);
   Results result(1);
   if (origin.rule == nullptr) {
     Compute(origin, call, origin_args, result.data());
@@ -139,13 +139,12 @@ void ExecuteWritingForm(const KrDevice* device, const Schema& schema, const KrVa
 }
 
 // Any other write. Inputs that overlap what is written are copied first.
-void ExecuteWrite(const KrDevice* device, const DispatchTable& table, const KrValue* args,
-                  KrValue* results) {
+[[gnu::always_inline]] inline void ExecuteWrite(const DispatchTable& table, HostCall& call,
+                                                const KrValue* args, KrValue* results) {
   const Schema& schema = *table.schema;
-  HostCall call(table, device);
   if (table.rule != nullptr) RunRule(table, call, args, results);
   // One kernel that copes with overlap is not enough: it may decline.
-  const auto kernels = KernelsFor(table, device);
+  const auto kernels = KernelsFor(table, call.device);
   const Kernel* only = kernels.size() == 1 && table.decomposition == nullptr ? kernels[0] : nullptr;
   const auto is_hazard = [&](const KrTensor* input) {
     bool hazard = false;
@@ -163,12 +162,11 @@ void ExecuteWrite(const KrDevice* device, const DispatchTable& table, const KrVa
   Compute(table, call, staged.data(), results);
 }
 
-[[gnu::noinline]] void ExecuteMutating(const KrDevice* device, const DispatchTable& table,
+[[gnu::noinline]] void ExecuteMutating(const DispatchTable& table, HostCall& call,
                                        const KrValue* args, KrValue* results) {
   const Schema& schema = *table.schema;
   if ((schema.tags & KR_OP_IN_PLACE_VIEW) != 0) {
     // It touches no data, so it needs no driver, and its kernel is one for every device.
-    HostCall call(table, device);
     if (table.rule != nullptr) RunRule(table, call, args, results);
     if (table.generic_kernel == nullptr)
       Fail(KR_ERROR_NOT_IMPLEMENTED, "the operator has no kernel");
@@ -177,10 +175,10 @@ void ExecuteWrite(const KrDevice* device, const DispatchTable& table, const KrVa
   }
   CheckWritable(schema, args);
   const VersionBump bump(schema, args);
-  if (schema.form != KR_FORM_PLAIN && KernelsFor(table, device).empty()) {
-    ExecuteWritingForm(device, schema, args, results);
+  if (schema.form != KR_FORM_PLAIN && KernelsFor(table, call.device).empty()) {
+    ExecuteWritingForm(schema, call, args, results);
   } else {
-    ExecuteWrite(device, table, args, results);
+    ExecuteWrite(table, call, args, results);
   }
   bump.Commit();
 }
@@ -210,14 +208,12 @@ void Compute(const DispatchTable& table, HostCall& call, const KrValue* args, Kr
   TryInTurn(kernels, refusal, table, call, args, results);
 }
 
-void ExecuteOn(const KrDevice* device, const DispatchTable& table, const KrValue* args,
-               KrValue* results) {
+void ExecuteOn(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results) {
   const uint64_t tags = table.schema->tags;
   if ((tags & KR_OP_MUTATES) != 0) {
-    ExecuteMutating(device, table, args, results);
+    ExecuteMutating(table, call, args, results);
     return;
   }
-  HostCall call(table, device);
   if (table.rule != nullptr || (tags & KR_OP_VIEW) != 0) {
     RunRule(table, call, args, results);
     if ((tags & KR_OP_VIEW) != 0) return;
@@ -233,13 +229,13 @@ void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& cal
   TryInTurn(KernelsFor(table, call.device).subspan(1), refusal, table, call, args, results);
 }
 
-void ExecuteUnusual(const KrDevice* device, const DispatchTable& table, const KrValue* args,
+void ExecuteUnusual(const DispatchTable& table, HostCall& call, const KrValue* args,
                     KrValue* results) {
   const Schema& schema = *table.schema;
   const bool needs_data = (schema.tags & (KR_OP_VIEW | KR_OP_IN_PLACE_VIEW)) == 0;
   // A view of a tensor with no data may have symbolic sizes.
   const KrTensor* viewed = needs_data || schema.num_args == 0 ? nullptr : TensorOf(args[0]);
-  if (viewed != nullptr && !HasData(viewed)) return ExecuteOn(device, table, args, results);
+  if (viewed != nullptr && !HasData(viewed)) return ExecuteOn(table, call, args, results);
   Arguments numbers;
   for (int i = 0; i < schema.num_args; ++i) {
     ForEachTensor(args[i], [&](KrTensor* tensor) {
@@ -251,7 +247,7 @@ void ExecuteUnusual(const KrDevice* device, const DispatchTable& table, const Kr
     });
     numbers.Append(Specialized(args[i]));
   }
-  ExecuteOn(device, table, numbers.data(), results);
+  ExecuteOn(table, call, numbers.data(), results);
 }
 
 }  // namespace keyrail::core

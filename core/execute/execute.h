@@ -24,10 +24,9 @@ class BelowAllKeys {
 };
 
 // The arguments hold real data and no symbols.
-void ExecuteOn(const KrDevice* device, const DispatchTable& table, const KrValue* args,
-               KrValue* results);
+void ExecuteOn(const DispatchTable& table, HostCall& call, const KrValue* args, KrValue* results);
 // For arguments with symbols, with no data, or on storages that have moved.
-void ExecuteUnusual(const KrDevice* device, const DispatchTable& table, const KrValue* args,
+void ExecuteUnusual(const DispatchTable& table, HostCall& call, const KrValue* args,
                     KrValue* results);
 
 // Finds something to compute with. Follows the rule, if there is one.
@@ -46,7 +45,7 @@ void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& cal
     if (arg->tag == KR_TENSOR && (param->tags & (1U << KR_TENSOR)) != 0) [[likely]] {
       const KrTensor& tensor = *arg->as.tensor;
       if (tensor.device != device || (tensor.keys | tensor.storage->keys) != 0 ||
-          HasLaterDType(tensor) ||
+          IsLater(DTypeOf(&tensor)) ||
           (tensor.storage->flags & (KR_STORAGE_NO_DATA | kStorageMoved)) != 0) [[unlikely]] {
         return 0;
       }
@@ -66,13 +65,13 @@ void RecoverFromDirect(KrError* error, const DispatchTable& table, HostCall& cal
   uint64_t elements = PlainElements(device, table.schema->args, args, num_args);
   if (elements == 0) return false;  // With no tensor, the default device decides.
 
-  HostCall call(table, device);
+  HostCall call(table, device, KR_DTYPE_NONE);
   const Kernel* kernel = table.direct_kernel;
   if (table.rule != nullptr) {
-    RunRule</*kArePlain=*/true>(table, call, args, results);
+    RunRule(table, call, args, results);
     if (kernel == nullptr) return true;
     KrTensor* result = results[0].as.tensor;
-    if (HasLaterDType(*result) || call.promoted_dtype > KR_DTYPE_COMPLEX128) [[unlikely]] {
+    if (IsLater(call.dtypes)) [[unlikely]] {
       Compute(table, call, args, results);
       return true;
     }
@@ -93,8 +92,8 @@ inline void Execute(ThreadState& thread, const DispatchTable& table, const Argum
   const BelowAllKeys below(thread.context);
   const bool usual =
       !summary.has_symbols && (summary.storage_flags & (KR_STORAGE_NO_DATA | kStorageMoved)) == 0;
-  (usual ? ExecuteOn : ExecuteUnusual)(DeviceOfCall(*table.schema, args, summary), table, args,
-                                       results);
+  HostCall call(table, DeviceOfCall(*table.schema, args, summary), summary.dtypes);
+  (usual ? ExecuteOn : ExecuteUnusual)(table, call, args, results);
 }
 
 }  // namespace keyrail::core

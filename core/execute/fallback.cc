@@ -103,8 +103,8 @@ bool CopyAsBytes(const KrTensor* to, const KrValue& source) {
 
 }  // namespace
 
-void FallBack(const DispatchTable& table, const KrCall& call, const KrValue* args, KrValue* results,
-              const Refusal& refusal) {
+void FallBack(const DispatchTable& table, const HostCall& call, const KrValue* args,
+              KrValue* results, const Refusal& refusal) {
   const Schema& schema = *table.schema;
   if (IsHost(call.device) || HostDevice() == nullptr) {
     Fail(KR_ERROR_NOT_IMPLEMENTED, refusal.Text(call, args, results));
@@ -124,7 +124,8 @@ void FallBack(const DispatchTable& table, const KrCall& call, const KrValue* arg
                                             }));
   }
   Results made(call.num_results);
-  ExecuteOn(HostDevice(), table, on_host.data(), made.data());
+  HostCall host_call(table, HostDevice(), call.dtypes);
+  ExecuteOn(table, host_call, on_host.data(), made.data());
 
   for (int i = 0; i < call.num_results; ++i) {
     const int alias = schema.results[i].alias;

@@ -6,8 +6,8 @@
 namespace keyrail::core {
 
 // `refusal` says why the device did not run the call.
-void FallBack(const DispatchTable& table, const KrCall& call, const KrValue* args, KrValue* results,
-              const Refusal& refusal);
+void FallBack(const DispatchTable& table, const HostCall& call, const KrValue* args,
+              KrValue* results, const Refusal& refusal);
 
 void AnnounceFallback(const KrDevice* device, const KrOp* op);
 

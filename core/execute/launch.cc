@@ -28,7 +28,7 @@ void YieldIfLong(const KrCall& call, const KrValue* args, const KrValue* results
 }
 
 [[gnu::always_inline]] inline bool Invoke(const Kernel& kernel, const DispatchTable& table,
-                                          KrCall& call, const KrValue* args, KrValue* results,
+                                          HostCall& call, const KrValue* args, KrValue* results,
                                           Refusal& refusal) {
   if (current_thread->yield != nullptr) YieldIfLong(call, args, results);
   call.data = kernel.data;
@@ -150,7 +150,7 @@ class Adapter {
 };
 
 // The arguments suit the kernel.
-bool InvokeOnStream(const Kernel& kernel, const DispatchTable& table, KrCall& call,
+bool InvokeOnStream(const Kernel& kernel, const DispatchTable& table, HostCall& call,
                     const KrValue* args, KrValue* results, Refusal& refusal) {
   if (Impl(call.device).kind->is_async()) {
     KrStream* stream = CurrentStream(call.device);
@@ -164,8 +164,9 @@ bool InvokeOnStream(const Kernel& kernel, const DispatchTable& table, KrCall& ca
   return Invoke(kernel, table, call, args, results, refusal);
 }
 
-[[gnu::noinline]] bool LaunchAdapted(const Kernel& kernel, const DispatchTable& table, KrCall& call,
-                                     const KrValue* args, KrValue* results, Refusal& refusal) {
+[[gnu::noinline]] bool LaunchAdapted(const Kernel& kernel, const DispatchTable& table,
+                                     HostCall& call, const KrValue* args, KrValue* results,
+                                     Refusal& refusal) {
   const Adapter adapter(kernel, *table.schema, call, args, results);
   const bool ran = InvokeOnStream(kernel, table, call, adapter.args(), adapter.results(), refusal);
   if (ran) adapter.Finish(results);
@@ -260,8 +261,8 @@ std::string Refusal::Text(const KrCall& call, const KrValue* args, const KrValue
   return Concat(device, " has no kernel for this operator");
 }
 
-bool Accepts(const Kernel& kernel, const DispatchTable& table, const KrCall& call,
-             const KrValue* args, const KrValue* results, Refusal& refusal) {
+bool AcceptsInDetail(const Kernel& kernel, const DispatchTable& table, const HostCall& call,
+                     const KrValue* args, const KrValue* results, Refusal& refusal) {
   for (int i = kernel.num_args; i > 0 && i < call.num_args; ++i) {
     const KrParam& param = table.schema->args[i];
     if ((param.flags & KR_PARAM_DEFAULT) == 0 || !Identical(args[i], param.default_value)) {
@@ -269,9 +270,9 @@ bool Accepts(const Kernel& kernel, const DispatchTable& table, const KrCall& cal
       return false;
     }
   }
-  const uint64_t dtypes = DTypesOf(kernel, call.device);
+  const uint64_t dtypes = DTypesOf(kernel, call.device) & ~kernel.withheld_dtypes;
   uint64_t used = 0;
-  if ((kLaterDTypes & ~dtypes) != 0) {
+  if (IsLater(call.dtypes)) {
     used |= LaterDTypesIn(ArgsOf(call, args)) | LaterDTypesIn(ResultsOf(call, results)) |
             (call.promoted_args != 0 ? KR_DTYPE_BIT(call.promoted_dtype) : 0);
   }
@@ -282,7 +283,7 @@ bool Accepts(const Kernel& kernel, const DispatchTable& table, const KrCall& cal
   return refusal.missing_dtypes == 0;
 }
 
-bool Launch(const Kernel& kernel, const DispatchTable& table, KrCall& call, const KrValue* args,
+bool Launch(const Kernel& kernel, const DispatchTable& table, HostCall& call, const KrValue* args,
             KrValue* results, Refusal& refusal) {
   const Schema& schema = *table.schema;
   if (!kernel.Has(KR_KERNEL_MAKES_RESULTS) && (schema.tags & KR_OP_DYNAMIC_SHAPE) == 0) {

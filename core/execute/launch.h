@@ -7,6 +7,7 @@
 #include "core/base/error.h"
 #include "core/device/device.h"
 #include "core/dispatch/registry.h"
+#include "core/execute/rules.h"
 
 namespace keyrail::core {
 
@@ -26,10 +27,10 @@ struct Refusal {
   std::string Text(const KrCall& call, const KrValue* args, const KrValue* results) const;
 };
 
-// The KR_DTYPE_BITs that a kernel takes on a device.
+// The KR_DTYPE_BITs that a kernel takes on a device, unless they are withheld from it.
 inline uint64_t DTypesOf(const Kernel& kernel, const KrDevice* device) {
   const uint64_t usual = kernel.target_name.empty() ? kEveryDType : Impl(device).kind->def.dtypes;
-  return (kernel.dtypes != 0 ? kernel.dtypes : usual) & ~kernel.withheld_dtypes;
+  return kernel.dtypes != 0 ? kernel.dtypes : usual;
 }
 
 // Whether the kernel takes every call that has no later dtype, of an operator with so many
@@ -39,12 +40,18 @@ inline bool TakesEveryPlainCall(const Kernel& kernel, const KrDevice* device, in
          (kernel.num_args == KR_ALL_ARGS || kernel.num_args >= num_args);
 }
 
+bool AcceptsInDetail(const Kernel& kernel, const DispatchTable& table, const HostCall& call,
+                     const KrValue* args, const KrValue* results, Refusal& refusal);
+
 // Whether the kernel was registered for these dtypes and arguments.
-bool Accepts(const Kernel& kernel, const DispatchTable& table, const KrCall& call,
-             const KrValue* args, const KrValue* results, Refusal& refusal);
+inline bool Accepts(const Kernel& kernel, const DispatchTable& table, const HostCall& call,
+                    const KrValue* args, const KrValue* results, Refusal& refusal) {
+  return (!IsLater(call.dtypes) && TakesEveryPlainCall(kernel, call.device, call.num_args)) ||
+         AcceptsInDetail(kernel, table, call, args, results, refusal);
+}
 
 // Allocates the results and runs the kernel. False if it declined.
-bool Launch(const Kernel& kernel, const DispatchTable& table, KrCall& call, const KrValue* args,
+bool Launch(const Kernel& kernel, const DispatchTable& table, HostCall& call, const KrValue* args,
             KrValue* results, Refusal& refusal);
 
 }  // namespace keyrail::core

@@ -3,6 +3,7 @@
 #include <bit>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/dispatch/dispatch.h"
 #include "core/tensor/overlap.h"
 #include "keyrail/sdk/call.h"
@@ -14,7 +15,7 @@ void ThrowFrom(const Kernel& kernel, KrError* error) {
   Throw(error);
 }
 
-void PassOnOrThrow(const Kernel& kernel, KrError* error, KrCall& call, const KrValue* args,
+void PassOnOrThrow(const Kernel& kernel, KrError* error, HostCall& call, const KrValue* args,
                    KrValue* results) {
   if (error->code != KR_ERROR_DECLINED || kernel.role == KR_ROLE_DEVICE) ThrowFrom(kernel, error);
   const Kernel* covered = CoveredKernel(call.op, kernel);
@@ -27,19 +28,41 @@ void PassOnOrThrow(const Kernel& kernel, KrError* error, KrCall& call, const KrV
   Check(Call(call.op, args, call.num_args, results));
 }
 
-void SkipKernel(const Kernel& kernel, uint64_t dtypes, KrCall& call, const KrValue* args,
-                KrValue* results) {
-  const Kernel* covered = kernel.role != KR_ROLE_DEVICE ? CoveredKernel(call.op, kernel) : nullptr;
-  if (covered != nullptr) return RunKernel(*covered, call, args, results);
-  if (kernel.role == KR_ROLE_MODE) return Check(Call(call.op, args, call.num_args, results));
-  const KrDType dtype = std::countr_zero(dtypes);
-  const bool is_older = (DTypesOfVersion(kernel.abi_version) & KR_DTYPE_BIT(dtype)) == 0;
-  Fail(KR_ERROR_TYPE, "the dtype ", DTypeName(dtype), " is not supported",
-       is_older ? ", since the operator was compiled before that dtype existed" : "",
+namespace {
+
+// `dtypes` are the KR_DTYPE_BITs that the kernel is not to be handed.
+[[noreturn]] void RefuseDTypes(const Kernel& kernel, uint64_t dtypes) {
+  const char* name = DTypeName(std::countr_zero(dtypes));
+  if (kernel.role == KR_ROLE_MODE) {
+    Fail(KR_ERROR_TYPE, "the mode '", kernel.target_name, "' was compiled before the dtype ", name,
+         " existed; rebuild its plugin, or make this call outside the mode");
+  }
+  Fail(KR_ERROR_TYPE, "the dtype ", name, " is not supported",
+       kernel.is_older ? ", since the operator was compiled before that dtype existed" : "",
        "; convert it first, as in x.astype(float32)");
 }
 
-namespace {
+void SkipKernel(const Kernel& kernel, uint64_t dtypes, HostCall& call, const KrValue* args,
+                KrValue* results) {
+  const Kernel* covered = kernel.role != KR_ROLE_DEVICE ? CoveredKernel(call.op, kernel) : nullptr;
+  if (covered != nullptr) return RunKernel(*covered, call, args, results);
+  // A mode that misses a call unawares may go on to a wrong answer, as a recording would.
+  if (kernel.role != KR_ROLE_MODE || kernel.is_older) RefuseDTypes(kernel, dtypes);
+  Check(Call(call.op, args, call.num_args, results));
+}
+
+// Has the results of its own calls checked: they may have a dtype that no argument has.
+KrError* RunOlderKernel(const Kernel& kernel, HostCall& call, const KrValue* args,
+                        KrValue* results) {
+  ThreadState& thread = ThisThread();
+  const Kernel* outer = std::exchange(thread.older_caller, &kernel);
+  const int outer_depth = std::exchange(thread.older_caller_depth, thread.call_depth + 1);
+  const absl::Cleanup restore = [&] {
+    thread.older_caller = outer;
+    thread.older_caller_depth = outer_depth;
+  };
+  return kernel.kernel(&call, args, results);
+}
 
 // The order of the writes would decide the result. Tensors that merely interleave pass.
 [[gnu::noinline]] void CheckWrittenOnce(const Schema& schema, const KrValue* args) {
@@ -60,6 +83,22 @@ namespace {
 
 }  // namespace
 
+void RunKernelWarily(const Kernel& kernel, HostCall& call, const KrValue* args, KrValue* results) {
+  const uint64_t dtypes = IsLater(call.dtypes) ? LaterDTypesIn(ArgsOf(call, args)) : 0;
+  if (const uint64_t withheld = dtypes & kernel.withheld_dtypes) {
+    return SkipKernel(kernel, withheld, call, args, results);
+  }
+  call.data = kernel.data;
+  KrError* error = kernel.is_older ? RunOlderKernel(kernel, call, args, results)
+                                   : kernel.kernel(&call, args, results);
+  if (error != nullptr) PassOnOrThrow(kernel, error, call, args, results);
+}
+
+void CheckResultsFor(const Kernel& caller, std::span<const KrValue> results) {
+  const uint64_t withheld = LaterDTypesIn(results) & caller.withheld_dtypes;
+  if (withheld != 0) RefuseDTypes(caller, withheld);
+}
+
 void CheckWritable(const Schema& schema, const KrValue* args) {
   if ((schema.tags & KR_OP_IN_PLACE_VIEW) != 0 || schema.mutated_args == 0) return;
   if (!std::has_single_bit(schema.mutated_args) ||
@@ -79,14 +118,17 @@ void CheckWritable(const Schema& schema, const KrValue* args) {
 
 void FailWithoutRule() { Fail(KR_ERROR_NOT_IMPLEMENTED, "the operator has no shape rule"); }
 
-void CheckRuleResults(const Schema& schema, const KrValue* results) {
+KrDType CheckRuleResults(const Schema& schema, const KrValue* results) {
+  KrDType dtypes = 0;
   for (int i = 0; i < schema.num_results; ++i) {
     const KrParam& param = schema.results[i];
     if (param.type == KR_TYPE_TENSOR && ((param.tags >> (results[i].tag & 31)) & 1) == 0) {
       Fail(KR_ERROR_TYPE, "the shape rule gave no ", PrintType(param.type, param.flags),
            " for result ", i);
     }
+    ForEachTensor(results[i], [&](const KrTensor* tensor) { dtypes |= DTypeOf(tensor); });
   }
+  return dtypes;
 }
 
 KrSize UnknownSize(const KrCall& call, KrSize min, KrSize max) {

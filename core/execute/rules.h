@@ -9,9 +9,13 @@ namespace keyrail::core {
 
 // Every KrCall that the host hands out is one of these.
 struct HostCall : KrCall {
-  explicit HostCall(const DispatchTable& table, const KrDevice* where = nullptr)
+  HostCall(const DispatchTable& table, const KrDevice* where, KrDType dtypes_of_args)
       : KrCall{table.op, nullptr, table.schema->num_args, table.schema->num_results, where, nullptr,
-               nullptr,  0,       KR_DTYPE_NONE} {}
+               nullptr,  0,       KR_DTYPE_NONE},
+        dtypes(dtypes_of_args) {}
+
+  // For `IsLater`: the bitwise or of the arguments' dtypes, and after the rule of all the call's.
+  KrDType dtypes;
 
   // What `unknown_size` does: in eager execution it gives the lower bound, until the kernel knows.
   struct Symbols {
@@ -22,21 +26,18 @@ struct HostCall : KrCall {
 
 [[noreturn]] void ThrowFrom(const Kernel& kernel, KrError* error);
 // If a rule, a decomposition or a handler declined, runs the one that it covers. Otherwise throws.
-[[gnu::cold]] void PassOnOrThrow(const Kernel& kernel, KrError* error, KrCall& call,
+[[gnu::cold]] void PassOnOrThrow(const Kernel& kernel, KrError* error, HostCall& call,
                                  const KrValue* args, KrValue* results);
 
-// The same for one that is not to be handed the `dtypes` of this call.
-[[gnu::cold]] void SkipKernel(const Kernel& kernel, uint64_t dtypes, KrCall& call,
-                              const KrValue* args, KrValue* results);
+// `RunKernel` for a kernel that may have to be kept from a dtype.
+void RunKernelWarily(const Kernel& kernel, HostCall& call, const KrValue* args, KrValue* results);
 
-// A caller that has seen no later dtype among the arguments may say that they are plain.
-template <bool kArePlain = false>
-inline void RunKernel(const Kernel& kernel, KrCall& call, const KrValue* args, KrValue* results) {
-  if (!kArePlain && kernel.withheld_dtypes != 0) {
-    const uint64_t dtypes = LaterDTypesIn(ArgsOf(call, args)) & kernel.withheld_dtypes;
-    if (dtypes != 0) [[unlikely]] {
-      return SkipKernel(kernel, dtypes, call, args, results);
-    }
+// Fails if a call that the kernel has made would hand it a dtype that it does not know.
+void CheckResultsFor(const Kernel& caller, std::span<const KrValue> results);
+
+inline void RunKernel(const Kernel& kernel, HostCall& call, const KrValue* args, KrValue* results) {
+  if (IsLater(call.dtypes) || kernel.is_older) [[unlikely]] {
+    return RunKernelWarily(kernel, call, args, results);
   }
   call.data = kernel.data;
   if (KrError* error = kernel.kernel(&call, args, results)) [[unlikely]] {
@@ -48,17 +49,17 @@ inline void RunKernel(const Kernel& kernel, KrCall& call, const KrValue* args, K
 void CheckWritable(const Schema& schema, const KrValue* args);
 
 [[noreturn]] void FailWithoutRule();
-void CheckRuleResults(const Schema& schema, const KrValue* results);
+// Returns the bitwise or of their dtypes.
+KrDType CheckRuleResults(const Schema& schema, const KrValue* results);
 
 // Leaves every result that the schema calls a tensor set.
-template <bool kArePlain = false>
 inline void RunRule(const DispatchTable& table, HostCall& call, const KrValue* args,
                     KrValue* results) {
   if (table.rule == nullptr) FailWithoutRule();
-  RunKernel<kArePlain>(*table.rule, call, args, results);
-  if (!table.schema->returns_one_tensor || results[0].tag != KR_TENSOR) {
-    CheckRuleResults(*table.schema, results);
-  }
+  RunKernel(*table.rule, call, args, results);
+  const bool is_one_tensor = table.schema->returns_one_tensor && results[0].tag == KR_TENSOR;
+  call.dtypes |= call.promoted_dtype | (is_one_tensor ? DTypeOf(results[0].as.tensor)
+                                                      : CheckRuleResults(*table.schema, results));
 }
 
 KrSize UnknownSize(const KrCall& call, KrSize min, KrSize max);

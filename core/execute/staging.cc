@@ -81,7 +81,7 @@ bool SameStrides(const KrTensor* a, const KrTensor* b) {
   return true;
 }
 
-void RunAndConform(const Kernel& kernel, const DispatchTable& table, KrCall& call,
+void RunAndConform(const Kernel& kernel, const DispatchTable& table, HostCall& call,
                    const KrValue* args, KrValue* results) {
   const Schema& schema = *table.schema;
   Results made(call.num_results);

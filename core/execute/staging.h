@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/dispatch/registry.h"
+#include "core/execute/rules.h"
 #include "keyrail/sdk/call.h"
 
 namespace keyrail::core {
@@ -18,7 +19,7 @@ Tensor RowMajorCopy(KrTensor* from);
 bool SameStrides(const KrTensor* a, const KrTensor* b);
 
 // Runs a kernel that makes its own results, and fits them to the rule's, which `results` holds.
-void RunAndConform(const Kernel& kernel, const DispatchTable& table, KrCall& call,
+void RunAndConform(const Kernel& kernel, const DispatchTable& table, HostCall& call,
                    const KrValue* args, KrValue* results);
 
 // Borrowed values, some of which may be replaced by owned ones. Free until the first replacement.

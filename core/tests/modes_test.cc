@@ -35,11 +35,13 @@ class Modes : public testing::Test {
   static void SetUpTestSuite() {
     inner = Logging("a_inner", "", "missing");
     outer = Logging("z_outer", "missing", "", KR_KEY_SPREADS);
+    choosy = Registrar().Mode("choosy", "", "a_inner", nullptr);
   }
   void SetUp() override { seen.clear(); }
 
   static inline const KrKey* inner;
   static inline const KrKey* outer;
+  static inline const KrKey* choosy;
   const Tensor x_ = Sequence({2});
 };
 
@@ -60,7 +62,7 @@ TEST_F(Modes, CycleIsRefusedAndLeavesNoKey) {
   EXPECT_EQ(GetKey("loop")->mask, 0);
   Value names;
   Check(api->key_list(names.Out()));
-  EXPECT_EQ(FormatValue(*names), "['z_outer', 'a_inner']");
+  EXPECT_EQ(FormatValue(*names), "['z_outer', 'a_inner', 'choosy']");
 }
 
 TEST_F(Modes, SeeThePiecesOfCompositesButNotOfDecompositions) {
@@ -68,6 +70,20 @@ TEST_F(Modes, SeeThePiecesOfCompositesButNotOfDecompositions) {
   const ModeScope scope(inner, instance.get());
   Op("tril")(Op("reshape")(x_, Borrow({kr_int(1), kr_int(2)})));
   EXPECT_THAT(seen, ElementsAre("mode view", "mode tril"));
+}
+
+TEST_F(Modes, MayChooseToMissFloat8) {
+  RegisterBody({.target = "choosy", .role = KR_ROLE_MODE, .dtypes = kArithmeticDTypes},
+               [](KrCall& call, const KrValue* args, KrValue* results) {
+                 seen.emplace_back(DTypeName(DTypeOf(args[0].as.tensor)));
+                 Continue(call, args, results);
+               });
+  const Tensor narrow = Op("cast")(x_, kr_dtype(KR_DTYPE_FLOAT8_E5M2));
+  const Object instance = NewToken();
+  const ModeScope scope(choosy, instance.get());
+  Op("isnan")(narrow);
+  Op("isnan")(x_);
+  EXPECT_THAT(seen, ElementsAre("float32"));
 }
 
 TEST_F(Modes, TensorsBringKeysAndSomeSpreadThroughComposites) {

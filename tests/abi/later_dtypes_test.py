@@ -86,23 +86,48 @@ def test_a_compiler_sees_bytes(device, dtype):
 
 
 @each_float8
-def test_a_mode_is_passed_over(dtype):
-    expected = values(program(example("cpu"), kr.float16))
+def test_a_mode_refuses_what_it_would_miss(dtype):
+    x, narrow = example("cpu"), example("cpu").astype(dtype)
+    calls = [
+        lambda: x.astype(dtype),
+        lambda: narrow.astype(kr.float32),
+        lambda: narrow[1:],
+        lambda: kr.zeros(2, dtype),
+        lambda: kr.concat([x, narrow]),
+        lambda: x.copy_(narrow),
+        lambda: kr.add(x, x, out=narrow),
+    ]
     with watching():
-        assert values(program(example("cpu"), dtype)) == expected
+        for call in calls:
+            with pytest.raises(TypeError, match=f"mode 'witness' was compiled before .*{dtype}"):
+                call()
         kr.exp(kr.ones(2, kr.float16))
-    assert witness.seen() >> FLOAT16 == 0b101  # float16 and float32, and nothing after them.
+    assert witness.seen() == 1 << FLOAT16
+    assert narrow.tolist() == x.tolist() == example("cpu").tolist()
 
 
-def test_a_result_that_no_argument_foretells_is_withheld():
-    op = kr.library.define("later::narrow(Tensor x) -> Tensor")
-    kr.library.impl(op, "shape", lambda x: kr.empty(x.shape, kr.float8_e5m2))
+@pytest.mark.parametrize("has_rule", [False, True])
+def test_a_result_that_no_argument_foretells_is_withheld(has_rule):
+    op = kr.library.define(f"later::narrow{has_rule:d}(Tensor x) -> Tensor")
     kr.library.impl(op, "cpu", lambda x: x.astype(kr.float8_e5m2))
-    witness.add_late_kernel(op)
+    if has_rule:
+        kr.library.impl(op, "shape", lambda x: kr.empty(x.shape, kr.float8_e5m2))
+        witness.add_late_kernel(op)
     x = example("cpu")
     assert op(x).tolist() == x.tolist()
+    with watching(), pytest.raises(TypeError, match="mode 'witness' was compiled before"):
+        op(x)
+    with pytest.raises(TypeError, match="since the operator was compiled before"):
+        witness.apply(op, x)
+
+
+def test_a_kernel_below_a_mode_may_use_float8_inside():
+    op = kr.library.define("later::rounded(Tensor x) -> Tensor")
+    kr.library.impl(op, "cpu", lambda x: x.astype(kr.float8_e5m2).astype(x.dtype))
+    x = kr.full(2, 1.1)
     with watching():
-        assert op(x).tolist() == x.tolist()
+        rounded = op(x)
+    assert rounded.tolist() == witness.apply(op, x).tolist() == [1, 1]
 
 
 @each_float8

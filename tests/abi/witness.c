@@ -42,6 +42,13 @@ static KrError* twice(KrCall* call, const KrValue* args, KrValue* results) {
   return api->call(api->op_find("concat"), &list, 1, results);
 }
 
+// witness::apply(Op op, Tensor x) -> Tensor
+static KrError* apply(KrCall* call, const KrValue* args, KrValue* results) {
+  KrError* error = api->call(args[0].as.op, args + 1, 1, results);
+  note(results, call->num_results);
+  return error;
+}
+
 // ---- The device "witness"
 
 static KrError* allocate(const KrDevice* device, uint64_t nbytes, void** handle) {
@@ -152,6 +159,8 @@ KrError* keyrail_plugin_init(const KrApi* host, KrPlugin* plugin) {
        KR_ROLE_DECOMPOSITION, add_late_kernel},
       {"witness::service", "witness::service(Any x) -> ()", KR_OP_SERVICE, KR_ROLE_DECOMPOSITION,
        look_and_decline},
+      {"witness::apply", "witness::apply(Op op, Tensor x) -> Tensor", KR_OP_SERVICE,
+       KR_ROLE_DECOMPOSITION, apply},
       {"witness::twice", "witness::twice(Tensor x) -> Tensor", 0, KR_ROLE_DECOMPOSITION, twice},
       {"witness::ruled", "witness::ruled(Tensor x, DType? dtype=None) -> Tensor", 0, KR_ROLE_RULE,
        look_and_decline},
