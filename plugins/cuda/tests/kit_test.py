@@ -35,9 +35,10 @@ def test_nothing_is_wrong():
         f"{SORTING} {FACTORIZATIONS} {FOURIER} embedding_bag matmul repeat_indices scatter_add"
     )
     expected += " grouped_matmul"  # One of its forms needs `scatter_add`.
-    expected += " gather strided_copy"  # For float8, which the GPU only copies.
-    falling = [name for name, finding in operators.items() if "fallback" in finding["calls"]]
-    assert set(falling) <= {*expected.split(), *SPECIAL.split(), *DRAWS_AND_LOSSES.split()}
+    falling = {name for name, finding in operators.items() if "fallback" in finding["calls"]}
+    # These may fall back for float8 alone, and suggestions leave out the calls in that dtype.
+    falling -= {"gather", "strided_copy"} - {entry["op"] for entry in report["suggestions"]}
+    assert falling <= {*expected.split(), *SPECIAL.split(), *DRAWS_AND_LOSSES.split()}
     assert kr.device_stats("cuda")["name"] == "Stand-in for a GPU"
 
 
