@@ -48,6 +48,11 @@ Tensor Reshaped(const Tensor& x, Sizes shape) {
 }
 
 Tensor Converted(const Tensor& x, KrDType dtype, const KrDevice* device) {
+  // A gradient has no scale of its own, so in so small a range it would usually become 0 or NaN.
+  if (IsFloat8(dtype) && DTypeOf(x.get()) != dtype) {
+    Fail(KR_ERROR_TYPE, "a gradient cannot pass through a tensor of dtype ", DTypeName(dtype),
+         ", which has too little range for it; detach that tensor");
+  }
   return DTypeOf(x.get()) == dtype && x->device == device ? x : "to"_op(x, device, kr_dtype(dtype));
 }
 

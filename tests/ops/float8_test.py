@@ -215,3 +215,28 @@ def test_gradients_reach_the_wide_operands():
     one = kr.ones((), kr.float32)
     by_x, by_scale = kr.grad(lambda x, s: kr.scaled_matmul(x, w, one, s).sum(), (0, 1))(x, scale)
     assert (by_x.tolist(), by_scale.tolist()) == ([[4.5, 18]], [13, 26])
+
+
+@each_float8
+def test_a_gradient_is_never_rounded_to_float8(dtype):
+    """It would be 0 here, in either type."""
+    x, w = kr.asarray([[1.1, 3]], kr.float32), kr.ones((2, 2), dtype)
+    one, small = kr.ones((), kr.float32), kr.full((), 2**-20, dtype=kr.float32)
+
+    def rounded(x):
+        return x.astype(dtype).astype(x.dtype)
+
+    for loss in (
+        lambda x: (rounded(x) * small).sum(),
+        lambda x: kr.scaled_matmul(x.astype(dtype), w, small, one).sum(),
+    ):
+        with pytest.raises(TypeError, match=f"cannot pass through a tensor of dtype {dtype}"):
+            kr.grad(loss)(x)
+    straight_through = kr.grad(lambda x: ((x + (rounded(x) - x).detach()) * small).sum())
+    assert straight_through(x).tolist() == [[2**-20] * 2]
+
+
+@pytest.mark.parametrize("function", [np.sum, np.mean, np.average, np.cbrt, np.add.reduce])
+def test_numpy_does_not_compute_in_float8(function):
+    with pytest.raises(TypeError, match=r"float8_e4m3fn.*; convert it first"):
+        function(kr.full(2, 448, dtype=E4M3))

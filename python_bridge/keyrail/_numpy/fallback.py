@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keyrail import Tensor, is_grad_enabled, ops
+from keyrail._functions.dtypes import FLOAT8_DTYPES
 from keyrail._tensors import subclasses
 
 
@@ -44,6 +45,11 @@ class NumPyCall:
             raise TypeError(
                 f"{self._name}: Keyrail has no operator for this call, and NumPy cannot read a "
                 f"tensor on {value.device}; use x.numpy() to copy it"
+            )
+        if value.dtype in FLOAT8_DTYPES and not self._copies:
+            raise TypeError(
+                f"{self._name}: NumPy would compute in {value.dtype}, where even a sum overflows; "
+                "convert it first, as in x.astype(float32)"
             )
         is_recorded = getattr(value, "requires_grad", False) and is_grad_enabled()
         self._is_recorded |= is_recorded
