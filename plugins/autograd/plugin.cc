@@ -6,6 +6,7 @@
 #include "keyrail/sdk/format.h"
 #include "libs/contracts/autograd.h"
 #include "libs/contracts/fake.h"
+#include "libs/contracts/proxy.h"
 #include "plugins/autograd/captures.h"
 #include "plugins/autograd/derivative.h"
 #include "plugins/autograd/engine.h"
@@ -160,7 +161,10 @@ bool IsLeaf(const KrTensor* x) {
 }
 
 void SetFlag(const KrValue* args) {
-  SetRequiresGrad(Announced("require", args[0]).get(), args[1].as.i != 0);
+  const Tensor x = Announced("require", args[0]);
+  // Where `contiguous` makes no copy, its argument and its result share this flag.
+  if (KrObject* trace = keys::kProxy.top()) contracts::kNoteExposed(trace, x.get());
+  SetRequiresGrad(x.get(), args[1].as.i != 0);
 }
 
 Value GetGrad(const KrValue* args) { return GradOf(Announced("read", args[0]).get()); }

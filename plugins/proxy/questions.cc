@@ -207,6 +207,7 @@ void Trace::NoteStrides(KrTensor* tensor) {
 
 void Trace::NoteReadOnly(KrTensor* tensor) {
   NoteLayout(tensor);
+  NoteExposed(tensor);
   questions_.NoteReadOnly(self(), tensor);
 }
 

@@ -80,6 +80,7 @@ def writes_the_original(x, merge):
         lambda x, merge: merge(x),
         lambda x, merge: merge(x)[0].add_(1).sum(),
         lambda x, merge: x * kr.shares_storage(x, merge(x)),
+        lambda x, merge: x * merge(x).readonly,
         lambda x, merge: x * merge(x[1:]).storage_offset(),
         lambda x, merge: merge(x[1:]).as_strided((2,), (1,), 0) + 1,
         returns_both,
@@ -107,6 +108,21 @@ def test_a_write_through_another_import_of_the_same_memory(wrap):
     graph = trace(WRAPPERS[wrap](f), *arguments(5), dynamic={"x": 1})
     with pytest.raises(kr.GuardError):
         graph(*arguments(1))
+
+
+@pytest.mark.parametrize("marked", [0, 1])
+def test_requiring_a_gradient_of_what_may_be_one_tensor(marked):
+    def f(x):
+        turned = (x * 1).T
+        pair = turned, turned.contiguous()
+        pair[marked].requires_grad_()
+        (pair[0] * pair[1]).sum().backward()
+        return pair[marked].grad * 1
+
+    graph = trace(f, seq(3, 5), dynamic={"x": 1})
+    assert graph(seq(3, 2)).tolist() == f(seq(3, 2)).tolist()
+    with pytest.raises(kr.GuardError):
+        graph(seq(3, 1))
 
 
 def random_program(seed):
