@@ -1,5 +1,7 @@
 #include "core/device/allocator.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <bit>
 #include <memory>
@@ -60,6 +62,14 @@ void Allocator::Free(Block* block, uint64_t nbytes) {
   if (over_limit && IsHost(device_)) [[unlikely]] {
     ShrinkCacheTo(kHostCacheLimit);
   }
+}
+
+void Allocator::EmptyCache() {
+  ShrinkCacheTo(0);
+#ifdef __GLIBC__
+  // Otherwise blocks that were freed in the middle of malloc's heap stay resident.
+  if (IsHost(device_)) malloc_trim(0);
+#endif
 }
 
 KrMemoryStats Allocator::Stats() {

@@ -55,7 +55,7 @@ class Allocator {
   // `nbytes` is positive. `queue` is null on a synchronous device.
   Block* Allocate(uint64_t nbytes, const Queue* queue);
   void Free(Block* block, uint64_t nbytes);
-  void EmptyCache() { ShrinkCacheTo(0); }
+  void EmptyCache();
   KrMemoryStats Stats();
   void ResetPeak();
 

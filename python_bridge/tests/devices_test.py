@@ -1,5 +1,6 @@
 """Devices, memory, fallbacks, streams and threads."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -57,6 +58,22 @@ def test_a_missing_device(function, device):
     with pytest.raises(kr.DeviceError, match=device.partition(":")[0]):
         function(device)
     assert kr.get_default_device() == "cpu"
+
+
+@pytest.mark.skipif("libasan" in os.environ.get("LD_PRELOAD", ""), reason="ASan keeps freed memory")
+def test_emptying_the_cache_gives_small_blocks_back_to_the_system():
+    program = """
+        import os, keyrail as kr
+        def resident():
+            with open("/proc/self/statm") as file:
+                return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")
+        tensors = [kr.ones(1 << 16, kr.uint8, device="cpu") for _ in range(512)]
+        before = resident()
+        del tensors[::2]
+        kr.empty_cache("cpu")
+        print(before - resident())
+    """
+    assert int(output_of(program)) > 12 << 20
 
 
 def test_memory_statistics():
