@@ -181,15 +181,16 @@ def resident_bytes(field: str) -> int:
 
 
 def memory(engine: str, bits: int, arguments: argparse.Namespace, tokens: list[int]) -> str:
-    """Loads the model, reads 1,000 tokens and decodes 24. It needs a process of its own."""
+    """Loads the model and fills the cache in four turns. It needs a process of its own."""
     if engine == "llama.cpp":
         import llama_cpp_peer  # noqa: F401
     imports = resident_bytes("VmRSS")
     # With a mapped file, llama.cpp would hold both the file's pages and its repacked weights.
     context = next(iter(load(engine, bits, arguments, mappings=[False]).values()))()
-    context.read(tokens[:1000])
-    for token in tokens[1000:POSITIONS]:
-        context.read([token])
+    for end in range(256, POSITIONS + 1, 256):
+        context.read(tokens[end - 256 : end - 24])
+        for token in tokens[end - 24 : end]:
+            context.read([token])
     peak = resident_bytes("VmHWM")
     needed = context.model.nbytes + arguments.cache_bytes
     return (
