@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 
 from language import command
 from language.cache import ContextFullError
@@ -35,15 +36,30 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def typed_messages() -> Iterator[str]:
+def typed_messages(prompt: str = "") -> Iterator[str]:
     """A line at a time, until Ctrl-D."""
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "")
+            line = input(prompt)
         except EOFError:
             return
         if line.strip():
             yield line
+
+
+def converse_at_terminal(conversation: Conversation, most_tokens: int) -> None:
+    """Ctrl-C stops an answer. Neither that nor a message that is too long ends the conversation."""
+    with suppress(ImportError):
+        import readline  # noqa: F401  It gives `input` the arrow keys, and lines of any length.
+
+    for message in typed_messages("> "):
+        try:
+            command.stream(conversation.reply(message, most_tokens))
+        except KeyboardInterrupt:
+            continue
+        except ContextFullError as error:
+            print(f"chat: {error}", file=sys.stderr)
+    print()
 
 
 def main() -> None:
@@ -54,13 +70,11 @@ def main() -> None:
         model = Llama.load(folder, arguments.bits, arguments.device)
         sampler = Sampler(arguments.temperature, arguments.top_k, arguments.seed)
         conversation = Conversation(model, chat_format, sampler)
+        if not arguments.prompt and sys.stdin.isatty():
+            converse_at_terminal(conversation, arguments.tokens)
+            return
         for message in [arguments.prompt] if arguments.prompt else typed_messages():
-            try:
-                command.stream(conversation.reply(message, arguments.tokens))
-            except ContextFullError as error:
-                if arguments.prompt or not sys.stdin.isatty():
-                    raise
-                print(f"chat: {error}", file=sys.stderr)  # A shorter message may still fit.
+            command.stream(conversation.reply(message, arguments.tokens))
 
 
 if __name__ == "__main__":

@@ -33,13 +33,13 @@ class Cache:
                 f"the context is full: the text has {positions} tokens, "
                 f"and the model reads at most {self.limit}"
             )
-        if positions <= self.layers[-1].shape[1]:
+        # After Ctrl-C in the loop below, the first layers are larger than the last.
+        capacity = max(-(-positions // STEP) * STEP, self.layers[0].shape[1])
+        if capacity == self.layers[-1].shape[1]:
             return
         for i, old in enumerate(self.layers):
             heads, _, size = old.shape
-            new = kr.zeros(
-                (heads, -(-positions // STEP) * STEP, size), old.dtype, device=old.device
-            )
+            new = kr.zeros((heads, capacity, size), old.dtype, device=old.device)
             new[:, : len(self.tokens)] = old[:, : len(self.tokens)]
             self.layers[i] = new
             kr.empty_cache(old.device)  # Nothing will ask for the smaller blocks again.

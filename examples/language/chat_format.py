@@ -20,26 +20,30 @@ class Message(NamedTuple):
     text: str
 
 
+def spelling(token: str | dict[str, str] | None) -> str:
+    """Older files describe a token with an object."""
+    return token["content"] if isinstance(token, dict) else token or ""
+
+
 class ChatFormat:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.path = folder / "tokenizer_config.json"
         with reading(self.path) as file:
             settings = json.load(file)
-            self.names = {name: settings.get(name) or "" for name in ("bos_token", "eos_token")}
+            self.names = {name: spelling(settings.get(name)) for name in ("bos_token", "eos_token")}
             if (folder / "chat_template.jinja").exists():  # Where Transformers 5 saves it.
                 self.path = folder / "chat_template.jinja"
-                source = self.path.read_text(encoding="utf-8")
+                self.source = self.path.read_text(encoding="utf-8")
             else:
-                source = settings["chat_template"]
+                self.source = settings["chat_template"]
         # A template is a program from the model's publisher, so it runs in a sandbox.
         self.sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True
         )
-        self.source = source
         longest_first = sorted(tokenizer.control_tokens, key=len, reverse=True)
         self.control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self.encode([Message("user", "")])
+        self.encode([Message("user", "")])  # A broken template fails before the weights are read.
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """Up to the start of the next reply. Only the template can put in a control token."""

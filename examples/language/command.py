@@ -52,12 +52,12 @@ def without_tracebacks(program: str) -> Iterator[None]:
     """For bad input, for Ctrl-C, and for a reader such as `head` that has had enough."""
     try:
         yield
-    except (BadModelError, IndexError, MemoryError, ValueError) as error:
-        sys.exit(f"{program}: {error}")
     except KeyboardInterrupt:
         end_by(signal.SIGINT)
     except BrokenPipeError:
         end_by(signal.SIGPIPE)
+    except (BadModelError, IndexError, MemoryError, OSError, ValueError) as error:
+        sys.exit(f"{program}: {error}")
 
 
 def end_by(number: signal.Signals) -> None:

@@ -30,7 +30,7 @@ def reading(path: Path) -> Iterator[BufferedReader]:
         with path.open("rb") as file:
             yield file
     except OSError as error:
-        raise BadModelError(f"cannot read {path}: {error.strerror}") from error
+        raise BadModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
     except KeyError as error:
         raise BadModelError(f"cannot use {path}: it has no {error}") from error
     except (AttributeError, TypeError, ValueError) as error:

@@ -116,7 +116,7 @@ class GPT2:
     @classmethod
     def load(cls, folder: Path, device: kr.Device | str | None = None) -> Self:
         config = Config.load(folder / "config.json")
-        with Weights.open(folder / "model.safetensors", device) as weights:
+        with Weights.open(folder, device) as weights:
             return cls(config, weights)
 
     def new_cache(self, positions: int) -> Cache:

@@ -1,6 +1,7 @@
 """The Llama network. One symbolic graph reads a prompt and decodes, whatever the lengths."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,9 @@ from .cache import Cache
 from .files import check_settings, reading
 from .weights import Matrix, Weights
 
-# A prompt is read this many tokens at a time, which bounds the memory of the activations.
-CHUNK = 256
+# For each number of bits, the most tokens that are read at a time. More are slightly faster, and
+# fewer keep the activations small beside the weights.
+CHUNKS = {32: 256, 16: 256, 8: 256, 4: 128}
 
 # What a config.json can change but this network cannot.
 FIXED_SETTINGS = {
@@ -64,6 +66,10 @@ class Config:
                 raise ValueError(f"a head's size is {head_size!r}, not a positive even number")
             epsilon = float(settings.get("rms_norm_eps", 1e-6))
             rotary_base = float(settings.get("rope_theta", 10_000))
+            if not epsilon >= 0:
+                raise ValueError(f"rms_norm_eps is {epsilon}, and has to be at least 0")
+            if not rotary_base > 0:
+                raise ValueError(f"rope_theta is {rotary_base}, not a positive number")
             is_tied = bool(settings.get("tie_word_embeddings"))
             return cls(
                 head_size, epsilon, rotary_base, is_tied, *[settings[name] for name in SIZES]
@@ -145,6 +151,7 @@ class Llama:
         self.config = config
         self.device = weights.device
         self.cache_dtype = cache_dtype
+        self.chunk = CHUNKS[bits]
         # Rounding harms the matrix that gives the logits most, so it keeps at least 8 bits.
         if config.ties_embedding:
             self.embedding = self.output = table("model.embed_tokens", max(bits, 8))
@@ -169,7 +176,7 @@ class Llama:
         cache_dtype: kr.DType = kr.float16,
     ) -> Self:
         config = Config.load(folder / "config.json")
-        with Weights.open(folder / "model.safetensors", device) as weights:
+        with Weights.open(folder, device) as weights:
             return cls(config, weights, bits, cache_dtype)
 
     def new_cache(self) -> Cache:
@@ -195,20 +202,23 @@ class Llama:
 
     def _trace(self) -> kr.Graph:
         # Positions are data and not sizes, so that all the steps of decoding share a compiled plan.
-        cache = self.new_cache()
-        cache.reserve(1)
+        config = self.config
+        shape = (2 * config.cached_heads, 3, config.head_size)
+        layers = [kr.empty(shape, self.cache_dtype, device=self.device) for _ in self.blocks]
         tokens, positions = (kr.arange(2, device=self.device) for _ in range(2))
         dynamic = {"tokens": 0, "positions": 0, "layers": 1}
         tracer = kr.make_graph(self.logits, "symbolic", dynamic=dynamic, min_size=1)
-        return tracer(tokens, positions, cache.layers)
+        return tracer(tokens, positions, layers)
 
     def read(self, tokens: Sequence[int], cache: Cache) -> kr.Tensor:
         """Adds tokens to the cache, and gives the scores for the one that follows them."""
         if not tokens:
             raise ValueError("there are no tokens to read")
         cache.reserve(len(cache.tokens) + len(tokens))
-        for first in range(0, len(tokens), CHUNK):
-            chunk, start = tokens[first : first + CHUNK], len(cache.tokens)
+        # Chunks of about one length can share a plan, and blocks of memory.
+        step = math.ceil(len(tokens) / math.ceil(len(tokens) / self.chunk))
+        for first in range(0, len(tokens), step):
+            chunk, start = tokens[first : first + step], len(cache.tokens)
             positions = kr.arange(start, start + len(chunk), device=self.device)
             inputs = kr.asarray(chunk, device=self.device), positions, cache.layers
             logits: kr.Tensor = self.graph(*inputs)

@@ -26,7 +26,10 @@ class Weights:
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, device: kr.Device | str | None = None) -> Iterator[Self]:
+    def open(cls, folder: Path, device: kr.Device | str | None = None) -> Iterator[Self]:
+        path, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+        if index.exists() and not path.exists():
+            path = index
         with reading(path), kr.SafetensorsFile(path) as file:
             yield cls(file, device)
 

@@ -1,7 +1,9 @@
 """The chat example's files, conversation and command, on a tiny model with random weights."""
 
+import io
 import json
 
+import chat
 import numpy as np
 import pytest
 import tiny_llama as tiny
@@ -13,6 +15,8 @@ from examples.language.llama import Llama
 from examples.language.sampling import Sampler
 from examples.language.tokenizer import Tokenizer
 from model_folders import change_json, run_command, write_folder, write_weights
+
+import keyrail as kr
 
 WEIGHTS = tiny.random_weights()
 SETTINGS = {
@@ -55,6 +59,14 @@ def test_what_a_user_types_stays_text(folder):
     assert len(user) == len(f"user:{text}")
 
 
+def test_a_token_that_the_settings_describe_with_an_object(folder):
+    messages = [Message("user", "one")]
+    expected = ChatFormat(folder, Tokenizer(folder)).encode(messages)
+    change_json(folder / "tokenizer_config.json", {"eos_token": {"content": "<end>"}})
+    change_json(folder / "tokenizer_config.json", {"chat_template": TEMPLATE.replace("+", "~")})
+    assert ChatFormat(folder, Tokenizer(folder)).encode(messages) == expected
+
+
 def test_a_conversation_reads_each_token_once(folder, monkeypatch):
     script = iter([*Tokenizer(folder).encode("fine"), END, END])
     conversation = converse(folder, lambda logits: next(script))
@@ -73,6 +85,19 @@ def test_a_message_that_does_not_fit_changes_nothing(folder):
     with pytest.raises(ContextFullError):
         list(ours.reply("x" * 600, 8))
     assert list(ours.reply("two", 8)) == list(undisturbed.reply("two", 8))
+
+
+def test_weights_in_several_files(folder):
+    expected = list(converse(folder).reply("one", 8))
+    (folder / "model.safetensors").unlink()
+    places = {name: f"{i % 2}.safetensors" for i, name in enumerate(WEIGHTS)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    for file in "0.safetensors", "1.safetensors":
+        with pytest.raises(BadModelError, match=f"cannot read .*/{file}"):
+            converse(folder)
+        part = {name: kr.asarray(w) for name, w in WEIGHTS.items() if places[name] == file}
+        kr.save_safetensors(folder / file, part)
+    assert list(converse(folder).reply("one", 8)) == expected
 
 
 @pytest.mark.parametrize("kept", [0, 4, 100, -1])
@@ -94,6 +119,8 @@ def test_weights_that_are_cut_short(folder, kept):
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
         ({"model_type": "gemma"}, "config.json: model_type is 'gemma'"),
         ({"head_dim": 7}, "a head's size is 7"),
+        ({"rope_theta": 0}, "rope_theta is 0.0"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps is -1.0"),
     ],
 )
 def test_a_config_that_does_not_fit(folder, change, message):
@@ -133,6 +160,22 @@ def test_the_command_answers_a_prompt_or_each_line(folder, device):
     options += ["--temperature", "2", "--seed", "5"]
     assert run_command("chat", "hé", *options) == (0, f"{first}\n", "")
     assert run_command("chat", *options, typed="hé\n\nmore\n") == (0, f"{first}\n{second}\n", "")
+
+
+def test_at_a_terminal_ctrl_c_and_a_long_message_end_only_their_turn(folder, monkeypatch, capsys):
+    script = iter([*Tokenizer(folder).encode("fi"), None, *Tokenizer(folder).encode("ok"), END])
+
+    def sample(logits):
+        if (token := next(script)) is None:
+            raise KeyboardInterrupt
+        return token
+
+    conversation = converse(folder, sample)
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"one\n{'x' * 600}\ntwo\n"))
+    monkeypatch.setattr(chat, "ContextFullError", ContextFullError)  # It imports its own copy.
+    chat.converse_at_terminal(conversation, 9)
+    assert [message.text for message in conversation.messages] == ["one", "fi", "two", "ok"]
+    assert "the context is full" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

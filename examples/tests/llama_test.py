@@ -62,6 +62,20 @@ def test_a_rewound_cache_forgets():
     assert kr.allclose(model.read(TEXT[4:5], cache), expected, atol=1e-4)
 
 
+def test_a_cache_that_was_interrupted_as_it_grew(monkeypatch):
+    def interrupt(device):
+        raise KeyboardInterrupt
+
+    model = tiny.model()
+    cache = model.new_cache()
+    model.read(TEXT[:4], cache)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(kr, "empty_cache", interrupt)
+        model.read(TEXT[4:300], cache)
+    expected = model.read(TEXT[:5], model.new_cache())
+    assert kr.allclose(model.read(TEXT[4:5], cache), expected, atol=1e-4)
+
+
 def test_a_full_context_is_refused_and_keeps_its_tokens():
     model = tiny.model()
     cache = model.new_cache()
