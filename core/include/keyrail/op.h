@@ -192,6 +192,7 @@ typedef struct KrKernelDef {
   // KR_DTYPE_BITs. A call with any other dtype skips the kernel, as if it had declined. Default:
   // all that its ABI version has, less those that `KrDeviceDef.dtypes` leaves out. Bits that its
   // version lacks are ignored. For roles other than KR_ROLE_DEVICE, only the float8 bits count.
+  // A mode that is older than the dtype is not skipped: the call fails with KR_ERROR_TYPE.
   uint64_t dtypes;
   KrKernel kernel;
   void* data;
