@@ -29,14 +29,13 @@ bool IsMisaligned(const Matrix& m, KrDType dtype) {
 }
 
 // Null unless one of the streaming loops suits.
-ProductLoop StreamFor(const Matrix& c, const Matrix& b) {
-  const KrDType dtype = ProductDType(c.dtype);
-  if (c.rows > kFewRows || ComputeDType(b.dtype) != dtype) return nullptr;
+ProductLoop StreamFor(KrDType dtype, int64_t rows, const Matrix& b) {
+  if (rows > kFewRows || (b.dtype != dtype && ComputeDType(b.dtype) != dtype)) return nullptr;
   const auto& loops = ActiveLoops().product;
   const bool by_rows = b.HasDenseRows() && b.cols > loops[dtype].panel_cols;
   // For each row of c, a half type's last part of a vector costs as much as packing 32 elements.
   const int64_t length = by_rows ? b.cols : b.rows;
-  if (b.dtype != dtype && length % 16 != 0 && length < 32 * c.rows) return nullptr;
+  if (b.dtype != dtype && length % 16 != 0 && length < 32 * rows) return nullptr;
   if (by_rows) return loops[b.dtype].stream_rows;
   return b.row_stride == ItemSize(b.dtype) ? loops[b.dtype].stream_columns : nullptr;
 }
@@ -196,7 +195,7 @@ void Multiplier::AddProduct(const Matrix& c, const Matrix& a, const Matrix& b, b
   }
   const KrDType dtype = c.dtype;
   const ProductLoops& loops = ActiveLoops().product[dtype];
-  const ProductLoop stream = StreamFor(c, b);
+  const ProductLoop stream = StreamFor(dtype, c.rows, b);
   const bool general = PrefersGeneral(loops, c.rows, b);
   // Every few rows of a pass over the panel again, so it should not be spread thinly in the cache.
   const bool spread = !general && c.rows > kFewRows &&
@@ -252,7 +251,7 @@ void MultiplyBatch(const Product& first, const Nest<3>& batch) {
     const int64_t most = std::max<int64_t>(64, CeilDiv(b.rows, kMaxFoldedRows));
     return ShareDepth(first, EvenPart(b.rows, most, 8));
   }
-  const ProductLoop stream = StreamFor(c, b);
+  const ProductLoop stream = StreamFor(ProductDType(c.dtype), c.rows, b);
   if (stream == nullptr || stream != ActiveLoops().product[b.dtype].stream_columns) {
     return ShareResult(first, batch);
   }
