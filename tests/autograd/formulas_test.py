@@ -21,8 +21,9 @@ NOT_FUNCTIONS = {"view_dtype", "view_bytes", "resize_", "resize_as_", "set_", "r
 NOT_FUNCTIONS |= {"empty_like", "zeros_like", "ones_like", "full_like", "imag", "literal"}
 # Tests of their own say how far these can be differentiated.
 NOT_FUNCTIONS |= {"ctc_loss", "ctc_loss_gradient", "random_gamma"}
-# Scales cannot be float64, which finite differences need. tests/ops/quantized_test.py has them.
-NOT_FUNCTIONS |= {"quantize", "dequantize", "quantized_linear"}
+# Scales cannot be float64, which finite differences need. tests/ops/quantized_test.py and
+# float8_test.py have their gradients.
+NOT_FUNCTIONS |= {"quantize", "dequantize", "quantized_linear", "scaled_matmul"}
 CALLS = 10
 STEP = 1e-6
 

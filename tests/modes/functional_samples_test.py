@@ -112,9 +112,10 @@ def metadata(outcome):
 
 
 def assert_same_values(actual, expected, tolerance):
-    is_bfloat16 = actual.dtype == kr.bfloat16  # NumPy has no such dtype.
+    is_bfloat16 = actual.dtype == kr.bfloat16
+    numpy_lacks = is_bfloat16 or actual.dtype in (kr.float8_e4m3fn, kr.float8_e5m2)
     ours, theirs = (
-        (x.astype(kr.float32) if is_bfloat16 else x).numpy() for x in (actual, expected)
+        (x.astype(kr.float32) if numpy_lacks else x).numpy() for x in (actual, expected)
     )
     if ours.tobytes() == theirs.tobytes():
         return

@@ -187,9 +187,9 @@ OTHERS = set(
     """__array_namespace_info__ assume autocast can_cast current_stream device_stats devices
     empty_cache enable_grad estimate fake_mode fallback_counts finfo from_dlpack functionalize
     get_default_device get_num_threads grad iinfo is_grad_enabled isdtype load_graph load_plugin
-    make_graph memory_stats no_compile no_fallback no_grad plugin_mode plugins primitives
-    reset_peak_memory result_type set_default_device set_num_threads synchronize
-    transfer_stats value_and_grad""".split()  # noqa: SIM905
+    load_safetensors make_graph memory_stats no_compile no_fallback no_grad plugin_mode plugins
+    primitives reset_peak_memory result_type save_safetensors set_default_device set_num_threads
+    synchronize transfer_stats value_and_grad""".split()  # noqa: SIM905
 )
 
 
