@@ -32,6 +32,8 @@ def stop_spinning() -> None:
 def _way_to_stop() -> Callable[[int], object]:
     runtime = ctypes.CDLL(torch._C.__file__)  # Its symbols include those of what it links.
     if hasattr(runtime, "kmp_set_blocktime"):
+        # If another package has loaded GNU's runtime, the other names would be found there.
+        runtime = _library_of(runtime.kmp_set_blocktime)
         return lambda threads: _end_block_time(runtime, threads)
     # GNU's runtime ends the threads. After a fork it would wait for the parent's for good.
     if hasattr(runtime, "omp_pause_resource_all") and not _is_forked():
@@ -40,6 +42,12 @@ def _way_to_stop() -> Callable[[int], object]:
 
 
 os.register_at_fork(after_in_child=_way_to_stop.cache_clear)
+
+
+def _library_of(function: object) -> ctypes.CDLL:
+    found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the path.
+    ctypes.CDLL(None).dladdr(function, found)
+    return ctypes.CDLL(os.fsdecode(found[0]))
 
 
 def _end_block_time(runtime: ctypes.CDLL, threads: int) -> None:

@@ -40,6 +40,13 @@ def test_they_go_to_sleep_and_work_again_afterwards():
     run(SCRIPT, KMP_BLOCKTIME="1000000", GOMP_SPINCOUNT="infinite")
 
 
+def test_they_also_do_if_another_package_has_loaded_gnus_runtime():
+    compiler = os.environ.get("CXX", "c++")
+    path = subprocess.check_output([compiler, "-print-file-name=libgomp.so.1"], text=True).strip()
+    loading = f"import ctypes; assert not hasattr(ctypes.CDLL({path!r}), 'kmp_set_blocktime')\n"
+    run(loading + SCRIPT, KMP_BLOCKTIME="1000000", GOMP_SPINCOUNT="infinite")
+
+
 def test_an_active_wait_policy_draws_no_complaint_from_the_runtime():
     run(SCRIPT.replace("running_threads() > 1", "False"), OMP_WAIT_POLICY="active")
 
