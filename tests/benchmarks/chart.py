@@ -13,6 +13,7 @@ ROWS = [
     ("Array programs, against JAX", "Array programs", 3),
     ("Training, against PyTorch", "Training", 4),
     ("FFT and LAPACK, against the faster", "Transforms and factorisations", 4),
+    ("Chat example, against llama.cpp", "Language models", 3),
     ("torch.compile, against eager PyTorch", "PyTorch models", 3),
     ("Small calls, against NumPy", "Small calls", 2),
     ("Small calls, against PyTorch", "Small calls", 3),
