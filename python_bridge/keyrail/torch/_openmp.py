@@ -45,9 +45,9 @@ os.register_at_fork(after_in_child=_way_to_stop.cache_clear)
 
 
 def _library_of(function: object) -> ctypes.CDLL:
-    found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the path.
+    found = (ctypes.c_size_t * 4)()  # A Dl_info, which starts with the path.
     ctypes.CDLL(None).dladdr(function, found)
-    return ctypes.CDLL(os.fsdecode(found[0]))
+    return ctypes.CDLL(os.fsdecode(ctypes.string_at(found[0])))
 
 
 def _end_block_time(runtime: ctypes.CDLL, threads: int) -> None:
