@@ -116,6 +116,7 @@ PIN(KrDeviceDef, event_elapsed, 168, 8);
 PIN(KrDeviceDef, dlpack_stream_wait, 176, 8);
 PIN(KrDeviceDef, dlpack_stream, 184, 8);
 PIN(KrDeviceDef, compile, 192, 8);
+PIN(KrDeviceDef, copy_between, 200, 8);
 
 PIN(KrMemoryStats, size, 0, 8);
 PIN(KrMemoryStats, allocated_bytes, 8, 8);
@@ -290,6 +291,9 @@ PIN(KrApi, interrupt_check, 688, 8);
 PIN(KrApi, interrupt_set_hook, 696, 8);
 PIN(KrApi, transfer_stats, 704, 8);
 PIN(KrApi, fallback_announce, 712, 8);
+PIN(KrApi, watcher_add, 720, 8);
+PIN(KrApi, is_watched, 728, 8);
+PIN(KrApi, activity_run, 736, 8);
 
 PIN(KrGraphValue, size, 0, 8);
 PIN(KrGraphValue, layout, 8, 32);

@@ -158,9 +158,13 @@ std::unique_ptr<DispatchTable> BuildTable(const KrOp* op) {
   for (const DeviceKind* kind : DefinedDeviceKinds()) {
     std::vector<const Kernel*>& found = table->device_kernels.emplace_back();
     for (const std::string_view target : {kind->name, ""}) {
-      for (const Kernel* kernel : kernels | std::views::reverse) {
-        if (kernel->role == KR_ROLE_DEVICE && kernel->target_name == target)
-          found.push_back(kernel);
+      for (const bool is_last : {false, true}) {
+        for (const Kernel* kernel : kernels | std::views::reverse) {
+          if (kernel->role == KR_ROLE_DEVICE && kernel->target_name == target &&
+              kernel->Has(KR_KERNEL_TRIED_LAST) == is_last) {
+            found.push_back(kernel);
+          }
+        }
       }
     }
   }

@@ -66,6 +66,11 @@ void AddLoopsOfComplex(Loops& loops) {
                                          }};
 }
 
+template <uint16_t kInfinity>
+uint16_t NextHalf(uint16_t from, uint16_t to) {
+  return scalar::NextAfter(from, to, kInfinity);
+}
+
 void MultiplyIntegers(const Matrix& c, const Matrix& a, const Matrix& b, bool accumulate) {
   const int64_t cols = c.cols;
   for (int64_t row = 0; row < c.rows; ++row) {
@@ -94,8 +99,8 @@ void AddScalarLoops(Loops& loops) {
   loops.convert[KR_DTYPE_FLOAT32][KR_DTYPE_FLOAT8_E5M2] = WidenFloat8<Float8E5M2>;
   AddLoopsOfComplex<std::complex<float>>(loops);
   AddLoopsOfComplex<std::complex<double>>(loops);
-  loops.map("nextafter", KR_DTYPE_FLOAT16) = kScalarMap<scalar::NextAfter<uint16_t, 0x7C00>>;
-  loops.map("nextafter", KR_DTYPE_BFLOAT16) = kScalarMap<scalar::NextAfter<uint16_t, 0x7F80>>;
+  loops.map("nextafter", KR_DTYPE_FLOAT16) = kScalarMap<NextHalf<0x7C00>>;
+  loops.map("nextafter", KR_DTYPE_BFLOAT16) = kScalarMap<NextHalf<0x7F80>>;
   loops.product[KR_DTYPE_INT64].general = MultiplyIntegers;
   loops.product[KR_DTYPE_UINT64].general = MultiplyIntegers;
 }

@@ -1,5 +1,5 @@
 // The table of pointwise operators. A row is all it takes to define an operator, with its in-place
-// and out= forms, its Python function, a CPU loop that fuses, and a CUDA kernel:
+// and out= forms, its Python function, a CPU loop that fuses, and generated kernels:
 //
 //   KEYRAIL_ROW(Enumerator, "name", operands, kinds, typing, cost, "Python names", "doc", formula)
 //
@@ -13,12 +13,16 @@
 
 // Arithmetic.
 KEYRAIL_ROW(Add, "add", 2, kAnyKind, kSame, kCheap, "kr",
-  "`x1 + x2`. Integers wrap, and for bools it is `or`.", ANY(Wrapping(x) + Wrapping(y)))
+  "`x1 + x2`. Integers wrap, and for bools it is `or`.",
+  INTEGER(Wrapping(x) + Wrapping(y)) FLOAT(x + y)
+  COMPLEX(T(x.real() + y.real(), x.imag() + y.imag())))
 KEYRAIL_ROW(Subtract, "subtract", 2, kNumbers, kSame, kCheap, "kr",
-  "`x1 - x2`. Integers wrap.", ANY(Wrapping(x) - Wrapping(y)))
+  "`x1 - x2`. Integers wrap.",
+  INTEGER(Wrapping(x) - Wrapping(y)) FLOAT(x - y)
+  COMPLEX(T(x.real() - y.real(), x.imag() - y.imag())))
 KEYRAIL_ROW(Multiply, "multiply", 2, kAnyKind, kSame, kCheap, "kr",
   "`x1 * x2`. Integers wrap, and for bools it is `and`.",
-  REAL(Wrapping(x) * Wrapping(y)) COMPLEX(ComplexMultiply(x, y)))
+  INTEGER(Wrapping(x) * Wrapping(y)) FLOAT(x * y) COMPLEX(ComplexMultiply(x, y)))
 KEYRAIL_ROW(Divide, "divide", 2, kAnyKind, kQuotient, kCheap, "kr kr.true_divide",
   "`x1 / x2`. Integers give float64.", FLOAT(x / y) COMPLEX(ComplexDivide(x, y)))
 KEYRAIL_ROW(FloorDivide, "floor_divide", 2, kReals, kNumeric, kCostly, "kr",
@@ -40,9 +44,10 @@ KEYRAIL_ROW(Reciprocal, "reciprocal", 1, kAnyKind, kQuotient, kCheap, "kr torch"
   "`1 / x`. Integers give float64.", INEXACT(Divide::Of(T(1), x)))
 
 // Comparisons and choices.
-KEYRAIL_ROW(Equal, "equal", 2, kAnyKind, kPredicate, kCheap, "kr", "`x1 == x2`.", ANY(x == y))
+KEYRAIL_ROW(Equal, "equal", 2, kAnyKind, kPredicate, kCheap, "kr", "`x1 == x2`.",
+  REAL(x == y) COMPLEX(x.real() == y.real() && x.imag() == y.imag()))
 KEYRAIL_ROW(NotEqual, "not_equal", 2, kAnyKind, kPredicate, kCheap, "kr",
-  "`x1 != x2`.", ANY(!(x == y)))
+  "`x1 != x2`.", ANY(!Equal::Of(x, y)))
 KEYRAIL_ROW(Less, "less", 2, kReals, kPredicate, kCheap, "kr", "`x1 < x2`.", REAL(x < y))
 KEYRAIL_ROW(LessEqual, "less_equal", 2, kReals, kPredicate, kCheap, "kr",
   "`x1 <= x2`.", REAL(x <= y))
@@ -59,7 +64,7 @@ KEYRAIL_ROW(Clip, "clip", 3, kReals, kSame, kCheap, "kr Tensor",
   "`minimum(maximum(x, min), max)`. A bound may be None. NaN propagates.",
   REAL(Minimum::Of(Maximum::Of(x, y), z)))
 KEYRAIL_ROW(Where, "where", 3, kAnyKind, kSame, kCheap, nullptr,
-  "`x1` where `condition` is true, and `x2` elsewhere.", ANY(x == T(0) ? z : y))
+  "`x1` where `condition` is true, and `x2` elsewhere.", ANY(Equal::Of(x, T(0)) ? z : y))
 
 // Bits and truths.
 KEYRAIL_ROW(BitwiseAnd, "bitwise_and", 2, kBits, kSame, kCheap, "kr", "`x1 & x2`.", INTEGER(x & y))
@@ -133,10 +138,10 @@ KEYRAIL_ROW(Log1p, "log1p", 1, kAnyKind, kInexact, kCostly, "kr torch",
   "`log(1 + x)`, accurate near 0.", FLOAT(log1p(x)) COMPLEX(ComplexLog1p(x)))
 KEYRAIL_ROW(Log2, "log2", 1, kAnyKind, kInexact, kCostly, "kr torch",
   "The logarithm of `x` to base 2.",
-  FLOAT(log2(x)) COMPLEX(log(x) / decltype(x.real())(numbers::ln2)))
+  FLOAT(log2(x)) COMPLEX(ComplexOverReal(log(x), PartOf<T>(numbers::ln2))))
 KEYRAIL_ROW(Log10, "log10", 1, kAnyKind, kInexact, kCostly, "kr torch",
   "The logarithm of `x` to base 10.",
-  FLOAT(log10(x)) COMPLEX(log(x) / decltype(x.real())(numbers::ln10)))
+  FLOAT(log10(x)) COMPLEX(ComplexOverReal(log(x), PartOf<T>(numbers::ln10))))
 KEYRAIL_ROW(LogAddExp, "logaddexp", 2, kReals, kInexact, kCostly, "kr torch",
   "`log(exp(x1) + exp(x2))`, without overflow on the way.",
   FLOAT(Maximum::Of(x, y) + log1p(x == y ? T(1) : exp(-fabs(x - y)))))

@@ -1,12 +1,13 @@
-// Arithmetic on single numbers, where C++'s own differs from what the operators promise. It needs
-// nothing of the host, so that any device can compile it. A complex type C is made by
-// C(real, imag), and has real() and imag().
+// Arithmetic on single numbers, where C++'s own differs from what the operators promise. Generated
+// kernels use it too, so it keeps to the kernel language (docs/reference/kernel-language.md). A
+// complex type C is made by C(real, imag), and has real() and imag().
 #pragma once
 
 #include <cmath>
 #include <cstdint>
-#include <limits>
 #include <type_traits>
+
+#include "libs/scalar/traits.h"
 
 namespace keyrail::scalar {
 
@@ -54,13 +55,13 @@ T FloorDivide(T a, T b) {
 
 // The neighbour of one float in the direction of another, on their bits, so that it serves any
 // format.
-template <typename Bits, Bits kInfinity>
-constexpr Bits NextAfter(Bits from, Bits to) {
-  constexpr Bits kSign = Bits{1} << (8 * sizeof(Bits) - 1);
+template <typename Bits>
+constexpr Bits NextAfter(Bits from, Bits to, Bits infinity) {
+  constexpr Bits kSign = Bits(1) << (8 * sizeof(Bits) - 1);
   const Bits here = from & ~kSign;
   const Bits there = to & ~kSign;
-  if (here > kInfinity) return from;
-  if (there > kInfinity || from == to || (here | there) == 0) return to;
+  if (here > infinity) return from;
+  if (there > infinity || from == to || (here | there) == 0) return to;
   if (here == 0) return (to & kSign) | 1;
   return ((from ^ to) & kSign) == 0 && there > here ? from + 1 : from - 1;
 }
@@ -71,27 +72,40 @@ constexpr C ComplexMultiply(C a, C b) {
   return C(a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real());
 }
 
+template <typename C>
+constexpr C ComplexTimesReal(C z, PartOf<C> factor) {
+  return C(z.real() * factor, z.imag() * factor);
+}
+
+template <typename C>
+constexpr C ComplexOverReal(C z, PartOf<C> divisor) {
+  return C(z.real() / divisor, z.imag() / divisor);
+}
+
+// A factor that moves a number away from both ends of the range.
+template <typename C>
+PartOf<C> FactorIntoRange(C z) {
+  using T = PartOf<C>;
+  const T size = std::fabs(z.real()) + std::fabs(z.imag());
+  const T up = 1 / (Epsilon<T>() * Epsilon<T>());
+  return size > Largest<T>() / 2 ? T(0.5) : (size < SmallestNormal<T>() * up ? up : 1);
+}
+
 // Smith's method, which does not square the divisor and so does not overflow early.
 template <typename C>
 C ComplexDivide(C a, C b) {
-  const auto real = std::fabs(b.real());
-  const auto imag = std::fabs(b.imag());
-  if (real == 0 && imag == 0) return C(a.real() / real, a.imag() / real);
+  using T = PartOf<C>;
+  const T real = std::fabs(b.real());
+  const T imag = std::fabs(b.imag());
+  if (real == 0 && imag == 0) return ComplexOverReal(a, real);
   if (real < imag) {  // Turn both by a quarter, so that the ratio is at most 1.
     a = C(a.imag(), -a.real());
     b = C(b.imag(), -b.real());
   }
   // Near the top of the range the sums below would overflow, and near the bottom lose digits.
-  using T = decltype(std::fabs(b.real()));
-  using Limits = std::numeric_limits<T>;
-  const auto into_range = [](C& z) {
-    const T size = std::fabs(z.real()) + std::fabs(z.imag());
-    const T up = 1 / (Limits::epsilon() * Limits::epsilon());
-    const T factor = size > Limits::max() / 2 ? T(0.5) : (size < Limits::min() * up ? up : 1);
-    z = C(z.real() * factor, z.imag() * factor);
-    return factor;
-  };
-  const T undo = into_range(b) / into_range(a);
+  const T undo = FactorIntoRange(b) / FactorIntoRange(a);
+  a = ComplexTimesReal(a, FactorIntoRange(a));
+  b = ComplexTimesReal(b, FactorIntoRange(b));
   const T ratio = b.imag() / b.real();
   const T scale = b.real() + b.imag() * ratio;
   return C((a.real() + a.imag() * ratio) / scale * undo,
@@ -101,15 +115,18 @@ C ComplexDivide(C a, C b) {
 // Small whole exponents are multiplied out, so that 1j ** 2 is exactly -1.
 template <typename C>
 C ComplexPower(C base, C exponent) {
-  const auto real = exponent.real();
+  using T = PartOf<C>;
+  const T real = exponent.real();
   if (real == 0 && exponent.imag() == 0) return C(1, 0);
   if (base.real() == 0 && base.imag() == 0) return real > 0 ? C(0, 0) : C(NAN, NAN);
   if (exponent.imag() != 0 || std::fabs(real) >= 100 || real != std::trunc(real)) {
     if (exponent.imag() == 0 && real == 0.5F) return sqrt(base);
     // exp and log would turn the rounding of a large logarithm into an error of many digits.
-    const auto length = std::pow(std::hypot(base.real(), base.imag()), real);
-    if (exponent.imag() != 0 || !std::isnormal(length)) return exp(exponent * log(base));
-    const auto angle = real * std::atan2(base.imag(), base.real());
+    const T length = std::pow(std::hypot(base.real(), base.imag()), real);
+    if (exponent.imag() != 0 || !std::isnormal(length)) {
+      return exp(LibraryProduct(exponent, log(base)));
+    }
+    const T angle = real * std::atan2(base.imag(), base.real());
     return C(length * std::cos(angle), length * std::sin(angle));
   }
   int bits = static_cast<int>(std::fabs(real));

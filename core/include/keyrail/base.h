@@ -23,11 +23,12 @@
 #define KR_EXPORT KR_EXTERN_C __attribute__((visibility("default")))
 
 // Goes up whenever the ABI grows. A host runs everything built for its version or an older one.
-#define KR_ABI_VERSION 3
+#define KR_ABI_VERSION 4
 #define KR_MAX_RANK 64
 #define KR_MAX_ARGS 32
 #define KR_MAX_RESULTS 16
 
+typedef struct KrActivity KrActivity;
 typedef struct KrCompilation KrCompilation;
 typedef struct KrDevice KrDevice;
 typedef struct KrObject KrObject;
@@ -36,6 +37,7 @@ typedef struct KrStorage KrStorage;
 typedef struct KrSym KrSym;
 typedef struct KrTensor KrTensor;
 typedef struct KrValue KrValue;
+typedef struct KrWatcherDef KrWatcherDef;
 
 typedef void (*KrVisitor)(KrObject* held, void* context);
 

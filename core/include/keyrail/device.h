@@ -103,6 +103,12 @@ typedef struct KrDeviceDef {
   // Is shown a graph that is about to run, and may take over all of it or any parts; see
   // keyrail/compile.h. Default: each node is dispatched.
   KrError* (*compile)(const KrDevice* device, KrCompilation* compilation);
+
+  // From ABI version 4. Copies from one of the plugin's devices to another. The copy follows the
+  // work that both streams hold, and their later work follows it. The streams are NULL on a
+  // synchronous device. Default, and after KR_ERROR_DECLINED: the bytes go through the host.
+  KrError* (*copy_between)(const KrLocation* to, const KrLocation* from, uint64_t nbytes,
+                           void* to_stream, void* from_stream);
 } KrDeviceDef;
 
 // Set `size`; the host fills as much as fits.
@@ -121,7 +127,7 @@ typedef struct KrTransferStats {
   uint64_t size;
   uint64_t to_device;        // From the host.
   uint64_t to_host;          // From the device.
-  uint64_t between_devices;  // To or from a third device, although those pass through the host.
+  uint64_t between_devices;  // To or from a third device, directly or through the host.
 } KrTransferStats;
 
 #endif  // KEYRAIL_DEVICE_H_

@@ -1,6 +1,7 @@
 // Keyrail's C ABI: the host's function table, and the two entry points. Include only this header,
-// and keyrail/compile.h to compile graphs or keyrail/graph.h to read them. base.h states the
-// conventions of ownership and thread safety that hold wherever a comment is silent.
+// unless you compile graphs (compile.h), read them (graph.h), watch devices (watch.h) or have
+// kernels generated (codegen.h). base.h states the conventions of ownership and thread safety that
+// hold wherever a comment is silent.
 #ifndef KEYRAIL_KEYRAIL_H_
 #define KEYRAIL_KEYRAIL_H_
 
@@ -249,6 +250,16 @@ typedef struct KrApi {
   // For a caller that is about to run a call of `device` outside Keyrail, on the host. Counts that
   // as a fallback of `op`, which need not be defined. KR_ERROR_DEVICE: this thread allows none.
   KrError* (*fallback_announce)(const KrDevice* device, const KrOp* op);
+
+  // ---- From ABI version 4. keyrail/watch.h has the types, and explains them.
+
+  // Shows a watcher the work of devices, until `unregister`. `plugin` and `undo` are as above.
+  KrError* (*watcher_add)(KrPlugin* plugin, const KrWatcherDef* def, KrRegistration* undo);
+  // Whether any watcher would be shown this thread's work. It takes no lock.
+  int32_t (*is_watched)(void);
+  // Performs an activity in sight of the watchers. The host does so for its own work, and a plugin
+  // for what it runs without the host, such as the parts of a graph.
+  KrError* (*activity_run)(const KrActivity* activity);
 } KrApi;
 
 // For a program that links the core: pass KR_ABI_VERSION. NULL if the core is older than that.

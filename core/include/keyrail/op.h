@@ -175,6 +175,9 @@ enum {
   KR_KERNEL_IN_PLACE = 1 << 3,
   // Makes its own results, like a decomposition; the host fits them to the rule.
   KR_KERNEL_MAKES_RESULTS = 1 << 4,
+  // From ABI version 4. Is tried after the same device's kernels that lack this flag, even older
+  // ones. Generated kernels have it.
+  KR_KERNEL_TRIED_LAST = 1 << 5,
 };
 
 #define KR_ALL_ARGS (-1)

@@ -13,6 +13,7 @@ template <typename Real>
 class Complex {
  public:
   using Part = Real;
+  using value_type = Real;
 
   Complex() = default;
   constexpr Complex(Real real, Real imag = 0) : real_(real), imag_(imag) {}

@@ -46,8 +46,8 @@ KEYRAIL_INLINE float NextHalf(float a, float b) {
   const uint8_t dtype = kSettings.out;
   const auto from = static_cast<uint16_t>(Encode(a, dtype).low);
   const auto to = static_cast<uint16_t>(Encode(b, dtype).low);
-  const uint64_t next = dtype == kFloat16 ? scalar::NextAfter<uint16_t, 0x7C00>(from, to)
-                                          : scalar::NextAfter<uint16_t, 0x7F80>(from, to);
+  const uint64_t next = dtype == kFloat16 ? scalar::NextAfter<uint16_t>(from, to, 0x7C00)
+                                          : scalar::NextAfter<uint16_t>(from, to, 0x7F80);
   return Decode<float>({next, 0}, dtype);
 }
 
