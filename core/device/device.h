@@ -27,7 +27,8 @@ struct DeviceKind {
   bool starting = false;
   bool started = false;
   int32_t count = 0;
-  std::string unavailable;  // Why its driver cannot be used, if it cannot.
+  std::string unavailable;                         // Why its driver cannot be used, if it cannot.
+  std::atomic<KrError*> shared_failure = nullptr;  // See `ShareKeptFailures`.
 
   bool is_async() const { return def.stream_create != nullptr; }
 };

@@ -73,14 +73,22 @@ Event MarkEnd(Queue& queue) {
   return queue.last;
 }
 
-void WaitAndKeepFailure(KrEvent* event) {
-  KrError* error = DefOf(event->device).event_synchronize(event->device, event->handle);
-  if (error != nullptr && error->code == KR_ERROR_INTERRUPTED && !EventDone(event)) Throw(error);
-  StreamSet& set = Impl(event->device).streams;
-  if (const std::lock_guard lock(set.mutex); set.late_failure == nullptr) {
+// Only the first is kept, since the others may follow from it.
+void KeepFailure(const KrDevice* device, KrError* error) {
+  StreamSet& set = Impl(device).streams;
+  if (const std::lock_guard lock(set.mutex); set.shares_failures) {
+    KrError* none = nullptr;
+    if (Impl(device).kind->shared_failure.compare_exchange_strong(none, error)) error = nullptr;
+  } else if (set.late_failure == nullptr) {
     std::swap(set.late_failure, error);
   }
   api->error_free(error);
+}
+
+void WaitAndKeepFailure(KrEvent* event) {
+  KrError* error = DefOf(event->device).event_synchronize(event->device, event->handle);
+  if (error != nullptr && error->code == KR_ERROR_INTERRUPTED && !EventDone(event)) Throw(error);
+  if (error != nullptr) KeepFailure(event->device, error);
 }
 
 void Forget(const Ref<Queue>& queue) {
@@ -261,9 +269,19 @@ void FinishWait(const KrDevice* device, KrError* error) {
   StreamSet& set = Impl(device).streams;
   if (error == nullptr) {
     const std::lock_guard lock(set.mutex);
-    error = std::exchange(set.late_failure, nullptr);
+    error = set.shares_failures ? Impl(device).kind->shared_failure.exchange(nullptr)
+                                : std::exchange(set.late_failure, nullptr);
   }
   Check(error);
+}
+
+void ShareKeptFailures(const KrDevice* device) {
+  StreamSet& set = Impl(device).streams;
+  std::unique_lock lock(set.mutex);
+  set.shares_failures = true;
+  KrError* kept = std::exchange(set.late_failure, nullptr);
+  lock.unlock();
+  if (kept != nullptr) KeepFailure(device, kept);
 }
 
 void AfterQueuedWork(std::span<const Ref<Queue>> queues, std::function<void()> then) {

@@ -59,6 +59,7 @@ struct StreamSet {
   std::list<Pending> pending;
   Chore* postponed = nullptr;
   KrError* late_failure = nullptr;  // Met by a wait of the host's own; the program's next gets it.
+  bool shares_failures = false;     // It uses `DeviceKind::shared_failure` instead.
 };
 
 Stream NewStream(const KrDevice* device);
@@ -79,6 +80,9 @@ void DrainDevice(const KrDevice* device);
 void SynchronizeDevice(const KrDevice* device);
 // Ends each of the program's waits. Throws its `error`, if any, or else a failure that was kept.
 void FinishWait(const KrDevice* device, KrError* error);
+// For each side of a direct copy. The results of failed work can cross with it, so from now on a
+// kept failure goes to the program's next wait on any such device of the kind.
+void ShareKeptFailures(const KrDevice* device);
 
 // Runs `then`, with no lock held, once the queues have passed the work that they hold now: at the
 // first wait on the device after that, or sooner.

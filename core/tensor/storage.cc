@@ -126,6 +126,45 @@ void CopyThrough(const KrDevice* device, KrStorage* to, uint64_t to_offset, KrSt
   waits ? FinishWait(device, error) : Check(error);
 }
 
+// From one device to another of its kind. Returns false if the plugin has no such route.
+bool CopyDirectly(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from_offset,
+                  uint64_t nbytes) {
+  const DeviceKind& kind = *Impl(to->device).kind;
+  if (Impl(from->device).kind != &kind || kind.def.copy_between == nullptr) return false;
+  // Later work on either stream follows the copy, so each side's own stream keeps it alive.
+  const auto use = [&](KrStorage* storage) -> void* {
+    CheckDevice(storage->device);
+    if (!kind.is_async()) return nullptr;
+    KrStream* stream = CurrentStream(storage->device);
+    RecordUse(storage, QueueOf(stream));
+    ShareKeptFailures(storage->device);
+    return stream->handle;
+  };
+  void* to_stream = use(to);
+  void* from_stream = use(from);
+  const KrLocation destination = {to->device, to->data, to_offset};
+  const KrLocation source = {from->device, from->data, from_offset};
+  if (nbytes >= kLongCopyBytes) Yield();
+  KrError* error = kind.def.copy_between(&destination, &source, nbytes, to_stream, from_stream);
+  if (error != nullptr && error->code == KR_ERROR_DECLINED) {
+    api->error_free(error);
+    return false;
+  }
+  Check(error);
+  return true;
+}
+
+void CopyByWayOfHost(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from_offset,
+                     uint64_t nbytes) {
+  const Storage staging =
+      NewStorage(HostDevice(), static_cast<KrSize>(std::min(nbytes, kStagingBytes)));
+  for (uint64_t done = 0; done < nbytes; done += kStagingBytes) {
+    const uint64_t chunk = std::min(nbytes - done, kStagingBytes);
+    CopyThrough(from->device, staging.get(), 0, from, from_offset + done, chunk);
+    CopyThrough(to->device, to, to_offset + done, staging.get(), 0, chunk);
+  }
+}
+
 // For work that is queued outside a kernel, as a compiled graph's is.
 void NoteUseByCurrentStream(KrStorage* storage) {
   CheckDevice(storage->device);
@@ -247,12 +286,8 @@ void CopyBytes(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t from
     }
     return;
   }
-  const Storage staging =
-      NewStorage(HostDevice(), static_cast<KrSize>(std::min(nbytes, kStagingBytes)));
-  for (uint64_t done = 0; done < nbytes; done += kStagingBytes) {
-    const uint64_t chunk = std::min(nbytes - done, kStagingBytes);
-    CopyThrough(from->device, staging.get(), 0, from, from_offset + done, chunk);
-    CopyThrough(to->device, to, to_offset + done, staging.get(), 0, chunk);
+  if (!CopyDirectly(to, to_offset, from, from_offset, nbytes)) {
+    CopyByWayOfHost(to, to_offset, from, from_offset, nbytes);
   }
   Impl(from->device).bytes_between_devices += nbytes;
   Impl(to->device).bytes_between_devices += nbytes;

@@ -81,6 +81,22 @@ KrError* Copy(const KrLocation* to, const KrLocation* from, uint64_t nbytes, voi
   });
 }
 
+// The link runs only from toy:0 to toy:1.
+KrError* CopyBetween(const KrLocation* to, const KrLocation* from, uint64_t nbytes, void* to_stream,
+                     void* from_stream) {
+  if (to->device->index == 0) return api->error_new(KR_ERROR_DECLINED, "no link", nullptr);
+  const auto follow = [](void* later, void* earlier) {
+    QueueOf(later).work.emplace_back(
+        [event = Event{*static_cast<Stream*>(earlier), QueueOf(earlier).end()}] {
+          event.stream->RunUntil(event.position);
+        });
+  };
+  follow(to_stream, from_stream);
+  KrError* error = Copy(to, from, nbytes, to_stream);
+  follow(from_stream, to_stream);
+  return error;
+}
+
 KrError* WaitOnHost(const KrDevice*, void* handle) {
   return Protect([&] {
     const Event& event = *static_cast<Event*>(handle);
@@ -120,6 +136,7 @@ KrDeviceDef Definition() {
   def.allocate = Allocate;
   def.free = Free;
   def.copy = Copy;
+  def.copy_between = CopyBetween;
   def.start = [](void*, int32_t* count) -> KrError* {
     *count = 2;
     return nullptr;

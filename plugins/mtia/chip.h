@@ -73,6 +73,7 @@ class Chip {
     work_.compute_seconds += static_cast<double>(busiest) * kProcessingElements / MatrixRate(dtype);
   }
   void CountHostLink(int64_t nbytes) { work_.host_link_bytes += nbytes; }
+  void CountPeerLink(int64_t nbytes) { work_.peer_link_bytes += nbytes; }
 
   // Ends a command. One that touched no memory, such as a wait, costs nothing.
   void Finish() {

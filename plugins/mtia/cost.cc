@@ -18,11 +18,12 @@ bool CostModel::Touch(Block& block, uint64_t span, uint64_t moved) {
 }
 
 void CostModel::Add(const Work& work) {
-  // The engines and the three paths for data all run at once, so the slowest decides.
+  // The engines and the paths for data all run at once, so the slowest decides.
   const double seconds =
       std::max({work.compute_seconds, static_cast<double>(work.sram_bytes) / kSramBytesPerSecond,
                 static_cast<double>(work.lpddr_bytes) / kLpddrBytesPerSecond,
-                static_cast<double>(work.host_link_bytes) / kHostLinkBytesPerSecond});
+                static_cast<double>(work.host_link_bytes) / kHostLinkBytesPerSecond,
+                static_cast<double>(work.peer_link_bytes) / kPeerLinkBytesPerSecond});
   const std::lock_guard lock(mutex_);
   totals_.cycles += kLaunchCycles + seconds * kCyclesPerSecond;
   ++totals_.commands;
@@ -31,6 +32,7 @@ void CostModel::Add(const Work& work) {
   totals_.work.sram_bytes += work.sram_bytes;
   totals_.work.lpddr_bytes += work.lpddr_bytes;
   totals_.work.host_link_bytes += work.host_link_bytes;
+  totals_.work.peer_link_bytes += work.peer_link_bytes;
   totals_.work.compute_seconds += work.compute_seconds;
 }
 

@@ -16,6 +16,7 @@ struct Work {
   int64_t sram_bytes = 0;
   int64_t lpddr_bytes = 0;
   int64_t host_link_bytes = 0;
+  int64_t peer_link_bytes = 0;
   double compute_seconds = 0;  // Of the busiest processing element.
 };
 

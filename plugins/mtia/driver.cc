@@ -62,6 +62,30 @@ struct CopyOnDevice {
   }
 };
 
+// Runs on the destination's chip, and leaves the source's SRAM as it is.
+struct CopyFromPeer {
+  Address to;
+  Address from;
+  int64_t nbytes;
+
+  void Run(Chip& chip) const {
+    const std::byte* source = FindBlock(from, nbytes).bytes + from.offset;
+    std::memcpy(chip.Write(to, nbytes), source, nbytes);
+    chip.CountPeerLink(nbytes);
+  }
+};
+
+struct AwaitReader {
+  Stream reader;
+  uint64_t position;
+
+  void Run(Chip& /*chip*/) const { reader->WaitUntil(position); }
+};
+
+Address OnDevice(const KrLocation& place) {
+  return {reinterpret_cast<uintptr_t>(place.handle), static_cast<int64_t>(place.offset)};
+}
+
 void Synchronize(Queue& queue, uint64_t position) {
   queue.WaitOrBeInterrupted(position);
   queue.failures().Report(position);
@@ -79,25 +103,28 @@ void CopyToHost(void* destination, Address from, int64_t nbytes, Queue& queue) {
 }
 
 void Copy(const KrLocation& to, const KrLocation& from, int64_t nbytes, Queue& queue) {
-  const auto on_device = [](const KrLocation& place) {
-    return Address{reinterpret_cast<uintptr_t>(place.handle), static_cast<int64_t>(place.offset)};
-  };
   const auto on_host = [](const KrLocation& place) {
     return static_cast<std::byte*>(place.handle) + place.offset;
   };
   if (nbytes == 0) return;
   if (to.device == nullptr) {
-    CopyToHost(on_host(to), on_device(from), nbytes, queue);
+    CopyToHost(on_host(to), OnDevice(from), nbytes, queue);
   } else if (from.device != nullptr) {
-    queue.Push("copy", CopyOnDevice{on_device(to), on_device(from), nbytes});
+    queue.Push("copy", CopyOnDevice{OnDevice(to), OnDevice(from), nbytes});
   } else if (static_cast<uint64_t>(nbytes) <= Queue::kMaxArrayBytes) {
-    queue.Push("copy", Upload{on_device(to), nullptr, nbytes},
+    queue.Push("copy", Upload{OnDevice(to), nullptr, nbytes},
                std::span<const std::byte>(on_host(from), nbytes));
   } else {
     // The program did not ask for this wait, so failures are left for the next.
     api->yield();
-    queue.WaitUntil(queue.Push("copy", Upload{on_device(to), on_host(from), nbytes}));
+    queue.WaitUntil(queue.Push("copy", Upload{OnDevice(to), on_host(from), nbytes}));
   }
+}
+
+// Failures follow the data: the reader takes on the source's, and the source none of the reader's.
+void CopyBetween(const CopyFromPeer& copy, const Stream& reader, const Stream& source) {
+  reader->PushWait(source, source->end());
+  source->Push("wait", AwaitReader{reader, reader->Push("copy", copy)});
 }
 
 void DefineMemory(KrDeviceDef& def) {
@@ -113,6 +140,13 @@ void DefineMemory(KrDeviceDef& def) {
   };
   def.copy = [](const KrLocation* to, const KrLocation* from, uint64_t nbytes, void* stream) {
     return Protect([&] { Copy(*to, *from, static_cast<int64_t>(nbytes), *StreamOf(stream)); });
+  };
+  def.copy_between = [](const KrLocation* to, const KrLocation* from, uint64_t nbytes,
+                        void* to_stream, void* from_stream) {
+    return Protect([&] {
+      CopyBetween({OnDevice(*to), OnDevice(*from), static_cast<int64_t>(nbytes)},
+                  StreamOf(to_stream), StreamOf(from_stream));
+    });
   };
 }
 

@@ -24,6 +24,7 @@ inline constexpr double kSimdRate = 5.5e12;
 
 // Our assumptions.
 inline constexpr double kLaunchCycles = 1350;
+inline constexpr double kPeerLinkBytesPerSecond = kHostLinkBytesPerSecond;
 inline constexpr int64_t kMatrixBlock = 32;  // A matrix engine works on whole squares of this side.
 inline constexpr uint64_t kDefaultCapacity = uint64_t{64} << 30;
 inline constexpr int kDefaultDevices = 2;

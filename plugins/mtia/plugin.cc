@@ -26,6 +26,7 @@ Value Statistics(const KrDevice* device) {
       {Borrow("sram_bytes"), kr_int(totals.work.sram_bytes)},
       {Borrow("lpddr_bytes"), kr_int(totals.work.lpddr_bytes)},
       {Borrow("host_link_bytes"), kr_int(totals.work.host_link_bytes)},
+      {Borrow("peer_link_bytes"), kr_int(totals.work.peer_link_bytes)},
       {Borrow("capacity_bytes"), kr_uint(memory.capacity())},
       {Borrow("used_bytes"), kr_uint(memory.used())},
   };

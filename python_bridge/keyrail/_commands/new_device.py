@@ -1,21 +1,36 @@
-"""`keyrail new-device`: writes the source of a working device."""
+"""`keyrail new-device`: writes the source of a working device, and the files that build it."""
 
+import os
 import re
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from keyrail._core import Device
+
+
+class _Kind(NamedTuple):
+    template: str
+    bazel_attributes: str
+
+
+KINDS = {
+    "minimal": _Kind("acme.c", 'deps = ["//core:abi"]'),
+    "async": _Kind("async.c", 'linkopts = ["-pthread"],\n    deps = ["//core:abi"]'),
+}
 
 _PACKAGE = Path(__file__).absolute().parents[1]
 _RULE = """\
 load("//tools/build:defs.bzl", "keyrail_plugin")
 
 keyrail_plugin(
-    name = "acme",
-    srcs = ["acme.c"],
-    deps = ["//core:abi"],
+    name = "{name}",
+    srcs = ["{name}.c"],
+    {attributes},
 )
 """
+_PACKAGE_FILES = ["pyproject.toml", "setup.py"]
 
 
 def _check_name(name: str) -> None:
@@ -34,37 +49,56 @@ def _check_name(name: str) -> None:
         raise ValueError(f"{name!r} cannot name a device: it is one of Keyrail's own plugins")
 
 
-def _create(path: Path, template: str, name: str) -> None:
-    with path.open("x", encoding="utf-8") as file:
-        file.write(template.replace("acme", name))
+def _template(file: str, name: str) -> str:
+    return (_PACKAGE / "templates" / file).read_text(encoding="utf-8").replace("acme", name)
 
 
-def write_device(name: str, folder: Path) -> str:
-    """Writes NAME.c and a Bazel file, never over another file, and says what to do next."""
+def _first_existing(folder: Path, names: list[str]) -> Path | None:
+    return next((folder / name for name in names if os.path.lexists(folder / name)), None)
+
+
+def _create_all_or_none(folder: Path, files: dict[Path, str]) -> None:
+    with ExitStack() as undo:
+        for level in [*reversed(folder.parents), folder]:
+            if not level.is_dir():
+                level.mkdir()
+                undo.callback(level.rmdir)
+        for path, text in files.items():
+            with path.open("x", encoding="utf-8") as file:
+                undo.callback(path.unlink)
+                file.write(text)
+        undo.pop_all()
+
+
+def write_device(name: str, folder: Path, kind: str) -> str:
+    """Writes NAME.c and the files that build it, never over another, and says what to do next."""
     _check_name(name)
     source = folder / f"{name}.c"
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is not a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        _create(source, (_PACKAGE / "templates/acme.c").read_text(encoding="utf-8"), name)
-    except FileExistsError:
-        raise ValueError(f"{source} already exists, and was left as it is") from None
-
-    # Several devices may share a folder, which has only one Bazel file.
-    build = next((path for path in [folder / "BUILD"] if path.is_file()), folder / "BUILD.bazel")
-    try:
-        _create(build, _RULE, name)
-        report = f"Wrote {source} and {build}.\n"
-    except FileExistsError:
-        rule = _RULE.replace("acme", name)
-        report = f"Wrote {source}. {build} was left as it is; for Bazel, add:\n\n{rule}"
-
+    if os.path.lexists(source):
+        raise ValueError(f"{source} already exists, and was left as it is")
+    files = {source: _template(KINDS[kind].template, name)}
     c_file, library, place = (
         shlex.quote(str(path)) for path in (source, source.with_suffix(".so"), folder.absolute())
     )
-    return (
-        f"{report}\nTo build the device and check it:\n\n"
+    advice = [
+        "To build the device and check it:\n\n"
         f'  cc -std=c11 -shared -fPIC -I"$(keyrail include-dir)" {c_file} -o {library}\n'
         f"  KEYRAIL_PLUGIN_PATH={place} keyrail check {name}"
-    )
+    ]
+
+    # Several devices may share a folder, which has only one Python package and one Bazel file.
+    if taken := _first_existing(folder, [*_PACKAGE_FILES, "setup.cfg"]):
+        advice.append(f"{taken} was left as it is. For a Python package, choose another folder.")
+    else:
+        files |= {folder / file: _template(f"{file}.in", name) for file in _PACKAGE_FILES}
+        advice.append(f"To make a wheel of it:\n\n  pip wheel --no-deps {place}")
+    rule = _RULE.format(name=name, attributes=KINDS[kind].bazel_attributes)
+    if taken := _first_existing(folder, ["BUILD.bazel", "BUILD"]):
+        advice.append(f"{taken} was left as it is; for Bazel, add:\n\n{rule.rstrip()}")
+    else:
+        files[folder / "BUILD.bazel"] = rule
+
+    _create_all_or_none(folder, files)
+    return "\n\n".join([f"Wrote {', '.join(map(str, files))}.", *advice])
