@@ -9,7 +9,7 @@ from pathlib import Path
 import keyrail as kr
 from keyrail import _core
 from keyrail._commands import check
-from keyrail._commands.new_device import write_device
+from keyrail._commands.new_device import KINDS, write_device
 from keyrail._commands.ops import list_operators, print_table
 
 
@@ -42,7 +42,7 @@ def _lib_dir(arguments: argparse.Namespace) -> int:
 
 def _new_device(arguments: argparse.Namespace) -> int:
     try:
-        print(write_device(arguments.name, arguments.folder))
+        print(write_device(arguments.name, arguments.folder, arguments.kind))
     except (OSError, ValueError) as error:
         print(f"keyrail new-device: {error}", file=sys.stderr)
         return 1
@@ -96,6 +96,13 @@ def run(argv: Sequence[str] | None = None) -> int:
     new_device = commands.add_parser("new-device", help="write the source of a working device")
     new_device.add_argument("name", metavar="NAME", help="such as acme")
     new_device.add_argument("folder", metavar="DIR", type=Path, help="where NAME.c goes")
+    new_device.add_argument(
+        "--kind",
+        choices=KINDS,
+        default="minimal",
+        help="minimal (the default) has one kernel, async has streams and late errors, "
+        "and generated gets its kernels from a compiler",
+    )
     new_device.set_defaults(command=_new_device)
 
     show = commands.add_parser("show", help="print or draw a saved graph")

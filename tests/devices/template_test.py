@@ -1,5 +1,7 @@
 """`keyrail new-device`, and the device that it writes. The conformance kit runs every operator."""
 
+import json
+import os
 import pickle
 
 import numpy as np
@@ -11,6 +13,7 @@ import keyrail as kr
 from keyrail import cli
 
 COMPILE = 'cc -std=c11 -shared -fPIC -I"$(keyrail include-dir)" DIR/acme.c -o DIR/acme.so'
+STRICT = "-pedantic -Wall -Wextra -Werror"
 
 
 @pytest.fixture(scope="module")
@@ -130,3 +133,33 @@ def test_nothing_is_overwritten(tmp_path, capsys):
     assert 'srcs = ["other.c"]' in capsys.readouterr().out
     assert [(tmp_path / name).read_text() for name in ["acme.c", "BUILD.bazel"]] == ["mine"] * 2
     assert not (tmp_path / "nowhere").exists()
+
+
+@pytest.mark.parametrize("file", ["pyproject.toml", "setup.py", "setup.cfg"])
+def test_a_folder_that_is_a_package_gets_no_half_of_another(tmp_path, capsys, file):
+    (tmp_path / file).write_text("mine")
+    assert cli.run(["new-device", "acme", str(tmp_path)]) == 0
+    assert f"{file} was left as it is" in capsys.readouterr().out
+    assert {path.name for path in tmp_path.iterdir()} == {file, "acme.c", "BUILD.bazel"}
+    assert (tmp_path / file).read_text() == "mine"
+
+
+def test_a_failure_leaves_nothing(tmp_path, capsys):
+    # The path of a.c just fits the system's limit, and that of pyproject.toml does not.
+    room = os.pathconf(tmp_path, "PC_PATH_MAX") - len(f"{tmp_path}//a.c") - 1
+    folder = tmp_path / (("d" * 99 + "/") * 50)[:room]
+    assert cli.run(["new-device", "a", str(folder)]) == 1
+    assert "pyproject.toml" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def run_on_a_new_device(kind, commands, folder):
+    build = f"keyrail new-device acme DIR --kind {kind} >/dev/null; {COMPILE} {STRICT}"
+    return output_of(f"{build}; export KEYRAIL_PLUGIN_PATH=$PWD/DIR; {commands}", folder)
+
+
+def test_the_async_device_keeps_the_contract_and_has_its_kernels(tmp_path):
+    check = "keyrail check acme --quick --json --op add,gather --contract '*'"
+    report = json.loads(run_on_a_new_device("async", check, tmp_path))
+    assert report["ok"]
+    assert [report["operators"][op]["verdict"] for op in ["add", "gather"]] == ["native"] * 2

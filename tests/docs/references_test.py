@@ -73,6 +73,17 @@ def test_each_block_is_run_or_quoted_or_says_why_not(page):
             assert block.notes.keys() & {"save as", "not run:"}, f"nothing checks {place}"
 
 
+@pytest.mark.parametrize("name", ["writing-a-device", "writing-kernels", "asynchronous-devices"])
+def test_the_guides_to_devices_need_only_the_wheel(name):
+    page = ROOT / f"docs/{name}.md"
+    blocks = blocks_of(page)
+    assert [link for link in links_in(page) if link.startswith("../")] == []
+    shown = "\n".join([prose_of(page), *(block.code for block in blocks)])
+    assert re.findall(rf"\b(?:{FOLDERS})/\S*", shown) == []
+    quoted = {Path(block.notes["from"]).parent for block in blocks if "from" in block.notes}
+    assert quoted <= {Path("python_bridge/keyrail/templates")}
+
+
 @pytest.mark.parametrize("page, pages", [("README.md", "*.md"), ("docs/README.md", "**/*.md")])
 def test_the_readme_lists_each_guide_and_the_index_every_page(page, pages):
     page = ROOT / page

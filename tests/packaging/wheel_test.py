@@ -5,12 +5,13 @@ The source goes through the sdist and a git repository, so one build tries both.
 
 import json
 import os
+import platform
 import runpy
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-import zipfile
 from pathlib import Path
 
 import elf
@@ -158,21 +159,27 @@ def test_a_c_program_runs_a_saved_graph(installed, tmp_path):
     assert run(program, file, "3", "4", env={}) == "9 16\n"
 
 
-def test_a_pip_package_ships_a_device(installed, acme, tmp_path):
-    files = {
-        "acme_keyrail/__init__.py": "",
-        "acme_keyrail/acme.so": (acme / "acme.so").read_bytes(),
-        "acme-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: acme\nVersion: 1\n",
-        "acme-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n",
-        "acme-1.dist-info/entry_points.txt": "[keyrail.plugins]\nacme = acme_keyrail:acme.so\n",
-        "acme-1.dist-info/RECORD": "",
-    }
-    with zipfile.ZipFile(wheel := tmp_path / "acme-1-py3-none-any.whl", "w") as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    site = tmp_path / "site"
-    run(sys.executable, "-m", "pip", "install", "--no-index", "--target", site, wheel)
-    assert installed.evaluate("kr.ones(3, device='acme').is_acme", PYTHONPATH=site)
+def test_a_new_device_is_a_package_that_pip_builds_and_installs(installed, tmp_path):
+    installed.run("keyrail", "new-device", "acme", tmp_path / "devices", "--kind", "async")
+    # Python 3.11 comes with a wheel of setuptools, so the isolated build needs no index.
+    old_python = Path(run(ROOT / "tools/environment", "old_numpy").strip())
+    [bundled] = old_python.glob("lib/python3.11/ensurepip/_bundled")
+    path = f"{installed.venv / 'bin'}:{TOOLCHAIN / 'bin'}:{os.environ['PATH']}"
+    build = ["wheel", "--no-index", "--find-links", bundled, "--no-deps", "./devices"]
+    run(sys.executable, "-m", "pip", *build, cwd=tmp_path, env=os.environ | {"PATH": path})
+    shutil.rmtree(tmp_path / "devices")
+    [wheel] = tmp_path.glob("*.whl")
+    assert wheel.name == f"acme_keyrail-0.1.0-py3-none-linux_{platform.machine()}.whl"
+
+    # A fresh environment, with another Python than the one that built the wheel.
+    venv = tmp_path / "venv"
+    run(other_python(), "-m", "venv", "--without-pip", venv)
+    [site] = venv.glob("lib/python*/site-packages")
+    (site / "keyrail.pth").write_text(str(installed.package.parent))
+    python = venv / "bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-index", wheel)
+    report = run(python, "-m", "keyrail", "check", "acme", "--op=add", "--quick", "--json", env={})
+    assert json.loads(report)["operators"]["add"]["verdict"] == "native"
 
 
 def test_a_new_folder_of_the_repository_is_built_and_checked(installed, tmp_path):
