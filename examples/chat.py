@@ -33,6 +33,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--temperature is {arguments.temperature}, and has to be at least 0")
     if arguments.top_k < 1:
         parser.error(f"--top-k is {arguments.top_k}, and has to be at least 1")
+    if not arguments.prompt and sys.stdin is None:
+        parser.error("there is no prompt, and the standard input is closed")
     return arguments
 
 

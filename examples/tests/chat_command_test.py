@@ -162,6 +162,14 @@ def test_the_command_answers_a_prompt_or_each_line(folder, device):
     assert run_command("chat", *options, typed="hé\n\nmore\n") == (0, f"{first}\n{second}\n", "")
 
 
+def test_a_closed_input_needs_a_prompt(folder, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", None)  # As Python leaves it after `<&-`.
+    monkeypatch.setattr("sys.argv", ["chat", "--model", str(folder)])
+    with pytest.raises(SystemExit):
+        chat.main()
+    assert "the standard input is closed" in capsys.readouterr().err
+
+
 def test_at_a_terminal_ctrl_c_and_a_long_message_end_only_their_turn(folder, monkeypatch, capsys):
     script = iter([*Tokenizer(folder).encode("fi"), None, *Tokenizer(folder).encode("ok"), END])
 

@@ -8,9 +8,6 @@
 namespace keyrail::cpu {
 namespace {
 
-// Packing panels would transpose all the weights for the sake of so few rows.
-constexpr int64_t kFewRows = 4;
-
 // out = x w^T, a few rows of w at a time, which are widened in the cache and then read as they lie.
 void MultiplyFewRows(const KrTensor* out, KrTensor* x, const Matrix& w) {
   constexpr int64_t kBlock = 8;

@@ -96,7 +96,7 @@ class Decoder {
     return seen;
   }
 
-  // Adds up one query's sums over the stretches, in the first of them, and writes its result.
+  // Writes one query's result from its stretches' sums. Returns whether it is finite.
   bool Join(int64_t group, int64_t row, const Matrix& parts) const {
     const auto largest_of = [&](int64_t i) { return parts.At<float>(i)[width_ + 1]; };
     float largest = largest_of(0);

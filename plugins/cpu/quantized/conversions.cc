@@ -5,6 +5,7 @@
 #include "libs/quantized/search.h"
 #include "plugins/cpu/common/staging.h"
 #include "plugins/cpu/kernels.h"
+#include "plugins/cpu/nn/dense.h"
 
 namespace keyrail::cpu {
 namespace {
@@ -45,17 +46,12 @@ void Quantize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   });
 }
 
-// With no data for an optional tensor that is absent.
-Matrix AsOneRow(const KrTensor* x) {
-  return x != nullptr ? Matrix::Dense(kr_tensor_data(x), DTypeOf(x), 1, x->numel) : Matrix{};
-}
-
 void Dequantize(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  const Matrix out = AsOneRow(results[0].as.tensor);
-  const Matrix scales = AsOneRow(args[1].as.tensor);
-  const QuantizedWeight weight = {DataOf<std::byte>(args[0].as.tensor), scales,
-                                  AsOneRow(TensorOf(args[3])), static_cast<int>(args[2].as.i),
-                                  out.cols / scales.cols};
+  const Matrix out = RowsOf(results[0].as.tensor, results[0].as.tensor->numel);
+  const Matrix scales = RowsOf(args[1].as.tensor, args[1].as.tensor->numel);
+  const Matrix offsets = args[3].tag != KR_NONE ? RowsOf(args[3].as.tensor, scales.cols) : Matrix{};
+  const QuantizedWeight weight = {DataOf<std::byte>(args[0].as.tensor), scales, offsets,
+                                  static_cast<int>(args[2].as.i), out.cols / scales.cols};
   ParallelFor(CeilDiv(out.cols, kConvertedAtOnce), kConvertedAtOnce,
               [&](int64_t begin, int64_t end) {
                 Scratch scratch;
