@@ -22,14 +22,25 @@ void LoadPackagedSamples() {
   if (std::filesystem::exists(file)) api->error_free(api->plugin_load(file.c_str(), nullptr));
 }
 
+std::vector<std::string> DeviceTypes() {
+  Value types;
+  Check(api->device_types(types.Out()));
+  std::vector<std::string> names;
+  for (const KrValue& type : ItemsOf(*types)) names.emplace_back(StringOf(type));
+  return names;
+}
+
 // Returns the devices to check.
 std::vector<std::string> LoadPlugins(const Options& options) {
   std::vector<std::string> labels;
   if (!options.devices_of.empty()) {
+    // It may need the others, as a device with generated kernels does.
+    for (const std::string& file : options.plugins) Check(api->plugin_load(file.c_str(), nullptr));
+    const std::vector<std::string> others = DeviceTypes();
     Check(api->plugin_load(options.devices_of.c_str(), nullptr));
-    Value types;
-    Check(api->device_types(types.Out()));
-    for (const KrValue& type : ItemsOf(*types)) labels.emplace_back(StringOf(type));
+    labels = DeviceTypes();
+    std::erase_if(labels,
+                  [&](const std::string& type) { return std::ranges::count(others, type) > 0; });
   }
   Check(api->plugin_load_default());
   for (const std::string& file : options.optional_plugins) {

@@ -52,9 +52,11 @@ def _shared_object(file, export, linkopts = [], self_contained = True, **kwargs)
 def _common(kwargs):
     return {key: kwargs[key] for key in ["tags", "testonly", "visibility"] if key in kwargs}
 
-def _conformance_test(plugin, tags):
+def _conformance_test(plugin, tags, deps):
     """Loads the plugin, and checks each device that it defines and that can run here."""
     others = ["//plugins/ops", "//plugins/cpu", "//conformance/samples"]
+    if "//core:codegen" in deps and plugin != "codegen":
+        others.append("//plugins/codegen")
     name = plugin + "_conformance_test"
     native.sh_test(
         name = name,
@@ -80,7 +82,7 @@ def keyrail_plugin(name, **kwargs):
     _shared_object(name + ".so", "keyrail_plugin_init", **kwargs)
     native.alias(name = name, actual = name + ".so", **_common(kwargs))
     if native.package_name().rpartition("/")[0] == "plugins" and not kwargs.get("testonly"):
-        _conformance_test(name, kwargs.get("tags", []))
+        _conformance_test(name, kwargs.get("tags", []), kwargs.get("deps", []))
 
 def keyrail_shared_library(name, interface = ["//core:abi"], linkopts = [], **kwargs):
     """The core, `libname.so`, which exports only `keyrail_get_api`.
