@@ -163,3 +163,15 @@ def test_the_async_device_keeps_the_contract_and_has_its_kernels(tmp_path):
     report = json.loads(run_on_a_new_device("async", check, tmp_path))
     assert report["ok"]
     assert [report["operators"][op]["verdict"] for op in ["add", "gather"]] == ["native"] * 2
+
+
+def test_the_generated_device_runs_operators_with_no_fallback(tmp_path):
+    (tmp_path / "program.py").write_text("""
+import keyrail as kr
+x = kr.asarray([[1, 4], [9, 16]], kr.float32, device="acme")
+with kr.no_fallback():
+    print((kr.sqrt(x) * x.T).astype(kr.int32).tolist())
+""")
+    output = run_on_a_new_device("generated", "XDG_CACHE_HOME=$PWD python program.py", tmp_path)
+    assert output == "[[1, 18], [12, 64]]\n"
+    assert '"//core:codegen"' in (tmp_path / "DIR/BUILD.bazel").read_text()

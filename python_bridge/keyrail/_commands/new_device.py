@@ -12,12 +12,13 @@ from keyrail._core import Device
 
 class _Kind(NamedTuple):
     template: str
-    bazel_attributes: str
+    headers: str  # Their Bazel target.
 
 
 KINDS = {
-    "minimal": _Kind("acme.c", 'deps = ["//core:abi"]'),
-    "async": _Kind("async.c", 'linkopts = ["-pthread"],\n    deps = ["//core:abi"]'),
+    "minimal": _Kind("acme.c", "//core:abi"),
+    "async": _Kind("async.c", "//core:abi"),
+    "generated": _Kind("generated.c", "//core:codegen"),
 }
 
 _PACKAGE = Path(__file__).absolute().parents[1]
@@ -27,7 +28,7 @@ load("//tools/build:defs.bzl", "keyrail_plugin")
 keyrail_plugin(
     name = "{name}",
     srcs = ["{name}.c"],
-    {attributes},
+    deps = ["{headers}"],
 )
 """
 _PACKAGE_FILES = ["pyproject.toml", "setup.py"]
@@ -94,7 +95,7 @@ def write_device(name: str, folder: Path, kind: str) -> str:
     else:
         files |= {folder / file: _template(f"{file}.in", name) for file in _PACKAGE_FILES}
         advice.append(f"To make a wheel of it:\n\n  pip wheel --no-deps {place}")
-    rule = _RULE.format(name=name, attributes=KINDS[kind].bazel_attributes)
+    rule = _RULE.format(name=name, headers=KINDS[kind].headers)
     if taken := _first_existing(folder, ["BUILD.bazel", "BUILD"]):
         advice.append(f"{taken} was left as it is; for Bazel, add:\n\n{rule.rstrip()}")
     else:
