@@ -5,6 +5,7 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/cleanup/cleanup.h"
+#include "keyrail/sdk/object.h"
 
 namespace keyrail::codegen {
 namespace {
@@ -27,6 +28,23 @@ auto& Logs() {
 }
 
 }  // namespace
+
+void RunChecked(const KrDevice* device, void* stream, const Describe& describe,
+                CheckedLaunch launch) {
+  const Backend& backend = BackendOf(device);
+  if (backend.is_async()) return FaultLog::Of(device, stream)->Run(describe, launch);
+  Slot slot = {};
+  Storage block;
+  Check(api->storage_new(device, sizeof(slot), 0, block.Out()));
+  const KrLocation on_host = {nullptr, &slot, 0};
+  const KrLocation on_device = {device, block->data, 0};
+  Check(backend.driver.copy(&on_device, &on_host, sizeof(slot), nullptr));
+  launch(block->data, 0, 1);
+  Check(backend.driver.copy(&on_host, &on_device, sizeof(slot), nullptr));
+  if (slot.ticket == 0) return;
+  const Failure failure = describe(slot.value);
+  Fail(failure.code, failure.message);
+}
 
 std::shared_ptr<FaultLog> FaultLog::Of(const KrDevice* device, void* stream) {
   const std::lock_guard lock(logs_mutex);
@@ -102,27 +120,20 @@ FaultLog::~FaultLog() {
   backend_.driver.stream_destroy(device_, reading_stream_);
 }
 
-void FaultLog::Run(Describe describe,
-                   absl::FunctionRef<void(void* block, int64_t offset, int64_t ticket)> launch) {
+void FaultLog::Run(const Describe& describe, CheckedLaunch launch) {
   const std::lock_guard lock(mutex_);
   if (slots_ == nullptr) AllocateSlots();
   if (unread_.size() == kSlots) {
     api->yield();
-    if (backend_.is_async()) AwaitAndDestroy(RecordEvent());
+    AwaitAndDestroy(RecordEvent());
     Collect(issued_);
   }
-  unread_.push_back(std::move(describe));
+  unread_.push_back(describe);
   absl::Cleanup withdraw = [&] { unread_.pop_back(); };
   launch(slots_, static_cast<int64_t>(issued_ % kSlots * sizeof(Slot)),
          static_cast<int64_t>(issued_ + 1));
   std::move(withdraw).Cancel();
   ++issued_;
-  if (backend_.is_async()) return;
-  Collect(issued_);
-  reported_ = issued_.load();
-  if (const auto failure = std::exchange(failure_, std::nullopt)) {
-    Fail(failure->second.code, failure->second.message);
-  }
 }
 
 void FaultLog::AllocateSlots() {
@@ -136,11 +147,11 @@ void FaultLog::AllocateSlots() {
     Check(driver.allocate(device_, nbytes, &block));
   }
   absl::Cleanup undo = [&] { driver.free(device_, block, nbytes); };
-  if (backend_.is_async()) Check(driver.stream_create(device_, &reading_stream_));
+  Check(driver.stream_create(device_, &reading_stream_));
   const KrLocation to = {device_, block, 0};
   const KrLocation from = {nullptr, zeros.data(), 0};
   if (KrError* error = driver.copy(&to, &from, nbytes, stream_)) {
-    if (backend_.is_async()) driver.stream_destroy(device_, reading_stream_);
+    driver.stream_destroy(device_, reading_stream_);
     Throw(error);
   }
   std::move(undo).Cancel();

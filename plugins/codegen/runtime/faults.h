@@ -24,12 +24,19 @@ struct Failure {
 // Says what went wrong, given the value that the kernel reported.
 using Describe = std::function<Failure(int64_t value)>;
 
+// Launches a kernel that reports to the slot `offset` bytes into `block`, under that ticket.
+using CheckedLaunch = absl::FunctionRef<void(void* block, int64_t offset, int64_t ticket)>;
+
+// A synchronous device throws any failure at once, and any other at a later wait.
+void RunChecked(const KrDevice* device, void* stream, const Describe& describe,
+                CheckedLaunch launch);
+
 class FaultLog;
 
 // The launches that a wait covers: for each stream's log, the last ticket.
 using Horizon = std::vector<std::pair<std::shared_ptr<FaultLog>, uint64_t>>;
 
-// One stream's checks. A synchronous device has one log, for the stream NULL.
+// The checks on one stream of an asynchronous device.
 class FaultLog {
  public:
   // Makes one if the stream has none.
@@ -48,9 +55,7 @@ class FaultLog {
       : device_(device), backend_(BackendOf(device)), stream_(stream) {}
   ~FaultLog();
 
-  // Calls `launch` with a slot and a ticket. On a synchronous device it then throws any failure.
-  void Run(Describe describe,
-           absl::FunctionRef<void(void* block, int64_t offset, int64_t ticket)> launch);
+  void Run(const Describe& describe, CheckedLaunch launch);
 
  private:
   void AllocateSlots();

@@ -189,13 +189,13 @@ void Launch::Run(int64_t groups) {
     ++target.counts().launches;
   };
   if (describe_ == nullptr) return start();
-  FaultLog::Of(target.device(), queue_.stream())
-      ->Run(describe_, [&](void* block, int64_t offset, int64_t ticket) {
-        call_.buffers[fault_buffer_] = block;
-        call_.numbers[fault_number_] = offset;
-        call_.numbers[fault_number_ + 1] = ticket;
-        start();
-      });
+  RunChecked(target.device(), queue_.stream(), describe_,
+             [&](void* block, int64_t offset, int64_t ticket) {
+               call_.buffers[fault_buffer_] = block;
+               call_.numbers[fault_number_] = offset;
+               call_.numbers[fault_number_ + 1] = ticket;
+               start();
+             });
 }
 
 }  // namespace keyrail::codegen

@@ -145,3 +145,15 @@ def test_a_kernel_of_the_devices_own_wins_although_it_is_older(build):
                 print((-x).item(), graph(x).item())
     """
     assert run(program).split() == ["7.0", "8.0", "-1", "-1"]
+
+
+def test_a_synchronous_device_raises_a_kernels_error_at_once(build):
+    program = """
+        import keyrail as kr
+        x = kr.asarray([2, -3, -4], device="acme")
+        try:
+            x**x
+        except ValueError as error:
+            print(error, (x[:1] ** x[:1]).item())
+    """
+    assert build()(program) == "pow: integers cannot be raised to a negative power such as -3 4"

@@ -56,7 +56,6 @@ def test_a_stream_reports_the_failures_of_one_that_it_waited_for():
         power(-5)
     second.wait_stream(first)
     first.wait_stream(second)
-    del first
     apart.synchronize()
     with pytest.raises(ValueError, match=f"{LATE} -5"):
         second.synchronize()
