@@ -1,7 +1,6 @@
 #include "conformance/tolerance.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 
 #include "conformance/bytes.h"
@@ -10,22 +9,6 @@
 
 namespace keyrail::conformance {
 namespace {
-
-using Number = std::complex<double>;
-
-struct Precision {
-  double epsilon;
-  double least_normal;
-};
-
-Precision PrecisionOf(KrDType dtype) {
-  if (dtype == KR_DTYPE_FLOAT8_E4M3FN) return {0x1p-3, 0x1p-6};
-  if (dtype == KR_DTYPE_FLOAT8_E5M2) return {0x1p-2, 0x1p-14};
-  if (dtype == KR_DTYPE_FLOAT16) return {0x1p-10, 0x1p-14};
-  if (dtype == KR_DTYPE_BFLOAT16) return {0x1p-7, FLT_MIN};
-  const bool single = dtype == KR_DTYPE_FLOAT32 || dtype == KR_DTYPE_COMPLEX64;
-  return single ? Precision{FLT_EPSILON, FLT_MIN} : Precision{DBL_EPSILON, DBL_MIN};
-}
 
 const uint8_t* AddressIn(const KrTensor* tensor, int64_t offset) {
   return static_cast<const uint8_t*>(tensor->storage->data) + offset;
@@ -78,16 +61,6 @@ std::vector<Tensor> AnswerOf(const Trial& trial, const Tolerance& tolerance,
   return answer;
 }
 
-// A bound on the terms in one element's sum: an axis of an input, or all that is reduced to it.
-double TermsOf(const Trial& trial, const KrTensor* result) {
-  int64_t terms = 1;
-  for (const KrTensor* input : TensorsIn(*trial.args)) {
-    terms = std::max(terms, input->numel / result->numel);
-    for (const Size size : ShapeOf(input)) terms = std::max(terms, size.raw());
-  }
-  return HasTag(trial.op, KR_OP_POINTWISE) ? 1 : static_cast<double>(terms);
-}
-
 // The trial with each inexact number of its tensors multiplied by 1 + step or 1 - step.
 Trial Shaken(const Trial& trial, double step, uint64_t& seed) {
   const auto shake = [&](KrTensor* tensor) -> Value {
@@ -134,26 +107,12 @@ std::vector<double> MeasureTerms(const Trial& trial, const Tolerance& tolerance,
   return sizes;
 }
 
-// Infinite unless the parts that are not finite are the same.
-double Distance(Number a, Number b) {
-  const auto gap = [](double x, double y) {
-    if (x == y || (std::isnan(x) && std::isnan(y))) return 0.0;
-    return std::isfinite(x) && std::isfinite(y) ? std::abs(x - y) : HUGE_VAL;
-  };
-  return std::hypot(gap(a.real(), b.real()), gap(a.imag(), b.imag()));
-}
-
-double FiniteSize(Number number) {
-  const auto part = [](double x) { return std::isfinite(x) ? x : 0; };
-  return std::min(std::hypot(part(number.real()), part(number.imag())), DBL_MAX);
-}
-
 // The row-major positions of the elements that are too far off.
 std::vector<size_t> FindInexact(const Trial& trial, const Tolerance& tolerance, bool decomposed,
                                 size_t index, const KrTensor* expected, const KrTensor* actual) {
   const Precision stored = PrecisionOf(DTypeOf(expected));
-  const Precision computed = expected->itemsize < 4 ? PrecisionOf(KR_DTYPE_FLOAT32) : stored;
-  const double terms = TermsOf(trial, expected);
+  const Precision computed = ComputedPrecisionOf(DTypeOf(expected));
+  const double terms = TermsOf(trial.op, ItemsOf(*trial.args), expected);
   const double roundings = (terms > 1 ? std::sqrt(terms) : 0) + (decomposed ? tolerance.ulps : 0);
   const std::vector<Number> want = NumbersOf(expected);
   const std::vector<Number> got = NumbersOf(actual);
@@ -188,42 +147,7 @@ std::vector<size_t> FindUnequal(const KrTensor* expected, const KrTensor* actual
   return wrong;
 }
 
-std::string FormatElement(const KrTensor* tensor, size_t position) {
-  const uint8_t* address = AddressIn(tensor, ByteOffsets(tensor)[position]);
-  if (DTypeOf(tensor) == KR_DTYPE_BOOL && *address > 1) return Concat("the byte ", *address);
-  return FormatValue(*LoadElement(DTypeOf(tensor), address));
-}
-
-std::string FormatPosition(const KrTensor* tensor, size_t position) {
-  SizeVector index(ShapeOf(tensor));
-  for (int axis = RankOf(tensor) - 1; axis >= 0; --axis) {
-    index[axis] = static_cast<int64_t>(position % tensor->dl.shape[axis]);
-    position /= tensor->dl.shape[axis];
-  }
-  return ToString(index);
-}
-
 }  // namespace
-
-Tolerance ToleranceOf(const KrOp* op) {
-  Value given;
-  Value invariants;
-  Check(api->attribute_get(op, "tolerance", given.Out()));
-  Check(api->attribute_get(op, "invariants", invariants.Out()));
-  const std::span<const KrValue> pair = ItemsOf(*given);
-  const auto is_number = [](const KrValue& x) { return x.tag == KR_INT || x.tag == KR_FLOAT; };
-  Tolerance tolerance;
-  if (pair.size() == 2 && std::ranges::all_of(pair, is_number)) {
-    tolerance = {NumberAs<double>(pair[0]), NumberAs<double>(pair[1])};
-  } else if (Identical(*given, StringValue("unspecified"))) {
-    tolerance.unspecified = true;
-  } else if (given->tag != KR_NONE) {
-    Fail(KR_ERROR_PLUGIN, "its tolerance must be [ulps, floor] or 'unspecified', not ",
-         FormatValue(*given));
-  }
-  if (invariants->tag == KR_OP) tolerance.invariants = invariants->as.op;
-  return tolerance;
-}
 
 std::string CompareValues(const Trial& trial, const Tolerance& tolerance, bool decomposed,
                           const Outcome& expected, const Outcome& actual) {
@@ -239,10 +163,8 @@ std::string CompareValues(const Trial& trial, const Tolerance& tolerance, bool d
                                           ? FindInexact(trial, tolerance, decomposed, i, want, got)
                                           : FindUnequal(want, got);
     if (wrong.empty()) continue;
-    return Concat(tolerance.invariants != nullptr ? "invariant " : "output ", i, " has ",
-                  FormatElement(got, wrong[0]), " at ", FormatPosition(want, wrong[0]),
-                  ", where the CPU has ", FormatElement(want, wrong[0]), "; ", wrong.size(), " of ",
-                  want->numel, " elements differ");
+    return Concat(tolerance.invariants != nullptr ? "invariant " : "output ", i, " ",
+                  DescribeDifference(want, got, wrong[0], wrong.size()));
   }
   return "";
 }

@@ -4,18 +4,9 @@
 #include <string>
 
 #include "conformance/trial.h"
+#include "libs/tolerance/tolerance.h"
 
 namespace keyrail::conformance {
-
-// From an operator's attributes.
-struct Tolerance {
-  double ulps = 0;
-  double floor = 0;
-  bool unspecified = false;
-  const KrOp* invariants = nullptr;
-};
-
-Tolerance ToleranceOf(const KrOp* op);
 
 // Compares the values that two outcomes of a trial hold, whose types and shapes agree. Returns the
 // first difference that rounding does not explain, or nothing.

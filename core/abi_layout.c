@@ -4,6 +4,7 @@
 #include "keyrail/compile.h"
 #include "keyrail/graph.h"
 #include "keyrail/keyrail.h"
+#include "keyrail/watch.h"
 
 #define PIN(type, field, offset, size)                                                     \
   _Static_assert(offsetof(type, field) == (offset) && sizeof(((type*)0)->field) == (size), \
@@ -342,6 +343,41 @@ PIN(KrCompilation, value, 24, 8);
 PIN(KrCompilation, take, 32, 8);
 PIN(KrCompilation, flags, 40, 8);
 PIN(KrCompilation, keep, 48, 8);
+
+PIN(KrWatchedPart, size, 0, 8);
+PIN(KrWatchedPart, flags, 8, 8);
+PIN(KrWatchedPart, num_nodes, 16, 4);
+PIN(KrWatchedPart, num_inputs, 20, 4);
+PIN(KrWatchedPart, num_results, 24, 4);
+PIN(KrWatchedPart, reserved, 28, 4);
+PIN(KrWatchedPart, inputs, 32, 8);
+PIN(KrWatchedPart, results, 40, 8);
+PIN(KrWatchedPart, tensors, 48, 8);
+PIN(KrWatchedPart, node, 56, 8);
+PIN(KrWatchedPart, plain, 64, 8);
+
+PIN(KrActivity, size, 0, 8);
+PIN(KrActivity, kind, 8, 4);
+PIN(KrActivity, reserved, 12, 4);
+PIN(KrActivity, name, 16, 8);
+PIN(KrActivity, device, 24, 8);
+PIN(KrActivity, stream, 32, 8);
+PIN(KrActivity, perform, 40, 8);
+PIN(KrActivity, data, 48, 8);
+PIN(KrActivity, call, 56, 8);
+PIN(KrActivity, args, 64, 8);
+PIN(KrActivity, results, 72, 8);
+PIN(KrActivity, plugin, 80, 8);
+PIN(KrActivity, part, 88, 8);
+PIN(KrActivity, to, 96, 8);
+PIN(KrActivity, from, 104, 8);
+PIN(KrActivity, nbytes, 112, 8);
+
+PIN(KrWatcherDef, size, 0, 8);
+PIN(KrWatcherDef, flags, 8, 8);
+PIN(KrWatcherDef, watch, 16, 8);
+PIN(KrWatcherDef, data, 24, 8);
+PIN(KrWatcherDef, destroy, 32, 8);
 
 PIN(KrValueInfo, size, 0, 8);
 PIN(KrValueInfo, layout, 8, 32);

@@ -21,6 +21,7 @@
 #include "core/tensor/dlpack.h"
 #include "core/tensor/overlap.h"
 #include "core/tensor/tensor.h"
+#include "core/watch/watchers.h"
 
 namespace keyrail::core {
 namespace {
@@ -234,6 +235,13 @@ void AddDevices(KrApi& t) {
   t.event_elapsed = kTry<[](auto start, auto end, auto out) { *out = SecondsBetween(start, end); }>;
 }
 
+void AddWatching(KrApi& t) {
+  t.watcher_add =
+      kTry<[](auto plugin, auto def, auto undo) { Report(AddWatcher(plugin, def), undo); }>;
+  t.is_watched = []() -> int32_t { return IsWatched() ? 1 : 0; };
+  t.activity_run = RunActivity;
+}
+
 // A child must not inherit a lock from a thread that it does not have.
 void BeforeFork() {
   LockRegistryForFork();
@@ -257,6 +265,7 @@ const KrApi* Start() {
   AddRegistry(table);
   AddCalls(table);
   AddDevices(table);
+  AddWatching(table);
   pthread_atfork(BeforeFork, AfterFork<false>, AfterFork<true>);
   return api = &table;
 }

@@ -8,6 +8,7 @@
 #include "core/base/object.h"
 #include "core/device/device.h"
 #include "core/dispatch/thread_state.h"
+#include "core/watch/watchers.h"
 
 namespace keyrail::core {
 namespace {
@@ -202,7 +203,9 @@ void WaitForEvent(KrStream* stream, KrEvent* event) {
   if (stream->device != event->device) {
     SynchronizeEvent(event);
   } else if (HasLiveQueues(stream->device)) {
-    Check(DefOf(stream->device).stream_wait(stream->device, stream->handle, event->handle));
+    WatchWait("wait for event", stream->device, stream, [&] {
+      Check(DefOf(stream->device).stream_wait(stream->device, stream->handle, event->handle));
+    });
   }
 }
 
@@ -220,7 +223,8 @@ void SynchronizeEvent(KrEvent* event) {
   CheckDevice(device);
   if (!HasLiveQueues(device)) return;
   Yield();
-  FinishWait(device, DefOf(device).event_synchronize(device, event->handle));
+  WatchWait("synchronize event", device, nullptr,
+            [&] { FinishWait(device, DefOf(device).event_synchronize(device, event->handle)); });
 }
 
 double SecondsBetween(KrEvent* start, KrEvent* end) {
@@ -260,8 +264,10 @@ void DrainDevice(const KrDevice* device) {
 void SynchronizeDevice(const KrDevice* device) {
   CheckDevice(device);
   if (!HasLiveQueues(device)) return;
-  DrainDevice(device);
-  FinishWait(device, nullptr);
+  WatchWait("synchronize device", device, nullptr, [&] {
+    DrainDevice(device);
+    FinishWait(device, nullptr);
+  });
 }
 
 void FinishWait(const KrDevice* device, KrError* error) {

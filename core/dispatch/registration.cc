@@ -20,7 +20,12 @@ constinit thread_local int lock_depth __attribute__((tls_model("initial-exec")))
 std::atomic<uint64_t> version = 1;
 
 struct Ledger {
-  std::map<KrRegistration, Undo> undos;
+  struct Entry {
+    Undo undo;
+    Lookups lookups;
+  };
+
+  std::map<KrRegistration, Entry> undos;
   KrRegistration last = 0;
   KrPlugin* registering = nullptr;
 };
@@ -47,7 +52,7 @@ void UnlockRegistryAfterFork() {
   if (--lock_depth == 0) registry_mutex.unlock();
 }
 
-KrRegistration Register(KrPlugin* plugin, absl::FunctionRef<Undo()> apply) {
+KrRegistration Register(KrPlugin* plugin, absl::FunctionRef<Undo()> apply, Lookups lookups) {
   const RegistryLock lock;
   Ledger& ledger = TheLedger();
   if (plugin != nullptr && plugin != ledger.registering) {
@@ -62,8 +67,8 @@ KrRegistration Register(KrPlugin* plugin, absl::FunctionRef<Undo()> apply) {
     if (plugin != nullptr) plugin->registrations.push_back(registration);
     // Its place is made first, since nothing may fail once it has been applied.
     auto entry = ledger.undos.extract(ledger.undos.try_emplace(registration).first);
-    entry.mapped() = apply();
-    ++version;
+    entry.mapped() = {apply(), lookups};
+    if (lookups == Lookups::kMayChange) ++version;
     ledger.undos.insert(std::move(entry));
     return registration;
   } catch (const std::exception& error) {
@@ -75,8 +80,8 @@ KrRegistration Register(KrPlugin* plugin, absl::FunctionRef<Undo()> apply) {
 void Unregister(KrRegistration registration) {
   const RegistryLock lock;
   if (auto entry = TheLedger().undos.extract(registration)) {
-    entry.mapped()();
-    ++version;
+    entry.mapped().undo();
+    if (entry.mapped().lookups == Lookups::kMayChange) ++version;
   }
 }
 

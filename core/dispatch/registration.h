@@ -35,9 +35,13 @@ void UnlockRegistryAfterFork();
 
 using Undo = std::function<void()>;
 
+// Whether a registration may change the answer to a lookup, and so has to raise the version.
+enum class Lookups : bool { kMayChange, kStayValid };
+
 // Runs `apply` under the lock. It changes nothing if it throws, and returns how to undo it,
 // which must not throw.
-KrRegistration Register(KrPlugin* plugin, absl::FunctionRef<Undo()> apply);
+KrRegistration Register(KrPlugin* plugin, absl::FunctionRef<Undo()> apply,
+                        Lookups lookups = Lookups::kMayChange);
 void Unregister(KrRegistration registration);
 uint64_t RegistryVersion();
 

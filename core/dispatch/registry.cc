@@ -12,6 +12,8 @@
 #include "core/dispatch/derived_forms.h"
 #include "core/dispatch/reclaim.h"
 #include "core/execute/launch.h"
+#include "core/watch/watched_kernels.h"
+#include "core/watch/watchers.h"
 #include "libs/hash_table/hash_table.h"
 
 namespace keyrail::core {
@@ -168,6 +170,7 @@ std::unique_ptr<DispatchTable> BuildTable(const KrOp* op) {
       }
     }
   }
+  if (HasWatchers()) WatchKernels(*table);
   AddHandlers(TheRegistry().catch_all_handlers, *table);
   AddHandlers(Impl(op).kernels, *table);
 

@@ -55,6 +55,7 @@ struct DispatchTable : Retirable {
   const Kernel* direct_kernel = nullptr;
   const KeyOrder* key_order = nullptr;
   const Kernel* handlers[kMaxKeys] = {};
+  std::vector<std::unique_ptr<const Kernel>> stand_ins;  // See core/watch/watched_kernels.h.
 };
 
 struct Attribute : Retirable {

@@ -7,6 +7,7 @@
 #include "core/execute/execute.h"
 #include "core/execute/staging.h"
 #include "core/tensor/tensor.h"
+#include "core/watch/watchers.h"
 #include "keyrail/sdk/call.h"
 
 namespace keyrail::core {
@@ -101,20 +102,9 @@ bool CopyAsBytes(const KrTensor* to, const KrValue& source) {
   return true;
 }
 
-}  // namespace
-
-void FallBack(const DispatchTable& table, const HostCall& call, const KrValue* args,
-              KrValue* results, const Refusal& refusal) {
+void RunOnHost(const DispatchTable& table, const HostCall& call, const KrValue* args,
+               KrValue* results) {
   const Schema& schema = *table.schema;
-  if (IsHost(call.device) || HostDevice() == nullptr) {
-    Fail(KR_ERROR_NOT_IMPLEMENTED, refusal.Text(call, args, results));
-  }
-  if ((schema.tags & KR_OP_HOST_COPY) != 0 && CopyAsBytes(args[0].as.tensor, args[1])) return;
-  if (!ThisThread().context.fallback_allowed) {
-    Fail(KR_ERROR_DEVICE, refusal.Text(call, args, results), " (falling back to ",
-         HostDevice()->label, " is switched off)");
-  }
-
   const Mirrors mirrors(ArgsOf(call, args));
   Arguments on_host;
   for (int i = 0; i < call.num_args; ++i) {
@@ -147,13 +137,43 @@ void FallBack(const DispatchTable& table, const HostCall& call, const KrValue* a
   }
 }
 
+}  // namespace
+
+void FallBack(const DispatchTable& table, const HostCall& call, const KrValue* args,
+              KrValue* results, const Refusal& refusal) {
+  const Schema& schema = *table.schema;
+  if (IsHost(call.device) || HostDevice() == nullptr) {
+    Fail(KR_ERROR_NOT_IMPLEMENTED, refusal.Text(call, args, results));
+  }
+  if ((schema.tags & KR_OP_HOST_COPY) != 0 && CopyAsBytes(args[0].as.tensor, args[1])) return;
+  if (!ThisThread().context.fallback_allowed) {
+    Fail(KR_ERROR_DEVICE, refusal.Text(call, args, results), " (falling back to ",
+         HostDevice()->label, " is switched off)");
+  }
+
+  const auto describe = [&] {
+    return KrActivity{.kind = KR_ACTIVITY_FALLBACK,
+                      .name = call.op->name,
+                      .device = call.device,
+                      .stream = StreamToShow(call.device),
+                      .call = &call,
+                      .args = args};
+  };
+  Watch(describe, [&] { RunOnHost(table, call, args, results); });
+}
+
 void AnnounceFallback(const KrDevice* device, const KrOp* op) {
   if (!ThisThread().context.fallback_allowed) {
     Fail(KR_ERROR_DEVICE, op->name, " would run outside Keyrail, and not on ", device->label,
          " (falling back is switched off)");
   }
-  const RegistryLock lock;
-  ++Impl(device).fallback_counts[op->name];
+  const auto describe = [&] {
+    return KrActivity{.kind = KR_ACTIVITY_FALLBACK, .name = op->name, .device = device};
+  };
+  Watch(describe, [&] {
+    const RegistryLock lock;
+    ++Impl(device).fallback_counts[op->name];
+  });
 }
 
 Value FallbackCounts(const KrDevice* device, bool reset) {

@@ -10,6 +10,7 @@
 #include "core/device/device.h"
 #include "core/dispatch/thread_state.h"
 #include "core/tensor/claim.h"
+#include "core/watch/watchers.h"
 
 namespace keyrail::core {
 namespace {
@@ -121,9 +122,11 @@ void CopyThrough(const KrDevice* device, KrStorage* to, uint64_t to_offset, KrSt
     pins[1].emplace(from);
   }
   if (waits || nbytes >= kLongCopyBytes) Yield();
-  KrError* error =
-      kind.def.copy(&destination, &source, nbytes, stream != nullptr ? stream->handle : nullptr);
-  waits ? FinishWait(device, error) : Check(error);
+  WatchCopy(device, stream, to->device, from->device, nbytes, [&] {
+    KrError* error =
+        kind.def.copy(&destination, &source, nbytes, stream != nullptr ? stream->handle : nullptr);
+    waits ? FinishWait(device, error) : Check(error);
+  });
 }
 
 // From one device to another of its kind. Returns false if the plugin has no such route.
@@ -145,7 +148,11 @@ bool CopyDirectly(KrStorage* to, uint64_t to_offset, KrStorage* from, uint64_t f
   const KrLocation destination = {to->device, to->data, to_offset};
   const KrLocation source = {from->device, from->data, from_offset};
   if (nbytes >= kLongCopyBytes) Yield();
-  KrError* error = kind.def.copy_between(&destination, &source, nbytes, to_stream, from_stream);
+  KrError* error = Protect([&] {
+    WatchCopy(to->device, StreamToShow(to->device), to->device, from->device, nbytes, [&] {
+      Check(kind.def.copy_between(&destination, &source, nbytes, to_stream, from_stream));
+    });
+  });
   if (error != nullptr && error->code == KR_ERROR_DECLINED) {
     api->error_free(error);
     return false;

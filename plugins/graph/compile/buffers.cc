@@ -67,11 +67,11 @@ class BufferFinder {
   void VisitPart(Part& part) {
     for (Part::Port& result : part.results) {
       const bool may_inherit =
-          part.in_place && !result.is_kept && draft_.LenderOf(result.id) == kNobody;
+          part.in_place && !result.is_kept() && draft_.LenderOf(result.id) == kNobody;
       if (may_inherit) result.donor = FindDonor(part, result);
       if (result.donor == kNobody) {
-        Add(result.id,
-            result.is_kept ? static_cast<double>(result.kept_bytes) : StorageBytes(result.layout));
+        Add(result.id, result.is_kept() ? static_cast<double>(result.kept_bytes)
+                                        : StorageBytes(result.layout));
         continue;
       }
       Inherit(result.id, result.donor);
@@ -83,7 +83,7 @@ class BufferFinder {
   ValueId FindDonor(const Part& part, const Part::Port& result) const {
     for (const Part::Port& input : part.inputs) {
       const int32_t index = IndexOf(input.id);
-      if (index == kNobody || found_.all[index].death != time_ || input.is_kept ||
+      if (index == kNobody || found_.all[index].death != time_ || input.is_kept() ||
           input.device != part.device || input.layout.ndim != result.layout.ndim ||
           !SameLayout(input.layout, result.layout) ||
           found_.all[index].bytes != StorageBytes(result.layout)) {

@@ -2,11 +2,10 @@
 
 namespace keyrail::graph {
 
-void KeptValue::Restore(const KrTensor* tensor) const {
-  if (tensor->numel == 0) return;
+Tensor KeptValue::PlainCopy(const KrTensor* tensor) const {
   KrLayout layout = tensor->layout;
   layout.offset = 0;
-  const Tensor plain = NewTensor(tensor->device, layout);
+  Tensor plain = NewTensor(tensor->device, layout);
   Ref<KrStream> stream;
   if (is_asynchronous) {
     Check(api->stream_current(tensor->device, stream.Out()));
@@ -14,6 +13,12 @@ void KeptValue::Restore(const KrTensor* tensor) const {
     Check(api->storage_copy(plain->storage, 0, plain->storage, 0, 0));
   }
   Check(restore(data, tensor, plain.get(), stream ? stream->handle : nullptr));
+  return plain;
+}
+
+void KeptValue::Restore(const KrTensor* tensor) const {
+  if (tensor->numel == 0) return;
+  const Tensor plain = PlainCopy(tensor);
   Check(api->storage_copy(tensor->storage, tensor->layout.offset * tensor->itemsize, plain->storage,
                           0, plain->storage->nbytes));
 }

@@ -12,6 +12,8 @@
 namespace keyrail::graph {
 
 struct KeptValue {
+  // A new tensor with the layout of that one, at offset 0, and its elements.
+  Tensor PlainCopy(const KrTensor* tensor) const;
   // Puts the elements where the tensor's layout says.
   void Restore(const KrTensor* tensor) const;
 

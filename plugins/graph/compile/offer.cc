@@ -152,7 +152,8 @@ class Offer : public KrCompilation {
   void MarkIfKept(Part& part, Part::Port& port) {
     const auto kept = proposed_.find(concrete_.BaseOf(port.id));
     if (kept == proposed_.end()) return;
-    part.uses_kept = port.is_kept = true;
+    part.uses_kept = true;
+    port.kept_base = kept->first;
     const Tensor plain = NewTensor(device_, concrete_.LayoutOf(kept->first), KR_STORAGE_NO_DATA);
     port.kept_bytes = std::max(kept->second.nbytes, plain->storage->nbytes);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
+#include "plugins/graph/compile/watched_part.h"
 #include "plugins/graph/passes/calls.h"
 
 namespace keyrail::graph {
@@ -30,7 +31,7 @@ bool IsSpare(const KrTensor* tensor) {
 }
 
 Tensor NewResultFor(const Part::Port& port) {
-  if (!port.is_kept) return NewTensor(port.device, port.layout);
+  if (!port.is_kept()) return NewTensor(port.device, port.layout);
   Storage storage;
   Check(api->storage_new(port.device, port.kept_bytes, 0, storage.Out()));
   Tensor tensor;
@@ -48,7 +49,7 @@ void NoteUses(std::span<const Part::Port> ports, std::span<const Tensor> slots) 
 
 }  // namespace
 
-bool Part::Run(std::span<Tensor> slots, Homes& homes) const {
+bool Part::Run(std::span<Tensor> slots, Homes& homes, const Surroundings& surroundings) const {
   for (const Port& input : inputs) {
     if (!Fits(slots[input.id].get(), input)) return false;
   }
@@ -75,7 +76,8 @@ bool Part::Run(std::span<Tensor> slots, Homes& homes) const {
   static_assert(sizeof(Tensor) == sizeof(void*));
   const KrPartCall call = {device, data, stream ? stream->handle : nullptr,
                            reinterpret_cast<KrTensor* const*>(slots.data())};
-  KrError* failure = run(&call);
+  KrError* failure =
+      api->is_watched() != 0 ? RunWatched(*this, call, stream.get(), surroundings) : run(&call);
   if (failure != nullptr && failure->code == KR_ERROR_DECLINED) {
     api->error_free(failure);
     return false;

@@ -11,20 +11,24 @@
 
 namespace keyrail::graph {
 
+struct Surroundings;
+
 struct Part {
   // A tensor that goes in or comes out, as the device was shown it.
   struct Port {
+    bool is_kept() const { return kept_base != kNobody; }
+
     ValueId id;
     KrLayout layout;
     const KrDevice* device;
     ValueId donor = kNobody;  // Of a result: an input that dies here, and whose memory would do.
-    bool is_kept = false;     // Its storage holds a form of the device's own.
-    int64_t kept_bytes = 0;   // Of such a result: the size of that storage.
+    ValueId kept_base = kNobody;  // Set if its storage holds a form of the device's own.
+    int64_t kept_bytes = 0;       // Of such a result: the size of that storage.
   };
 
   // Makes the results in `slots`. False, with nothing changed, if the inputs are not as they were
   // shown or the device declines.
-  bool Run(std::span<Tensor> slots, Homes& homes) const;
+  bool Run(std::span<Tensor> slots, Homes& homes, const Surroundings& surroundings) const;
 
   const KrDevice* device = nullptr;
   bool is_asynchronous = false;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "plugins/graph/compile/compiled_plan.h"
+#include "plugins/graph/compile/watched_part.h"
 #include "plugins/graph/passes/effects.h"
 #include "plugins/graph/run/forecast.h"
 #include "plugins/graph/run/guards.h"
@@ -182,7 +183,10 @@ class Frame {
   }
 
   [[gnu::noinline]] void RunPart(const Part& part) {
-    if ((part.uses_kept && has_restored_) || !part.Run(slots_, homes_)) return Dispatch(part);
+    if ((part.uses_kept && has_restored_) ||
+        !part.Run(slots_, homes_, {*running_, bindings_, compiled_->kept})) {
+      return Dispatch(part);
+    }
     work_ += part.elements;
     for (const Part::Port& input : part.inputs) work_ += slots_[input.id]->numel;
     for (const int32_t index : part.aliasing_nodes) {
