@@ -19,6 +19,10 @@ struct Clause {
 std::span<const Clause> MemoryClauses();
 std::span<const Clause> StreamClauses();
 
+inline constexpr char kOnlyOneDevice[] = "there is only one device of its kind";
+// Another device of the same kind that can run here, or null.
+const KrDevice* SiblingOf(const KrDevice* device);
+
 // Throws unless `actual`, on any device, holds the bytes of `expected`, on the host.
 void ExpectBytes(const Storage& actual, const Storage& expected, const std::string& situation);
 

@@ -79,6 +79,8 @@ std::string FormatJson(const Report& report) {
   Parts failures;
   AddFailures("contract", report.contract, failures);
   AddFailures("operator", report.operators, failures);
+  AddFailures("graph", report.graphs, failures);
+  const GraphTotal& graphs = report.graph_total;
   Parts suggestions;
   for (const Suggestion& suggestion : report.suggestions) {
     Parts callers;
@@ -88,14 +90,19 @@ std::string FormatJson(const Report& report) {
                Member("has_kernel", suggestion.has_kernel ? "true" : "false"),
                Member("reached_by", Join("[]", callers))}));
   }
-  const Parts members = {Member("device", JsonString(report.device)),
-                         Member("ok", report.ok ? "true" : "false"),
-                         Member("seconds", FormatFloat(std::round(report.seconds * 1000) / 1000)),
-                         Member("totals", Join("{}", totals, "    ")),
-                         Member("failures", Join("[]", failures, "    ")),
-                         Member("suggestions", Join("[]", suggestions, "    ")),
-                         Member("contract", Findings(report.contract, false)),
-                         Member("operators", Findings(report.operators, true))};
+  const Parts members = {
+      Member("device", JsonString(report.device)),
+      Member("ok", report.ok ? "true" : "false"),
+      Member("seconds", FormatFloat(std::round(report.seconds * 1000) / 1000)),
+      Member("totals", Join("{}", totals, "    ")),
+      Member("graphs",
+             Join("{}", {Member("ran", graphs.ran), Member("with_parts", graphs.with_parts),
+                         Member("parts", graphs.parts), Member("skipped", graphs.skipped),
+                         Member("why_skipped", StringOrNull(graphs.why_skipped))})),
+      Member("failures", Join("[]", failures, "    ")),
+      Member("suggestions", Join("[]", suggestions, "    ")),
+      Member("contract", Findings(report.contract, false)),
+      Member("operators", Findings(report.operators, true))};
   return Join("{}", members, "  ") + "\n";
 }
 

@@ -20,19 +20,22 @@ enum Verdict : int {
   kWrong,
   kSkipped,
   kNoSamples,
-  kPassed,  // Of a check of the contract.
+  kPassed,  // Of a check of the contract, or of a graph.
   kNumVerdicts,
 };
 
-// An operator, or a check of the contract.
 struct Task {
+  enum Kind { kContract, kOperator, kGraph };
+
   std::string name;
-  bool is_operator;
+  Kind kind;
+  int graph = 0;  // Its number.
 };
 
 struct Tally {
   int64_t calls[kNumVerdicts];
   int64_t calls_through_cpu[kNumVerdicts];
+  int64_t parts;  // Those that ran, in both forms of a graph.
   SharedText why_skipped;
   // A kernel that has been found wrong. Later tasks do without it, and are not blamed for it.
   SharedText set_aside;

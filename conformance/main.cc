@@ -18,7 +18,7 @@ bool CheckDevice(const Options& options, const Survey& survey, const Target& tar
   const double start = Seconds();
   const Ledger ledger(ChooseTasks(options, target));
   RunTasks(options, survey, target, ledger);
-  const Report report = MakeReport(options, target.label, ledger, Seconds() - start);
+  const Report report = MakeReport(options, target, ledger, Seconds() - start);
   const bool called =
       std::ranges::any_of(report.totals, [](const Total& t) { return t.calls > 0; });
   if ((options.sample || options.form) && report.ok && !called) {

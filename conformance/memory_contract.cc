@@ -65,11 +65,8 @@ const char* CopyWithin(const KrDevice* device) {
 }
 
 const char* CopyBetween(const KrDevice* device) {
-  const KrDevice* other = GetDevice(Concat(device->type, device->index == 0 ? ":1" : ":0").c_str());
-  if (KrError* absent = api->device_check(other)) {
-    api->error_free(absent);
-    return "there is only one device of its kind";
-  }
+  const KrDevice* other = SiblingOf(device);
+  if (other == nullptr) return kOnlyOneDevice;
   CheckCopies(other, device);
   return CheckCopies(device, other);
 }
@@ -150,6 +147,14 @@ constexpr Clause kMemoryClauses[] = {
 }  // namespace
 
 std::span<const Clause> MemoryClauses() { return kMemoryClauses; }
+
+const KrDevice* SiblingOf(const KrDevice* device) {
+  const KrDevice* other = GetDevice(Concat(device->type, device->index == 0 ? ":1" : ":0").c_str());
+  KrError* absent = api->device_check(other);
+  if (absent == nullptr) return other;
+  api->error_free(absent);
+  return nullptr;
+}
 
 void ExpectBytes(const Storage& actual, const Storage& expected, const std::string& situation) {
   // The margin is for a copy that overruns on the host, and the noise for one that stops short.

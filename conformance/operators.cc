@@ -22,6 +22,19 @@ int64_t ElementsIn(const KrValue& value) {
   return elements;
 }
 
+// A list, or none if the operator lacks the attribute.
+Value SamplesOf(const KrOp* op, const char* attribute, const Ledger& ledger) {
+  Value service;
+  Value samples;
+  Check(api->attribute_get(op, attribute, service.Out()));
+  if (service->tag != KR_OP) return samples;
+  ledger.Step();
+  ledger.position.stage.Set("while making its samples");
+  const KrValue subject = kr_op(op);
+  Check(api->call(service->as.op, &subject, 1, samples.Out()));
+  return samples;
+}
+
 class OperatorCheck {
  public:
   OperatorCheck(const KrOp* op, const KrDevice* device, const Options& options,
@@ -33,7 +46,11 @@ class OperatorCheck {
     for (const Tally& tally : ledger.tallies) set_aside_.insert(tally.set_aside.get());
   }
 
-  void CheckSample(int index, const KrValue& sample) {
+  // Whether any kernel of the device could see a call, whole or in pieces.
+  bool may_reach_kernels() const { return native_ || decomposes_; }
+
+  // A sample in a model's shapes is there for the kernels, so one form of it is enough.
+  void CheckSample(int index, const KrValue& sample, bool is_of_model) {
     const std::span<const KrValue> parts = ItemsOf(sample);
     if (parts.size() < 2 || parts[0].tag != KR_LIST) {
       Fail(KR_ERROR_PLUGIN, "sample ", index,
@@ -52,7 +69,7 @@ class OperatorCheck {
     }
     const auto wanted = [&](Form form) { return options_.form.value_or(form) == form; };
     if (wanted(Form::kPlain)) CheckTrial(plain, expected);
-    if (expected.error != 0 || !(thorough || options_.form)) return;
+    if (expected.error != 0 || !((thorough && !is_of_model) || options_.form)) return;
     for (const Form form :
          {Form::kInPlace, Form::kOut, Form::kStridedOut, Form::kAligned, Form::kHostOperand}) {
       if (!wanted(form) || (form == Form::kAligned && !native_)) continue;
@@ -173,21 +190,18 @@ bool HasKernel(const KrOp* op, KrRole role, std::string_view target) {
 
 void CheckOperator(const KrDevice* device, const Options& options, const Ledger& ledger) {
   const KrOp* op = Op(ledger.tasks[ledger.position.task].name.c_str()).get();
-  Value service;
-  Value samples;
-  Check(api->attribute_get(op, "samples", service.Out()));
-  if (service->tag == KR_OP) {
-    ledger.position.stage.Set("while making its samples");
-    const KrValue subject = kr_op(op);
-    Check(api->call(service->as.op, &subject, 1, samples.Out()));
-  }
-  const std::span<const KrValue> all = ItemsOf(*samples);
-  if (all.empty()) ++ledger.tally().calls[kNoSamples];
-
   OperatorCheck check(op, device, options, ledger);
-  for (int i = 0; i < std::ssize(all); ++i) {
-    if (options.sample.value_or(i) == i) check.CheckSample(i, all[i]);
-  }
+  int index = 0;
+  const auto check_each = [&](const char* attribute, bool are_of_models) {
+    const Value samples = SamplesOf(op, attribute, ledger);
+    for (const KrValue& sample : ItemsOf(*samples)) {
+      if (options.sample.value_or(index) == index) check.CheckSample(index, sample, are_of_models);
+      ++index;
+    }
+  };
+  check_each("samples", false);
+  if (options.sample || check.may_reach_kernels()) check_each("model_samples", true);
+  if (index == 0) ++ledger.tally().calls[kNoSamples];
   check.Finish();
 }
 

@@ -12,6 +12,8 @@
 namespace keyrail::conformance {
 namespace {
 
+constexpr int kMostGraphs = 10'000;
+
 template <typename... Parts>
 [[noreturn]] void Refuse(const Parts&... parts) {
   throw std::invalid_argument(Concat(parts...));
@@ -23,8 +25,9 @@ Number ParseNumber(const std::string& flag, const std::string& text, Number leas
   const char* end = text.data() + text.size();
   const auto parsed = std::from_chars(text.data(), end, number);
   if (parsed.ec != std::errc() || parsed.ptr != end || !(number >= least)) {
-    Refuse(flag, " takes ", std::is_integral_v<Number> ? "an index" : "a positive number",
-           ", not '", text, "'");
+    Refuse(flag, " takes ",
+           std::is_integral_v<Number> ? "a whole number from 0" : "a positive number", ", not '",
+           text, "'");
   }
   return number;
 }
@@ -73,6 +76,17 @@ void SetOption(const std::string& flag, TakeValue value, Options& options) {
     options.sample = ParseNumber(flag, value(), 0);
   } else if (flag == "--form") {
     options.form = ParseForm(value());
+  } else if (flag == "--graph") {
+    const std::string text = value();
+    options.selects_graphs = true;
+    if (text != "*") options.graph = ParseNumber(flag, text, 0);
+  } else if (flag == "--graphs") {
+    options.num_graphs = ParseNumber(flag, value(), 0);
+    if (options.num_graphs > kMostGraphs) {
+      Refuse("--graphs takes at most ", kMostGraphs, "; for more, run again with another --seed");
+    }
+  } else if (flag == "--seed") {
+    options.seed = ParseNumber(flag, value(), uint64_t{0});
   } else if (flag == "--timeout") {
     options.timeout = ParseNumber(flag, value(), 1e-3);
   } else if (flag == "--plugin") {
@@ -92,7 +106,8 @@ void SetOption(const std::string& flag, TakeValue value, Options& options) {
 
 const char kUsage[] = R"(usage: keyrail check DEVICE [OPTION...]
 
-Tests the device contract, and runs every operator's samples on DEVICE against the CPU.
+Tests the device contract, runs every operator's samples on DEVICE against the CPU, and runs random
+graphs through its compiler.
 The exit status is 0 if nothing is wrong, 1 if something is, and 2 if it could not check.
 
   --json              print the report as JSON
@@ -101,7 +116,10 @@ The exit status is 0 if nothing is wrong, 1 if something is, and 2 if it could n
   --sample N          only this sample of them
   --form FORM         only plain, in-place, out, strided-out, aligned or host-operand calls
   --contract NAMES    only these checks of the contract: 'copy*', or '*' for all
-  --timeout SECONDS   after which a call counts as hung (default 60)
+  --graph N           only this graph, or '*' for all
+  --graphs COUNT      how many graphs there are (default 100, or 20 with --quick)
+  --seed N            draw other graphs (default 0)
+  --timeout SECONDS   after which a call counts as hung (default 60); a graph gets 5 times that
   --plugin FILE       load this plugin too
   --devices-of FILE   load this plugin and, with no DEVICE, check each device that it defines
   --in-process        use no worker process, so that a debugger sees a crash

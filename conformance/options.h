@@ -1,6 +1,7 @@
 // The command line.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -26,13 +27,19 @@ struct Options {
   std::vector<std::string> contracts;
   std::optional<int> sample;
   std::optional<Form> form;
+  std::optional<int> graph;  // The only one.
+  bool selects_graphs = false;
+  std::optional<int> num_graphs;
+  uint64_t seed = 0;
   std::optional<double> timeout;
   bool quick = false;
   bool json = false;
   bool in_process = false;
   bool help = false;
 
-  bool selects() const { return !operators.empty() || !contracts.empty(); }
+  bool selects() const { return !operators.empty() || !contracts.empty() || selects_graphs; }
+  bool asks_for_graphs() const { return selects_graphs || num_graphs > 0; }
+  int graphs_to_run() const { return num_graphs.value_or(quick ? 20 : 100); }
   double seconds_allowed() const { return timeout.value_or(60); }
 };
 

@@ -90,10 +90,10 @@ std::string RunWorker(const std::function<void()>& work, const Watchdog& watchdo
     if (steps != watchdog.steps) {
       steps = watchdog.steps;
       naps = 0;
-    } else if (static_cast<double>(naps * kNapMicroseconds) > watchdog.seconds * 1e6) {
+    } else if (static_cast<double>(naps * kNapMicroseconds) > watchdog.seconds() * 1e6) {
       kill(child, SIGKILL);
       waitpid(child, &status, 0);
-      return Concat("hung: no answer in ", FormatFloat(watchdog.seconds), " s");
+      return Concat("hung: no answer in ", FormatFloat(watchdog.seconds()), " s");
     }
     watchdog.meanwhile();
     usleep(kNapMicroseconds);

@@ -48,7 +48,7 @@ class Journal {
 
 struct Watchdog {
   const std::atomic<uint64_t>& steps;  // Shared. The worker counts it up.
-  double seconds;                      // How long one step may take.
+  std::function<double()> seconds;     // How long the current step may take.
   std::function<void()> meanwhile;     // Called often.
 };
 

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "conformance/run.h"
+#include "keyrail/sdk/error.h"
 
 namespace keyrail::conformance {
 namespace {
@@ -18,16 +19,25 @@ Verdict VerdictOf(const Tally& tally) {
 
 std::vector<std::string> FlagsToRepeat(const Options& options, const Task& task,
                                        const Failure& failure) {
-  if (task.is_operator && failure.sample >= 0) {
+  const bool is_operator = task.kind == Task::kOperator;
+  if (task.kind == Task::kGraph) {
+    return {"--graph", Concat(task.graph), "--seed", Concat(options.seed)};
+  }
+  if (is_operator && failure.sample >= 0) {
     return {"--op",   task.name,           "--sample", std::to_string(failure.sample),
             "--form", NameOf(failure.form)};
   }
-  if (task.name != kExitTask || task.is_operator) {
-    return {task.is_operator ? "--op" : "--contract", task.name};
+  if (task.name != kExitTask || is_operator) {
+    return {is_operator ? "--op" : "--contract", task.name};
   }
   std::vector<std::string> flags;
   for (const std::string& name : options.operators) flags.insert(flags.end(), {"--op", name});
   for (const std::string& name : options.contracts) flags.insert(flags.end(), {"--contract", name});
+  if (options.selects_graphs) {
+    flags.insert(flags.end(), {"--graph", options.graph ? Concat(*options.graph) : "*"});
+  }
+  if (options.num_graphs) flags.insert(flags.end(), {"--graphs", Concat(*options.num_graphs)});
+  if (options.seed != 0) flags.insert(flags.end(), {"--seed", Concat(options.seed)});
   if (options.quick) flags.emplace_back("--quick");
   return flags;
 }
@@ -55,11 +65,20 @@ std::vector<Suggestion> Suggest(const Ledger& ledger) {
   return all;
 }
 
+void CountGraph(const Finding& finding, GraphTotal& total) {
+  const bool skipped = finding.verdict == kSkipped;
+  ++(skipped ? total.skipped : total.ran);
+  total.with_parts += finding.tally->parts > 0 ? 1 : 0;
+  total.parts += finding.tally->parts;
+  if (skipped) total.why_skipped = finding.tally->why_skipped.get();
+}
+
 }  // namespace
 
-Report MakeReport(const Options& options, const std::string& device, const Ledger& ledger,
+Report MakeReport(const Options& options, const Target& target, const Ledger& ledger,
                   double seconds) {
-  Report report = {device, seconds};
+  Report report = {target.label, seconds};
+  if (!options.selects()) report.graph_total.why_skipped = target.why_no_graphs;
   const std::vector<Failure> failures = ledger.Failures();
   for (size_t i = 0; i < ledger.tasks.size(); ++i) {
     const Task& task = ledger.tasks[i];
@@ -68,17 +87,21 @@ Report MakeReport(const Options& options, const std::string& device, const Ledge
     for (const Failure& failure : failures) {
       if (failure.task != i) continue;
       finding.failures.emplace_back(
-          failure, CommandFor(options, device, FlagsToRepeat(options, task, failure)));
+          failure, CommandFor(options, target.label, FlagsToRepeat(options, task, failure)));
     }
     report.ok &= finding.verdict != kWrong;
-    if (task.is_operator) {
+    if (task.kind == Task::kGraph) CountGraph(finding, report.graph_total);
+    if (task.kind == Task::kOperator) {
       ++report.totals[finding.verdict].operators;
       for (const Verdict verdict : kOperatorVerdicts) {
         report.totals[verdict].calls += verdict != kNoSamples ? tally.calls[verdict] : 0;
         report.totals[verdict].calls_through_cpu += tally.calls_through_cpu[verdict];
       }
     }
-    (task.is_operator ? report.operators : report.contract).push_back(std::move(finding));
+    (task.kind == Task::kOperator ? report.operators
+     : task.kind == Task::kGraph  ? report.graphs
+                                  : report.contract)
+        .push_back(std::move(finding));
   }
   std::ranges::sort(report.operators, {}, &Finding::name);
   report.suggestions = Suggest(ledger);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "conformance/ledger.h"
+#include "conformance/survey.h"
 
 namespace keyrail::conformance {
 
@@ -36,18 +37,29 @@ struct Total {
   int64_t calls_through_cpu = 0;
 };
 
+// What became of the random graphs.
+struct GraphTotal {
+  int64_t ran = 0;
+  int64_t with_parts = 0;
+  int64_t parts = 0;
+  int64_t skipped = 0;
+  std::string why_skipped;  // Also if there were none to run.
+};
+
 struct Report {
   std::string device;
   double seconds;
   std::vector<Finding> contract;
   std::vector<Finding> operators;  // By name.
+  std::vector<Finding> graphs;
+  GraphTotal graph_total;
   std::array<Total, kNumVerdicts> totals;
   std::vector<Suggestion> suggestions;  // The best first.
   bool ok = true;
 };
 
 // It borrows from the ledger.
-Report MakeReport(const Options& options, const std::string& device, const Ledger& ledger,
+Report MakeReport(const Options& options, const Target& target, const Ledger& ledger,
                   double seconds);
 
 // Shows at most `failures_each` of one operator's failures.

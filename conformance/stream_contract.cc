@@ -19,6 +19,8 @@ constexpr int kRounds = 8;
 constexpr int kHops = 128;
 constexpr int64_t kMostBallast = 128 << 20;
 constexpr double kAmpleBacklog = 1e-3;  // In seconds.
+// A device that takes this long to queue the copies, and then has no backlog, makes them at once.
+constexpr double kSlowQueueing = 20e-3;
 
 // Makes a new stream the thread's current one while it lives.
 class OnNewStream {
@@ -50,7 +52,7 @@ class Ballast {
   // As large as it takes for the device to fall well behind the host, if there is room.
   explicit Ballast(const KrDevice* device) : block_(CopyTo(device, Noise(2 * kBytes, 0))) {
     if (api->device_def(device->type)->stream_create == nullptr) return;
-    while (block_->nbytes < kMostBallast && Backlog() < kAmpleBacklog) {
+    while (block_->nbytes < kMostBallast && IsTooLight()) {
       Storage larger = TryAllocating(device, 4 * block_->nbytes);
       if (!larger) break;
       block_ = std::move(larger);
@@ -63,12 +65,13 @@ class Ballast {
   }
 
  private:
-  double Backlog() const {
+  bool IsTooLight() const {
     const Storage byte = NewStorage(api->device_host(), 1);
-    Queue();
     const double start = Seconds();
+    Queue();
+    const double queued = Seconds();
     Copy(byte, 0, block_, 0, 1);
-    return Seconds() - start;
+    return Seconds() - queued < kAmpleBacklog && queued - start < kSlowQueueing;
   }
 
   Storage block_;
@@ -184,6 +187,53 @@ void StreamWaits(const KrDevice* device, const Relay& relay) {
               "on a stream that waited for the writer's event");
 }
 
+// Calls `copy_between` itself, since a wait of the host's could hide one that it lacks. The caller
+// keeps both storages until both devices are idle.
+void CopyAcross(const Storage& to, const OnNewStream& to_stream, const Storage& from,
+                const OnNewStream& from_stream) {
+  if (const auto direct = api->device_def(to->device->type)->copy_between) {
+    const KrLocation target = {to->device, to->data, 0};
+    const KrLocation source = {from->device, from->data, 0};
+    KrError* error =
+        direct(&target, &source, kBytes, to_stream.get()->handle, from_stream.get()->handle);
+    if (error == nullptr || error->code != KR_ERROR_DECLINED) return Check(error);
+    api->error_free(error);
+  }
+  Copy(to, 0, from, 0, kBytes);
+}
+
+// The relay's device is busy, and its sibling idle.
+void BetweenInOrder(const KrDevice* busy, const Relay& relay) {
+  const KrDevice* idle = SiblingOf(busy);
+  const OnNewStream busy_stream(busy);
+  const OnNewStream idle_stream(idle);
+  const Storage bytes = Noise(kBytes, kRounds);
+  const Storage block = CopyTo(idle, bytes);
+  const Storage spare = CopyTo(idle, bytes);
+  const auto settle = [&] {
+    for (const KrDevice* device : {idle, busy}) Check(api->device_synchronize(device));
+  };
+  settle();
+
+  relay.Queue();
+  CopyAcross(block, idle_stream, relay.goal, busy_stream);
+  ExpectBytes(block, relay.bytes,
+              "after a copy from another device, whose stream was still writing the source");
+  settle();
+
+  relay.Queue();
+  CopyAcross(relay.goal, busy_stream, spare, idle_stream);
+  Copy(spare, 0, block, 0, kBytes);
+  settle();
+  ExpectBytes(relay.goal, bytes,
+              "after a copy to another device, whose stream was still writing the destination, "
+              "and after which the source was overwritten");
+}
+
+const char* OrderBetweenDevices(const KrDevice* device) {
+  return SiblingOf(device) != nullptr ? InRounds<BetweenInOrder>(device) : kOnlyOneDevice;
+}
+
 const char* TimedEvents(const KrDevice* device) {
   if (api->device_def(device->type)->event_record_timed == nullptr) return "it has no timed events";
   const Ballast ballast(device);
@@ -222,6 +272,7 @@ constexpr Clause kStreamClauses[] = {
     {"event-timing", IfAsynchronous<TimedEvents>},
     {"stream-wait", IfAsynchronous<InRounds<StreamWaits>>},
     {"stream-destroy", IfAsynchronous<InRounds<Destroyed>>},
+    {"copy-between-order", IfAsynchronous<OrderBetweenDevices>},
     {"threads", Threads},
 };
 

@@ -35,7 +35,11 @@ std::vector<std::string> LoadPlugins(const Options& options) {
   std::vector<std::string> labels;
   if (!options.devices_of.empty()) {
     // It may need the others, as a device with generated kernels does.
-    for (const std::string& file : options.plugins) Check(api->plugin_load(file.c_str(), nullptr));
+    for (const std::string& file : options.plugins) {
+      std::error_code missing;
+      if (std::filesystem::equivalent(file, options.devices_of, missing)) continue;
+      Check(api->plugin_load(file.c_str(), nullptr));
+    }
     const std::vector<std::string> others = DeviceTypes();
     Check(api->plugin_load(options.devices_of.c_str(), nullptr));
     labels = DeviceTypes();
@@ -93,6 +97,12 @@ void Explore(const Options& options, const Journal& journal) {
     journal.Append(
         {"device", device->label, device->type, unusable != nullptr ? Error(unusable).what() : ""});
     ListOperators(device, journal);
+    const KrDeviceDef* def = api->device_def(device->type);
+    if (def == nullptr || def->compile == nullptr) {
+      journal.Append({"no graphs", "the device has no compiler"});
+    } else if (api->op_find("proxy::run") == nullptr) {
+      journal.Append({"no graphs", "the plugin proxy.so is not loaded"});
+    }
   }
 }
 
@@ -110,7 +120,7 @@ Survey TakeSurvey(const Options& options) {
   const std::atomic<uint64_t> steps = 0;
   // A short --timeout is meant for kernels, and a driver may be slow to start.
   const std::string death =
-      RunWorker(work, {steps, std::max(options.seconds_allowed(), 60.0), [] {}});
+      RunWorker(work, {steps, [&] { return std::max(options.seconds_allowed(), 60.0); }, [] {}});
 
   Survey survey;
   for (const Journal::Row& row : journal.Read()) {
@@ -118,6 +128,7 @@ Survey TakeSurvey(const Options& options) {
     if (row[0] == "plugin") survey.plugins.push_back(row[1]);
     if (row[0] == "device") survey.targets.push_back({row[1], row[2], row[3]});
     if (row[0] == "operator") survey.targets.back().operators.push_back(row[1]);
+    if (row[0] == "no graphs") survey.targets.back().why_no_graphs = row[1];
     if (row[0] == "end") return survey;
   }
   throw std::runtime_error(

@@ -14,6 +14,7 @@ struct Target {
   std::string unusable;  // Why it cannot run here, if it cannot.
   // Each comes after those whose kernels it is likely to use.
   std::vector<std::string> operators;
+  std::string why_no_graphs;  // Why no graph can be checked on it, if none can.
 };
 
 struct Survey {

@@ -102,6 +102,18 @@ std::string Operators(const Report& report) {
          Skipped(report.operators);
 }
 
+std::string Graphs(const GraphTotal& total) {
+  std::string text;
+  if (total.ran > 0) {
+    text =
+        Concat("Graphs: ", total.ran, " ran, plain and optimized. The compiler took ", total.parts,
+               total.parts == 1 ? " part" : " parts", ", in ", total.with_parts, " of them.\n");
+  }
+  if (total.why_skipped.empty()) return text;
+  return Concat(text, "Graphs: ", total.ran > 0 ? Concat(total.skipped, " were not") : "none was",
+                " checked, since ", total.why_skipped, ".\n");
+}
+
 std::string Suggestions(const Report& report) {
   if (report.suggestions.empty()) return "";
   std::vector<Names> rows = {{"", "fallbacks", "operators that reach it"}};
@@ -140,9 +152,10 @@ std::string Failures(const Finding& finding, size_t most) {
 std::string FormatText(const Report& report, size_t failures_each) {
   Names sections = {
       Paragraph("Contract, passed", NamesWith(report.contract, kPassed)) + Skipped(report.contract),
-      Operators(report), Suggestions(report)};
+      Operators(report), Graphs(report.graph_total), Suggestions(report)};
   Names wrong;
-  for (const std::vector<Finding>* findings : {&report.contract, &report.operators}) {
+  for (const std::vector<Finding>* findings :
+       {&report.contract, &report.operators, &report.graphs}) {
     for (const Finding& finding : *findings) {
       if (finding.verdict != kWrong) continue;
       sections.push_back(Failures(finding, failures_each));

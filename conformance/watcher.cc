@@ -95,11 +95,17 @@ void LoadWatched(const std::vector<std::string>& files, const std::string& type)
 // One launch, in which guarded storages stand in for those that the kernel writes.
 class Watcher::Launching {
  public:
-  Launching(Watcher& watcher, const char* kernel)
-      : watcher_(watcher), kernel_(kernel), outer_(std::exchange(watcher.launching_, this)) {}
+  Launching(Watcher& watcher, std::string writer)
+      : watcher_(watcher),
+        writer_(std::move(writer)),
+        outer_(std::exchange(watcher.launching_, this)) {}
   Launching(const Launching&) = delete;
   Launching& operator=(const Launching&) = delete;
-  ~Launching() { watcher_.launching_ = outer_; }
+  ~Launching() {
+    watcher_.launching_ = outer_;
+    // One call may launch many kernels, and the device may have to compile each.
+    if (outer_ == nullptr) ++watcher_.position_.steps;
+  }
 
   // If the tensor `is_new` and has no gaps, the kernel has to replace every byte of noise.
   void Guard(const KrTensor* tensor, bool is_new) {
@@ -114,11 +120,10 @@ class Watcher::Launching {
     guarded_[home.get()] = {home, guarded};
   }
 
-  void GuardInPlace(KrTensor* result) {
-    Guard(result, true);
-    if (!guarded_.contains(result->storage)) return;
-    moved_.emplace_back(result, ViewLike(result, Storage::Share(result->storage)));
-    SetView(result, ViewLike(result, guarded_[result->storage].second, kGuardBytes));
+  void MoveIfGuarded(KrTensor* tensor) {
+    if (!guarded_.contains(tensor->storage)) return;
+    moved_.emplace_back(tensor, ViewLike(tensor, Storage::Share(tensor->storage)));
+    SetView(tensor, ViewLike(tensor, guarded_[tensor->storage].second, kGuardBytes));
   }
 
   Value SubstitutesFor(const KrValue& value) {
@@ -140,6 +145,14 @@ class Watcher::Launching {
     });
   }
 
+  // Throws the launch's error, if it had one. It finishes even then, so that it shows if a kernel
+  // wrote to an argument first.
+  void FinishAfter(KrError* error) {
+    if (error == nullptr) return Finish();
+    api->error_free(Protect([&] { Finish(); }));
+    Throw(error);
+  }
+
   // Only queues copies: a wait here would hide one that the device lacks.
   void Finish() {
     for (const auto& [result, original] : moved_) SetView(result, original);
@@ -149,13 +162,13 @@ class Watcher::Launching {
       Copy(home, 0, guarded, kGuardBytes, home->nbytes);
       Copy(edges, 0, guarded, 0, kGuardBytes);
       Copy(edges, kGuardBytes, guarded, kGuardBytes + home->nbytes, kGuardBytes);
-      watcher_.edges_.push_back({kernel_, home->nbytes, edges});
+      watcher_.edges_.push_back({writer_, home->nbytes, edges});
     }
   }
 
  private:
   Watcher& watcher_;
-  const char* const kernel_;
+  const std::string writer_;
   Launching* const outer_;
   std::map<const KrStorage*, std::pair<Storage, Storage>> guarded_;
   std::map<KrTensor*, Tensor> substitutes_;
@@ -183,7 +196,7 @@ void Watcher::Launch(KrKernel kernel, KrCall& call, const KrValue* args, KrValue
   const char* name = (schema.origin != nullptr ? schema.origin : call.op)->name;
   if (set_aside_.contains(name)) Fail(KR_ERROR_DECLINED, "its kernel is wrong");
 
-  Launching launching(*this, name);
+  Launching launching(*this, Concat("the kernel for ", name));
   ForEachWrittenTensor(schema, args, [&](KrTensor* tensor) {
     if (tensor->device == call.device) launching.Guard(tensor, false);
   });
@@ -205,10 +218,7 @@ void Watcher::Launch(KrKernel kernel, KrCall& call, const KrValue* args, KrValue
   if (error == nullptr || error->code != KR_ERROR_DECLINED) ran_.insert(last_ = name);
   NoteKernels(nullptr);
 
-  // Even after a failure, so that it shows if the kernel wrote to an argument first.
-  api->error_free(error != nullptr ? Protect([&] { launching.Finish(); }) : nullptr);
-  Check(error);
-  launching.Finish();
+  launching.FinishAfter(error);
   for (int i = 0; i < call.num_results; ++i) {
     Value original = launching.OriginalsOf(its_results[i]);
     ReleaseValue(results[i]);
@@ -216,8 +226,22 @@ void Watcher::Launch(KrKernel kernel, KrCall& call, const KrValue* args, KrValue
   }
 }
 
+void Watcher::RunGuarded(const std::string& writer, const std::vector<KrTensor*>& inputs,
+                         const std::vector<KrTensor*>& results,
+                         const std::function<KrError*()>& run) {
+  Launching launching(*this, writer);
+  for (const KrTensor* result : results) {
+    launching.Guard(result, std::ranges::count(inputs, result->storage, &KrTensor::storage) == 0);
+  }
+  for (KrTensor* input : inputs) launching.MoveIfGuarded(input);
+  for (KrTensor* result : results) launching.MoveIfGuarded(result);
+  launching.FinishAfter(run());
+}
+
 void Watcher::GuardLateResult(KrTensor* result) {
-  if (launching_ != nullptr) launching_->GuardInPlace(result);
+  if (launching_ == nullptr) return;
+  launching_->Guard(result, true);
+  launching_->MoveIfGuarded(result);
 }
 
 std::string Watcher::FindOverrun() const {
@@ -232,7 +256,7 @@ std::string Watcher::FindOverrun() const {
       for (int64_t i = 0; i < kGuardBytes; ++i) {
         if (side[i] != expected[i]) reach = std::max(reach, past ? i + 1 : kGuardBytes - i);
       }
-      return Concat("the kernel for ", edges.kernel, " wrote up to ", reach, " bytes ",
+      return Concat(edges.writer, " wrote up to ", reach, " bytes ",
                     past ? "past the end" : "before the start", " of a storage of ", edges.nbytes);
     }
   }

@@ -2,6 +2,7 @@
 // into the middle of a storage full of noise, so that both a gap and an overrun show.
 #pragma once
 
+#include <functional>
 #include <set>
 #include <string>
 #include <vector>
@@ -30,13 +31,17 @@ class Watcher {
 
   void Launch(KrKernel kernel, KrCall& call, const KrValue* args, KrValue* results);
   void GuardLateResult(KrTensor* result);
+  // Guards the results of a compiled part likewise, by moving its tensors for as long as `run`
+  // takes. `writer` is what people call the part.
+  void RunGuarded(const std::string& writer, const std::vector<KrTensor*>& inputs,
+                  const std::vector<KrTensor*>& results, const std::function<KrError*()>& run);
 
  private:
   class Launching;
 
   // The guard bytes from both ends of a storage, as a kernel left them.
   struct Edges {
-    const char* kernel;
+    std::string writer;
     int64_t nbytes;  // Between them.
     Storage bytes;
   };

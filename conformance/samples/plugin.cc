@@ -1,15 +1,17 @@
-// Gives each operator the attributes `samples`, `tolerance` and `invariants`.
+// Gives each operator the attributes `samples`, `model_samples`, `tolerance` and `invariants`.
 #include "keyrail/sdk/plugin.h"
 
 #include <map>
 #include <sstream>
 
 #include "conformance/samples/families.h"
+#include "conformance/samples/models.h"
 
 namespace keyrail::samples {
 namespace {
 
 constinit const Op kDraw("samples::draw");
+constinit const Op kDrawModels("samples::draw_models");
 constinit const Op kInvariants("samples::invariants");
 
 const std::map<std::string, Source>& SourcesByName() {
@@ -46,6 +48,17 @@ void DrawSamples(KrCall&, const KrValue* args, KrValue* results) {
   results[0] = d.TakeSamples().Release();
 }
 
+void DrawModelSamples(KrCall&, const KrValue* args, KrValue* results) {
+  const KrOp* op = args[0].as.op;
+  const auto found = ModelGenerators().find(op->name);
+  if (found == ModelGenerators().end() || op->schema == nullptr) {
+    Fail(KR_ERROR_VALUE, "there are no models' shapes for ", op->name);
+  }
+  Draw d(op, args[1].as.i);
+  found->second(d);
+  results[0] = d.TakeSamples().Release();
+}
+
 void FindInvariants(KrCall&, const KrValue* args, KrValue* results) {
   const KrOp* op = args[0].as.op;
   const Invariants invariants = SourceOf(op).invariants;
@@ -73,6 +86,8 @@ KEYRAIL_PLUGIN("samples", registrar) {
   using namespace keyrail::samples;
   registrar.Service("samples::draw(Op op, int data_seed=0) -> Any", kKernel<DrawSamples>,
                     "An operator's sample calls. The seed changes only the elements of tensors.");
+  registrar.Service("samples::draw_models(Op op, int data_seed=0) -> Any",
+                    kKernel<DrawModelSamples>, "Like draw, in the shapes of real models.");
   registrar.Service("samples::invariants(Op op, Any args, Tensor[] results) -> Tensor[]",
                     kKernel<FindInvariants>, "What all right results of a call have in common.");
   registrar.Service("samples::storage(Tensor x) -> Tensor", kKernel<WholeStorage>,
@@ -81,6 +96,9 @@ KEYRAIL_PLUGIN("samples", registrar) {
     const char* op = name.c_str();
     const auto [ulps, floor, unspecified] = source.tolerance;
     registrar.Attribute(op, "samples", kr_op(kDraw.get()));
+    if (ModelGenerators().contains(name)) {
+      registrar.Attribute(op, "model_samples", kr_op(kDrawModels.get()));
+    }
     if (unspecified) registrar.Attribute(op, "tolerance", StringValue("unspecified"));
     if (ulps > 0) registrar.Attribute(op, "tolerance", Borrow({kr_float(ulps), kr_float(floor)}));
     if (source.invariants != nullptr) {

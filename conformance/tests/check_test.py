@@ -13,6 +13,7 @@ import keyrail as kr
 
 KIT = str(Path(kr.__file__).parent / "bin/keyrail-check")
 FLAWED, MODE, REFUSED = (os.path.abspath(os.environ[x]) for x in ["FLAWED", "MODE", "REFUSED"])
+TAPE = os.path.abspath(os.environ["TAPE"])
 KERNELS = ["add", "exp", "inv", "masked_select", "negative", "qr", "sum"]
 
 
@@ -132,6 +133,10 @@ def test_catches_a_flawed_kernel(flaw, op, words):
         ("no_stream_wait", "stream-wait"),
         ("always_done", "event-done"),
         ("drops_work", "stream-destroy"),
+        ("between_swaps_offsets", "copy-between"),
+        ("between_starts_early", "copy-between-order"),
+        ("between_on_one_stream", "copy-between-order"),
+        ("between_frees_source", "copy-between-order"),
         ("wrong_memory_error", "out-of-memory"),
         ("leak", "out-of-memory"),
         ("crash_at_exit", "exit"),
@@ -147,10 +152,99 @@ def test_catches_a_broken_contract(flaw, clause):
     assert having("wrong", again["contract"]) == [clause]
 
 
+@pytest.mark.parametrize("quick", [[], ["--quick"]])
+def test_catches_a_product_that_is_wrong_at_one_models_depth(quick):
+    flaw = "wrong_at_one_depth"
+    failures = report_of(check("--json", "--op=matmul", *quick, flaw=flaw))["failures"]
+    assert all("1536]" in failure["call"] for failure in failures)
+    assert_repeats(failures[0], flaw)
+
+
+def test_a_sound_compiler_passes(sound):
+    assert sound["graphs"]["ran"] == 20
+    assert sound["graphs"]["parts"] > sound["graphs"]["with_parts"] >= 10
+
+
+@pytest.mark.parametrize(
+    ("flaw", "message", "call"),
+    [
+        ("swaps_operands", "in the first run, output", "= subtract("),
+        ("stale_weight", "after the weights were changed", ": float32["),
+        ("part_ignores_strides", "where the nodes run one by one give", " strides ("),
+        ("part_overrun", "the part 'arithmetic' wrote up to 4 bytes past the end", " = "),
+        ("stores_early", "where the nodes run one by one give", "; v"),
+        ("ignores_overlap", "where the nodes run one by one give", "= subtract_("),
+        ("rounds_unasked", "elements differ", "of the plain graph"),
+        ("rounds_coarsely", "elements differ", "of the optimized graph"),
+        ("part_crash", "in the part 'arithmetic' it crashed: Segmentation fault", " = "),
+    ],
+)
+def test_names_the_wrong_part(flaw, message, call):
+    failures = report_of(check("--json", "--graph=*", flaw=flaw))["failures"]
+    assert failures
+    for failure in failures:
+        assert failure["kind"] == "graph"
+        assert message in failure["message"]
+        assert failure["call"].startswith("the part 'arithmetic' of the ")
+        assert call in failure["call"]
+    assert_repeats(failures[-1], flaw)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "message"),
+    [
+        ("compiler_crash", "in the compiler it crashed: Segmentation fault"),
+        ("compiler_error", "flawed:0 cannot compile the graph: out of registers"),
+    ],
+)
+def test_survives_a_broken_compiler(flaw, message):
+    report = report_of(check("--json", "--op=add", "--quick", "--graphs=5", "--seed=7", flaw=flaw))
+    assert [failure["message"] for failure in report["failures"]] == [message] * 3
+    assert (report["graphs"]["ran"], report["graphs"]["skipped"]) == (3, 2)
+    assert report["contract"]["exit"]["verdict"] == "passed"
+    assert_repeats(report["failures"][1], flaw)
+
+
+def test_a_compiler_gets_longer_than_a_kernel():
+    result = check("--json", "--graph=0", "--timeout=0.5", flaw="compiler_hang")
+    [failure] = report_of(result)["failures"]
+    assert failure["message"] == "in the compiler it hung: no answer in 2.5 s"
+
+
+def test_a_seed_gives_other_graphs():
+    results = [check("--json", "--graph=0", f"--seed={n}", flaw="compiler_error") for n in (0, 1)]
+    assert len({report_of(result)["failures"][0]["call"] for result in results}) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "flaw", "line"),
+    [
+        ([], "compiler_declines", "2 ran, plain and optimized. The compiler took 0 parts"),
+        ([], "overrun", "none was checked, since parts are compared with kernels"),
+        (["--in-process"], "", "none was checked, since --in-process"),
+    ],
+)
+def test_says_what_became_of_the_graphs(flags, flaw, line):
+    assert f"Graphs: {line}" in check("--op=add", "--quick", "--graphs=2", *flags, flaw=flaw).stdout
+
+
+def test_checks_a_compiler_that_takes_only_whole_graphs():
+    report = report_of(run([KIT, "tape", "--plugin", TAPE, "--json", "--graph=*", "--quick"]))
+    assert report["ok"]
+    assert report["graphs"]["with_parts"] >= 2
+
+
+def test_the_cpus_compiler_passes():
+    report = report_of(run([KIT, "cpu", "--json", "--graph=*", "--quick"]))
+    assert report["ok"]
+    assert report["graphs"]["with_parts"] >= 8
+
+
 def test_blames_no_operator_for_a_bad_copy():
     report = report_of(check("--json", flaw="copy_drops_odd_byte"))
     assert [failure["name"] for failure in report["failures"]] == ["copy-within"]
     assert having("skipped", report["operators"]) == list(report["operators"])
+    assert (report["graphs"]["ran"], report["graphs"]["skipped"]) == (0, 100)
 
 
 def test_skips_only_what_does_not_fit():
@@ -204,6 +298,10 @@ def test_progress_rewrites_one_line_only_on_a_terminal():
         (["flawed", "--op=add", "--sample=99999"], "", "there is no call"),
         (["flawed", "--op=add", "--sample=-1"], "", "'-1'"),
         (["flawed", "--op=add", "--form=sideways"], "", "'sideways'"),
+        (["flawed", "--graph=*"], "no_compiler", "since the device has no compiler"),
+        (["flawed", "--graph=first"], "", "'first'"),
+        (["flawed", "--graphs=10001"], "", "at most 10000"),
+        (["flawed", "--seed=-1"], "", "'-1'"),
         (["flawed", "--timeout"], "", "--timeout needs a value"),
         (["flawed", "--fast"], "", "there is no option --fast"),
         (["flawed", "--plugin", REFUSED], "", "half_way"),
@@ -231,6 +329,11 @@ def test_checks_the_devices_of_a_plugin(plugin, flaw, status, words):
     result = run([KIT, "--devices-of", plugin, "--op=add", "--quick"], flaw)
     assert result.returncode == status
     assert words in result.stdout
+
+
+def test_checks_the_devices_of_a_plugin_that_is_named_twice():
+    result = run([KIT, "--devices-of", FLAWED, "--plugin", FLAWED, "--contract=allocation"])
+    assert "flawed:0, in " in result.stdout
 
 
 def test_the_command_finds_entry_points(tmp_path):

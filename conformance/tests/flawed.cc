@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <thread>
 
+#include "conformance/tests/compiler.h"
 #include "conformance/tests/queues.h"
 
 namespace keyrail::flawed {
@@ -74,6 +75,23 @@ void Sum(KrCall& call, const KrValue* args, KrValue* results) {
   });
 }
 
+// It has a path of its own for one depth, which leaves out the last term.
+void Matmul(KrCall& call, const KrValue* args, KrValue* results) {
+  const KrTensor* right = args[1].as.tensor;
+  if (RankOf(args[0].as.tensor) != 2 || RankOf(right) != 2) Fail(KR_ERROR_DECLINED, "not matrices");
+  Enqueue(call.stream,
+          [a = Floats(args[0]), b = Floats(args[1]), c = Floats(results[0]),
+           count = Count(results[0]), depth = right->dl.shape[0], width = right->dl.shape[1]] {
+            for (int64_t i = 0; i < count; ++i) {
+              double total = 0;
+              for (int64_t k = 0; k < depth - (depth == 1536 ? 1 : 0); ++k) {
+                total += double{a[i / width * depth + k]} * b[k * width + i % width];
+              }
+              c[i] = static_cast<float>(total);
+            }
+          });
+}
+
 // It finds a singular matrix late.
 void Inverse(KrCall& call, const KrValue* args, KrValue* results) {
   if (Count(args[0]) != 4 || RankOf(args[0].as.tensor) != 2) Fail(KR_ERROR_DECLINED, "not 2 by 2");
@@ -114,7 +132,9 @@ void Qr(KrCall& call, const KrValue* args, KrValue* results) {
 }
 
 void Register(const Registrar& registrar) {
-  registrar.Device(Definition());
+  KrDeviceDef def = Definition();
+  if (!Has("no_compiler")) def.compile = Compile;
+  registrar.Device(def);
   // An operator with no samples.
   registrar.Define("flawed::untested(Tensor x) -> Tensor");
   if (Has("no_kernels")) return;
@@ -126,6 +146,7 @@ void Register(const Registrar& registrar) {
   add("negative", kKernel<Negative>, KR_KERNEL_STRIDED_RESULTS);
   add("exp", kKernel<Exp>);
   add("sum", kKernel<Sum>);
+  if (Has("wrong_at_one_depth")) add("matmul", kKernel<Matmul>);
   add("inv", kKernel<Inverse>, KR_KERNEL_CONTIGUOUS, KR_DTYPE_BIT(KR_DTYPE_FLOAT64));
   add("masked_select", kKernel<MaskedSelect>, 0,
       KR_DTYPE_BIT(KR_DTYPE_FLOAT32) | KR_DTYPE_BIT(KR_DTYPE_BOOL));

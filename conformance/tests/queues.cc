@@ -84,6 +84,24 @@ KrError* Copy(const KrLocation* to, const KrLocation* from, uint64_t nbytes, voi
   return nullptr;
 }
 
+// The destination's stream copies.
+KrError* CopyBetween(const KrLocation* to, const KrLocation* from, uint64_t nbytes, void* to_stream,
+                     void* from_stream) {
+  const std::lock_guard lock(mutex);
+  const auto follow = [](void* stream, const Stream& leader) {
+    Enqueue(stream, [leader, end = leader->end()] { leader->RunUntil(end); });
+  };
+  char* target = static_cast<char*>(to->handle) + to->offset;
+  const char* source = static_cast<const char*>(from->handle) +
+                       (Has("between_swaps_offsets") ? to->offset : from->offset);
+  if (Has("between_on_one_stream")) std::swap(to_stream, from_stream);
+  if (!Has("between_starts_early") && !Has("between_on_one_stream"))
+    follow(to_stream, StreamOf(from_stream));
+  Enqueue(to_stream, [=] { std::memcpy(target, source, nbytes); });
+  if (!Has("between_frees_source")) follow(from_stream, StreamOf(to_stream));
+  return nullptr;
+}
+
 KrError* Start(void*, int32_t* count) {
   *count = 2;
   if (Has("crash_at_start")) std::abort();
@@ -132,6 +150,7 @@ KrDeviceDef Definition() {
     return Has("no_event_wait") ? nullptr : Wait(*EventOf(event).queue, EventOf(event).position);
   };
   def.event_destroy = [](const KrDevice*, void* event) { delete &EventOf(event); };
+  def.copy_between = CopyBetween;
   return def;
 }
 

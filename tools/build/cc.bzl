@@ -54,7 +54,7 @@ def _common(kwargs):
 
 def _conformance_test(plugin, tags, deps):
     """Loads the plugin, and checks each device that it defines and that can run here."""
-    others = ["//plugins/ops", "//plugins/cpu", "//conformance/samples"]
+    others = ["//plugins/ops", "//plugins/cpu", "//plugins/proxy", "//conformance/samples"]
     if "//core:codegen" in deps and plugin != "codegen":
         others.append("//plugins/codegen")
     name = plugin + "_conformance_test"
