@@ -109,6 +109,8 @@ from keyrail._runtime.plugins import Plugin, load_plugin, plugin_mode, plugins
 from keyrail._runtime.streams import Event, Stream, current_stream
 from keyrail._tensors.symbolic_numbers import assume
 from keyrail._tracing.trace import make_graph, primitives
+from keyrail._watching.profiling import Profile, profile
+from keyrail._watching.verification import Verification, VerificationError, verify
 from keyrail._weights.reading import SafetensorsFile, load_safetensors
 from keyrail._weights.writing import save_safetensors
 

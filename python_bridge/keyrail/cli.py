@@ -11,6 +11,7 @@ from keyrail import _core
 from keyrail._commands import check
 from keyrail._commands.new_device import KINDS, write_device
 from keyrail._commands.ops import list_operators, print_table
+from keyrail._commands.verify import repeat_call
 
 
 def _plugins(arguments: argparse.Namespace) -> int:
@@ -92,6 +93,15 @@ def run(argv: Sequence[str] | None = None) -> int:
     lib_dir.set_defaults(command=_lib_dir)
 
     commands.add_parser("check", help="test a device against the CPU")
+
+    verify = commands.add_parser("verify", help="repeat a call that kr.verify has saved")
+    verify.add_argument("file", metavar="FILE", type=Path, help="named by the VerificationError")
+    verify.add_argument("device", metavar="DEVICE", help="where to run it")
+    verify.add_argument("--no-compile", action="store_true", help="use kernels, not the compiler")
+    verify.add_argument(
+        "--plugin", action="append", default=[], metavar="FILE", help="a plugin to load first"
+    )
+    verify.set_defaults(command=repeat_call)
 
     new_device = commands.add_parser("new-device", help="write the source of a working device")
     new_device.add_argument("name", metavar="NAME", help="such as acme")

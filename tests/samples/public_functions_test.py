@@ -188,8 +188,8 @@ OTHERS = set(
     empty_cache enable_grad estimate fake_mode fallback_counts finfo from_dlpack functionalize
     get_default_device get_num_threads grad iinfo is_grad_enabled isdtype load_graph load_plugin
     load_safetensors make_graph memory_stats no_compile no_fallback no_grad plugin_mode plugins
-    primitives reset_peak_memory result_type save_safetensors set_default_device set_num_threads
-    synchronize transfer_stats value_and_grad""".split()  # noqa: SIM905
+    primitives profile reset_peak_memory result_type save_safetensors set_default_device
+    set_num_threads synchronize transfer_stats value_and_grad verify""".split()  # noqa: SIM905
 )
 
 

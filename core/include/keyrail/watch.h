@@ -43,9 +43,10 @@ struct KrWatchedPart {
   KrTensor* const* tensors;  // KrPartCall.tensors. A result may lie on the memory of an input.
   // The part's own nodes, in order, from 0. What it gives lasts as long as the activity.
   KrError* (*node)(const KrWatchedPart* self, int32_t index, KrGraphNode* out);
-  // An owned tensor whose layout tells where the elements of an input or a result are. That is the
-  // tensor itself, or for a kept value a restored copy, which the current stream makes.
-  KrError* (*plain)(const KrWatchedPart* self, int32_t number, KrTensor** out);
+  // Gives an owned list of tensors for some inputs or results, whose layouts tell where their
+  // elements are. Each is the tensor itself, or for a kept value a view of a copy that the current
+  // stream restores. Views of one kept value share that copy.
+  KrError* (*plain)(const KrWatchedPart* self, const int32_t* numbers, int32_t count, KrValue* out);
 };
 
 // It and all that it points to are borrowed, on this thread, until `watch` returns. Fields that do

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory_resource>
+#include <unordered_map>
 
 #include "keyrail/watch.h"
 #include "plugins/graph/ir/fill.h"
@@ -26,9 +27,10 @@ class WatchedPart : public KrWatchedPart {
     node = [](const KrWatchedPart* self, int32_t index, KrGraphNode* out) {
       return Protect([&] { Fill(out, static_cast<const WatchedPart*>(self)->Describe(index)); });
     };
-    plain = [](const KrWatchedPart* self, int32_t number, KrTensor** out) {
-      return Protect(
-          [&] { *out = static_cast<const WatchedPart*>(self)->PlainForm(number).Release(); });
+    plain = [](const KrWatchedPart* self, const int32_t* numbers, int32_t count, KrValue* out) {
+      return Protect([&] {
+        *out = static_cast<const WatchedPart*>(self)->PlainForms(numbers, count).Release();
+      });
     };
   }
 
@@ -51,22 +53,28 @@ class WatchedPart : public KrWatchedPart {
     return copies;
   }
 
-  Tensor PlainForm(int32_t number) const {
-    const auto index = std::ranges::find(numbers_, number) - numbers_.begin();
-    if (index == std::ssize(numbers_)) {
-      Fail(KR_ERROR_VALUE, "value ", number, " is not an input or a result of the part");
+  Value PlainForms(const int32_t* numbers, int32_t count) const {
+    if (count < 0) Fail(KR_ERROR_VALUE, "the count cannot be negative, and is ", count);
+    std::unordered_map<ValueId, ValueId> kept_bases;
+    for (const auto* ports : {&part_.inputs, &part_.results}) {
+      for (const Part::Port& port : *ports) kept_bases[port.id] = port.kept_base;
     }
-    const Part::Port& port =
-        index < num_inputs ? part_.inputs[index] : part_.results[index - num_inputs];
-    KrTensor* tensor = tensors[number];
-    if (!port.is_kept() || tensor->numel == 0) return Tensor::Share(tensor);
-    const KrTensor* base = tensors[port.kept_base];
-    const Tensor whole =
-        std::ranges::find(around_.kept, port.kept_base, &KeptValue::id)->PlainCopy(base);
-    KrLayout layout = tensor->layout;
-    layout.offset = (layout.offset * tensor->itemsize - base->layout.offset * base->itemsize) /
-                    tensor->itemsize;
-    return NewView(whole.get(), layout);
+    std::unordered_map<ValueId, Tensor> restored;
+    return Value::List(count, [&](size_t i) {
+      const auto found = kept_bases.find(numbers[i]);
+      if (found == kept_bases.end()) {
+        Fail(KR_ERROR_VALUE, "value ", numbers[i], " is not an input or a result of the part");
+      }
+      const auto [number, kept_base] = *found;
+      KrTensor* tensor = tensors[number];
+      if (kept_base == kNobody || tensor->numel == 0) return Tensor::Share(tensor);
+      const KrTensor* base = tensors[kept_base];
+      Tensor& copy = restored[kept_base];
+      if (!copy) copy = std::ranges::find(around_.kept, kept_base, &KeptValue::id)->PlainCopy(base);
+      KrLayout layout = tensor->layout;
+      layout.offset -= base->layout.offset * base->itemsize / tensor->itemsize;
+      return NewView(copy.get(), layout);
+    });
   }
 
   const Part& part_;

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +12,7 @@ from keyrail import _core
 from keyrail._core import DType, Tensor
 from keyrail._modes.mode_stack import Block
 from keyrail._nn.quantized import Quantized
+from keyrail._runtime.files import require_regular
 from keyrail._runtime.ops import ops
 from keyrail._weights.header import DTYPES, read_header
 from keyrail._weights.quantized_parts import NOTE_KEY, read_recipes
@@ -132,13 +131,6 @@ def open_regular(path: str, flags: int) -> int:
         os.close(descriptor)
         raise
     return descriptor
-
-
-def require_regular(status: os.stat_result, path: str) -> None:
-    if stat.S_ISDIR(status.st_mode):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError(f"{path} is not a regular file")
 
 
 def _choose_rows(rows: slice, shape: tuple[int, ...]) -> range:

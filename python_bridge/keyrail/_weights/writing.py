@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import errno
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from typing import Any
 
 from keyrail import _core
 from keyrail._core import Tensor
 from keyrail._nn.quantized import Quantized
+from keyrail._runtime.files import replacing
 from keyrail._weights.header import DTYPES, METADATA_KEY, package
 from keyrail._weights.quantized_parts import NOTE_KEY, take_apart
-from keyrail._weights.shard import require_regular
 
 
 def save_safetensors(
@@ -28,11 +26,9 @@ def save_safetensors(
     buffers: list[Any] = []  # The package is given only their addresses.
     specs = {name: _describe(name, tensor, buffers) for name, tensor in stored.items()}
     try:
-        with _replacing(path) as temporary:
+        with replacing(path) as temporary:
             # With no tensors and an empty dict, the package writes a header that is not JSON.
             safetensors.serialize_file(specs, temporary, metadata | notes or None)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
     except safetensors.SafetensorError as error:
         code = str(error).partition("(os error ")[2].partition(")")[0]
         if code.isdecimal():
@@ -81,41 +77,3 @@ def _describe(name: str, tensor: Tensor, buffers: list[Any]) -> Any:
     buffers.append(data)
     address = ctypes.addressof(data) if may_share else ctypes.cast(data, ctypes.c_void_p).value
     return spec(**fields, data_ptr=address, data_len=tensor.nbytes)
-
-
-@contextmanager
-def _replacing(path: str) -> Iterator[str]:
-    """Gives the name of a file that takes the place of `path` if the block succeeds."""
-    target, permissions = os.path.realpath(path), None
-    with suppress(FileNotFoundError):
-        old = os.stat(target)
-        require_regular(old, path)
-        if not os.access(target, os.W_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        permissions = old.st_mode & 0o777
-    folder = os.path.dirname(target)
-    temporary = os.path.join(folder, f".keyrail-{os.urandom(8).hex()}.tmp")
-    try:
-        mode = 0o666 if permissions is None else 0o600
-        os.close(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
-        if permissions is None:
-            permissions = os.stat(temporary).st_mode & 0o777  # What the umask allows.
-        yield temporary
-        _sync(temporary)
-        with suppress(PermissionError):  # Not every file system has permissions.
-            os.chmod(temporary, permissions)
-        os.replace(temporary, target)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(temporary)
-        raise
-    with suppress(OSError):  # Either way the path holds a whole file.
-        _sync(folder)
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
