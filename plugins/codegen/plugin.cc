@@ -1,6 +1,8 @@
 // The plugin's entry point, and the table of keyrail/codegen.h.
 #include <cstring>
 
+#include "plugins/codegen/factories/factories.h"
+#include "plugins/codegen/indexing/indexing.h"
 #include "plugins/codegen/pointwise/pointwise.h"
 #include "plugins/codegen/runtime/device.h"
 
@@ -28,6 +30,8 @@ void DefineDevice(KrPlugin* plugin, const KrDeviceDef& device, const KrCodegenDe
   Registrar(plugin).Device(WrapDriver(backend));
   const Operators operators(plugin, AddBackend(std::move(backend)));
   AddPointwise(operators);
+  AddIndexing(operators);
+  AddRanges(operators);
 }
 
 constexpr KrCodegenApi kApi = {
