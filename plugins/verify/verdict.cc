@@ -161,7 +161,6 @@ std::string FindDifference(const Program& program, const Tensors& before, const 
     return Concat("output ", i, " is ", TypeOf(outputs[i]), ", where the CPU's is ",
                   TypeOf(expected.tensors[i]));
   }
-  std::vector<Suspects> all;
   if (program.steps()[0].tolerance.invariants != nullptr) {
     expected = InvariantsOf(program, before, std::span(expected.tensors).first(outputs.size()));
     const Tensors given = InvariantsOf(program, before, outputs).tensors;
@@ -173,6 +172,8 @@ std::string FindDifference(const Program& program, const Tensors& before, const 
     }
     return "";
   }
+  std::vector<Suspects> all;
+  all.reserve(expected.tensors.size());
   for (size_t i = 0; i < outputs.size(); ++i) all.emplace_back(i, expected, outputs[i]);
   for (size_t i = 0; i < after.size(); ++i) {
     if (!program.IsOverwritten(i)) all.emplace_back(outputs.size() + i, expected, after[i]);

@@ -148,6 +148,15 @@ def test_a_wrong_kernel_is_found_in_each_dtype(op, call, change, dtype):
     assert cli.run(["verify", error.path, "mtia"]) == 0
 
 
+@pytest.mark.parametrize(
+    ("dtype", "error"), [(kr.float32, 1e-4), (kr.float16, 3e-3), (kr.bfloat16, 3e-2)], ids=str
+)
+def test_the_errors_that_the_reference_page_names_are_found(dtype, error):
+    a, b = (normal(*shape, device="mtia", dtype=dtype) for shape in [(32, 1536), (1536, 64)])
+    with by_way_of_cpu(kr.ops.matmul, lambda y: (y.astype(kr.float64) * (1 + error)).astype(dtype)):
+        assert fault("mtia", kr.matmul, a, b).name == "matmul"
+
+
 def test_a_kernel_that_changes_its_input_is_found():
     def kernel(x):
         y = kr.exp(x.to("cpu")).to("mtia")
