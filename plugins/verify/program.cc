@@ -48,6 +48,20 @@ bool NumbersNeedTheirDType(const KrCall& call, const KrValue* args) {
   return has_narrower;
 }
 
+// The tensor that the kernel was given to fill, if it is not as a new one would be. A kernel may be
+// wrong only in place, or only with gaps in its result, and the saved call has to repeat that.
+KrTensor* DestinationOf(const KrActivity& kernel) {
+  const KrCall& call = *kernel.call;
+  KrTensor* result = call.op->schema->out != nullptr ? TensorOf(kernel.results[0]) : nullptr;
+  if (result == nullptr || !HasData(result)) return nullptr;
+  bool is_special =
+      !IsContiguous(result) || result->storage->nbytes != result->numel * result->itemsize;
+  ForEachTensor(ArgsOf(call, kernel.args), [&](const KrTensor* input) {
+    is_special |= api->tensor_overlap(result, input) != KR_OVERLAP_NONE;
+  });
+  return is_special ? result : nullptr;
+}
+
 template <typename Visit>
 void ForEachNumber(std::span<const KrValue> terms, const Visit& visit) {
   for (const KrValue& term : terms) {
@@ -103,14 +117,16 @@ void Program::AddKernel() {
   const KrCall& call = *activity_.call;
   const bool types_numbers = NumbersNeedTheirDType(call, activity_.args);
   std::vector<KrValue> args;
-  args.reserve(call.num_args);
+  args.reserve(call.num_args + 1);
+  KrTensor* destination = DestinationOf(activity_);
+  if (destination != nullptr) args.push_back(TermFor(kr_tensor(destination), inputs_));
   for (int i = 0; i < call.num_args; ++i) {
     const KrValue& arg = activity_.args[i];
     const bool needs_type = types_numbers && IsNumber(arg) && ((call.promoted_args >> i) & 1) != 0;
     args.push_back(needs_type ? TermFor(Borrow(OnHost(arg, call.promoted_dtype)), inputs_)
                               : TermFor(arg, inputs_));
   }
-  AddStep(call.op, std::move(args), {});
+  AddStep(destination != nullptr ? call.op->schema->out : call.op, std::move(args), {});
 }
 
 void Program::AddPart() {
@@ -168,7 +184,7 @@ KrValue Program::TermFor(const KrValue& value, std::vector<Port>& ports) {
 
 void Program::TakeResults() {
   if (part_ != nullptr) return;
-  const KrSchema& schema = *activity_.call->op->schema;
+  const KrSchema& schema = *steps_[0].op->schema;
   std::vector<KrValue> terms(schema.num_results, kr_none());
   for (int i = 0; i < schema.num_results; ++i) {
     if (schema.results[i].alias >= 0) continue;

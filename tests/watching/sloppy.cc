@@ -1,5 +1,6 @@
-// The synchronous device "sloppy", with two faults that small samples do not show. Its product
-// leaves out a term at a depth of 1,536, and its compiler swaps the operands of `subtract`.
+// The synchronous device "sloppy", with faults that few calls show. Its product leaves out a term
+// at a depth of 1,536, its `negative` is wrong in place, and its compiler swaps `subtract`'s
+// operands.
 #include <array>
 #include <cstring>
 
@@ -25,6 +26,14 @@ void Matmul(KrCall& /*call*/, const KrValue* args, KrValue* results) {
       sum += DataOf<float>(a)[i / width * depth + k] * DataOf<float>(b)[k * width + i % width];
     }
     DataOf<float>(results[0].as.tensor)[i] = sum;
+  }
+}
+
+void Negative(KrCall& /*call*/, const KrValue* args, KrValue* results) {
+  auto* y = DataOf<float>(results[0].as.tensor);
+  for (int64_t i = 0; i < results[0].as.tensor->numel; ++i) {
+    y[i] = 0;
+    y[i] -= DataOf<float>(args[0].as.tensor)[i];
   }
 }
 
@@ -78,4 +87,6 @@ KEYRAIL_PLUGIN("sloppy", registrar) {
   registrar.Device(def);
   registrar.DeviceKernel("matmul", "sloppy", 2, kKernel<Matmul>, KR_KERNEL_CONTIGUOUS,
                          KR_DTYPE_BIT(KR_DTYPE_FLOAT32));
+  registrar.DeviceKernel("negative", "sloppy", 1, kKernel<Negative>,
+                         KR_KERNEL_CONTIGUOUS | KR_KERNEL_IN_PLACE, KR_DTYPE_BIT(KR_DTYPE_FLOAT32));
 }

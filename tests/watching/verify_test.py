@@ -98,6 +98,17 @@ def test_a_fuser_that_swaps_operands_is_named_and_repeated(optimized, capsys, tm
     assert "ran nothing to check" in capsys.readouterr().err
 
 
+def test_a_kernel_that_is_wrong_only_in_place_is_repeated_in_place():
+    x = normal(6, device="sloppy")
+    with kr.verify("sloppy") as verification:
+        kr.negative(x), kr.negative(x[:3], out=x[3:])
+    assert verification.kernels == 2
+    error = fault("sloppy", lambda: kr.negative(x, out=x))
+    assert error.name == "negative" and "negative.out(float32[6], float32[6])" in str(error)
+    assert cli.run(["verify", error.path, "sloppy", "--no-compile"]) == 1
+    assert cli.run(["verify", error.path, "mtia", "--no-compile"]) == 0
+
+
 def test_the_command_refuses_other_files(tmp_path, capsys):
     kr.make_graph(lambda x: x + 1)(kr.ones(2)).save(tmp_path / "graph")
     (tmp_path / "junk").write_bytes(b"junk")
