@@ -8,7 +8,7 @@
 namespace keyrail::fusion {
 namespace {
 
-// Fusing smaller nodes would save less than it costs to compile them.
+// What starts a part, unless the emitter saves launches, and what becomes one only to save memory.
 constexpr int64_t kFewestElements = 4096;
 constexpr size_t kMostOperations = 64;
 // These two keep compiling linear in the size of the graph.
@@ -80,7 +80,10 @@ bool ShareAnInput(const Draft& a, const Draft& b) {
 class Fuser {
  public:
   Fuser(GraphView graph, const KrDevice* device, Emitter& emitter)
-      : graph_(graph), device_(device), emitter_(emitter) {}
+      : graph_(graph),
+        device_(device),
+        emitter_(emitter),
+        fewest_elements_(emitter.SavesLaunches() ? 1 : kFewestElements) {}
 
   void Run() {
     for (int32_t index = 0; index < graph_.num_nodes(); ++index) {
@@ -110,9 +113,9 @@ class Fuser {
     }
     if (sources.empty() && HasTag(node.op, KR_OP_VIEW)) return false;
     std::optional<Operation> found = OperationOf(graph_, index, node);
-    if (!found || found->is_spread) return false;
+    if (!found) return false;
     const int64_t size = CountElements(found->space());
-    if (sources.empty() && size < kFewestElements) return false;
+    if (sources.empty() && size < fewest_elements_) return false;
     if (!IsView(&*found) && !emitter_.Knows(*found, node)) return false;
     const Operation* operation = &operations_.emplace_back(std::move(*found));
     if (IsView(operation)) {
@@ -124,8 +127,11 @@ class Fuser {
       return std::pair(LargestSpace(*draft), draft->back()->node);
     });
     Draft joined = {operation};
+    // A join repeats nothing, however small an operand is.
+    const bool takes_any_size =
+        operation->kind == Operation::Kind::kJoin && emitter_.SavesLaunches();
     for (const auto source : sources) {
-      if (LargestSpace(*source) * kWidestBroadcast < size) break;
+      if (!takes_any_size && LargestSpace(*source) * kWidestBroadcast < size) break;
       Draft both = Merged(*source, joined);
       if (Fits(both)) {
         joined = std::move(both);
@@ -134,7 +140,7 @@ class Fuser {
         joined = CutBefore(both, *source);
       }
     }
-    if (joined.size() == 1 && size < kFewestElements) return false;
+    if (joined.size() == 1 && size < fewest_elements_) return false;
     open_.push_back(std::move(joined));
     return true;
   }
@@ -200,16 +206,21 @@ class Fuser {
     }
   }
 
+  bool MayStandAlone(const Operation& operation) const {
+    if (operation.kind == Operation::Kind::kJoin) {
+      return emitter_.SavesLaunches() && operation.operands.size() > 1;
+    }
+    return operation.kind == Operation::Kind::kMap &&
+           CountElements(operation.layout) >= kFewestElements;
+  }
+
   void EmitOrSplit(Operations operations, std::span<const int32_t> wanted) {
     if (operations.empty() || StoredElements(operations) == 0) return;
     const bool is_single = operations.size() == 1;
-    if (is_single && (operations[0]->kind != Operation::Kind::kMap ||
-                      CountElements(operations[0]->layout) < kFewestElements)) {
-      return;
-    }
-    const std::optional<Group> group = FormGroup(operations);
-    if (group && emitter_.CanRun(*group) && budget().Admit(*group, wanted)) {
-      return emitter_.Emit(*group);
+    if (is_single && !MayStandAlone(*operations[0])) return;
+    if (std::optional<Group> group = FormGroup(operations); group && emitter_.CanRun(*group)) {
+      group->is_in_place = group->is_in_place && emitter_.RunsInPlace(*group);
+      if (budget().Admit(*group, wanted)) return emitter_.Emit(*group);
     }
     if (is_single) return;
     // At the widest gap, or else in the middle.
@@ -223,6 +234,7 @@ class Fuser {
   GraphView graph_;
   const KrDevice* device_;
   Emitter& emitter_;
+  int64_t fewest_elements_;
   std::optional<MemoryBudget> budget_;
   std::deque<Operation> operations_;
   std::list<Draft> open_;

@@ -87,7 +87,7 @@ bool MemoryBudget::Admit(const Group& group, std::span<const int32_t> wanted,
     });
     if (donor != donors.end()) {
       donors.erase(donor);
-    } else if (group.stages.size() == 1) {
+    } else if (group.stages.size() == 1 && operation.kind == Operation::Kind::kMap) {
       return false;
     } else {
       add(last, last, bytes);

@@ -18,7 +18,7 @@ class MemoryBudget {
   void MarkLean(int32_t node) { ceilings_[node] = peak_; }
 
   // Books the group as a part, unless it would need more than the plain graph did, or is one
-  // stage that cannot write over its input. `wanted` are values that other parts may read later.
+  // map that cannot write over its input. `wanted` are values that other parts may read later.
   // The part allocates `working_bytes` for itself.
   bool Admit(const Group& group, std::span<const int32_t> wanted, int64_t working_bytes = 0);
 

@@ -37,7 +37,7 @@ struct Operation {
   uint64_t dims = 0;
   std::vector<Argument> operands;
   std::vector<Argument> parameters;  // Vectors with an element for each channel.
-  // A reduction that goes over its operand more than once, as `var` does. No group can have it.
+  // A reduction that goes over its operand more than once, as `var` does.
   bool is_spread = false;
 };
 

@@ -2,8 +2,10 @@
 #include <cstring>
 
 #include "plugins/codegen/factories/factories.h"
+#include "plugins/codegen/fusion/fuse.h"
 #include "plugins/codegen/indexing/indexing.h"
 #include "plugins/codegen/pointwise/pointwise.h"
+#include "plugins/codegen/reduce/reduce.h"
 #include "plugins/codegen/runtime/device.h"
 
 namespace keyrail::codegen {
@@ -20,18 +22,32 @@ Def CopyOf(const Def* given, const char* name) {
   return def;
 }
 
+KrError* CompileGraph(const KrDevice* device, KrCompilation* compilation) {
+  return Protect([&] {
+    std::vector<bool> taken;
+    const fusion::GraphView graph(compilation, taken);
+    NodeJudge judge(graph, device);
+    // This takes what is left, so it comes last.
+    FuseGroups(graph, device, judge);
+  });
+}
+
 void DefineDevice(KrPlugin* plugin, const KrDeviceDef& device, const KrCodegenDef& compiler) {
   const std::string name = device.name != nullptr ? device.name : "";
   if (compiler.compile == nullptr || compiler.load == nullptr || compiler.launch == nullptr) {
     Fail(KR_ERROR_PLUGIN, "device '", name, "' must supply compile, load and launch");
   }
   Backend backend = {name, device, compiler};
+  if (device.compile == nullptr) backend.driver.compile = CompileGraph;
   // The host checks the device first, so that a second one of a name cannot replace the first.
   Registrar(plugin).Device(WrapDriver(backend));
   const Operators operators(plugin, AddBackend(std::move(backend)));
   AddPointwise(operators);
   AddIndexing(operators);
   AddRanges(operators);
+  AddRowOperators(operators);
+  AddBatchNorm(operators);
+  AddScans(operators);
 }
 
 constexpr KrCodegenApi kApi = {
@@ -42,6 +58,7 @@ constexpr KrCodegenApi kApi = {
             DefineDevice(plugin, CopyOf(device, "KrDeviceDef"), CopyOf(def, "KrCodegenDef"));
           });
         },
+    .compile = CompileGraph,
 };
 
 struct ApiHolder {

@@ -105,6 +105,10 @@ typedef struct KrCodegenApi {
   // operator out of fused parts. `KrEvent.handle` is no longer the device's own, although the
   // device's functions still get those.
   KrError* (*define_device)(KrPlugin* plugin, const KrDeviceDef* device, const KrCodegenDef* def);
+  // Takes the parts of a graph that generated kernels can run. It is the `KrDeviceDef.compile` of a
+  // device that gave none. A device's own may call it once, and has to take none of the same nodes:
+  // to keep some, pass a KrCompilation that shows them without KR_NODE_OFFERED.
+  KrError* (*compile)(const KrDevice* device, KrCompilation* compilation);
 } KrCodegenApi;
 
 // Fails if `codegen` is not loaded. It is built in, and so loads before other plugins.

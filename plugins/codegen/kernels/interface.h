@@ -16,6 +16,8 @@ enum DType : uint8_t {
 inline constexpr int kMaxRank = 8;
 // The widest access to memory, which needs an address that is a multiple of its width.
 inline constexpr int kPackBytes = 16;
+// The shared memory that teams.h needs.
+inline constexpr int kTeamBytesPerThread = 32;
 
 // In place of a row of the pointwise table: any cheap one, chosen when the kernel runs.
 inline constexpr int kAnyCheapFormula = -1;

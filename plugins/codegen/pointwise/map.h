@@ -6,6 +6,12 @@
 
 namespace keyrail::codegen {
 
+// How the text of a `Compute` of one's own starts.
+inline constexpr char kComputeHeading[] =
+    "template <typename T, int kFormula>\n"
+    "void Compute(const Bits* in, Bits* out, const int64_t* settings, const int64_t* numbers,\n"
+    "             Fault fault) {\n";
+
 // N is the most operands that it can have.
 template <int N>
 class Map {
@@ -20,6 +26,13 @@ class Map {
     std::string_view definitions;
   };
 
+  // How the kernel shares out the elements.
+  struct Plan {
+    std::array<int64_t, N> accesses = {};
+    int64_t pack = 1;
+    int64_t share = 1;
+  };
+
   // The results come first. An input that is absent has no place and the size 0.
   void AddOperand(Place place, int64_t itemsize) {
     places_[count_] = place;
@@ -30,8 +43,7 @@ class Map {
 
   // Call it once. `work` is as for a Launch.
   void Run(const Queue& queue, int results, const Arithmetic& arithmetic, int64_t work) {
-    nest_.SortBy(0);
-    nest_.Coalesce();
+    Arrange();
     Nest<N> outer;
     while (nest_.rank() > kMaxRank) outer.Push(nest_.Take(0));
     for (int64_t i = 0; i < outer.count(); ++i) {
@@ -45,27 +57,39 @@ class Map {
     }
   }
 
+  // These two are for a caller that launches a kernel of its own around `Map`.
+  const Nest<N>& Arrange() {
+    nest_.SortBy(0);
+    nest_.Coalesce();
+    return nest_;
+  }
+  Plan PlanFor(const Queue& queue, int64_t work) const { return PlanAt(queue, places_, work); }
+
  private:
   // A thread of a CPU takes enough elements to repay starting it.
   static constexpr int64_t kLeastShare = 1 << 13;
   static constexpr int64_t kSharesPerUnit = 4;
 
-  void RunNest(const Queue& queue, const std::array<Place, N>& places, int results,
-               const Arithmetic& arithmetic, int64_t work) const {
+  Plan PlanAt(const Queue& queue, const std::array<Place, N>& places, int64_t work) const {
     const Dialect& dialect = queue.dialect();
-    const int64_t count = nest_.count();
-    std::array<int64_t, N> accesses = {};
-    int64_t pack = 1;
+    Plan plan;
     if (queue.Specializes(work) && nest_.rank() > 0) {
-      if (!dialect.is_serial()) pack = PackOf(places[0]);
+      if (!dialect.is_serial()) plan.pack = PackOf(places[0]);
       for (int k = 0; k < count_; ++k) {
-        accesses[k] =
-            dialect.is_serial() ? SerialAccess(places, k) : PackAccess(places[k], k, pack);
+        plan.accesses[k] =
+            dialect.is_serial() ? SerialAccess(places, k) : PackAccess(places[k], k, plan.pack);
       }
     }
-    const int64_t share =
-        dialect.is_serial() ? std::max(kLeastShare, CeilDiv(count, kSharesPerUnit * dialect.units))
-                            : pack;
+    plan.share = dialect.is_serial()
+                     ? std::max(kLeastShare, CeilDiv(nest_.count(), kSharesPerUnit * dialect.units))
+                     : plan.pack;
+    return plan;
+  }
+
+  void RunNest(const Queue& queue, const std::array<Place, N>& places, int results,
+               const Arithmetic& arithmetic, int64_t work) const {
+    const int64_t count = nest_.count();
+    const auto [accesses, pack, share] = PlanAt(queue, places, work);
     Launch(queue, "Map", {arithmetic.type, arithmetic.formula, results, count_ - results, pack},
            work)
         .Define(arithmetic.definitions)

@@ -30,14 +30,6 @@ constexpr std::pair<std::string_view, std::string_view> kDefaultMacros[] = {
      "(name, type, lanes) typedef type name __attribute__((vector_size(lanes * sizeof(type))))"},
 };
 
-std::string TypeName(KrDType dtype) {
-  constexpr const char* kNames[] = {
-      "",        "bool",     "int8_t",         "int16_t",        "int32_t", "int64_t",
-      "uint8_t", "uint16_t", "uint32_t",       "uint64_t",       "",        "",
-      "float",   "double",   "Complex<float>", "Complex<double>"};
-  return kNames[dtype];
-}
-
 bool Defines(const Dialect& dialect, std::string_view macro) {
   return dialect.preamble.find(Concat("#define ", macro)) != std::string::npos;
 }
@@ -148,6 +140,14 @@ std::string EntryPoint(const KernelCall& call, const Dialect& dialect) {
 
 }  // namespace
 
+std::string TypeName(KrDType dtype) {
+  constexpr const char* kNames[] = {
+      "",        "bool",     "int8_t",         "int16_t",        "int32_t", "int64_t",
+      "uint8_t", "uint16_t", "uint32_t",       "uint64_t",       "",        "",
+      "float",   "double",   "Complex<float>", "Complex<double>"};
+  return kNames[dtype];
+}
+
 std::string WriteSource(const KernelCall& call, const Dialect& dialect) {
   const std::pair<const char*, int> constants[] = {
       {"kThreads", call.threads},
@@ -173,6 +173,7 @@ std::string WriteSource(const KernelCall& call, const Dialect& dialect) {
   // Unrolling pays only where it lets the compiler fold constants.
   return Concat(Heading(dialect),
                 call.is_specialized ? "" : "#undef KR_UNROLL\n#define KR_UNROLL\n",
+                "#define KR_UNROLL_IN_GROUPS", call.threads > 1 ? " KR_UNROLL\n" : "\n",
                 translator.definitions(), EntryPoint(call, dialect), declarations, "\n  ",
                 statement, "\n}\n");
 }

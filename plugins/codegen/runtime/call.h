@@ -18,6 +18,8 @@ struct Type {
   KrDType dtype;
 };
 
+std::string TypeName(KrDType dtype);
+
 struct TemplateArgument {
   TemplateArgument(Type type) : value(type.dtype), is_type(1) {}
   TemplateArgument(int64_t number) : value(static_cast<int32_t>(number)) {}

@@ -3,12 +3,6 @@
 #include <bit>
 
 namespace keyrail::codegen {
-namespace {
-
-// The least that OpenCL promises.
-constexpr size_t kMostParameterBytes = 1024;
-
-}  // namespace
 
 void Queue::Require(KrDType dtype) const {
   if (dialect().Has(dtype)) return;
@@ -146,7 +140,7 @@ int64_t Launch::DividingWord(int64_t size) {
 }
 
 bool Launch::Fits() const {
-  return (call_.buffers.size() + call_.numbers.size()) * sizeof(int64_t) <= kMostParameterBytes;
+  return call_.buffers.size() + call_.numbers.size() <= kMostLaunchWords;
 }
 
 Target::Kernel Launch::FindKernel() const {

@@ -41,6 +41,9 @@ constexpr Type ComputeType(KrDType dtype) {
 // Work that is always specialized.
 inline constexpr int64_t kLargeWork = INT64_MAX;
 
+// The most buffers and numbers of a launch: the 1,024 bytes that OpenCL promises.
+inline constexpr size_t kMostLaunchWords = 128;
+
 // The stream of a device on which launches go.
 class Queue {
  public:

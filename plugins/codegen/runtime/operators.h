@@ -17,11 +17,18 @@ class Operators {
     registrar_.DeviceKernel(
         op, backend_.name.c_str(), num_args, kernel, flags | KR_KERNEL_TRIED_LAST,
         takes_float8 ? own | kFloat8DTypes : own & kArithmeticDTypes, const_cast<void*>(data));
+    NoteGenerated(op);
   }
 
  private:
+  static void NoteGenerated(const char* op);
+
   Registrar registrar_;
   const Backend& backend_;
 };
+
+// Whether the device has a kernel for the operator besides any generated one. That kernel always
+// wins, so no part may take its place.
+bool HasOwnKernel(const KrOp* op, const KrDevice* device);
 
 }  // namespace keyrail::codegen

@@ -18,6 +18,7 @@ class TileEmitter final : public fusion::Emitter {
       : graph_(graph), finder_(graph.MayRound()), prefetcher_(graph) {}
 
   bool Knows(const Operation& operation, const KrGraphNode& node) override {
+    if (operation.is_spread) return false;
     std::optional<Method> method = finder_.Find(operation, node);
     return method && methods_.emplace(operation.node, std::move(*method)).second;
   }
