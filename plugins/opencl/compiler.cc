@@ -82,6 +82,10 @@ void Describe(const Chip& chip, KrDialect& dialect) {
                     chip.Text(CL_DRIVER_VERSION), " ", OptionsFor(chip));
   preamble = Concat(has_float64 ? "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" : "", kPreamble,
                     dialect.threads > 1 ? kHalfConversions : "");
+  // Where it is not in the hardware, fma is very slow.
+  if ((chip.Info<cl_device_fp_config>(CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_FMA) != 0) {
+    preamble += "#define KR_FMA(a, b, c) fma(a, b, c)\n";
+  }
   dialect.identity = identity.c_str();
   dialect.preamble = preamble.c_str();
   dialect.flags = has_float64 ? 0 : KR_DIALECT_NO_FLOAT64;

@@ -26,6 +26,8 @@
 //   KR_CONSTANT          What precedes a table of constants, and a pointer to one.
 //   KR_NUMBERS           What precedes the parameter that holds the numbers.
 //   KR_UNROLL            What precedes a loop that should be unrolled.
+//   KR_FMA(a, b, c)      a * b + c with one rounding, of floats, doubles or vectors of them. Define
+//                        it if groups have one thread and the chip has such an instruction.
 //   KR_FROM_HALF(bits)   The float16 with those bits as a float, and KR_TO_HALF(x) the reverse,
 //                        to the nearest. Both keep the sign of a NaN.
 //

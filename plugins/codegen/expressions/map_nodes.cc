@@ -80,7 +80,8 @@ int BatchNormOf(Expressions& terms, const std::array<int, 6>& operands) {
 
 int MapNode::AddTo(Expressions& terms, std::span<const int> tensors) const {
   if (kind == Kind::kFormula) return terms.Rounded(AddFormula(terms, *this, tensors), result);
-  if (kind == Kind::kBatchNorm) return terms.Rounded(AddBatchNormNode(terms, *this, tensors), result);
+  if (kind == Kind::kBatchNorm)
+    return terms.Rounded(AddBatchNormNode(terms, *this, tensors), result);
   return arguments[0].dtype == result ? tensors[0] : terms.Rounded(tensors[0], result);
 }
 
@@ -105,7 +106,8 @@ bool NodeJudge::IsLeftToUs(const KrOp* op) {
   const std::string_view name = op->name;
   // These end in `strided_copy`.
   const bool copies = IsCopyOperator(name) || name == "concat";
-  const bool is_left = !HasOwnKernel(op, device_) && (!copies || IsLeftToUs("strided_copy"_op.get()));
+  const bool is_left =
+      !HasOwnKernel(op, device_) && (!copies || IsLeftToUs("strided_copy"_op.get()));
   return left_to_us_[op] = is_left;
 }
 
@@ -134,13 +136,15 @@ bool NodeJudge::FindFormula(const pointwise::Row& row, const KrOp* op, MapNode& 
     call.promoted_args |= (value.tag != KR_NONE ? 1U : 0U) << i;
     // The rule drops a bound that no element can pass.
     const bool is_integer = value.tag == KR_INT || value.tag == KR_UINT;
-    if (row.map == kClip && is_integer && IsInteger(map.result) && !IntegerFits(value, map.result)) {
+    if (row.map == kClip && is_integer && IsInteger(map.result) &&
+        !IntegerFits(value, map.result)) {
       return false;
     }
   }
   // A negative exponent has to raise an error.
-  const bool may_raise = row.map == kPow && KindOf(map.result) == Kind::kSigned &&
-                         (args[1].tag == KR_GRAPH_VALUE || (args[1].tag == KR_INT && args[1].as.i < 0));
+  const bool may_raise =
+      row.map == kPow && KindOf(map.result) == Kind::kSigned &&
+      (args[1].tag == KR_GRAPH_VALUE || (args[1].tag == KR_INT && args[1].as.i < 0));
   if (may_raise) return false;
   map.formula = FormulaOf(row, call, args, dtypes);
   const bool needs_float64 = row.map == kLgamma || row.map == kDigamma;

@@ -56,8 +56,9 @@ class KernelEmitter final : public fusion::Emitter {
   }
 
   std::optional<RowNode> AsRows(const fusion::Operation& operation, const KrGraphNode& node) {
-    const auto op = std::ranges::find(RowOperators(), std::string_view(node.op->name),
-                                      [](const RowOperator& its) { return std::string_view(its.name); });
+    const auto op =
+        std::ranges::find(RowOperators(), std::string_view(node.op->name),
+                          [](const RowOperator& its) { return std::string_view(its.name); });
     if (op == RowOperators().end() || !judge_.MayTake(node, op->num_args)) return {};
     const KrLayout& operand = operation.operands[0].layout;
     int64_t columns = 1;

@@ -55,21 +55,23 @@ class FusedMap final : public FusedKernel {
       }
       computes += "  }\n";
       parameters += Concat(", Loops ", kLoopsNames[p]);
-      calls += Concat("  constexpr int kPack", p, " = 1 << (kPacks / ", place, " % ", kPackRadix, ");\n");
-      if (p + 1 < pieces_.size()) calls += Concat("  if (group < extents[", (p + 1) * kExtentWords, "])");
-      calls += Concat("  {\n    MapPiece<", is_narrow ? "uint32_t" : "uint64_t", ", ", p, ", ", results,
-                      ", ", sites.size() - results, ", kPack", p, ">(group, extents + ",
-                      p * kExtentWords, ", operands + ", operands, ", ", kLoopsNames[p], ", sizes + ",
-                      operands, ", accesses + ", operands, ", numbers + ", numbers_.size(),
-                      ");\n    return;\n  }\n");
+      calls += Concat("  constexpr int kPack", p, " = 1 << (kPacks / ", place, " % ", kPackRadix,
+                      ");\n");
+      if (p + 1 < pieces_.size())
+        calls += Concat("  if (group < extents[", (p + 1) * kExtentWords, "])");
+      calls += Concat("  {\n    MapPiece<", is_narrow ? "uint32_t" : "uint64_t", ", ", p, ", ",
+                      results, ", ", sites.size() - results, ", kPack", p, ">(group, extents + ",
+                      p * kExtentWords, ", operands + ", operands, ", ", kLoopsNames[p],
+                      ", sizes + ", operands, ", accesses + ", operands, ", numbers + ",
+                      numbers_.size(), ");\n    return;\n  }\n");
       operands += sites.size();
       numbers_.insert(numbers_.end(), terms.numbers().begin(), terms.numbers().end());
     }
     definitions_ = Concat(kComputeHeading, computes, "}\ntemplate <int kPacks>\n",
                           "void FusedMap(int64_t group, const int64_t* extents, ",
                           "global char* const* operands, const int64_t* sizes, ",
-                          "const int64_t* accesses, const int64_t* numbers", parameters, ") {\n", calls,
-                          "}\n");
+                          "const int64_t* accesses, const int64_t* numbers", parameters, ") {\n",
+                          calls, "}\n");
   }
 
   void Run(const Queue& queue, KrTensor* const* tensors) const override {

@@ -19,7 +19,8 @@ StageWalk WalkOf(const fusion::Stage& stage, const RowMethod& method, const Dial
   const uint64_t dims = stage.operation->dims;
   // The order of a product decides whether it overflows.
   const bool may_differ = may_round && method.operation != pointwise::Map::kMultiply;
-  StageWalk walk = {stage.axes, {}, OrderOfRows(dialect, operand, dims), !method.is_exact() && !may_differ};
+  StageWalk walk = {
+      stage.axes, {}, OrderOfRows(dialect, operand, dims), !method.is_exact() && !may_differ};
   for (const int dim : ColumnAxesOf(method, operand, dims)) {
     for (size_t i = 0; i < stage.along.size(); ++i) {
       if (stage.along_dims[i] == dim) walk.columns.push_back(stage.along[i]);
@@ -50,13 +51,13 @@ int AddRowNode(RowProgram& program, const RowNode& node, std::span<const int> te
   Expressions& terms = program.terms();
   RowArguments arguments = {.operation = Concat(static_cast<int>(method.operation)),
                             .finishes = method.finishes ? "1" : "0"};
-  arguments.x =
-      terms.As(method.type, method.is_of_truths ? terms.As({KR_DTYPE_BOOL}, tensors[0]) : tensors[0]);
+  arguments.x = terms.As(method.type,
+                         method.is_of_truths ? terms.As({KR_DTYPE_BOOL}, tensors[0]) : tensors[0]);
   if (!method.reduces()) {
-    arguments.weight =
-        node.has_weight ? terms.As(method.type, tensors[1]) : terms.Given(method.type, kNoWeightText);
-    arguments.bias =
-        node.has_bias ? terms.As(method.type, tensors.back()) : terms.Given(method.type, kNoBiasText);
+    arguments.weight = node.has_weight ? terms.As(method.type, tensors[1])
+                                       : terms.Given(method.type, kNoWeightText);
+    arguments.bias = node.has_bias ? terms.As(method.type, tensors.back())
+                                   : terms.Given(method.type, kNoBiasText);
   }
   if (method.number_dtype() != KR_DTYPE_NONE) {
     arguments.count = terms.Number(kr_float(method.count), method.number_dtype());

@@ -45,8 +45,8 @@ void StageTerms::AddResults(std::span<const fusion::AxisSet> result_axes) {
     const fusion::Stage& stage = group_.stages[index];
     if (!stage.is_stored || std::ranges::count(result_axes, stage.result_axes) == 0) continue;
     stored.push_back(index);
-    sites_.push_back(SiteAt(stage.operation->result, stage.operation->layout.dtype, stage.strides, 0,
-                            whole_box_));
+    sites_.push_back(SiteAt(stage.operation->result, stage.operation->layout.dtype, stage.strides,
+                            0, whole_box_));
   }
   for (const int index : stored) results_.push_back(TermAt(index, whole_box_));
   has_failed_ |= sites_.size() > kMostSites;
@@ -98,7 +98,8 @@ int StageTerms::OperandAt(const fusion::Access& access, const Position& position
   Position there = position;
   for (const fusion::Access::Slice& slice : access.slices) {
     const Index own = slice.axis != fusion::kNoAxis ? position[slice.axis] : Index{};
-    there[slice.source_axis] = {own.axis, slice.start + own.start * slice.step, own.step * slice.step};
+    there[slice.source_axis] = {own.axis, slice.start + own.start * slice.step,
+                                own.step * slice.step};
   }
   return TermAt(access.source, std::move(there));
 }
@@ -110,7 +111,8 @@ int StageTerms::JoinAt(const fusion::Stage& stage, const Position& position) {
   });
   if (access == stage.operands.end()) return GiveUp();
   if (index.axis != fusion::kNoAxis) {
-    const int64_t room = index.step > 0 ? access->end - index.start : index.start - access->begin + 1;
+    const int64_t room =
+        index.step > 0 ? access->end - index.start : index.start - access->begin + 1;
     const int64_t count = CeilDiv(room, std::abs(index.step));
     if (count < box_.sizes[index.axis]) {
       if (!cut_) cut_ = {index.axis, count};
@@ -144,9 +146,10 @@ bool MayOverwriteInputs(const fusion::Group& group, std::span<const LoopSites> l
     return std::ranges::all_of(loops, [&](const LoopSites& loop) {
       const std::span<const LoopSite> writes = std::span(loop.all).first(loop.results);
       const auto written = std::ranges::find(writes, result, &LoopSite::value);
-      return std::ranges::all_of(std::span(loop.all).subspan(loop.results), [&](const LoopSite& site) {
-        return site.value != input || (written != writes.end() && site.LiesAs(*written));
-      });
+      return std::ranges::all_of(
+          std::span(loop.all).subspan(loop.results), [&](const LoopSite& site) {
+            return site.value != input || (written != writes.end() && site.LiesAs(*written));
+          });
     });
   };
   for (const fusion::Stage& writer : group.stages) {

@@ -36,7 +36,9 @@ struct LoopSite {
   bool LiesAs(const LoopSite& other) const {
     return offset == other.offset && strides == other.strides;
   }
-  Place PlaceIn(KrTensor* const* tensors) const { return {tensors[value], offset * ItemSize(dtype)}; }
+  Place PlaceIn(KrTensor* const* tensors) const {
+    return {tensors[value], offset * ItemSize(dtype)};
+  }
 
   int32_t value;
   KrDType dtype;

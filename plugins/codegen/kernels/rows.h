@@ -132,7 +132,8 @@ Bits ReadRaggedPack(global const char* address, int nbytes) {
   Bits lower = MakeBits(0, 0);
   Bits upper = lower;
   if (nbytes > 0) lower = Read(address - shift, kPackBytes);
-  if (shift != 0 && shift + nbytes > kPackBytes) upper = Read(address - shift + kPackBytes, kPackBytes);
+  if (shift != 0 && shift + nbytes > kPackBytes)
+    upper = Read(address - shift + kPackBytes, kPackBytes);
   const uint64_t first = shift < 8 ? lower.low : lower.high;
   const uint64_t second = shift < 8 ? lower.high : upper.low;
   const uint64_t third = shift < 8 ? upper.low : upper.high;
@@ -175,7 +176,8 @@ void WriteRun(const Bits* run, RowWalk walk, int k, int64_t column, int length) 
   const int size = RowItemSize(walk, k);
   global char* first = PlaceInRun(walk, k, column, 0);
   const bool is_whole = length == kRowRun && uint64_t(first) % kPackBytes == 0;
-  const bool is_packed = walk.accesses[k] == kDenseRun || (walk.accesses[k] == kRaggedRun && is_whole);
+  const bool is_packed =
+      walk.accesses[k] == kDenseRun || (walk.accesses[k] == kRaggedRun && is_whole);
   if (is_packed && length > 0) {
     const int per_write = PackLengthOfRun(size);
     Bits pack = MakeBits(0, 0);

@@ -39,9 +39,11 @@ class RowLaunch {
     const int64_t tasks = rows_.count() / line * CeilDiv(line, form.run);
     const int64_t turns =
         dialect.is_serial() ? SerialTurns(dialect, order, tasks) : dialect.threads / order.lanes;
-    const int64_t shares = order.splits > 1 ? tasks * order.splits * (form.is_across ? form.run : 1) : 0;
+    const int64_t shares =
+        order.splits > 1 ? tasks * order.splits * (form.is_across ? form.run : 1) : 0;
     const Tensor partials =
-        shares > 0 ? queue.Scratch(KR_DTYPE_UINT8, 2 * text.folds * shares * kPartialBytes) : Tensor();
+        shares > 0 ? queue.Scratch(KR_DTYPE_UINT8, 2 * text.folds * shares * kPartialBytes)
+                   : Tensor();
     const std::array<int64_t, N> accesses = AccessesOf(dialect, form);
 
     const auto launch = [&](int phase, int64_t spread) {

@@ -3,14 +3,17 @@
 namespace keyrail::codegen {
 namespace {
 
-int SumOfColumns(RowProgram& program, int term) { return program.Fold(kTotalFold, "kAdd", term).value; }
+int SumOfColumns(RowProgram& program, int term) {
+  return program.Fold(kTotalFold, "kAdd", term).value;
+}
 
 int AddTotal(RowProgram& program, const RowArguments& given) {
   Expressions& terms = program.terms();
   const Type type = terms.TypeOf(given.x);
   const int total = program.Fold(kTotalFold, given.operation, given.x).value;
   if (!IsInexact(type.dtype)) return total;
-  const char* mean = KindOf(type.dtype) == Kind::kComplex ? "ComplexOverReal<@>($0, $1)" : "$0 / $1";
+  const char* mean =
+      KindOf(type.dtype) == Kind::kComplex ? "ComplexOverReal<@>($0, $1)" : "$0 / $1";
   return terms.Add(type, Concat(given.finishes, " != 0 ? ", mean, " : $0"), {total, given.count});
 }
 
@@ -45,11 +48,13 @@ int AddSoftmax(RowProgram& program, int x, bool is_logarithm) {
   const Type type = terms.TypeOf(x);
   // A row that has to be read again for each pass gets its largest term and its sum in one.
   const bool is_online = !program.form().is_held && !program.form().is_across;
-  const RowProgram::Folded found = program.Fold(is_online ? kPowersFold : kTotalFold, "kMaximum", x);
+  const RowProgram::Folded found =
+      program.Fold(is_online ? kPowersFold : kTotalFold, "kMaximum", x);
   const int shifted = terms.Add(type, "$0 - $1", {x, found.value});
   const int power = terms.Add(type, "ExpOfNonPositive<@>($0)", {shifted});
   const int total = is_online ? found.extra : SumOfColumns(program, power);
-  if (is_logarithm) return terms.Add(type, "$0 - $1", {shifted, terms.Add(type, "::log($0)", {total})});
+  if (is_logarithm)
+    return terms.Add(type, "$0 - $1", {shifted, terms.Add(type, "::log($0)", {total})});
   return terms.Add(type, "$0 * $1", {power, terms.Add(type, "1 / $0", {total})});
 }
 
@@ -59,7 +64,8 @@ int AddNorm(RowProgram& program, const RowArguments& given, bool centres) {
   const auto [each, squares] =
       centres ? AddDeviations(program, given)
               : Deviations{given.x, SumOfColumns(program, terms.Add(type, "$0 * $0", {given.x}))};
-  const int scale = terms.Add(type, "1 / ::sqrt($0 / $1 + $2)", {squares, given.count, given.number});
+  const int scale =
+      terms.Add(type, "1 / ::sqrt($0 / $1 + $2)", {squares, given.count, given.number});
   const int scaled = terms.Add(type, "$0 * $1 * $2", {each, scale, given.weight});
   return centres ? terms.Add(type, "$0 + $1", {scaled, given.bias}) : scaled;
 }

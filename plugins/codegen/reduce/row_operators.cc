@@ -30,8 +30,8 @@ RowText PrintEagerRows(const RowMethod& method, const RowForm& form) {
                      {program.Load(k, method.type)});
   };
   RowArguments arguments = {.operation = "settings[0]", .finishes = "settings[1]"};
-  arguments.x =
-      terms.As(method.type, program.Load(1, method.is_of_truths ? Type{KR_DTYPE_BOOL} : method.type));
+  arguments.x = terms.As(method.type,
+                         program.Load(1, method.is_of_truths ? Type{KR_DTYPE_BOOL} : method.type));
   if (operands > 2) arguments.weight = optional(2, kNoWeightText);
   if (operands > 3) arguments.bias = optional(3, kNoBiasText);
   if (method.number_dtype() != KR_DTYPE_NONE) {
@@ -73,7 +73,8 @@ void RunEagerRows(const Queue& queue, EagerRows& launch, RowMethod method, const
 }
 
 void AddRowOperand(EagerRows& launch, const KrTensor* tensor, bool is_per_row = false) {
-  launch.AddOperand(tensor, tensor != nullptr ? DTypeOf(tensor) : KrDType{KR_DTYPE_NONE}, is_per_row);
+  launch.AddOperand(tensor, tensor != nullptr ? DTypeOf(tensor) : KrDType{KR_DTYPE_NONE},
+                    is_per_row);
 }
 
 // `axis` is a list, one axis, or none for all.

@@ -56,7 +56,8 @@ RowOrder OrderOfRows(const Dialect& dialect, const KrLayout& operand, uint64_t d
   RowForm& form = order.form;
   if (dialect.is_serial()) {
     // Rows that are too short for a vector are worth gathering.
-    form.is_across = is_large && rows.line >= 8 && (rows.stride < columns.stride || columns.count < 16);
+    form.is_across =
+        is_large && rows.line >= 8 && (rows.stride < columns.stride || columns.count < 16);
     form.run = form.is_across ? 256 : 2048;
     form.steps = form.is_across ? 8 : 1;
   } else {
@@ -79,7 +80,8 @@ RowOrder OrderOfRows(const Dialect& dialect, const KrLayout& operand, uint64_t d
           ? std::min(2 * dialect.units / groups, task_elements / kFewestSerialElementsToSplit)
           : std::min(4 * dialect.units / groups, batches / kFewestBatchesToSplit);
   const bool is_alone = dialect.is_serial() && dialect.units == 1;
-  order.share = CeilDiv(batches, is_alone ? 1 : std::max<int64_t>(splits, 1)) * per_batch * order.lanes;
+  order.share =
+      CeilDiv(batches, is_alone ? 1 : std::max<int64_t>(splits, 1)) * per_batch * order.lanes;
   order.splits = CeilDiv(columns.count, order.share);
   form.is_held = !form.is_across && batches == 1;
   return order;

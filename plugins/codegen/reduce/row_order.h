@@ -1,5 +1,5 @@
-// How the kernel `Rows` shares out a reduction or a layer. That decides the order of its sums, so it
-// depends only on the operand's layout and on the dialect, and a fused part can choose the same.
+// How the kernel `Rows` shares out a reduction or a layer. That decides the order of its sums, so
+// it depends only on the operand's layout and on the dialect, and a fused part can choose the same.
 #pragma once
 
 #include "absl/container/inlined_vector.h"

@@ -24,9 +24,9 @@ RowProgram::Folded RowProgram::Fold(RowFoldKind kind, const std::string& operati
   const Type type = terms_.TypeOf(term);
   const std::string name = Concat("fold ", int{kind}, " ", operation);
   const int known = terms_.size();
-  const Folded results = {
-      terms_.Add(type, name, {term}),
-      terms_.Add(kind == kSearchFold ? Type{KR_DTYPE_INT64} : type, Concat("extra ", name), {term})};
+  const Folded results = {terms_.Add(type, name, {term}),
+                          terms_.Add(kind == kSearchFold ? Type{KR_DTYPE_INT64} : type,
+                                     Concat("extra ", name), {term})};
   if (results.value >= known) folds_.push_back({kind, operation, term, results});
   return results;
 }
@@ -60,7 +60,8 @@ class RowProgram::Printer {
     if (is_held_) Line("const RowBatch batch = FirstBatch(walk, 0);");
     for (int pass = 0; pass <= passes; ++pass) {
       PrintRowTerms(pass);
-      if (pass < passes) PrintPass(pass, work[pass], pass == passes - 1, pass == text.folding_passes);
+      if (pass < passes)
+        PrintPass(pass, work[pass], pass == passes - 1, pass == text.folding_passes);
     }
     for (const Transfer& store : program_.stores_) {
       if (!store.is_per_row) continue;
@@ -76,9 +77,9 @@ class RowProgram::Printer {
     for (const auto& [name, value] : constants) {
       text.definitions += Concat("constexpr int ", name, " = ", value, ";\n");
     }
-    text.definitions += Concat(
-        "void RowProgram(RowWalk walk, const int64_t* settings, const int64_t* numbers) {\n", body_,
-        "}\n");
+    text.definitions +=
+        Concat("void RowProgram(RowWalk walk, const int64_t* settings, const int64_t* numbers) {\n",
+               body_, "}\n");
     return text;
   }
 
@@ -193,9 +194,9 @@ class RowProgram::Printer {
     for (size_t slot = 0; slot < program_.folds_.size(); ++slot) {
       const FoldStep& fold = program_.folds_[slot];
       if (facts_[fold.term].ready != pass) continue;
-      Line(function, "<", TypeOf(fold.term), ", ", int{fold.kind}, ">(walk, ", more(fold, slot), ", ",
-           Expressions::NameOf(fold.results.value), ", ", Expressions::NameOf(fold.results.extra),
-           ");");
+      Line(function, "<", TypeOf(fold.term), ", ", int{fold.kind}, ">(walk, ", more(fold, slot),
+           ", ", Expressions::NameOf(fold.results.value), ", ",
+           Expressions::NameOf(fold.results.extra), ");");
     }
   }
 

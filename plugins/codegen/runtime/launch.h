@@ -123,6 +123,14 @@ class Launch {
     return *this;
   }
 
+  // The same, but one kernel serves every rank. It suits loops that each group steps through once.
+  template <int N>
+  Launch& AnyLoops(const char* name, const Nest<N>& nest) {
+    const bool was_specialized = std::exchange(call_.is_specialized, false);
+    Loops(name, nest).call_.is_specialized = was_specialized;
+    return *this;
+  }
+
   // Whether the parameters fit in a launch. If not, running declines the call.
   bool Fits() const;
   void Run(int64_t groups);
