@@ -5,6 +5,8 @@
 #include "plugins/codegen/fusion/fuse.h"
 #include "plugins/codegen/indexing/indexing.h"
 #include "plugins/codegen/pointwise/pointwise.h"
+#include "plugins/codegen/products/epilogues.h"
+#include "plugins/codegen/products/products.h"
 #include "plugins/codegen/reduce/reduce.h"
 #include "plugins/codegen/runtime/device.h"
 
@@ -27,6 +29,7 @@ KrError* CompileGraph(const KrDevice* device, KrCompilation* compilation) {
     std::vector<bool> taken;
     const fusion::GraphView graph(compilation, taken);
     NodeJudge judge(graph, device);
+    FuseEpilogues(graph, judge);
     // This takes what is left, so it comes last.
     FuseGroups(graph, device, judge);
   });
@@ -43,6 +46,7 @@ void DefineDevice(KrPlugin* plugin, const KrDeviceDef& device, const KrCodegenDe
   Registrar(plugin).Device(WrapDriver(backend));
   const Operators operators(plugin, AddBackend(std::move(backend)));
   AddPointwise(operators);
+  AddProducts(operators);
   AddIndexing(operators);
   AddRanges(operators);
   AddRowOperators(operators);

@@ -53,19 +53,19 @@ void MultiplyRows(const Queue& queue, Multiplication& m, const KrTensor* x, cons
   m.Run(queue);
 }
 
-template <ProductKernel kRun>
 void RowMajorProduct(KrCall& call, const KrValue* args, KrValue* results) {
+  const ProductKernel run = static_cast<const ProductOperator*>(call.data)->run;
   const KrTensor* result = results[0].as.tensor;
   if (result->numel == 0) return;
   const int64_t size = result->itemsize;
   std::array<int64_t, 3> strides = {0, size, size};
-  if constexpr (kRun == RunConvolution) {
+  if (run == RunConvolution) {
     const Sizes image = ShapeOf(result).last(3);
     strides = {Product(image).raw() * size, size, Product(image.last(2)).raw() * size};
-  } else if (kRun != RunMatmul || RankOf(args[1].as.tensor) > 1) {
+  } else if (run != RunMatmul || RankOf(args[1].as.tensor) > 1) {
     strides[1] *= LastSize(result);
   }
-  kRun(Queue(call), args, ShapeOf(result), {.operands = {{result, DTypeOf(result), strides}}});
+  run(Queue(call), args, ShapeOf(result), {.operands = {{result, DTypeOf(result), strides}}});
 }
 
 void Dequantize(KrCall& call, const KrValue* args, KrValue* results) {
@@ -158,11 +158,10 @@ void RunConvolution(const Queue& queue, const KrValue* args, Sizes shape,
 }
 
 void AddProducts(const Operators& operators) {
-  operators.Add("matmul", 2, kKernel<RowMajorProduct<RunMatmul>>);
-  operators.Add("linear", 3, kKernel<RowMajorProduct<RunLinear>>);
-  operators.Add("conv2d", 7, kKernel<RowMajorProduct<RunConvolution>>);
-  operators.Add("quantized_linear", 6, kKernel<RowMajorProduct<RunQuantizedLinear>>,
-                KR_KERNEL_CONTIGUOUS);
+  for (const ProductOperator& op : kProductOperators) {
+    operators.Add(op.name, op.num_args, kKernel<RowMajorProduct>,
+                  op.run == RunQuantizedLinear ? KR_KERNEL_CONTIGUOUS : 0, &op);
+  }
   operators.Add("dequantize", 5, kKernel<Dequantize>, KR_KERNEL_CONTIGUOUS);
   AddPooling(operators);
   AddAttention(operators);

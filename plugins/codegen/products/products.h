@@ -35,6 +35,17 @@ void RunQuantizedLinear(const Queue& queue, const KrValue* args, Sizes shape,
 void RunConvolution(const Queue& queue, const KrValue* args, Sizes shape,
                     const Destination& destination);
 
+struct ProductOperator {
+  const char* name;
+  int num_args;
+  ProductKernel run;
+};
+
+inline constexpr ProductOperator kProductOperators[] = {{"matmul", 2, RunMatmul},
+                                                        {"linear", 3, RunLinear},
+                                                        {"quantized_linear", 6, RunQuantizedLinear},
+                                                        {"conv2d", 7, RunConvolution}};
+
 void AddProducts(const Operators& operators);
 void AddPooling(const Operators& operators);
 void AddAttention(const Operators& operators);

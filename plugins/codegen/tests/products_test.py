@@ -75,7 +75,9 @@ def test_convolution(images, weight, options):
     check(lambda *given: kr.ops.conv2d(*given, **options), *operands)
 
 
-@pytest.mark.parametrize(("rows", "bits", "group"), [(1, 4, 32), (2, 8, 96), (19, 4, 32), (19, 8, 6)])
+@pytest.mark.parametrize(
+    ("rows", "bits", "group"), [(1, 4, 32), (2, 8, 96), (19, 4, 32), (19, 8, 6)]
+)
 def test_quantized_linear(rows, bits, group):
     codes, scales = kr.ops.quantize(kr.asarray(numbers(131, 288)), bits, group)
 
@@ -121,3 +123,30 @@ def test_attention_with_a_mask_that_blinds_a_query():
 def test_one_query(heads, keys, most_launches):
     operands = numbers(heads, 1, 68), numbers(heads, keys, 68), numbers(heads, keys, 300)
     check(kr.ops.attention_with_log_totals, *operands, most_launches=most_launches)
+
+
+def check_epilogue(function, *arrays):
+    """A compiled graph makes one launch, and gives eager's bits."""
+    operands = [kr.asarray(array, device="opencl") for array in arrays]
+    graph = kr.make_graph(function)(*operands)
+    before = launches()
+    found = graph(*operands)
+    assert launches() - before == 1
+    np.testing.assert_array_equal(found.numpy(), function(*operands).numpy())
+
+
+def test_a_convolution_takes_its_batch_norm_residual_and_activation():
+    def block(x, weight, mean, variance, residual):
+        y = kr.ops.conv2d(x, weight, mean, padding=[1], groups=2)
+        return kr.ops.relu(kr.ops.batch_norm(y, mean, variance, variance, mean) + residual)
+
+    statistics = numbers(20), np.exp(numbers(20))
+    images = numbers(2, 12, 13, 11)
+    check_epilogue(block, images, numbers(20, 6, 3, 3), *statistics, numbers(2, 20, 13, 11))
+
+
+def test_an_epilogue_rounds_as_its_calls_do():
+    def layer(x, weight, gate):
+        return (kr.ops.gelu(x @ weight).mT * gate).astype(kr.float32) > 0.25
+
+    check_epilogue(layer, *(numbers(*shape, dtype="e") for shape in [(33, 704), (704, 40), (33,)]))
