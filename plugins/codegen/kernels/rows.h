@@ -195,11 +195,11 @@ void WriteRun(const Bits* run, RowWalk walk, int k, int64_t column, int length) 
   }
 }
 
-// Even a processor's general kernel moves these in vectors.
+// A processor's general kernel has loops of their own for these, and so is as fast as any other.
 template <typename T>
-bool IsPlainFloats(RowStretch stretch, int dtype) {
+bool HasOwnLoops(int dtype) {
   constexpr bool kIsWanted = is_same_v<T, float> && kThreads == 1 && kIsSpecialized == 0;
-  return kIsWanted != 0 && dtype == kFloat32 && stretch.stride == 4;
+  return kIsWanted != 0 && dtype == kFloat32;
 }
 
 template <typename T>
@@ -219,8 +219,12 @@ void LoadBatch(T* to, RowWalk walk, RowBatch batch, int k) {
         const RowStretch from = StretchAt(walk, k, column, done, length - done);
         T* next = to + step * kRowRun + done;
         done += from.length;
-        if (IsPlainFloats(from, dtype)) {
+        if (HasOwnLoops(dtype) && from.stride == 4) {
           for (int64_t i = 0; i < from.length; ++i) next[i] = Load(from.address + i * 4, kFloat32);
+        } else if (HasOwnLoops(dtype)) {
+          for (int64_t i = 0; i < from.length; ++i) {
+            next[i] = Load(from.address + i * from.stride, kFloat32);
+          }
         } else if (dtype == kNoDType) {
           for (int64_t i = 0; i < from.length; ++i) next[i] = T(0);
         } else {
@@ -250,8 +254,11 @@ void StoreBatch(const T* from, RowWalk walk, RowBatch batch, int k) {
         const RowStretch to = StretchAt(walk, k, column, done, length - done);
         const T* next = from + step * kRowRun + done;
         done += to.length;
-        if (IsPlainFloats(to, dtype)) {
+        if (HasOwnLoops(dtype) && to.stride == 4) {
           for (int64_t i = 0; i < to.length; ++i) Store(to.address + i * 4, kFloat32, next[i]);
+        } else if (HasOwnLoops(dtype)) {
+          for (int64_t i = 0; i < to.length; ++i)
+            Store(to.address + i * to.stride, kFloat32, next[i]);
         } else {
           for (int64_t i = 0; i < to.length; ++i) Store(to.address + i * to.stride, dtype, next[i]);
         }

@@ -16,6 +16,9 @@ namespace {
 constexpr int kMostRowOperands = 4;
 using EagerRows = RowLaunch<kMostRowOperands>;
 
+// How many times larger a rare call has to be, before it gets a kernel of its own.
+constexpr int64_t kPatience = 32;
+
 int OperandCountOf(RowFamily family) {
   if (family == RowFamily::kLayerNorm) return 4;
   return family == RowFamily::kRmsNorm ? 3 : 2;
@@ -55,7 +58,11 @@ const RowText& EagerRowText(const RowMethod& method, const RowForm& form) {
 
 void RunEagerRows(const Queue& queue, EagerRows& launch, RowMethod method, const RowOrder& order,
                   const KrTensor* x) {
-  const int64_t work = WorkOfFold(x);
+  // A processor's general kernel is fast for float32, so another gains little.
+  const bool can_wait = method.is_of_truths || method.operation == pointwise::Map::kMultiply ||
+                        (queue.dialect().is_serial() && DTypeOf(x) == KR_DTYPE_FLOAT32 &&
+                         method.type.dtype == KR_DTYPE_FLOAT32);
+  const int64_t work = can_wait ? x->numel / kPatience : WorkOfFold(x);
   // Small calls on integers share the kernel of the widest, unless that would change a comparison.
   const bool compares_unsigned = method.type.dtype == KR_DTYPE_UINT64 &&
                                  method.operation != pointwise::Map::kAdd &&
@@ -179,9 +186,8 @@ void GroupNormKernel(KrCall& call, const KrValue* args, KrValue* results) {
 }  // namespace
 
 int64_t WorkOfFold(const KrTensor* operand) {
-  constexpr int64_t kRarity = 32;
   const KrDType dtype = DTypeOf(operand);
-  return dtype == KR_DTYPE_FLOAT32 || IsHalf(dtype) ? operand->numel : operand->numel / kRarity;
+  return dtype == KR_DTYPE_FLOAT32 || IsHalf(dtype) ? operand->numel : operand->numel / kPatience;
 }
 
 void AddRowOperators(const Operators& operators) {
