@@ -88,15 +88,6 @@ void RunScanJob(const Queue& queue, const ScanJob& job) {
   launch(job);
 }
 
-// The first `skipped` results of each line are left alone.
-void ScanTensor(const Queue& queue, pointwise::Map operation, const KrTensor* out,
-                const KrTensor* in, int64_t length, int64_t inner, int64_t skipped) {
-  if (in->numel == 0) return;
-  RunScanJob(queue, {operation, ScanTypeOf(queue, operation, DTypeOf(out)), in, DTypeOf(in),
-                     Place(out, skipped * inner * out->itemsize), DTypeOf(out), in->numel / length,
-                     length, length + skipped, inner, WorkOfFold(in)});
-}
-
 template <pointwise::Map kOperation>
 void CumulativeKernel(KrCall& call, const KrValue* args, KrValue* results) {
   const Queue queue(call);
@@ -111,23 +102,22 @@ void CumulativeKernel(KrCall& call, const KrValue* args, KrValue* results) {
     const Tensor first = NewView(out, MakeLayout(dtype, shape, StridesOf(out), out->layout.offset));
     Copy(queue, first.get(), kr_int(kOperation == pointwise::Map::kAdd ? 0 : 1));
   }
+  if (x->numel == 0) return;
   // Integers may wrap at the end instead. Bools add up as counts, which are stored as truths.
   const bool is_read_alike = IsInteger(dtype) && !IsInexact(DTypeOf(x.get()));
   if (DTypeOf(x.get()) != dtype && !is_read_alike) x = "cast"_op(x, kr_dtype(dtype));
   int64_t inner = 1;
   for (int i = axis + 1; i < RankOf(out); ++i) inner *= out->dl.shape[i];
-  ScanTensor(queue, kOperation, out, x.get(), x->dl.shape[axis], inner, initial);
+  const int64_t length = x->dl.shape[axis];
+  RunScanJob(queue, {kOperation, ScanTypeOf(queue, kOperation, dtype), x, DTypeOf(x.get()),
+                     Place(out, initial * inner * out->itemsize), dtype, x->numel / length, length,
+                     length + initial, inner, WorkOfFold(x.get())});
 }
 
 // `cast` keeps its operand's order in memory, so a contiguous one stays so.
 constexpr uint32_t kScanFlags = KR_KERNEL_RAW_OPERANDS | KR_KERNEL_CONTIGUOUS;
 
 }  // namespace
-
-void RunningSum(const Queue& queue, const KrTensor* out, const KrTensor* in, int64_t length,
-                int64_t inner) {
-  ScanTensor(queue, pointwise::Map::kAdd, out, in, length, inner, /*skipped=*/0);
-}
 
 void AddScans(const Operators& operators) {
   using enum pointwise::Map;

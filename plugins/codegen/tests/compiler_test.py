@@ -121,6 +121,19 @@ def test_a_device_with_no_float64_is_never_sent_any(build):
     assert run(program) == "['lgamma', 'multiply']"
 
 
+def test_long_sums_keep_their_digits_with_no_float64(build):
+    # With several units, groups share a long line.
+    no_float64 = "dialect->flags = KR_DIALECT_NO_FLOAT64, dialect->units = 8;"
+    program = """
+        import keyrail as kr
+        x = kr.full((1_000_000,), 0.1, kr.float32).to("acme")
+        with kr.no_fallback():
+            print(x.sum().item(), kr.cumulative_sum(x)[-1].item(), kr.var(x).item())
+    """
+    totals = build({"dialect->vector_bytes = 16;": no_float64})(program).split()
+    assert [float(x) for x in totals] == pytest.approx([100_000, 100_000, 0], rel=1e-6, abs=0)
+
+
 def test_a_kernel_of_the_devices_own_wins_although_it_is_older(build):
     kernel = """
         static KrError* seven(KrCall* call, const KrValue* args, KrValue* results) {
