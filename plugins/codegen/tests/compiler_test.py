@@ -114,6 +114,11 @@ def test_a_device_with_no_float64_is_never_sent_any(build):
         # Rounding to float32 first would make this a tie, and take it down.
         whole = kr.asarray([2**30 + 2**22 + 1], device="acme")
         assert whole.astype(kr.bfloat16).tolist() == [2**30 + 2**23]
+        for start, stop, step in [(2**24, 2**24 + 9, 1.0), (-100, 100, 0.1)]:
+            got, expected = (
+                kr.arange(start, stop, step, dtype=kr.float32, device=d) for d in ("acme", "cpu")
+            )
+            assert kr.max(kr.abs(got.to("cpu") - expected) - 2**-23 * kr.abs(expected)) < 1e-11
         assert not kr.fallback_counts("acme")
         assert (x * 2).tolist()[0] == 3 and abs(kr.nn.lgamma(small).item() - 0.693147) < 1e-6
         print(sorted(kr.fallback_counts("acme")))
