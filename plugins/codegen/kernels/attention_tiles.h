@@ -219,17 +219,21 @@ void AttendBySharedTiles(AttentionTask<T> task, local T* shared) {
     shared[i] = SumOfHiddenValues(task, task.first_col + i % kAllCols, end + i / kAllCols, kTurns);
   }
   KR_BARRIER();
+  // A copy, which may leave the registers, so that the last loop need not be unrolled.
+  T finals[4 * kCols + 8];
   KR_UNROLL
-  for (int j = 0; j < kCols; ++j) {
-    const int col = LineOfThread(across, kThreadsAcross, j);
-    T hidden = 0;
-    for (int turn = 0; turn < kTurns; ++turn) hidden += shared[turn * kAllCols + col];
-    KR_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (first_query + i >= task.queries.lines || task.first_col + col >= task.values.lines)
-        continue;
-      FinishAttention(task, first_query + i, task.first_col + col, results[i * kCols + j] + hidden,
-                      largest[i], totals[i]);
-    }
+  for (int i = 0; i < 4 * kCols; ++i) {
+    finals[i] = results[i];
+    finals[4 * kCols + i % 4] = largest[i % 4];
+    finals[4 * kCols + 4 + i % 4] = totals[i % 4];
+  }
+  const int count = Lesser(4, task.queries.lines - first_query) * kCols;
+  for (int i = 0; i < count; ++i) {
+    const int col = LineOfThread(across, kThreadsAcross, i % kCols);
+    if (task.first_col + col >= task.values.lines) continue;
+    T sum = finals[i];
+    for (int turn = 0; turn < kTurns; ++turn) sum += shared[turn * kAllCols + col];
+    FinishAttention(task, first_query + i / kCols, task.first_col + col, sum,
+                    finals[4 * kCols + i / kCols], finals[4 * kCols + 4 + i / kCols]);
   }
 }

@@ -31,16 +31,17 @@ void FetchQuads(Factor f, int64_t first_line, int64_t first_k, int64_t end_k, T*
   for (int i = 0; i < kLines * kDepth / 4 / kThreads; ++i) {
     const int64_t line = first_line + LineOfQuad<kLines, kDepth>(f, i * kThreads + KR_THREAD);
     const int64_t k = first_k + StepOfQuad<kLines, kDepth>(f, i * kThreads + KR_THREAD);
-    const FactorSpot step = SpotOfStep(f, k);
-    if (IsDeep(f)) {
-      FetchAlong<T, 4>(f, SpotOfLine(f, line), k, end_k, out + 4 * i);
-    } else if (HasDenseSteps(f) && k < end_k && line + 4 <= f.lines) {
-      FetchNeighbours<T, 4>(f, SpotOfLine(f, line).offset + step.offset, out + 4 * i);
-    } else {
-      KR_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        out[4 * i + j] = k < end_k ? FetchElement(f, SpotOfLine(f, line + j), step) : T(0);
-      }
+    const int along = IsDeep(f) ? 1 : 0;
+    if ((HasDenseLines(f) && k + 4 <= end_k) ||
+        (HasDenseSteps(f) && k < end_k && line + 4 <= f.lines)) {
+      FetchNeighbours<T, 4>(f, SpotOfLine(f, line).offset + SpotOfStep(f, k).offset, out + 4 * i);
+      continue;
+    }
+    KR_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      const FactorSpot own = SpotOfLine(f, line + j * (1 - along));
+      out[4 * i + j] =
+          k + j * along < end_k ? FetchElement(f, own, SpotOfStep(f, k + j * along)) : T(0);
     }
   }
 }
@@ -101,16 +102,16 @@ void SumSharedTiles(Factor a, int64_t first_row, Factor b, int64_t first_col, in
   T of_b[kCols * kDepth / kThreads];
   KR_UNROLL
   for (int i = 0; i < kSide * kSide; ++i) sums[i] = 0;
-  FetchQuads<T, kRows, kDepth>(a, first_row, first_k, end_k, of_a);
-  FetchQuads<T, kCols, kDepth>(b, first_col, first_k, end_k, of_b);
-  for (int64_t k = first_k; k < end_k; k += kDepth) {
+  for (int64_t k = first_k; k < end_k + kDepth; k += kDepth) {
     KR_BARRIER();
-    ShareQuads<T, kRows, kDepth>(a, of_a, shared);
-    ShareQuads<T, kCols, kDepth>(b, of_b, right);
+    if (k > first_k) {
+      ShareQuads<T, kRows, kDepth>(a, of_a, shared);
+      ShareQuads<T, kCols, kDepth>(b, of_b, right);
+    }
     KR_BARRIER();
-    FetchQuads<T, kRows, kDepth>(a, first_row, k + kDepth, end_k, of_a);
-    FetchQuads<T, kCols, kDepth>(b, first_col, k + kDepth, end_k, of_b);
-    AddSharedProduct<T, kSide, kSide, kDepth>(shared, right, sums);
+    FetchQuads<T, kRows, kDepth>(a, first_row, k, end_k, of_a);
+    FetchQuads<T, kCols, kDepth>(b, first_col, k, end_k, of_b);
+    if (k > first_k) AddSharedProduct<T, kSide, kSide, kDepth>(shared, right, sums);
   }
 }
 
