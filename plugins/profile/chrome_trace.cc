@@ -1,6 +1,8 @@
 #include "plugins/profile/chrome_trace.h"
 
 #include <algorithm>
+#include <charconv>
+#include <cmath>
 #include <map>
 
 #include "keyrail/sdk/error.h"
@@ -39,8 +41,14 @@ void Nest(std::vector<Slice>& slices) {
   }
 }
 
+// Some releases of Perfetto multiply by 1000 and truncate, and so read 1.005 as 1004 ns. Slices
+// that touch would then overlap. The next larger double is read rightly.
 std::string Microseconds(int64_t nanoseconds) {
-  return Concat(nanoseconds / 1000, ".", std::to_string(1000 + nanoseconds % 1000).substr(1));
+  const auto exact = static_cast<double>(nanoseconds);
+  double microseconds = exact / 1000;
+  if (microseconds * 1000 < exact) microseconds = std::nextafter(microseconds, HUGE_VAL);
+  char text[32];
+  return {text, std::to_chars(text, std::end(text), microseconds, std::chars_format::fixed).ptr};
 }
 
 // The format has processes and threads. Here each device is a process, and its streams are threads.

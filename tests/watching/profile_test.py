@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from decimal import Decimal
 
 import pytest
 
@@ -20,12 +19,15 @@ def calls(profile):
 
 @pytest.fixture
 def tracks(tmp_path):
-    """Saves a profile, checks that its slices nest, and gives them by process and thread."""
+    """Saves a profile, checks that its slices nest, and gives them by process and thread.
+
+    Their times are in nanoseconds, truncated as some releases of Perfetto do it.
+    """
 
     def read(profile):
         profile.save(tmp_path / "trace.json")
         text = (tmp_path / "trace.json").read_bytes().decode()
-        events = json.loads(text, parse_float=Decimal)["traceEvents"]
+        events = json.loads(text)["traceEvents"]
         names = {
             (e["name"], e["pid" if e["name"] == "process_name" else "tid"]): e["args"]["name"]
             for e in events
@@ -34,6 +36,9 @@ def tracks(tmp_path):
         found = {}
         for e in events:
             if e["ph"] == "X":
+                for time in ("ts", "dur"):
+                    assert int(e[time] * 1000) == round(e[time] * 1000)
+                    e[time] = int(e[time] * 1000)
                 track = names["process_name", e["pid"]], names["thread_name", e["tid"]]
                 found.setdefault(track, []).append(e)
         for slices in found.values():
@@ -94,7 +99,7 @@ def test_each_stream_has_a_track_on_the_devices_clock(tracks):
         ("kernel", "exp"),
     ]
     assert exp["args"] == {"device": "mtia:0", "clock": "device", "operands": "float32[256, 256]"}
-    assert exp["ts"] >= products[1]["ts"] + products[1]["dur"] - Decimal("0.01")
+    assert exp["ts"] >= products[1]["ts"] + products[1]["dur"] - 10
     [((process, _), launches)] = found.items()
     assert process == "host" and [e["cat"] for e in launches] == ["launch"] * 4
 
@@ -150,6 +155,15 @@ def test_threads_that_share_a_stream_lose_no_event(tracks):
         list(pool.map(lambda _: [kr.tanh(x).shape for _ in range(20)], range(3)))
     counts = Counter(e["cat"] for slices in tracks(p).values() for e in slices)
     assert counts == {"kernel": 60, "launch": 60}
+
+
+def test_a_viewer_that_truncates_loses_no_nanosecond(tracks):
+    x = ones(1, device="cpu")
+    with kr.profile() as p:
+        for _ in range(3000):  # About one time in a hundred is at risk.
+            kr.exp(x)
+    [slices] = tracks(p).values()
+    assert sum(e["dur"] for e in slices) == round(p.rows[0].seconds * 1e9)
 
 
 def test_the_work_of_verify_is_left_out():
