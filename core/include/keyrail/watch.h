@@ -8,8 +8,9 @@
 //     return activity->perform(activity);
 //   }
 //
-// Unlike a mode, a watcher does not change what runs. Graphs keep their compiled plans, and
-// `registry_version` stays the same. With no watcher, dispatch does nothing on their behalf.
+// Unlike a mode, a watcher does not change what runs. So adding or removing one, unlike any other
+// registration, does not raise `registry_version`, and graphs keep their compiled plans. With no
+// watcher, dispatch does nothing on their behalf.
 #ifndef KEYRAIL_WATCH_H_
 #define KEYRAIL_WATCH_H_
 
@@ -44,8 +45,8 @@ struct KrWatchedPart {
   // The part's own nodes, in order, from 0. What it gives lasts as long as the activity.
   KrError* (*node)(const KrWatchedPart* self, int32_t index, KrGraphNode* out);
   // Gives an owned list of tensors for some inputs or results, whose layouts tell where their
-  // elements are. Each is the tensor itself, or for a kept value a view of a copy that the current
-  // stream restores. Views of one kept value share that copy.
+  // elements are. Each is the tensor itself, or for a kept value a view of a new copy, which
+  // KrKeptDef.restore writes on the current stream. Views of one kept value share that copy.
   KrError* (*plain)(const KrWatchedPart* self, const int32_t* numbers, int32_t count, KrValue* out);
 };
 
