@@ -5,6 +5,7 @@ import pickle
 import stat
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -48,11 +49,9 @@ def by_way_of_cpu(op, change=lambda y: y):
 
 
 def test_a_product_that_is_wrong_at_one_depth_is_named_and_repeated():
-    with kr.verify("sloppy") as verification:
-        for depth in (1, 64, 1535, 1537):
-            normal(4, depth, device="sloppy") @ normal(depth, 8, device="sloppy")
-        a, b = normal(4, 1536, device="sloppy"), normal(1536, 8, device="sloppy")
-        with pytest.raises(kr.VerificationError) as caught:
+    with pytest.raises(kr.VerificationError) as caught, kr.verify("sloppy") as verification:
+        for depth in (1, 64, 1535, 1537, 1536):
+            a, b = normal(4, depth, device="sloppy"), normal(depth, 8, device="sloppy")
             a @ b
     error, line = caught.value, caught.tb.tb_lineno
     assert (verification.kernels, verification.parts, verification.unchecked) == (5, 0, {})
@@ -198,13 +197,44 @@ def test_errors_are_compared_too():
     with impl("gather", "mtia", lambda x, *rest: x[:1] * 0):
         error = fault("mtia", kr.ops.gather, x, indices, 0)
     assert "it succeeds, where the CPU fails" in str(error) and error.path
+    assert cli.run(["verify", error.path, "mtia"]) == 0  # Its own kernel fails as the CPU's does.
+
+
+def test_the_command_does_not_pass_a_device_that_fails_alone(capsys):
+    def refuse(x):
+        raise OverflowError("too large")
+
+    with by_way_of_cpu(kr.ops.exp, one_off):
+        error = fault("mtia", kr.exp, normal(3, device="mtia"))
+    with impl("exp", "mtia", refuse):
+        assert cli.run(["verify", error.path, "mtia"]) == 2
+    assert "too large" in capsys.readouterr().err
+
+
+def test_a_fault_that_the_program_swallows_is_raised_at_the_end():
+    x, verification = normal(3, device="mtia"), kr.verify("mtia")
+
+    def carry_on():
+        for op in (kr.exp, kr.tanh):
+            with suppress(RuntimeError):
+                op(x)
+
+    with by_way_of_cpu(kr.ops.exp, one_off), by_way_of_cpu(kr.ops.tanh, one_off):
+        with pytest.raises(kr.VerificationError, match="for exp"), verification:
+            carry_on()
+        with ThreadPoolExecutor(1) as pool:
+            assert fault("mtia", lambda: pool.submit(kr.tanh, x).exception()).name == "tanh"
+    with verification:
+        carry_on()
+    assert verification.kernels == 2
 
 
 def test_other_threads_are_checked_and_other_devices_are_not():
     with by_way_of_cpu(kr.ops.exp, one_off), ThreadPoolExecutor(1) as pool:
         x = normal(3, device="mtia")
         assert fault("mtia", lambda: pool.submit(kr.exp, x).result()).source[0] == __file__
-        with kr.verify("mtia:1") as verification:
+        nothing_checked = pytest.warns(RuntimeWarning, match="mtia:1 ran nothing to check")
+        with nothing_checked, kr.verify("mtia:1") as verification:
             kr.exp(x)
     assert verification.kernels == 0
 

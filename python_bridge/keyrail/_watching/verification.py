@@ -39,18 +39,32 @@ class Verification:
         self._folder = folder
         self._handle: _core.Object | None = None
         self._is_on = False
+        self._first_fault: list[VerificationError] = []  # Empty until there is one.
 
     def __enter__(self) -> Self:
         if self._is_on:
             raise RuntimeError("verify: this block has been entered already")
-        on_fault = _core.hold(partial(_raise_fault, self.device, get_ident()))
+        self._first_fault = []
+        on_fault = _core.hold(partial(_raise_fault, self.device, get_ident(), self._first_fault))
         self._handle = ops.verify.start(self.device, self._folder, on_fault)
         self._is_on = True
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         self._is_on = False
         ops.verify.stop(self._handle)
+        faults, self._first_fault = self._first_fault, []  # A traceback keeps tensors alive.
+        if kind is not None:
+            return
+        # A block that ends quietly has to mean that the device agreed.
+        if faults:
+            faults[0].add_note("Raised again, since it did not reach the end of the verify block.")
+            raise faults[0]
+        if not any(self._counts()):
+            import warnings
+
+            message = f"verify: {self.device} ran nothing to check; is it the program's device?"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _counts(self) -> tuple[int, int, list[tuple[str, int]]]:
         return (0, 0, []) if self._handle is None else ops.verify.counts(self._handle)
@@ -85,14 +99,21 @@ def verify(
             model(x)
 
     The first that disagrees raises `VerificationError`. Its operands are saved in a new folder
-    inside `folder`, which by default is the system's folder for temporary files.
+    inside `folder`, which by default is the system's folder for temporary files. If something in
+    the block catches the error, the end of the block raises it again.
     """
     place = "" if folder is None else os.path.abspath(os.fsdecode(folder))
     return Verification(_core.resolve_device(device), place)
 
 
 def _raise_fault(
-    device: Device, owner: int, text: str, name: str, is_part: bool, path: list[int]
+    device: Device,
+    owner: int,
+    first_fault: list[VerificationError],
+    text: str,
+    name: str,
+    is_part: bool,
+    path: list[int],
 ) -> None:
     import linecache
 
@@ -110,6 +131,8 @@ def _raise_fault(
     if error.command:
         lines.append(f"  repeat: {error.command}")
     error.args = ("\n".join(lines),)
+    if not first_fault:
+        first_fault.append(error)
     raise error
 
 
