@@ -191,9 +191,10 @@ void FetchNeighbours(Factor f, int64_t at, T* out) {
     for (int j = 0; j < kCount; ++j) out[j] = LoadAt(f.first + at, j, dtype);
   } else {
     const int width = Lesser(kCount * size, kPackBytes);
+    Bits pack = MakeBits(0, 0);
     KR_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      const Bits pack = Read(f.first + at + j * size / width * width, width);
+      if (j * size % width == 0) pack = Read(f.first + at + j * size, width);
       out[j] = Decode(Extract(pack, j % (width / size), size), dtype);
     }
   }

@@ -126,10 +126,9 @@ void MergeRowFold(int operation, T* value, FoldExtra<T, kKind>* extra, T later,
 // The first column of the batch that has that extreme, if any.
 template <typename T>
 int64_t ColumnOfExtreme(RowWalk walk, RowBatch batch, const T* terms, T extreme) {
-  const int count = kBatchIsInRegisters != 0 ? kRowBatch : batch.count;
   int found = kRowBatch;
   KR_UNROLL_IN_GROUPS
-  for (int i = 0; i < count; ++i) {
+  for (int i = 0; i < batch.count; ++i) {
     const int place = IsSameExtreme(terms[i], extreme) ? i : kRowBatch;
     found = place < found ? place : found;
   }
@@ -141,7 +140,20 @@ template <typename T, int kKind>
 void FoldBatchAlong(RowWalk walk, RowBatch batch, int operation, const T* terms, T* value,
                     FoldExtra<T, kKind>* extra) {
   const T total = FoldTerms(operation, terms, batch.count);
-  if constexpr (kKind == kSearchFold) {
+  if constexpr (kKind == kSearchFold && kBatchIsInRegisters) {
+    // Some lane of a warp nearly always finds a new extreme, so one pass keeps its place too.
+    T best = terms[0];
+    int found = 0;
+    KR_UNROLL
+    for (int i = 1; i < kRowBatch; ++i) {
+      const bool wins = (i < batch.count) & BeatsSoFar(operation, terms[i], best);
+      best = wins ? terms[i] : best;
+      found = wins ? i : found;
+    }
+    const int64_t column =
+        ColumnOfRun(walk, batch, uint32_t(found) / kRowRun) + uint32_t(found) % kRowRun;
+    if (batch.count > 0) MergeRowFold<T, kKind>(operation, value, extra, best, column);
+  } else if constexpr (kKind == kSearchFold) {
     // Few batches hold a new extreme, so few are searched.
     if (BeatsSoFar(operation, total, *value) || *extra == Largest<int64_t>()) {
       *value = total;
@@ -198,8 +210,9 @@ void FinishRowFold(RowWalk walk, int pass, int slot, int operation, T* values,
   global T* left_values = reinterpret_cast<global T*>(walk.partials + 2 * slot * region) + first;
   global Extra* left_extras =
       reinterpret_cast<global Extra*>(walk.partials + (2 * slot + 1) * region) + first;
-  const int64_t shares = walk.phase > pass ? walk.splits : 0;
-  for (int64_t split = walk.team.lane; split < shares; split += walk.team.lanes) {
+  const bool has_shares = walk.phase > pass;
+  for (int64_t split = walk.team.lane; has_shares && split < walk.splits;
+       split += walk.team.lanes) {
     KR_UNROLL_IN_GROUPS
     for (int j = 0; j < RowsToVisit(walk); ++j) {
       MergeRowFold<T, kKind>(operation, values + j, extras + j, left_values[split * kRowWidth + j],

@@ -20,9 +20,11 @@ struct RowWalk {
   Loops columns;
   const int64_t* dtypes;
   const int64_t* accesses;
-  global char* starts[kRowOperands];  // Where the team's first row is in each operand.
-  int width;                          // How many rows it has. A spare team has none.
-  int64_t begin;                      // Its share of the columns.
+  // Where the team's first row is in each operand. With the array itself in this struct, NVRTC
+  // would find out too late that the dtypes and accesses are constants.
+  global char** starts;
+  int width;      // How many rows it has. A spare team has none.
+  int64_t begin;  // Its share of the columns.
   int64_t end;
 
   int phase;  // The pass that this launch makes, or kEveryPass.
@@ -319,7 +321,9 @@ void Rows(int64_t group, int64_t tasks, int64_t length, int lanes, int64_t split
           Loops columns, const int64_t* dtypes, const int64_t* accesses, const int64_t* settings,
           const int64_t* numbers, global char* partials, local char* shared) {
   if (kRowsAreHeld != 0) spread = 1;
-  RowWalk walk = {MakeTeam(lanes, kRowsAcross != 0, shared), rows, columns, dtypes, accesses};
+  global char* starts[kRowOperands];
+  const Team team = MakeTeam(lanes, kRowsAcross != 0, shared);
+  RowWalk walk = {team, rows, columns, dtypes, accesses, starts};
   walk.phase = kRowsAreHeld != 0 ? kEveryPass : phase;
   walk.tasks = tasks;
   walk.splits = splits;
