@@ -188,13 +188,16 @@ const KrDevice* DeviceForDLPack(DLDevice device) {
   const bool host_memory = device.device_type == kDLCPU || device.device_type == kDLCUDAHost ||
                            device.device_type == kDLROCMHost;
   if (host_memory && HostDevice() != nullptr) return HostDevice();
+  // A GPU's kernels take the address of managed memory as they take any other.
+  const DLDeviceType ordinary = device.device_type == kDLCUDAManaged ? kDLCUDA : device.device_type;
   if (device.device_type == kDLExtDev) {
     Fail(KR_ERROR_BUFFER, "the memory is on another library's extension device (kDLExtDev)");
   }
   const RegistryLock lock;
   for (DeviceKind* kind : Table().defined) {
-    if (kind->def.dl_type == device.device_type && kind->def.dl_type != 0 &&
-        device.device_id >= 0 && device.device_id <= kMaxIndex) {
+    const int32_t type = kind->def.dl_type;
+    if ((type == device.device_type || type == ordinary) && type != 0 && device.device_id >= 0 &&
+        device.device_id <= kMaxIndex) {
       return &InternIn(*kind, device.device_id);
     }
   }

@@ -27,7 +27,8 @@ const KrDevice* DeviceWithNumberedStreams(int64_t dl_type, int64_t index) {
   Check(api->device_types(types.Out()));
   for (const KrValue& type : ItemsOf(*types)) {
     const KrDeviceDef* def = api->device_def(type.as.chars);
-    if (def == nullptr || def->dl_type != dl_type) continue;
+    if (def == nullptr) continue;
+    if (def->dl_type != dl_type && (def->dl_type != kDLCUDA || dl_type != kDLCUDAManaged)) continue;
     return def->dlpack_stream != nullptr ? GetDevice(Concat(def->name, ":", index).c_str())
                                          : nullptr;
   }
