@@ -101,6 +101,7 @@ std::shared_ptr<CompiledPlan> Compile(const Graph& graph, const Schedule& plain,
     if (Expansion expansion = Expand(concrete, plan->parts); expansion.graph) {
       return CompileExpansion(std::move(expansion), bindings);
     }
+    plan->brackets = FindBrackets(graph);
   }
   std::vector<Step>& steps = plan->schedule.steps = plain.steps;
   for (const Part& part : plan->parts) {

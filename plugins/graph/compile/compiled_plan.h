@@ -6,6 +6,7 @@
 #include <memory>
 #include <memory_resource>
 
+#include "plugins/graph/compile/brackets.h"
 #include "plugins/graph/compile/expansion.h"
 #include "plugins/graph/compile/homes.h"
 #include "plugins/graph/compile/kept.h"
@@ -16,7 +17,9 @@ namespace keyrail::graph {
 
 struct CompiledPlan {
   // Otherwise the plain schedule would do as well.
-  bool Gains() const { return expansion.graph || !parts.empty() || !homes.empty(); }
+  bool Gains() const {
+    return expansion.graph || !parts.empty() || !homes.empty() || !brackets.empty();
+  }
 
   Expansion expansion;  // If it has a graph, the parts and the schedule are for that one.
   std::pmr::monotonic_buffer_resource arena;  // For the layouts in the parts.
@@ -24,6 +27,7 @@ struct CompiledPlan {
   std::vector<KeptValue> kept;
   Schedule schedule;
   std::vector<Home> homes;  // By value, or empty.
+  std::vector<Bracket> brackets;
 
   // What an estimate asks.
   std::vector<double> held_bytes;    // By step: those of temporaries and results, on all devices.

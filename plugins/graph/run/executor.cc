@@ -145,7 +145,11 @@ class Frame {
     const bool is_expanded = compiled_ && compiled_->expansion.graph;
     may_skip_copies_ = (is_expanded ? EnterExpansion() : plan).MaySkipCopies();
     if (compiled_ && !has_own_strides_) homes_ = Homes(compiled_->homes);
-    const Schedule& schedule = compiled_ ? compiled_->schedule : plan.plain;
+    if (!compiled_) return RunSteps(plan.plain);
+    RunInside(compiled_->brackets, [&] { RunSteps(compiled_->schedule); });
+  }
+
+  void RunSteps(const Schedule& schedule) {
     const ValueId* dying = schedule.dying.data();
     int32_t index = 0;
     for (const Step& step : schedule.steps) {
