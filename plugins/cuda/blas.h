@@ -1,7 +1,7 @@
 // Matrix products by cuBLAS, which is opened when the first is needed.
 #pragma once
 
-#include "plugins/cuda/libraries.h"
+#include "plugins/cuda/work.h"
 
 struct cublasContext;
 
@@ -27,18 +27,23 @@ struct Gemm {
   bool accumulate;
 };
 
-// Fails unless the library has every function that `Blas` calls.
-void CheckBlasEntries(const Library& library);
-
-// A handle for one stream, of the context that is current. One thread may use it at a time.
+// A handle for one stream's calls, which must not overlap. It is never destroyed.
 class Blas {
  public:
-  Blas(CUstream stream, int driver_version);
+  // Null if cuBLAS is not installed, or cannot run on this GPU. The context has to be current.
+  static std::unique_ptr<Blas> Start(Gpu& gpu);
 
-  void Multiply(const Gemm& product) const;
+  // Running the call declines what cuBLAS does not support.
+  LibraryCall Multiplication(const Gemm& product);
 
  private:
+  void Multiply(const Gemm& product, CUstream stream);
+
   cublasContext* handle_ = nullptr;
+  CUstream stream_ = nullptr;
+  // Without one of our own, a captured call would allocate, which a child graph must not do.
+  CUdeviceptr workspace_ = 0;
+  size_t workspace_bytes_ = 0;
 };
 
 }  // namespace keyrail::cuda

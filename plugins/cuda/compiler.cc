@@ -1,8 +1,6 @@
 #include "plugins/cuda/compiler.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
@@ -10,45 +8,49 @@
 namespace keyrail::cuda {
 namespace {
 
-#define KEYRAIL_NAMES(name, header) {#name, #header},
-constexpr struct {
-  const char* name;
-  const char* header;
-} kFamilies[] = {KEYRAIL_CUDA_FAMILIES(KEYRAIL_NAMES)};
-#undef KEYRAIL_NAMES
-
 // With no fused multiply-add unless the code asks for one, arithmetic rounds as on the CPU.
-constexpr const char* kOptions[] = {"--std=c++20", "--device-as-default-execution-space",
-                                    "--fmad=false", "--device-int128"};
-constexpr const char* kStandardHeaders[] = {"bit",    "cmath",   "cstdint",    "cstring",
-                                            "limits", "numbers", "type_traits"};
+constexpr const char* kOptions[] = {"--std=c++17", "--device-as-default-execution-space",
+                                    "--fmad=false", "--disable-warnings"};
 
-const char* TypeName(uint8_t dtype) {
-  constexpr const char* kNames[] = {nullptr,    nullptr,    nullptr,          nullptr,
-                                    "int32_t",  "int64_t",  nullptr,          nullptr,
-                                    "uint32_t", "uint64_t", nullptr,          nullptr,
-                                    "float",    "double",   "Complex<float>", "Complex<double>"};
-  return kNames[dtype];
+// NVRTC has the math functions built in, and needs no header. The hardware's conversions of float16
+// may drop the sign of a NaN. Unless it is told that one block is enough for a multiprocessor,
+// the assembler spills registers to fit more.
+constexpr char kPreamble[] = R"cuda(typedef signed char int8_t;
+typedef short int16_t;
+typedef int int32_t;
+typedef long long int64_t;
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned uint32_t;
+typedef unsigned long long uint64_t;
+#define INFINITY __int_as_float(0x7F800000)
+#define NAN __int_as_float(0x7FC00000)
+#define KR_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define KR_FUNCTION static __device__ __forceinline__
+#define KR_NUMBERS const __grid_constant__
+#define KR_GROUP blockIdx.x
+#define KR_THREAD ((int)threadIdx.x)
+#define KR_SHARED __shared__
+#define KR_BARRIER() __syncthreads()
+#define KR_SHUFFLE(word, lane) __shfl_sync(0xFFFFFFFFU, (uint32_t)(word), (int)(lane))
+#define KR_UNROLL _Pragma("unroll")
+KR_FUNCTION float WidenHalf(const uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return copysign(value, __int_as_float((uint32_t)bits << 16));
 }
-
-std::string SourceOf(const Settings& settings) {
-  const auto bytes = std::bit_cast<std::array<uint8_t, sizeof(Settings)>>(settings);
-  const auto& [family, header] = kFamilies[settings.family];
-  return Concat(
-      "#define KEYRAIL_SETTINGS ", absl::StrJoin(bytes, ", "), "\n",
-      "#include \"plugins/cuda/kernels/", header, ".h\"\n", "using namespace keyrail::cuda;\n",
-      "extern \"C\" __global__ void __launch_bounds__(kMaxThreads) ", KernelName(settings),
-      "(const __grid_constant__ ", family, " p) { Run<", TypeName(settings.compute), ">(p); }\n");
+KR_FUNCTION uint16_t NarrowToHalf(const float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits | (__float_as_int(value) >> 16 & 0x8000);
 }
+#define KR_FROM_HALF(bits) WidenHalf(bits)
+#define KR_TO_HALF(x) NarrowToHalf(x)
+)cuda";
 
 }  // namespace
 
-std::string KernelName(const Settings& settings) {
-  return Concat("Keyrail", kFamilies[settings.family].name);
-}
-
-Compiler::Compiler(Nvrtc nvrtc, DiskCache cache)
-    : nvrtc_(std::move(nvrtc)), cache_(std::move(cache)) {
+Compiler::Compiler(Nvrtc nvrtc) : nvrtc_(std::move(nvrtc)) {
   int major = 0;
   int minor = 0;
   int count = 0;
@@ -57,53 +59,32 @@ Compiler::Compiler(Nvrtc nvrtc, DiskCache cache)
   CheckResult(nvrtc_.nvrtcGetNumSupportedArchs(&count));
   capabilities_.resize(count);
   CheckResult(nvrtc_.nvrtcGetSupportedArchs(capabilities_.data()));
-  fingerprint_ = StableHash(Concat(nvrtc_.path, " ", version_, " ", absl::StrJoin(kOptions, " ")));
-  for (const Header& header : EmbeddedHeaders())
-    fingerprint_ = StableHash(header.text, fingerprint_);
 }
 
-std::string Compiler::Image(const Settings& settings, int capability) const {
+void Compiler::Describe(int capability, KrDialect& dialect) const {
+  thread_local std::string identity;
+  identity = Concat(nvrtc_.path, " ", version_, " ", absl::StrJoin(kOptions, " "), " ",
+                    TargetFor(capability));
+  dialect.identity = identity.c_str();
+  dialect.preamble = kPreamble;
+  dialect.threads = 256;
+  dialect.warp = 32;
+}
+
+std::string Compiler::TargetFor(int capability) const {
   const auto beyond = std::ranges::upper_bound(capabilities_, capability);
-  if (beyond == capabilities_.begin()) {
+  if (beyond == capabilities_.begin()) return "";
+  return Concat(beyond[-1] == capability ? "sm_" : "compute_", beyond[-1]);
+}
+
+std::string Compiler::Compile(const char* source, int capability) const {
+  const std::string target = TargetFor(capability);
+  if (target.empty()) {
     Fail(KR_ERROR_DEVICE, "NVRTC ", version_, " cannot compile for compute capability ",
-         capability / 10, ".", capability % 10, "; set KEYRAIL_CUDA_NVRTC to an older one");
-  }
-  return beyond[-1] == capability ? Fetch(settings, Concat("sm_", capability))
-                                  : Ptx(settings, beyond[-1]);
-}
-
-std::string Compiler::Ptx(const Settings& settings, int capability) const {
-  return Fetch(settings, Concat("compute_", capability));
-}
-
-std::string Compiler::Fetch(const Settings& settings, const std::string& target) const {
-  const std::string source = SourceOf(settings);
-  const std::string key = Concat(source, target, " ", fingerprint_);
-  if (std::optional<std::string> image = cache_.Find(key)) {
-    ++read_from_disk_;
-    return *std::move(image);
-  }
-  std::string image = Compile(source, target);
-  ++compiled_;
-  cache_.Store(key, image);
-  return image;
-}
-
-std::string Compiler::Compile(const std::string& source, const std::string& target) const {
-  std::vector<const char*> names;
-  std::vector<const char*> texts;
-  for (const Header& header : EmbeddedHeaders()) {
-    names.push_back(header.name);
-    texts.push_back(header.text);
-  }
-  for (const char* name : kStandardHeaders) {
-    names.push_back(name);
-    texts.push_back("#include \"plugins/cuda/kernels/standard.h\"\n");
+         capability / 10, ".", capability % 10, "; `pip install nvidia-cuda-nvrtc-cu12`");
   }
   nvrtcProgram program = nullptr;
-  CheckResult(nvrtc_.nvrtcCreateProgram(&program, source.c_str(), "keyrail.cu",
-                                        static_cast<int>(names.size()), texts.data(),
-                                        names.data()));
+  CheckResult(nvrtc_.nvrtcCreateProgram(&program, source, "keyrail.cu", 0, nullptr, nullptr));
   const absl::Cleanup destroy = [&] { nvrtc_.nvrtcDestroyProgram(&program); };
   const auto output = [&](auto get_size, auto get) {
     size_t size = 0;
@@ -120,7 +101,7 @@ std::string Compiler::Compile(const std::string& source, const std::string& targ
       nvrtc_.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
   if (result != NVRTC_SUCCESS) {
     Fail(KR_ERROR_DEVICE, "NVRTC ", version_, " failed with ", nvrtc_.nvrtcGetErrorString(result),
-         " for ", target, " on\n", source,
+         " for ", target, ":\n",
          output(nvrtc_.nvrtcGetProgramLogSize, nvrtc_.nvrtcGetProgramLog).c_str());
   }
   return target.starts_with("sm_") ? output(nvrtc_.nvrtcGetCUBINSize, nvrtc_.nvrtcGetCUBIN)

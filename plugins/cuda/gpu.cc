@@ -1,7 +1,6 @@
 #include "plugins/cuda/gpu.h"
 
-#include <array>
-#include <bit>
+#include <algorithm>
 #include <deque>
 
 #include "keyrail/sdk/tensor.h"
@@ -11,6 +10,7 @@ namespace {
 
 constexpr int kOldestDriver = 12000;
 constexpr int kOldestCapability = 70;
+constexpr int kOldestCapabilityOfCuda13 = 75;
 
 // Never destroyed: other threads may use the device while the process exits.
 constinit std::deque<Gpu>* gpus = nullptr;
@@ -29,12 +29,28 @@ int StartDriver() {
   }
   int count = 0;
   KEYRAIL_CU(cuDeviceGetCount, &count);
-  const Library nvrtc =
-      Library::OpenToolkit("nvrtc", "nvrtc-builtins", "KEYRAIL_CUDA_NVRTC", driver_version);
-  compiler = new Compiler(Nvrtc::From(nvrtc), DiskCache::FromEnvironment());
   gpus = new std::deque<Gpu>();
   for (int i = 0; i < count; ++i) gpus->emplace_back(i);
+  const std::optional<Library> nvrtc = Library::Open(kNvrtc, ToolkitMajors());
+  if (!nvrtc) {
+    const int major = ToolkitMajors().front();
+    Fail(KR_ERROR_DEVICE, "cannot find libnvrtc.so.", major,
+         ": install the CUDA Toolkit, or `pip install nvidia-cuda-nvrtc",
+         major == 12 ? "-cu12" : "", "`, or set ", kNvrtc.variable, " to the file");
+  }
+  compiler = new Compiler(Nvrtc::From(*nvrtc));
   return count;
+}
+
+// A driver runs what its own major version of the toolkit makes, and what older ones do.
+std::span<const int> ToolkitMajors() {
+  static constexpr int kNewestFirst[] = {13, 12};
+  static constexpr int kOldestFirst[] = {12, 13};
+  if (driver_version < 13000) return {kOldestFirst, 1};
+  const bool needs_12 = std::ranges::any_of(*gpus, [](const Gpu& gpu) {
+    return gpu.capability() >= kOldestCapability && gpu.capability() < kOldestCapabilityOfCuda13;
+  });
+  return needs_12 ? kOldestFirst : kNewestFirst;
 }
 
 int DriverVersion() { return driver_version; }
@@ -50,6 +66,8 @@ Gpu::Gpu(int index) : index_(index) {
   KEYRAIL_CU(cuDeviceGetName, name, sizeof(name) - 1, device_);
   KEYRAIL_CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device_);
   KEYRAIL_CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device_);
+  KEYRAIL_CU(cuDeviceGetAttribute, &multiprocessors_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+             device_);
   name_ = name;
   capability_ = 10 * major + minor;
 }
@@ -69,27 +87,28 @@ CUcontext Gpu::context() {
   return context;
 }
 
-CUfunction Gpu::Function(const Settings& settings) {
-  const auto words = std::bit_cast<std::array<uint64_t, 2>>(settings);
-  const std::pair key(words[0], words[1]);
-  const auto find = [&]() -> CUfunction {
-    const std::shared_lock lock(functions_mutex_);
-    const auto found = functions_.find(key);
-    return found != functions_.end() ? found->second : nullptr;
-  };
-  if (CUfunction function = find()) return function;
+CUstream Gpu::NewStream() {
+  CUstream stream = nullptr;
+  RetryIfFull([&] { KEYRAIL_CU(cuStreamCreate, &stream, CU_STREAM_DEFAULT); });
+  const std::lock_guard lock(mutex_);
+  return streams_.emplace_back(stream);
+}
 
-  api->yield();
-  const std::lock_guard loading(loading_);
-  CUfunction function = find();
-  if (function != nullptr) return function;
-  CUmodule module = nullptr;
-  const std::string image = compiler->Image(settings, capability_);
-  RetryIfFull([&] { KEYRAIL_CU(cuModuleLoadData, &module, image.c_str()); });
-  RetryIfFull(
-      [&] { KEYRAIL_CU(cuModuleGetFunction, &function, module, KernelName(settings).c_str()); });
-  const std::lock_guard lock(functions_mutex_);
-  return functions_[key] = function;
+void Gpu::AwaitStreams() {
+  std::unique_lock lock(mutex_);
+  const std::vector<CUstream> streams = streams_;
+  lock.unlock();
+  for (CUstream stream : streams) KEYRAIL_CU(cuStreamSynchronize, stream);
+}
+
+void Gpu::Reach(Gpu& other) {
+  const std::lock_guard lock(mutex_);
+  if (std::ranges::find(peers_, &other) != peers_.end()) return;
+  int is_possible = 0;
+  KEYRAIL_CU(cuDeviceCanAccessPeer, &is_possible, device_, other.device_);
+  // Another library may have enabled it. After any other refusal the driver stages the copies.
+  if (is_possible != 0) driver.cuCtxEnablePeerAccess(other.context(), 0);
+  peers_.push_back(&other);
 }
 
 void Gpu::EmptyCache() const {

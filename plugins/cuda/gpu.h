@@ -1,11 +1,11 @@
-// One GPU: its context, and the kernels that are loaded in it.
+// One GPU and its context.
 #pragma once
 
+#include <atomic>
 #include <mutex>
-#include <shared_mutex>
-#include <utility>
+#include <span>
+#include <vector>
 
-#include "libs/hash_table/hash_table.h"
 #include "plugins/cuda/compiler.h"
 
 namespace keyrail::cuda {
@@ -15,6 +15,9 @@ inline constexpr char kDevice[] = "cuda";
 // Starts the driver and opens NVRTC. Returns the number of GPUs.
 int StartDriver();
 int DriverVersion();
+// The major versions of the toolkit that the driver can run, from the best one for these GPUs on.
+std::span<const int> ToolkitMajors();
+const Compiler& TheCompiler();
 
 // Immortal.
 class Gpu {
@@ -27,11 +30,18 @@ class Gpu {
   int index() const { return index_; }
   const std::string& name() const { return name_; }
   int capability() const { return capability_; }  // 90 for 9.0.
+  int multiprocessors() const { return multiprocessors_; }
 
   // The primary one, which the CUDA runtime uses too. It is retained on first use.
   CUcontext context();
-  // Compiles and loads it on first use. The context has to be current.
-  CUfunction Function(const Settings& settings);
+
+  // These three need the context to be current.
+  // A blocking stream, which is never destroyed.
+  CUstream NewStream();
+  // Waits for those streams. Waiting for the context would break any capture that is under way.
+  void AwaitStreams();
+  // Lets this GPU's copies reach the other's memory directly, if the hardware can.
+  void Reach(Gpu& other);
 
   // For what takes device memory behind the allocator's back, whose cache may hold all that is
   // free.
@@ -46,6 +56,15 @@ class Gpu {
     body();
   }
 
+  struct Counts {
+    std::atomic<int64_t> cublas_calls = 0;
+    std::atomic<int64_t> cudnn_calls = 0;
+    std::atomic<int64_t> graphs_built = 0;
+    std::atomic<int64_t> graph_launches = 0;
+    std::atomic<int64_t> blocks_freed = 0;
+  };
+  Counts& counts() { return counts_; }
+
  private:
   void EmptyCache() const;
 
@@ -53,10 +72,13 @@ class Gpu {
   CUdevice device_ = 0;
   std::string name_;
   int capability_ = 0;
+  int multiprocessors_ = 0;
   std::atomic<CUcontext> context_ = nullptr;
-  std::mutex loading_;
-  std::shared_mutex functions_mutex_;
-  HashMap<std::pair<uint64_t, uint64_t>, CUfunction> functions_;
+  Counts counts_;
+
+  std::mutex mutex_;
+  std::vector<CUstream> streams_;
+  std::vector<const Gpu*> peers_;  // Those that `Reach` has tried.
 };
 
 // Makes a GPU's context current while it lives. The current device of the CUDA runtime, and so of
@@ -71,7 +93,5 @@ class ContextScope {
  private:
   bool pushed_ = false;
 };
-
-const Compiler& TheCompiler();
 
 }  // namespace keyrail::cuda

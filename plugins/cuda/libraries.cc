@@ -1,6 +1,7 @@
 #include "plugins/cuda/libraries.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <cstdlib>
 #include <filesystem>
@@ -12,13 +13,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kFlags = RTLD_NOW | RTLD_LOCAL;
-constexpr int kNewestMajor = CUDA_VERSION / 1000;
-constexpr int kOldestMajor = 12;
-
-std::string Setting(const char* variable) {
-  const char* text = std::getenv(variable);
-  return text != nullptr ? text : "";
-}
 
 void* OpenChosen(const char* variable) {
   void* handle = dlopen(Setting(variable).c_str(), kFlags);
@@ -26,37 +20,63 @@ void* OpenChosen(const char* variable) {
   return handle;
 }
 
-std::vector<fs::path> ToolkitFolders(const char* name, int major) {
-  std::vector<fs::path> folders;
-  // NVIDIA's pip packages lie beside ours: this file is SITE/keyrail/lib/plugins/cuda.so.
-  if (Dl_info self{}; dladdr(reinterpret_cast<void*>(&Setting), &self) != 0) {
+// Where the file may be, from the best place on. NVIDIA's pip packages come before the system's
+// search path, since a PyTorch that is imported later would have to use the same file.
+std::vector<fs::path> Candidates(const char* name, int major, const std::string& file) {
+  std::vector<fs::path> paths;
+  // Those packages lie beside ours: this file is SITE/keyrail/lib/plugins/cuda.so.
+  if (Dl_info self{}; dladdr(reinterpret_cast<void*>(&OpenChosen), &self) != 0) {
     const fs::path nvidia = (fs::path(self.dli_fname) / "../../../../nvidia").lexically_normal();
-    if (nvidia.is_absolute()) {
-      for (const std::string& package :
-           {Concat("cu", major), Concat("cuda_", name), Concat(name)}) {
-        folders.push_back(nvidia / package / "lib");
-      }
+    for (const std::string& package : {Concat("cu", major), Concat("cuda_", name), Concat(name)}) {
+      if (nvidia.is_absolute()) paths.push_back(nvidia / package / "lib" / file);
     }
   }
+  paths.emplace_back(file);
   for (const std::string& root : {Setting("CUDA_HOME"), Setting("CUDA_PATH"),
                                   Setting("CONDA_PREFIX"), std::string("/usr/local/cuda")}) {
     if (!root.starts_with('/')) continue;
-    for (const char* folder : {"lib64", "lib"}) folders.push_back(fs::path(root) / folder);
+    for (const char* folder : {"lib64", "lib"}) paths.push_back(fs::path(root) / folder / file);
   }
-  return folders;
+  return paths;
 }
 
-// A library opens its companion by name, and does not always look in its own folder.
-void OpenCompanion(const fs::path& library, const char* companion, int major) {
-  const std::string prefix = Concat("lib", companion, ".so.", major);
+// A library opens its companions by name, and does not always look in its own folder.
+void OpenCompanions(const fs::path& library, const Component& component, int major) {
+  const std::string version = Concat(".so.", major);
   std::error_code unreadable;
   for (const fs::directory_entry& entry :
        fs::directory_iterator(library.parent_path(), unreadable)) {
-    if (entry.path().filename().string().starts_with(prefix)) dlopen(entry.path().c_str(), kFlags);
+    const std::string file = entry.path().filename();
+    if (file.starts_with(component.companions) && file.find(version) != std::string::npos) {
+      dlopen(entry.path().c_str(), kFlags);
+    }
   }
 }
 
+std::string FileOf(void* handle) {
+  link_map* map = nullptr;
+  return dlinfo(handle, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "";
+}
+
+void* Search(const Component& component, int major) {
+  const std::string file = Concat("lib", component.name, ".so.", major);
+  if (void* loaded = dlopen(file.c_str(), kFlags | RTLD_NOLOAD)) return loaded;
+  for (const fs::path& path : Candidates(component.name, major, file)) {
+    if (std::error_code unreadable; path.is_absolute()) {
+      if (!fs::exists(path, unreadable)) continue;
+      OpenCompanions(path, component, major);  // It may be linked against them.
+    }
+    if (void* handle = dlopen(path.c_str(), kFlags)) return handle;
+  }
+  return nullptr;
+}
+
 }  // namespace
+
+std::string Setting(const char* variable) {
+  const char* text = std::getenv(variable);
+  return text != nullptr ? text : "";
+}
 
 Library Library::OpenDriver() {
   constexpr char kVariable[] = "KEYRAIL_CUDA_DRIVER";
@@ -66,29 +86,20 @@ Library Library::OpenDriver() {
   return {handle, "libcuda.so.1"};
 }
 
-Library Library::OpenToolkit(const char* name, const char* companion, const char* variable,
-                             int driver_version) {
-  // A driver runs what its own major version of the toolkit makes, and what older ones do.
-  const int newest = std::min(driver_version / 1000, kNewestMajor);
-  if (const std::string chosen = Setting(variable); !chosen.empty()) {
-    for (int major = newest; major >= kOldestMajor; --major)
-      OpenCompanion(chosen, companion, major);
-    return {OpenChosen(variable), chosen};
+std::optional<Library> Library::Open(const Component& component, std::span<const int> majors) {
+  const std::string chosen = Setting(component.variable);
+  if (chosen == "none") return std::nullopt;
+  void* handle = nullptr;
+  for (const int major : majors) {
+    if (!chosen.empty()) OpenCompanions(chosen, component, major);
+    if (chosen.empty() && handle == nullptr) handle = Search(component, major);
   }
-  for (int major = newest; major >= kOldestMajor; --major) {
-    const std::string file = Concat("lib", name, ".so.", major);
-    // This finds one that another library has loaded, too.
-    if (void* handle = dlopen(file.c_str(), kFlags)) return {handle, file};
-    for (const fs::path& folder : ToolkitFolders(name, major)) {
-      if (std::error_code unreadable; !fs::exists(folder / file, unreadable)) continue;
-      OpenCompanion(folder / file, companion, major);
-      if (void* handle = dlopen((folder / file).c_str(), kFlags)) return {handle, folder / file};
-    }
-  }
-  const char* suffix = newest == kOldestMajor ? "-cu12" : "";
-  Fail(KR_ERROR_DEVICE, "cannot find lib", name, ".so.", newest,
-       ": install the CUDA Toolkit, or `pip install nvidia-cuda-nvrtc", suffix, " nvidia-cublas",
-       suffix, "`, or set ", variable, " to the file");
+  if (!chosen.empty()) handle = OpenChosen(component.variable);
+  if (handle == nullptr) return std::nullopt;
+  // Only now is the folder known of one that was loaded already, or that the system has found.
+  const std::string file = FileOf(handle);
+  for (const int major : majors) OpenCompanions(file, component, major);
+  return Library(handle, file);
 }
 
 void* Library::Find(const char* symbol) const { return dlsym(handle_, symbol); }

@@ -5,21 +5,32 @@
 #include <cuda.h>
 #include <nvrtc.h>
 
+#include <optional>
+#include <span>
 #include <string>
 
 #include "keyrail/sdk/error.h"
 
 namespace keyrail::cuda {
 
+// One of the toolkit's libraries.
+struct Component {
+  const char* name;        // As in libNAME.so.
+  const char* companions;  // How the names start of the files that it needs from its own folder.
+  const char* variable;    // The setting that overrides the search.
+};
+
+inline constexpr Component kNvrtc = {"nvrtc", "libnvrtc-builtins.so", "KEYRAIL_CUDA_NVRTC"};
+inline constexpr Component kCublas = {"cublas", "libcublasLt.so", "KEYRAIL_CUDA_CUBLAS"};
+inline constexpr Component kCudnn = {"cudnn", "libcudnn_", "KEYRAIL_CUDA_CUDNN"};
+
 // It stays open for good.
 class Library {
  public:
-  // Each fails with the places that it tried, and with what to install.
   static Library OpenDriver();
-  // `name` is "nvrtc" or "cublas", and `variable` names the setting that overrides the search.
-  // `companion` is a library that it needs from its own folder.
-  static Library OpenToolkit(const char* name, const char* companion, const char* variable,
-                             int driver_version);
+  // The first of the major versions that is installed. There is none if the variable says `none`.
+  // It fails if the variable names a file that cannot be opened.
+  static std::optional<Library> Open(const Component& component, std::span<const int> majors);
 
   const std::string& path() const { return path_; }
   void* Find(const char* symbol) const;  // Null if it lacks the symbol.
@@ -44,10 +55,14 @@ class Library {
   X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute)                   \
   X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent) X(cuCtxSetCurrent) X(cuCtxPushCurrent)           \
   X(cuCtxPopCurrent) X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(cuMemHostAlloc)                 \
-  X(cuMemHostGetDevicePointer) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync)     \
-  X(cuMemsetD8Async) X(cuStreamCreate) X(cuStreamSynchronize) X(cuStreamWaitEvent)                \
+  X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync) X(cuMemcpyPeerAsync)             \
+  X(cuDeviceCanAccessPeer) X(cuCtxEnablePeerAccess)                                               \
+  X(cuStreamCreate) X(cuStreamSynchronize) X(cuStreamWaitEvent)                                   \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize)       \
-  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel)
+  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) X(cuLaunchKernel)                  \
+  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuGraphCreate) X(cuGraphDestroy)                \
+  X(cuGraphAddKernelNode) X(cuGraphAddChildGraphNode) X(cuGraphInstantiate)                       \
+  X(cuGraphExecKernelNodeSetParams) X(cuGraphLaunch) X(cuGraphExecDestroy)
 
 #define KEYRAIL_NVRTC_ENTRIES(X)                                                                  \
   X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs)   \
@@ -68,6 +83,9 @@ struct Nvrtc {
 
   static Nvrtc From(const Library& library);
 };
+
+// An environment variable, or the empty string.
+std::string Setting(const char* variable);
 
 // Set when the device starts.
 inline constinit Driver driver = {};

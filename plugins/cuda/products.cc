@@ -1,10 +1,14 @@
 // matmul and linear. cuBLAS reads a matrix as it lies if its rows or its columns are dense.
 #include <optional>
 
-#include "plugins/cuda/launch.h"
+#include "libs/strided/nest.h"
+#include "plugins/cuda/own_kernels.h"
 
 namespace keyrail::cuda {
 namespace {
+
+// Batch axes that do not merge take a call for each index. A generated kernel takes one launch.
+constexpr int64_t kMostCalls = 256;
 
 // The last two axes of `x`, unless cuBLAS cannot read them so.
 std::optional<Gemm::Operand> AsOperand(const KrTensor* x) {
@@ -22,15 +26,20 @@ std::optional<Gemm::Operand> AsOperand(const KrTensor* x) {
   return std::nullopt;
 }
 
-// `c` is contiguous, and has the batch axes of the product.
-void Multiply(const KrCall& call, const KrTensor* c, Tensor a, Tensor b, bool accumulate) {
+// `c` is contiguous, and has the batch axes of the product. The product is added to a bias, so that
+// a half type is rounded once.
+void Multiply(const KrCall& call, const KrTensor* c, Tensor a, Tensor b, const KrValue& bias) {
+  Stream& stream = Stream::Of(call.stream);
+  const ContextScope scope(stream.gpu());
+  Blas& blas = stream.blas();
   if (RankOf(a.get()) == 1) a = "unsqueeze"_op(a, 0);
   if (RankOf(b.get()) == 1) b = "unsqueeze"_op(b, 1);
   const int64_t depth = ShapeOf(a.get()).last(1)[0].raw();
-  if (depth == 0) {
-    if (!accumulate) Launcher(call).FillWithZeros(c);
-    return;
+  if (depth == 0 || c->numel == 0) Fail(KR_ERROR_DECLINED, "there is nothing to multiply");
+  if (DTypeOf(c) == KR_DTYPE_BFLOAT16 && stream.gpu().capability() < 80) {
+    Fail(KR_ERROR_DECLINED, "cuBLAS has bfloat16 from compute capability 8.0 on");
   }
+  const bool accumulate = bias.tag != KR_NONE;
   if (!AsOperand(a.get())) a = "contiguous"_op(a);
   if (!AsOperand(b.get())) b = "contiguous"_op(b);
   Gemm p = {DTypeOf(c),
@@ -45,7 +54,7 @@ void Multiply(const KrCall& call, const KrTensor* c, Tensor a, Tensor b, bool ac
 
   const int rank = std::max(RankOf(a.get()), RankOf(b.get()));
   const int64_t size = c->itemsize;
-  Nest<2> batch;
+  strided::Nest<2> batch;
   for (int i = 0; i < rank - 2; ++i) {
     batch.Push(
         {c->dl.shape[i],
@@ -62,27 +71,26 @@ void Multiply(const KrCall& call, const KrTensor* c, Tensor a, Tensor b, bool ac
     p.a.batch_stride = inner.strides[0] / size;
     p.b.batch_stride = inner.strides[1] / size;
   }
-  const Launcher launcher(call);
+  if (batch.count() > kMostCalls) Fail(KR_ERROR_DECLINED, "it would take too many calls");
+  if (accumulate) "strided_copy"_op.Invoke(Borrow(c), bias);
   for (int64_t i = 0; i < batch.count(); ++i) {
     const auto [to_a, to_b] = batch.OffsetsAt(i);
     p.a.first = AddressOf(a.get()) + to_a;
     p.b.first = AddressOf(b.get()) + to_b;
     p.c = AddressOf(c) + i * p.batch * p.rows * p.cols * size;
-    launcher.stream().Multiply(p);
+    stream.batcher().Call(blas.Multiplication(p));
+    ++stream.gpu().counts().cublas_calls;
   }
 }
 
 void Matmul(KrCall& call, const KrValue* args, KrValue* results) {
   Multiply(call, results[0].as.tensor, Tensor::Share(args[0].as.tensor),
-           Tensor::Share(args[1].as.tensor), false);
+           Tensor::Share(args[1].as.tensor), kr_none());
 }
 
-// The product is added to the bias, so that a half type is rounded once.
 void Linear(KrCall& call, const KrValue* args, KrValue* results) {
-  const bool biased = args[2].tag != KR_NONE;
-  if (biased) "strided_copy"_op.Invoke(results[0], args[2]);
   Multiply(call, results[0].as.tensor, Tensor::Share(args[0].as.tensor), "transpose"_op(args[1]),
-           biased);
+           args[2]);
 }
 
 }  // namespace

@@ -1,55 +1,38 @@
-// A stream, with what its work needs: pinned memory for uploads, a place for faults, and cuBLAS.
+// A stream, with what its work needs: pinned memory for uploads, cuBLAS and cuDNN.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string>
 
+#include "plugins/cuda/batcher.h"
 #include "plugins/cuda/blas.h"
-#include "plugins/cuda/gpu.h"
+#include "plugins/cuda/dnn.h"
 
 namespace keyrail::cuda {
 
-// What a call of `check_all` raises if it fails.
-struct CheckError {
-  KrErrorCode code;
-  KrDType dtype;  // Of the value that the message shows, if it does.
-  std::string message;
-
-  auto operator<=>(const CheckError&) const = default;
-};
-
-// A fault has no room for a message, so a kernel is given its number. Throws KR_ERROR_DECLINED once
-// there are too many to keep.
-int32_t NumberOfCheck(CheckError error);
-
 // Immortal: one that is closed goes to a pool, still running what was queued. It is a blocking
 // stream, so work on CUDA's legacy default stream is ordered with it.
-// Every method that queues work needs the GPU's context to be current.
+// Every method but `Open` needs the GPU's context to be current.
 class Stream {
  public:
+  static Stream& Of(void* handle) { return *static_cast<Stream*>(handle); }
   static Stream& Open(Gpu& gpu);
   void Close();
 
   Gpu& gpu() const { return gpu_; }
-  CUstream handle() const { return handle_; }
+  Batcher& batcher() { return batcher_; }
+  // Ask for it anew for each use, since asking queues the work that was held back.
+  CUstream Handle() { return batcher_.Flushed(); }
+  // The number by which other libraries know it. It queues nothing.
+  int64_t number() const { return reinterpret_cast<int64_t>(handle_); }
 
   // It has read `from` when it returns, and waits only if the pinned memory is full.
   void Upload(CUdeviceptr to, const std::byte* from, uint64_t nbytes);
 
-  // For the next launch of a kernel that checks values.
-  FaultSlot NewFaultSlot() { return {ring_on_device_, counters_, ++launches_}; }
-  uint64_t launches() const { return launches_; }
-  // Later waits for this stream also report the faults of `other`'s launches up to `until`, and
-  // those that it has inherited.
-  void InheritFaults(Stream& other, uint64_t until);
-  // Throws the first fault up to `until`, once. The others up to there, which may follow from it,
-  // lapse.
-  void ReportFault(uint64_t until);
-
-  void Multiply(const Gemm& product);
+  // Each declines the call if its library is not installed, or cannot run on this GPU.
+  Blas& blas() { return Start(blas_); }
+  Dnn& dnn() { return Start(dnn_); }
 
  private:
   struct Slab {
@@ -57,28 +40,31 @@ class Stream {
     CUevent emptied = nullptr;
   };
 
-  explicit Stream(Gpu& gpu);
+  explicit Stream(Gpu& gpu) : gpu_(gpu), handle_(gpu.NewStream()), batcher_(gpu, handle_) {}
 
-  std::optional<Fault> TakeFault(uint64_t until);
+  template <typename Session>
+  Session& Start(std::optional<std::unique_ptr<Session>>& session) {
+    const std::lock_guard lock(libraries_mutex_);
+    if (!session) {
+      api->yield();
+      gpu_.RetryIfFull([&] { session = Session::Start(gpu_); });
+    }
+    if (*session == nullptr) Fail(KR_ERROR_DECLINED, "the library is not there for this GPU");
+    return **session;
+  }
 
   Gpu& gpu_;
-  CUstream handle_ = nullptr;
+  CUstream handle_;
+  Batcher batcher_;
 
   std::mutex upload_mutex_;
   Slab slabs_[2];
   int slab_ = 0;
   uint64_t slab_used_ = 0;
 
-  std::mutex fault_mutex_;
-  Fault* ring_ = nullptr;
-  Fault* ring_on_device_ = nullptr;
-  FaultCounters* counters_ = nullptr;
-  uint64_t faults_taken_ = 0;
-  std::atomic<uint64_t> launches_ = 0;
-  std::map<Stream*, uint64_t> awaited_;
-
-  std::mutex blas_mutex_;
-  std::unique_ptr<Blas> blas_;
+  std::mutex libraries_mutex_;
+  std::optional<std::unique_ptr<Blas>> blas_;
+  std::optional<std::unique_ptr<Dnn>> dnn_;
 };
 
 }  // namespace keyrail::cuda

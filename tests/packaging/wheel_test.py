@@ -201,7 +201,8 @@ def test_the_gpu_bundle_runs_on_a_bare_python(installed, tmp_path):
     run(ROOT / "tools/bazel", "build", "//plugins/cuda/testing:stand_in.so", cwd=ROOT)
     stand_in = ROOT / "bazel-bin/plugins/cuda/testing/stand_in.so"
     env = {f"KEYRAIL_CUDA_{name}": stand_in for name in ["DRIVER", "NVRTC", "CUBLAS"]}
-    steps = ["--steps", "kit", "--op", "softmax", "--quick"]
+    env |= {"KEYRAIL_CUDA_CUDNN": "none", "STAND_IN_COMPILER": TOOLCHAIN / "bin/g++"}
+    steps = ["--steps", "kit", "--op", "logical_not", "--quick"]
     output = run(other_python(), "-S", "keyrail-gpu", *steps, cwd=tmp_path, env=env)
     assert output.count("nothing is wrong") == 2
 

@@ -23,7 +23,23 @@ BANDWIDTH = {
     "a.sum(1)": 1,
     "a.max()": 1,
     "a.argmax(1)": 1,
+    "a**2": 2,
+    "softmax(a, -1)": 2,
+    "layer_norm(a)": 2,
+    "logits(a).sum(1)": 1,
 }
+
+
+def layer_norm(x: Any) -> Any:
+    if isinstance(x, kr.Tensor):
+        return kr.nn.layer_norm(x)
+    return torch.nn.functional.layer_norm(x, x.shape[-1:])
+
+
+def logits(x: Any) -> Any:
+    """Nearly all of the elements, in rows of GPT-2's length, which is odd."""
+    length = 50257
+    return x.reshape(-1)[: x.shape[0] * x.shape[1] // length * length].reshape(-1, length)
 
 
 class Bench:
@@ -50,10 +66,11 @@ class Bench:
     def pair(self, expression: str, a: Any, b: Any) -> list[Work]:
         """The expression in Keyrail and in PyTorch, on the same memory, once they agree."""
         scopes = [
-            {"xp": kr, "a": kr.from_dlpack(a), "b": kr.from_dlpack(b)},
-            {"xp": torch, "a": a, "b": b},
+            {"softmax": kr.nn.softmax, "xp": kr, "a": kr.from_dlpack(a), "b": kr.from_dlpack(b)},
+            {"softmax": torch.softmax, "xp": torch, "a": a, "b": b},
         ]
-        works = [eval(f"lambda: {expression}", scope) for scope in scopes]
+        shared = {"layer_norm": layer_norm, "logits": logits}
+        works = [eval(f"lambda: {expression}", scope | shared) for scope in scopes]
         if "argmax" not in expression or a.dtype == torch.float32:  # Halves have many ties.
             ours, theirs = torch.from_dlpack(works[0]()), works[1]()
             torch.testing.assert_close(ours, theirs, rtol=2e-2, atol=0.5)

@@ -1,14 +1,19 @@
 """DLPack exchange with PyTorch and CuPy. The producer is busy, so a missing wait would show."""
 
+import importlib.util
 import unittest
 from typing import Any
 
-import cupy
 import torch
 
 import keyrail as kr
 
 SIZE, STEPS = 1 << 26, 50
+
+HAS_CUPY = importlib.util.find_spec("cupy") is not None
+if HAS_CUPY:
+    import cupy
+needs_cupy = unittest.skipUnless(HAS_CUPY, "CuPy is not installed")
 
 
 def count_up(x: Any) -> Any:
@@ -33,14 +38,22 @@ class Exchange(unittest.TestCase):
                 theirs = count_up(torch.zeros(SIZE, device="cuda"))
                 self.assertEqual(kr.from_dlpack(theirs).min().item(), STEPS)
 
+    @needs_cupy
     def test_to_cupy(self) -> None:
         with cupy.cuda.Stream(non_blocking=True):
             self.assertEqual(cupy.from_dlpack(ours()).min().item(), STEPS)
 
+    @needs_cupy
     def test_from_cupy(self) -> None:
         with cupy.cuda.Stream(non_blocking=True):
             theirs = count_up(cupy.zeros(SIZE, cupy.float32))
             self.assertEqual(kr.from_dlpack(theirs).min().item(), STEPS)
+
+    @needs_cupy
+    def test_managed_memory(self) -> None:
+        with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
+            theirs = count_up(cupy.zeros(SIZE, cupy.float32))
+        self.assertEqual(kr.from_dlpack(theirs).min().item(), STEPS)
 
     def test_memory_and_strides_are_shared(self) -> None:
         for dtype in [torch.bool, torch.int64, torch.float16, torch.bfloat16, torch.complex64]:

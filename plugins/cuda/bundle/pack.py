@@ -20,7 +20,7 @@ def pack(root: Path, site: Path, output: Path) -> None:
     with tarfile.open(output, "w:gz") as archive:
         for path in sorted(site.glob("keyrail*")):
             archive.add(path, f"{FOLDER}/{path.name}")
-        for name in ["benchmark.py", "exchange.py", "models.py", "real_gpu.py"]:
+        for name in ["benchmark.py", "exchange.py", "models.py", "real_gpu.py", "resident.py"]:
             archive.add(scripts / name, f"{FOLDER}/{name}")
         archive.add(scripts / "run.py", f"{FOLDER}/__main__.py")
     if output.stat().st_size > MOST_BYTES:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
@@ -13,18 +14,35 @@ import keyrail as kr
 
 HERE = Path(kr.__file__).absolute().parents[1]
 KIT = [sys.executable, "-m", "keyrail", "check", "cuda"]
-SCRIPTS = {"models": "real_gpu.py", "exchange": "exchange.py", "benchmark": "benchmark.py"}
+# From the most telling on. The first three together should take under five minutes.
+SCRIPTS = {
+    "models": "real_gpu.py",
+    "resident": "resident.py",
+    "benchmark": "benchmark.py",
+    "exchange": "exchange.py",
+}
+MOST_PROCESSES = 16  # Each has a context on the GPU.
+MOST_SECONDS = 600  # For one of those, so that a hang does not cost the later ones.
 
 
-def use_pip_libraries() -> None:
-    """The plugin looks for NVIDIA's packages beside Keyrail, which here is not installed."""
+def link_pip_libraries() -> None:
+    """The plugin looks for NVIDIA's packages beside Keyrail, so the bundle gets a link to them."""
+    link = HERE / "nvidia"
+    if link.is_symlink():
+        link.unlink()  # It may be another environment's.
     spec = importlib.util.find_spec("nvidia")
     for folder in (spec and spec.submodule_search_locations) or []:
-        for name in ["nvrtc", "cublas"]:
-            for file in sorted(
-                Path(folder).glob(f"*/lib/lib{name}.so.1[23]"), key=lambda f: f.name
-            )[-1:]:
-                os.environ.setdefault(f"KEYRAIL_CUDA_{name.upper()}", str(file))
+        if not link.exists():
+            link.symlink_to(folder)
+
+
+def run_script(name: str) -> bool:
+    try:
+        command = [sys.executable, "-u", str(HERE / name)]
+        return subprocess.call(command, timeout=MOST_SECONDS) == 0
+    except subprocess.TimeoutExpired:
+        print(f"stopped after {MOST_SECONDS} seconds")
+        return False
 
 
 def check(patterns: str, flags: list[str]) -> bool:
@@ -47,7 +65,7 @@ def check(patterns: str, flags: list[str]) -> bool:
         return result.returncode == 0
 
     contract_holds = run(["--contract", "*"])
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_PROCESSES)) as pool:
         return contract_holds and all([*pool.map(run, jobs)])
 
 
@@ -59,19 +77,21 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="leave out the kit's large samples")
     arguments = parser.parse_args()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE), os.getenv("PYTHONPATH")]))
-    use_pip_libraries()
+    link_pip_libraries()
     try:
         print(kr.device_stats("cuda"), flush=True)
     except kr.DeviceError as error:
         sys.exit(str(error))
 
-    failed = []
+    failed, start = [], time.monotonic()
     for step in arguments.steps:
         print(f"==== {step}", flush=True)
         if step == "kit":
             passed = check(arguments.op, ["--quick"] if arguments.quick else [])
         else:
-            passed = subprocess.call([sys.executable, HERE / SCRIPTS[step]]) == 0
+            passed = run_script(SCRIPTS[step])
+        verdict = "passed" if passed else "FAILED"
+        print(f"==== {step} {verdict}, {time.monotonic() - start:.0f} s from the start", flush=True)
         failed += [] if passed else [step]
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 

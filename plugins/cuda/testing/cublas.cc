@@ -11,6 +11,7 @@
 struct cublasContext {
   CUcontext context;
   CUstream stream = nullptr;
+  bool has_workspace = false;
 };
 
 namespace {
@@ -49,15 +50,15 @@ struct Matrix {
 
 // C = alpha op(A) op(B) + beta C, where the factors are of the type Scale.
 template <typename T, typename Scale>
-cublasStatus_t Enqueue(cublasHandle_t handle, const void* alpha, Matrix a, Matrix b,
-                       const void* beta, Matrix c, int64_t batches) {
+cublasStatus_t Multiply(cublasHandle_t handle, const void* alpha, Matrix a, Matrix b,
+                        const void* beta, Matrix c, int64_t batches) {
   using Wide = std::conditional_t<keyrail::kIsComplex<T>, std::complex<double>, double>;
   for (const Matrix& matrix : {a, b, c}) {
     if (!matrix.IsValid(batches, sizeof(T))) return CUBLAS_STATUS_INVALID_VALUE;
   }
   const Wide times(*static_cast<const Scale*>(alpha));
   const Wide kept(*static_cast<const Scale*>(beta));
-  handle->stream->work.emplace_back([=] {
+  keyrail::stand_in::Enqueue(handle->stream, [=] {
     for (int64_t batch = 0; batch < batches; ++batch) {
       const std::vector<Wide> left = a.ByColumns<Wide, T>(batch);
       const std::vector<Wide> right = b.ByColumns<Wide, T>(batch);
@@ -89,6 +90,18 @@ cublasStatus_t cublasCreate(cublasHandle_t* handle) {
 
 cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
   handle->stream = stream;
+  handle->has_workspace = false;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace, size_t nbytes) {
+  KEYRAIL_ENTER(cublasStatus_t);
+  handle->has_workspace = keyrail::stand_in::IsAllocated(handle->context, workspace, nbytes);
+  return handle->has_workspace ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
+}
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+  delete handle;
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -108,6 +121,9 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(
   if (handle->context != CurrentContext() || handle->stream->context != handle->context) {
     return CUBLAS_STATUS_EXECUTION_FAILED;
   }
+  if (handle->stream->captured && !handle->has_workspace) {
+    keyrail::stand_in::Die("cuBLAS would allocate during a capture");
+  }
   const bool wide = type == CUDA_R_64F || type == CUDA_C_64F;
   if (a_type != type || b_type != type ||
       compute != (wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F)) {
@@ -115,15 +131,15 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(
   }
   using Single = std::complex<float>;
   using Double = std::complex<double>;
-  const auto enqueue = type == CUDA_R_16F    ? Enqueue<keyrail::Float16, float>
-                       : type == CUDA_R_16BF ? Enqueue<keyrail::BFloat16, float>
-                       : type == CUDA_R_32F  ? Enqueue<float, float>
-                       : type == CUDA_R_64F  ? Enqueue<double, double>
-                       : type == CUDA_C_32F  ? Enqueue<Single, Single>
-                                             : Enqueue<Double, Double>;
-  return enqueue(handle, alpha, {a, on_a == CUBLAS_OP_T, m, k, lda, stride_a},
-                 {b, on_b == CUBLAS_OP_T, k, n, ldb, stride_b}, beta,
-                 {c, false, m, n, ldc, stride_c}, batches);
+  const auto multiply = type == CUDA_R_16F    ? Multiply<keyrail::Float16, float>
+                        : type == CUDA_R_16BF ? Multiply<keyrail::BFloat16, float>
+                        : type == CUDA_R_32F  ? Multiply<float, float>
+                        : type == CUDA_R_64F  ? Multiply<double, double>
+                        : type == CUDA_C_32F  ? Multiply<Single, Single>
+                                              : Multiply<Double, Double>;
+  return multiply(handle, alpha, {a, on_a == CUBLAS_OP_T, m, k, lda, stride_a},
+                  {b, on_b == CUBLAS_OP_T, k, n, ldb, stride_b}, beta,
+                  {c, false, m, n, ldc, stride_c}, batches);
 }
 
 cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t on_a,

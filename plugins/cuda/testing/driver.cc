@@ -1,4 +1,7 @@
 // A stand-in for NVIDIA's driver, for tests. It refuses what the real one's documentation forbids.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -7,16 +10,15 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <vector>
+#include <utility>
 
-#include "plugins/cuda/testing/kernels.h"
 #include "plugins/cuda/testing/machine.h"
-#include "plugins/cuda/testing/threads.h"
 
 using Clock = std::chrono::steady_clock;
 
 struct CUctx_st {
   size_t used = 0;
+  bool reaches_peer = false;
   std::map<uintptr_t, size_t> allocations;
   CUstream_st default_streams[2] = {{this}, {this}};  // The legacy one, and the per-thread one.
   std::deque<CUstream_st> streams;
@@ -30,14 +32,6 @@ struct CUevent_st {
   std::shared_ptr<Clock::time_point> time;
 };
 
-struct CUfunc_st {
-  CUcontext context;
-  std::string name;
-  keyrail::cuda::Settings settings;
-};
-
-struct CUmod_st : CUfunc_st {};
-
 namespace keyrail::stand_in {
 namespace {
 
@@ -48,20 +42,13 @@ struct Machine {
   std::recursive_mutex mutex;
   bool initialized = false;
   CUctx_st contexts[kGpus];
-  CUcontext running = nullptr;
   std::map<std::string, int> failures;
-  std::deque<CUmod_st> modules;
 };
 
 // Never destroyed, since the plugin may call at exit.
 Machine& machine = *new Machine;
 thread_local CUcontext context_stack[8];
 thread_local int context_depth = 0;
-
-int Setting(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? static_cast<int>(std::strtol(text, nullptr, 10)) : otherwise;
-}
 
 CUstream Resolved(CUstream stream) {
   if (stream == CU_STREAM_PER_THREAD) return &CurrentContext()->default_streams[1];
@@ -70,25 +57,58 @@ CUstream Resolved(CUstream stream) {
 }
 
 // `ranges` are the addresses on the device that the work touches for `nbytes`.
-CUresult Enqueue(CUstream given, std::initializer_list<CUdeviceptr> ranges, size_t nbytes,
-                 std::function<void()> work) {
+CUresult EnqueueCopy(CUstream stream, std::initializer_list<CUdeviceptr> ranges, size_t nbytes,
+                     std::function<void()> work) {
   if (CurrentContext() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
-  CUstream stream = Resolved(given);
-  if (stream->context != CurrentContext()) return CUDA_ERROR_INVALID_HANDLE;
   for (const CUdeviceptr start : ranges) {
-    if (!IsAllocated(stream->context, reinterpret_cast<void*>(start), nbytes))
+    if (!IsAllocated(CurrentContext(), reinterpret_cast<void*>(start), nbytes)) {
       return CUDA_ERROR_INVALID_VALUE;
+    }
   }
-  stream->work.push_back(std::move(work));
-  return CUDA_SUCCESS;
+  return Enqueue(stream, std::move(work));
 }
 
 void* Bytes(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 
-// The ranges that kernels touched last, which spare most searches.
-std::pair<uintptr_t, uintptr_t> recent[4];
+size_t RoundUp(size_t number, size_t unit) { return (number + unit - 1) / unit * unit; }
+
+// A block lies at the end of its own pages, between two that cannot be touched. So a kernel that
+// strays from it, or that uses it after it was freed, crashes.
+struct Pages {
+  explicit Pages(size_t nbytes)
+      : page(getpagesize()),
+        usable(RoundUp(nbytes, page)),
+        start(page + usable - RoundUp(nbytes, 256)) {}
+
+  size_t total() const { return usable + 2 * page; }
+
+  size_t page;
+  size_t usable;
+  size_t start;  // Of the block.
+};
 
 }  // namespace
+
+void Die(const char* why) {
+  std::fprintf(stderr, "CUDA stand-in: %s\n", why);
+  std::abort();
+}
+
+int Setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? static_cast<int>(std::strtol(text, nullptr, 10)) : otherwise;
+}
+
+const char* RecordingFolder() { return std::getenv("STAND_IN_RECORD"); }
+
+CUresult Enqueue(CUstream given, std::function<void()> work) {
+  if (CurrentContext() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  CUstream stream = Resolved(given);
+  if (stream->context != CurrentContext()) return CUDA_ERROR_INVALID_HANDLE;
+  stream->captured ? stream->captured->push_back(std::move(work))
+                   : stream->work.push_back(std::move(work));
+  return CUDA_SUCCESS;
+}
 
 Entry::Entry(const char* function) : lock_(machine.mutex) {
   if (machine.failures.empty()) return;
@@ -104,23 +124,7 @@ bool IsAllocated(CUcontext context, const void* address, size_t nbytes) {
   auto block = context->allocations.upper_bound(start);
   if (block == context->allocations.begin()) return false;
   --block;
-  std::shift_right(std::begin(recent), std::end(recent), 1);
-  recent[0] = {block->first, block->first + block->second};
-  return start + nbytes <= recent[0].second;
-}
-
-void CheckAccess(const void* address, int nbytes) {
-  const auto start = reinterpret_cast<uintptr_t>(address);
-  const auto holds = [&](auto range) {
-    return start >= range.first && start + nbytes <= range.second;
-  };
-  const bool aligned = (start & (nbytes - 1)) == 0;
-  if (aligned &&
-      (std::ranges::any_of(recent, holds) || IsAllocated(machine.running, address, nbytes)))
-    return;
-  std::fprintf(stderr, "CUDA stand-in: %s access of %d bytes\n", aligned ? "illegal" : "misaligned",
-               nbytes);
-  std::abort();
+  return start + nbytes <= block->first + block->second;
 }
 
 }  // namespace keyrail::stand_in
@@ -129,16 +133,10 @@ using namespace keyrail::stand_in;
 
 void CUstream_st::RunUntil(uint64_t position) {
   for (; finished < position; ++finished) {
-    machine.running = context;
-    std::ranges::fill(recent, std::pair(0, 0));
     work.front()();
     work.pop_front();
   }
 }
-
-#define KEYRAIL_ENTER_CONTEXT() \
-  KEYRAIL_ENTER(CUresult);      \
-  if (CurrentContext() == nullptr) return CUDA_ERROR_INVALID_CONTEXT
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -148,6 +146,8 @@ void stand_in_fail(const char* function, int status) {
   const Entry entry(__func__);
   machine.failures[function] = status;
 }
+
+int64_t stand_in_planned_failures() { return std::ssize(machine.failures); }
 
 // For tests: how much work waits on the stream with this handle, of the first GPU.
 int64_t stand_in_backlog(CUstream stream) {
@@ -199,9 +199,11 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
-  const int capability = Setting("STAND_IN_CAPABILITY", 90);
-  *value =
-      attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? capability / 10 : capability % 10;
+  const std::map<CUdevice_attribute, int> values = {
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, Capability() / 10},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, Capability() % 10},
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, RecordingFolder() != nullptr ? 132 : 4}};
+  *value = values.at(attribute);
   return CUDA_SUCCESS;
 }
 
@@ -209,6 +211,19 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   KEYRAIL_ENTER(CUresult);
   *context = &machine.contexts[device];
   return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int* is_possible, CUdevice device, CUdevice peer) {
+  *is_possible = device != peer ? 1 : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+  KEYRAIL_ENTER_CONTEXT();
+  if (peer == CurrentContext() || flags != 0) return CUDA_ERROR_INVALID_VALUE;
+  return std::exchange(CurrentContext()->reaches_peer, true)
+             ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
+             : CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
@@ -237,8 +252,13 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t nbytes) {
   KEYRAIL_ENTER_CONTEXT();
   if (nbytes == 0) return CUDA_ERROR_INVALID_VALUE;
   if (nbytes > kCapacity - CurrentContext()->used) return CUDA_ERROR_OUT_OF_MEMORY;
-  void* bytes = std::aligned_alloc(256, (nbytes + 255) / 256 * 256);
-  std::memset(bytes, 0xCD, nbytes);
+  const Pages pages(nbytes);
+  auto* first = static_cast<char*>(
+      mmap(nullptr, pages.total(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (first == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
+  mprotect(first + pages.page, pages.usable, PROT_READ | PROT_WRITE);
+  char* bytes = first + pages.start;
+  if (RecordingFolder() == nullptr) std::memset(bytes, 0xCD, std::min<size_t>(nbytes, 1 << 20));
   *address = reinterpret_cast<CUdeviceptr>(bytes);
   CurrentContext()->allocations[*address] = nbytes;
   CurrentContext()->used += nbytes;
@@ -250,7 +270,8 @@ CUresult cuMemFree(CUdeviceptr address) {
   const auto block = CurrentContext()->allocations.extract(address);
   if (!block) return CUDA_ERROR_INVALID_VALUE;
   CurrentContext()->used -= block.mapped();
-  std::free(Bytes(address));
+  const Pages pages(block.mapped());
+  munmap(Bytes(address - pages.start), pages.total());
   return CUDA_SUCCESS;
 }
 
@@ -267,36 +288,36 @@ CUresult cuMemHostAlloc(void** bytes, size_t nbytes, unsigned /*flags*/) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* bytes, unsigned flags) {
-  KEYRAIL_ENTER_CONTEXT();
-  *address = reinterpret_cast<CUdeviceptr>(bytes);
-  return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
-}
-
 // All host memory behaves as if it were pinned, which is the harder case.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t nbytes, CUstream stream) {
   KEYRAIL_ENTER(CUresult);
-  return Enqueue(stream, {to}, nbytes, [=] { std::memcpy(Bytes(to), from, nbytes); });
+  return EnqueueCopy(stream, {to}, nbytes, [=] { std::memcpy(Bytes(to), from, nbytes); });
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t nbytes, CUstream stream) {
   KEYRAIL_ENTER(CUresult);
-  return Enqueue(stream, {from}, nbytes, [=] { std::memcpy(to, Bytes(from), nbytes); });
+  return EnqueueCopy(stream, {from}, nbytes, [=] { std::memcpy(to, Bytes(from), nbytes); });
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t nbytes, CUstream stream) {
   KEYRAIL_ENTER(CUresult);
-  return Enqueue(stream, {to, from}, nbytes, [=] { std::memcpy(Bytes(to), Bytes(from), nbytes); });
+  return EnqueueCopy(stream, {to, from}, nbytes,
+                     [=] { std::memcpy(Bytes(to), Bytes(from), nbytes); });
 }
 
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t nbytes, CUstream stream) {
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                           CUcontext from_context, size_t nbytes, CUstream stream) {
   KEYRAIL_ENTER(CUresult);
-  return Enqueue(stream, {to}, nbytes, [=] { std::memset(Bytes(to), byte, nbytes); });
+  if (!IsAllocated(to_context, Bytes(to), nbytes) ||
+      !IsAllocated(from_context, Bytes(from), nbytes)) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  return Enqueue(stream, [=] { std::memcpy(Bytes(to), Bytes(from), nbytes); });
 }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   KEYRAIL_ENTER_CONTEXT();
-  *stream = &CurrentContext()->streams.emplace_back(CurrentContext());
+  *stream = &CurrentContext()->streams.emplace_back(CurrentContext(), flags == CU_STREAM_DEFAULT);
   return CUDA_SUCCESS;
 }
 
@@ -308,7 +329,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
   KEYRAIL_ENTER(CUresult);
-  return Enqueue(stream, {}, 0, [point = *event] {
+  return Enqueue(stream, [point = *event] {
     if (point.stream != nullptr) point.stream->RunUntil(point.position);
   });
 }
@@ -330,7 +351,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   if (event->context != Resolved(stream)->context) return CUDA_ERROR_INVALID_HANDLE;
   if (event->timed) {
     event->time = std::make_shared<Clock::time_point>();
-    Enqueue(stream, {}, 0, [time = event->time] { *time = Clock::now(); });
+    Enqueue(stream, [time = event->time] { *time = Clock::now(); });
   }
   event->stream = Resolved(stream);
   event->position = event->stream->end();
@@ -358,48 +379,6 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
     return CUDA_ERROR_NOT_READY;
   *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
   return CUDA_SUCCESS;
-}
-
-// The image, from the stand-in for NVRTC, is a target, the kernel's name and its settings.
-CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  KEYRAIL_ENTER_CONTEXT();
-  const std::string_view text = static_cast<const char*>(image);
-  const size_t name = text.find(' ') + 1;
-  const size_t numbers = text.find(' ', name);
-  const int capability = Setting("STAND_IN_CAPABILITY", 90);
-  if (!text.starts_with("compute_") &&
-      !text.starts_with("sm_" + std::to_string(capability) + " ")) {
-    return CUDA_ERROR_NO_BINARY_FOR_GPU;
-  }
-  *module = &machine.modules.emplace_back(
-      CUfunc_st{CurrentContext(), std::string(text.substr(name, numbers - name))});
-  auto* next = const_cast<char*>(text.data() + numbers);
-  auto* settings = reinterpret_cast<uint8_t*>(&(*module)->settings);
-  for (size_t i = 0; i < sizeof(keyrail::cuda::Settings); ++i)
-    settings[i] = std::strtol(next + 1, &next, 10);
-  // No test has room for 2^31 elements, and wide positions are right for fewer too.
-  (*module)->settings.wide |= Setting("STAND_IN_WIDE", 0);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  KEYRAIL_ENTER_CONTEXT();
-  *function = module;
-  return module->name == name ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
-}
-
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
-                        unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void** parameters, void** extra) {
-  KEYRAIL_ENTER_CONTEXT();
-  if (function->context != CurrentContext()) return CUDA_ERROR_INVALID_HANDLE;
-  if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > keyrail::cuda::kMaxThreads) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  if (grid_y * grid_z * block_y * block_z != 1 || shared_bytes != 0 || extra != nullptr) {
-    return CUDA_ERROR_NOT_SUPPORTED;
-  }
-  return Enqueue(stream, {}, 0, BindKernel(function->settings, parameters[0], blocks, threads));
 }
 
 }  // extern "C"

@@ -9,12 +9,16 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <optional>
+#include <vector>
 
 struct CUctx_st;
 
 struct CUstream_st {
   CUcontext context;
+  bool is_blocking = true;
   std::deque<std::function<void()>> work;
+  std::optional<std::vector<std::function<void()>>> captured;
   uint64_t finished = 0;
 
   uint64_t end() const { return finished + work.size(); }
@@ -38,6 +42,23 @@ class Entry {
 #define KEYRAIL_ENTER(Status)                       \
   const ::keyrail::stand_in::Entry entry(__func__); \
   if (entry.failure() != 0) return static_cast<Status>(entry.failure())
+
+#define KEYRAIL_ENTER_CONTEXT() \
+  KEYRAIL_ENTER(CUresult);      \
+  if (CurrentContext() == nullptr) return CUDA_ERROR_INVALID_CONTEXT
+
+// For misuse that the real thing would not report.
+[[noreturn]] void Die(const char* why);
+
+// A number from the environment.
+int Setting(const char* name, int otherwise);
+inline int Capability() { return Setting("STAND_IN_CAPABILITY", 90); }
+// The folder in STAND_IN_RECORD, or null. With one, sources are only written there, and no kernel
+// runs.
+const char* RecordingFolder();
+
+// Adds work to a stream of the current context, or to its capture.
+CUresult Enqueue(CUstream stream, std::function<void()> work);
 
 // Null if the thread has none.
 CUcontext CurrentContext();

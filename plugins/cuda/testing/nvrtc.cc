@@ -1,28 +1,27 @@
-// A stand-in for NVRTC. The kernels are compiled already, so it only reads which one is meant.
+// A stand-in for NVRTC. It compiles for the host.
 #pragma GCC visibility push(default)
 #include <nvrtc.h>
 #pragma GCC visibility pop
 
 #include <algorithm>
+#include <atomic>
+#include <fstream>
 #include <string>
 
+#include "plugins/cuda/testing/host_compiler.h"
 #include "plugins/cuda/testing/machine.h"
 
 struct _nvrtcProgram {
   std::string source;
   std::string target;
   std::string image;
+  std::string log;
 };
 
 namespace {
 
 constexpr int kCapabilities[] = {75, 80, 90};
-constexpr char kLog[] = "the stand-in's log";
-
-std::string Between(const std::string& text, const std::string& before, char after) {
-  const size_t start = text.find(before) + before.size();
-  return text.substr(start, text.find(after, start) - start);
-}
+std::atomic<int> recorded = 0;
 
 }  // namespace
 
@@ -57,20 +56,33 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int num_options, const char* const* options) {
-  KEYRAIL_ENTER(nvrtcResult);
-  program->target = Between(options[num_options - 1], "--gpu-architecture=", '\0');
-  program->image = program->target + " " + Between(program->source, "(kMaxThreads) ", '(') + " " +
-                   Between(program->source, "KEYRAIL_SETTINGS ", '\n');
+  program->log = "the stand-in's log";
+  {
+    KEYRAIL_ENTER(nvrtcResult);
+  }
+  const std::string_view last = options[num_options - 1];
+  program->target = last.substr(last.find("--gpu-architecture=") == 0 ? last.find('=') + 1 : 0);
+  std::string library;
+  if (const char* folder = keyrail::stand_in::RecordingFolder()) {
+    std::ofstream file(std::string(folder) + "/" + std::to_string(++recorded) + ".cu");
+    file << "//";
+    for (int i = 0; i + 1 < num_options; ++i) file << " " << options[i];
+    file << "\n" << program->source;
+  } else {
+    library = keyrail::stand_in::CompileForHost(program->source, program->log);
+    if (library.empty()) return NVRTC_ERROR_COMPILATION;
+  }
+  program->image = program->target + " " + std::to_string(library.size()) + "\n" + library;
   return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram /*program*/, size_t* size) {
-  *size = sizeof(kLog);
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* size) {
+  *size = program->log.size() + 1;
   return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcGetProgramLog(nvrtcProgram /*program*/, char* log) {
-  std::ranges::copy(kLog, log);
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* log) {
+  std::copy_n(program->log.c_str(), program->log.size() + 1, log);
   return NVRTC_SUCCESS;
 }
 

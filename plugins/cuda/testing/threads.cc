@@ -2,18 +2,18 @@
 
 #include <ucontext.h>
 
-#include <cstdio>
-#include <cstdlib>
 #include <deque>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include "plugins/cuda/testing/machine.h"
+
 namespace keyrail::stand_in {
 namespace {
 
 constexpr uint32_t kWarp = 32;
-constexpr size_t kStackBytes = 64 << 10;
+constexpr size_t kStackBytes = 256 << 10;
 
 // It runs threads one after another, and stays with one that has to wait.
 struct Fiber {
@@ -34,6 +34,7 @@ struct Warp {
 struct Block {
   const std::function<void()>* body;
   bool backwards = false;
+  uint32_t threads;
   uint32_t started;
   uint32_t finished;
   Fiber* running;
@@ -45,11 +46,6 @@ struct Block {
   std::deque<Fiber> fibers;
 } block;
 
-[[noreturn]] void Die(const char* why) {
-  std::fprintf(stderr, "CUDA stand-in: %s\n", why);
-  std::abort();
-}
-
 // Unlike swapcontext, the built-in jumps make no system call.
 [[gnu::noinline, noreturn]] void Jump(void** target) { __builtin_longjmp(target, 1); }
 
@@ -60,9 +56,9 @@ struct Block {
 void RunThreads() {
   Fiber* self = block.running;
   while (true) {
-    while (block.started < blockDim.x && block.ready.empty()) {
+    while (block.started < block.threads && block.ready.empty()) {
       const uint32_t turn = block.started++;
-      threadIdx.x = self->thread = block.backwards ? blockDim.x - 1 - turn : turn;
+      hardware.thread = self->thread = block.backwards ? block.threads - 1 - turn : turn;
       (*block.body)();
       ++block.finished;
     }
@@ -83,7 +79,7 @@ void RunThreads() {
 
 [[gnu::noinline]] void Resume(Fiber* fiber) {
   block.running = fiber;
-  threadIdx.x = fiber->thread;
+  hardware.thread = fiber->thread;
   if (__builtin_setjmp(block.scheduler) == 0) Enter(*block.running);
 }
 
@@ -95,10 +91,10 @@ Fiber* TakeLast(std::vector<Fiber*>& fibers) {
 
 void RunBlock() {
   block.started = block.finished = 0;
-  while (block.finished < blockDim.x) {
+  while (block.finished < block.threads) {
     if (!block.ready.empty()) {
       Resume(TakeLast(block.ready));
-    } else if (block.started < blockDim.x) {
+    } else if (block.started < block.threads) {
       Resume(block.idle.empty() ? &block.fibers.emplace_back() : TakeLast(block.idle));
     } else {
       Die("threads wait at a barrier or a shuffle that others have not reached");
@@ -116,31 +112,30 @@ void Meet(std::vector<Fiber*>& waiting, uint32_t count) {
   waiting.clear();
 }
 
+void Barrier() { Meet(block.at_barrier, block.threads); }
+
+uint32_t Shuffle(uint32_t mask, uint32_t value, int lane) {
+  if (mask != ~0U) Die("only whole warps can shuffle here");
+  Warp& warp = block.warps[hardware.thread / kWarp];
+  uint32_t* values = warp.values[warp.shuffles % 2];
+  values[hardware.thread % kWarp] = value;
+  if (warp.waiting.size() + 1 == kWarp) ++warp.shuffles;
+  Meet(warp.waiting, kWarp);
+  return values[lane % kWarp];
+}
+
 }  // namespace
+
+Hardware hardware = {0, 0, Barrier, Shuffle};
 
 void RunGrid(uint32_t blocks, uint32_t threads, const std::function<void()>& body) {
   block.body = &body;
   block.backwards = !block.backwards;
-  blockDim.x = threads;
+  block.threads = threads;
   for (uint32_t turn = 0; turn < blocks; ++turn) {
-    blockIdx.x = block.backwards ? blocks - 1 - turn : turn;
+    hardware.block = block.backwards ? blocks - 1 - turn : turn;
     RunBlock();
   }
 }
 
 }  // namespace keyrail::stand_in
-
-using keyrail::stand_in::block;
-
-void __syncthreads() { keyrail::stand_in::Meet(block.at_barrier, blockDim.x); }
-
-uint32_t __shfl_sync(uint32_t mask, uint32_t value, int lane) {
-  using keyrail::stand_in::kWarp;
-  if (mask != ~0U) keyrail::stand_in::Die("only whole warps can shuffle here");
-  auto& warp = block.warps[threadIdx.x / kWarp];
-  uint32_t* values = warp.values[warp.shuffles % 2];
-  values[threadIdx.x % kWarp] = value;
-  if (warp.waiting.size() + 1 == kWarp) ++warp.shuffles;
-  keyrail::stand_in::Meet(warp.waiting, kWarp);
-  return values[lane % kWarp];
-}

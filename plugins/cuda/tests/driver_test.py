@@ -2,21 +2,22 @@
 
 import ctypes
 import os
+import shutil
 import threading
 
 import numpy as np
 import pytest
+from plugins.cuda.tests.stand_in import LAUNCH_FAILED, OUT_OF_MEMORY, fail, library
 from python_bridge.tests.support import output_of
 
 import keyrail as kr
 
-stand_in = ctypes.CDLL(os.environ["KEYRAIL_CUDA_DRIVER"])
-OUT_OF_MEMORY, LAUNCH_FAILED = 2, 719
+MANAGED, NAME = 13, b"dltensor"
 
 USE = """
     import keyrail as kr
     try:
-        print((kr.ones(3, device="cuda") + 1).sum().item(), end=" ")
+        print(sum((kr.asarray([1.0] * 3, device="cuda") + 1).tolist()), end=" ")
         stats = kr.device_stats("cuda")
         print(stats["kernels_compiled"], stats["kernels_read_from_disk"])
     except kr.DeviceError as error:
@@ -29,12 +30,25 @@ def ones(*shape, device="cuda"):
 
 
 def backlog(stream):
-    return stand_in.stand_in_backlog(ctypes.c_void_p(stream))
+    return library.stand_in_backlog(ctypes.c_void_p(stream))
+
+
+def stream_number(device):
+    class Library:
+        def __dlpack_device__(self):
+            return 2, int(device[-1])
+
+        def __dlpack__(self, stream, **keywords):
+            raise LookupError(stream)
+
+    with pytest.raises(LookupError) as asked:
+        kr.from_dlpack(Library())
+    return asked.value.args[0]
 
 
 def current_context():
     context = ctypes.c_void_p()
-    stand_in.cuCtxGetCurrent(ctypes.byref(context))
+    library.cuCtxGetCurrent(ctypes.byref(context))
     return context.value
 
 
@@ -64,21 +78,35 @@ def test_says_why_there_is_no_device_and_fake_cuda_works(monkeypatch, variable, 
 
 
 def test_the_stand_in_is_never_chosen_by_itself(monkeypatch):
-    for library in ["DRIVER", "NVRTC", "CUBLAS"]:
-        monkeypatch.delenv(f"KEYRAIL_CUDA_{library}")
+    for name in ["DRIVER", "NVRTC", "CUBLAS", "CUDNN"]:
+        monkeypatch.delenv(f"KEYRAIL_CUDA_{name}")
     program = f"""{USE}
     print("stand_in.so" in open("/proc/self/maps").read())
     """
     assert output_of(program).endswith("False")
 
 
-def test_nvrtc_is_found_in_a_toolkit(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("driver", "capability", "major"),
+    [("12040", "90", "12"), ("13000", "75", "13"), ("13000", "70", "12"), ("14000", "90", "13")],
+)
+def test_the_nvrtc_that_suits_the_driver_and_the_card_is_found(
+    monkeypatch, tmp_path, driver, capability, major
+):
     (tmp_path / "lib64").mkdir()
-    (tmp_path / "lib64/libnvrtc.so.12").symlink_to(os.path.abspath(stand_in._name))
+    for version in ["12", "13"]:
+        (tmp_path / f"lib64/libnvrtc.so.{version}").symlink_to(os.path.abspath(library._name))
     monkeypatch.delenv("KEYRAIL_CUDA_NVRTC")
-    monkeypatch.setenv("STAND_IN_VERSION", "12040")
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert output_of(USE).startswith("6.0")
+    # A file is loaded only once, under its first name, so the driver has to be another file.
+    shutil.copy(library._name, tmp_path / "driver.so")
+    path = output_of(
+        "import keyrail as kr; print(kr.device_stats('cuda')['nvrtc_path'])",
+        KEYRAIL_CUDA_DRIVER=str(tmp_path / "driver.so"),
+        STAND_IN_VERSION=driver,
+        STAND_IN_CAPABILITY=capability,
+        CUDA_HOME=str(tmp_path),
+    )
+    assert path.endswith(f"libnvrtc.so.{major}")
 
 
 @pytest.mark.parametrize(
@@ -92,20 +120,62 @@ def test_gpus_that_nvrtc_does_not_know(monkeypatch, capability, outcome):
 
 def test_kernels_are_cached_on_disk_and_damage_is_mended(monkeypatch, tmp_path):
     monkeypatch.setenv("KEYRAIL_CUDA_CACHE", str(tmp_path / "cache"))
-    assert [output_of(USE), output_of(USE)] == ["6.0 3 0", "6.0 0 3"]
-    cut, changed, _ = (tmp_path / "cache").iterdir()
-    cut.write_bytes(cut.read_bytes()[:10])
-    changed.write_bytes(changed.read_bytes()[:-2] + b"7\0")
-    assert [output_of(USE), output_of(USE)] == ["6.0 2 1", "6.0 0 3"]
-    monkeypatch.setenv("KEYRAIL_CUDA_CACHE", str(cut / "no folder"))
-    assert output_of(USE) == "6.0 3 0"
+    assert [output_of(USE), output_of(USE)] == ["6.0 1 0", "6.0 0 1"]
+    [file] = (tmp_path / "cache").iterdir()
+    file.write_bytes(file.read_bytes()[:-100])
+    assert output_of(USE) == "6.0 1 0"
+    assert output_of(USE, STAND_IN_CAPABILITY="80") == "6.0 1 0"
 
 
-def test_one_kernel_serves_every_size_and_number():
-    ones(8) * 2
-    before = kr.device_stats("cuda")["kernels_compiled"]
-    assert (ones(4, 100) * 3.5).tolist() == [[3.5] * 100] * 4
-    assert kr.device_stats("cuda")["kernels_compiled"] == before
+def test_a_kernel_can_be_dropped_while_its_launch_is_queued():
+    program = """
+        import keyrail as kr
+        from plugins.cuda.tests.stand_in import library
+        x = kr.asarray([1.0, 2.0], device="cuda")
+        for _ in range(2):
+            x = kr.asarray(x + 1, copy=True)[::-1].astype(kr.float32).astype(kr.float64)
+        print(x.tolist(), library.stand_in_live_modules())
+    """
+    assert output_of(program, KEYRAIL_KERNEL_COUNT="1") == "[3.0, 4.0] 1"
+
+
+def test_a_copy_between_gpus_is_direct_and_ordered_on_both_streams():
+    x, y = ones(1000), ones(1000, device="cuda:1")
+    x += 1
+    y += 5  # This has to come before the copy, and it is still queued.
+    y[...] = x
+    x += 1  # And this after it.
+    assert backlog(stream_number("cuda:0")) > 0
+    assert (x.tolist(), y.tolist()) == ([3] * 1000, [2] * 1000)
+    assert (x + 1).to("cuda:1").tolist() == [4] * 1000
+
+
+def test_managed_memory_is_imported():
+    x, streams = ones(4) * 2, []
+
+    class Library:
+        def __dlpack_device__(self):
+            return MANAGED, 0
+
+        def __dlpack__(self, stream, **keywords):
+            streams.append(stream)
+            capsule = x.__dlpack__(stream=stream)
+            pointer = ctypes.pythonapi.PyCapsule_GetPointer
+            pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+            # A copy of the DLTensor, with no deleter, and so not one of Keyrail's own exports.
+            ctypes.memmove(managed, pointer(capsule, b"dltensor"), 48)
+            ctypes.c_int32.from_buffer(managed, 8).value = MANAGED
+            streams.append(capsule)
+            new = ctypes.pythonapi.PyCapsule_New
+            new.restype, new.argtypes = ctypes.py_object, [ctypes.c_void_p] * 3
+            return new(managed, NAME, None)
+
+    managed = ctypes.create_string_buffer(64)
+    y = kr.from_dlpack(Library())
+    assert (str(y.device), (y + 1).tolist()) == ("cuda:0", [3] * 4)
+    assert streams[0] == stream_number("cuda:0")
+    del y
+    kr.synchronize("cuda")
 
 
 def test_another_librarys_current_context_is_left_as_it_was():
@@ -113,8 +183,8 @@ def test_another_librarys_current_context_is_left_as_it_was():
         assert ones(2, device="cuda:1").to("cuda:1").sum().item() == 2
         seen.append(current_context())
         theirs = ctypes.c_void_p()
-        stand_in.cuDevicePrimaryCtxRetain(ctypes.byref(theirs), 1)
-        stand_in.cuCtxSetCurrent(theirs)
+        library.cuDevicePrimaryCtxRetain(ctypes.byref(theirs), 1)
+        library.cuCtxSetCurrent(theirs)
         assert (ones(2, 2) @ ones(2)).to("cuda:1").tolist() == [2, 2]
         seen.append(current_context() == theirs.value)
 
@@ -219,7 +289,10 @@ def test_a_stream_does_not_get_faults_from_after_its_wait():
         side.synchronize()
 
 
-@pytest.mark.parametrize(("function", "status"), [("cublasCreate_v2", 3), ("cuModuleLoadData", 2)])
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [("cublasCreate_v2", 3), ("cublasCreate_v2", 1), ("cuModuleLoadData", 2)],
+)
 def test_the_cache_is_emptied_for_what_the_libraries_allocate(function, status):
     program = f"""
         import ctypes, os, keyrail as kr
@@ -228,13 +301,13 @@ def test_the_cache_is_emptied_for_what_the_libraries_allocate(function, status):
         ctypes.CDLL(os.environ["KEYRAIL_CUDA_DRIVER"]).stand_in_fail(b"{function}", {status})
         print((x @ (x + 1)).item(), kr.memory_stats("cuda")["reserved_bytes"] < 1000)
     """
-    assert output_of(program) == "8.0 True"
+    assert output_of(program, KEYRAIL_CUDA_CACHE="") == "8.0 True"
 
 
 def test_out_of_memory_leaves_the_device_usable():
     with pytest.raises(MemoryError, match=f"cannot allocate {2**32} bytes on cuda:0"):
         ones(2**30)
-    stand_in.stand_in_fail(b"cuMemAlloc_v2", OUT_OF_MEMORY)  # The retry succeeds.
+    fail("cuMemAlloc_v2", OUT_OF_MEMORY)  # The retry succeeds.
     assert ones(12_345).sum().item() == 12_345
 
 
@@ -248,7 +321,8 @@ def test_out_of_memory_leaves_the_device_usable():
         ("cuStreamCreate", LAUNCH_FAILED, "cuStreamCreate failed"),
         ("cuDevicePrimaryCtxRetain", LAUNCH_FAILED, "cuDevicePrimaryCtxRetain failed"),
         ("nvrtcCompileProgram", 6, "the stand-in's log"),
-        ("cublasCreate_v2", 1, "cuBLAS failed"),
+        ("cublasCreate_v2", 14, "cuBLAS failed"),
+        ("cublasSetWorkspace_v2", 14, "cuBLAS failed"),
         ("cublasGemmStridedBatchedEx_64", 13, "cuBLAS failed"),
     ],
 )
@@ -263,19 +337,8 @@ def test_a_failure_is_an_error_and_the_next_call_works(function, status, words):
             except kr.DeviceError as error:
                 print(error)
     """
-    output = output_of(program)
+    # A kernel on disk needs no compiler, and one that is refused is just compiled again.
+    is_cold = function in ["cuModuleLoadData", "nvrtcCompileProgram"]
+    output = output_of(program, **({"KEYRAIL_CUDA_CACHE": ""} if is_cold else {}))
     assert words in output
     assert output.endswith("\n8.0")
-
-
-def test_only_products_need_cublas(monkeypatch):
-    monkeypatch.setenv("KEYRAIL_CUDA_CUBLAS", "/absent.so")
-    program = f"""{USE}
-    try:
-        kr.ones(2, device="cuda") @ kr.ones(2, device="cuda")
-    except kr.DeviceError as error:
-        print(error)
-    """
-    first, second = output_of(program).splitlines()
-    assert first.startswith("6.0")
-    assert second.startswith("matmul: cannot open KEYRAIL_CUDA_CUBLAS")

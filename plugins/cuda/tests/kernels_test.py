@@ -1,9 +1,10 @@
-"""Models, and the paths that the kit's samples do not reach, through the stand-in."""
+"""Models, and the kernels that differ on CUDA, by its shuffles and its conversions of float16."""
 
 import numpy as np
 import pytest
 from examples.tests import tiny_gpt2 as tiny
 from plugins.cuda.bundle.models import resnet18
+from plugins.cuda.tests.stand_in import counted, numbers, on_gpu
 
 import keyrail as kr
 
@@ -12,14 +13,6 @@ import keyrail as kr
 def with_no_fallback():
     with kr.no_fallback():
         yield
-
-
-def numbers(*shape, dtype=np.float32):
-    return np.random.default_rng(shape).integers(-9, 10, shape).astype(dtype)
-
-
-def on_gpu(array):
-    return kr.asarray(array, device="cuda")
 
 
 def test_gpt2():
@@ -34,50 +27,56 @@ def test_resnet18():
     np.testing.assert_allclose(ours.numpy(), expected.numpy(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
-@pytest.mark.parametrize("shape", [(65_539,), (6, 48), (3, 2, 16)])
-def test_packs_with_broadcasts_and_a_short_end(dtype, shape):
-    x, row, column = (numbers(*s, dtype=dtype) for s in (shape, shape[-1:], (*shape[:-1], 1)))
-    actual = kr.where(on_gpu(x) > 0, on_gpu(row), on_gpu(column)) * 2
-    np.testing.assert_array_equal(actual.numpy(), np.where(x > 0, row, column) * 2, strict=True)
+def test_every_float16_converts_as_on_the_cpu():
+    halves = kr.arange(1 << 16).astype(kr.uint16).view(kr.float16)
+    for x, dtype in [(halves, kr.float32), (halves.astype(kr.float32) * 1.0007, kr.float16)]:
+        ours, expected = x.to("cuda").astype(dtype).numpy(), x.astype(dtype).numpy()
+        np.testing.assert_array_equal(ours, expected)
+        np.testing.assert_array_equal(np.signbit(ours), np.signbit(expected))
 
 
-@pytest.mark.parametrize("name", ["sum", "max", "argmax", "argmin", "any"])
-@pytest.mark.parametrize(("shape", "axis"), [((1 << 17,), 0), ((2, 1 << 16), 1), ((5000, 3), 0)])
-def test_reductions_that_blocks_share(name, shape, axis):
+# Teams of a few lanes, of a warp and of several; interleaved teams; and rows that groups share.
+ROWS = [((9, 5), 1), ((3, 100), 1), ((2, 3000), 1), ((300, 7), 0), ((700, 40), 0), ((1, 50257), 1)]
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "argmin"])
+@pytest.mark.parametrize(("shape", "axis"), ROWS)
+def test_reductions(name, shape, axis):
     x = numbers(*shape)
     np.testing.assert_array_equal(getattr(on_gpu(x), name)(axis).numpy(), getattr(x, name)(axis))
 
 
-@pytest.mark.parametrize("shape", [(40_000,), (17_000, 2)])
-def test_scans_of_many_chunks(shape):
+@pytest.mark.parametrize("dtype", [np.int64, np.complex128])
+def test_values_of_several_words_are_shuffled(dtype):
+    x = numbers(3, 500, dtype=dtype) * (2**40 + 1 if dtype == np.int64 else 1 / 8 + 2j)
+    np.testing.assert_array_equal(on_gpu(x).sum(1).numpy(), x.sum(1))
+
+
+def test_a_search_finds_the_first_extreme_or_nan():
+    x = numbers(8, 4099)
+    x[1, [77, 3000]], x[2], x[3, -1] = np.nan, -np.inf, 10
+    np.testing.assert_array_equal(on_gpu(x).argmax(1).numpy(), x.argmax(1))
+
+
+@pytest.mark.parametrize("layer", [kr.nn.softmax, kr.nn.layer_norm])
+@pytest.mark.parametrize("shape", [(5, 33), (24, 768), (1, 50257)])
+def test_layers(layer, shape):
+    x = numbers(*shape) / 3
+    np.testing.assert_allclose(layer(on_gpu(x)).numpy(), layer(kr.asarray(x)).numpy(), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(7, 20), (3, 700), (1, 40_000)])
+def test_scans(shape):
     x = numbers(*shape, dtype=np.int16)
-    np.testing.assert_array_equal(on_gpu(x).cumsum(0).numpy(), x.cumsum(0), strict=True)
+    np.testing.assert_array_equal(on_gpu(x).cumsum(1).numpy(), x.cumsum(1), strict=True)
 
 
-def test_more_axes_than_a_kernel_takes():
-    x = numbers(*[2] * 11)
-    np.testing.assert_array_equal((on_gpu(x).T + on_gpu(x)).numpy(), x.T + x)
+def test_a_graph_is_fused():
+    def function(x):
+        return (x * x - x).sum(1) * 2
 
-
-def test_the_last_of_many_repeated_indices_wins():
-    indices = np.random.default_rng(0).integers(-50, 50, 5000)
-    expected, x = np.zeros((2, 50)), on_gpu(np.zeros((2, 50)))
-    expected[:, indices] = np.arange(5000)
-    x[:, on_gpu(indices)] = kr.arange(5000, device="cuda")
-    np.testing.assert_array_equal(x.numpy(), expected)
-
-
-def test_random_numbers_have_the_cpus_bits():
-    ours, theirs = (kr.random.default_rng(5).normal(size=999, device=d) for d in ("cuda", "cpu"))
-    assert ours.tolist() == theirs.tolist()
-
-
-@pytest.mark.parametrize("dtype", [kr.float8_e4m3fn, kr.float8_e5m2], ids=str)
-def test_float8_is_moved_but_not_converted(dtype):
-    bits = np.arange(256, dtype=np.uint8).reshape(16, 16)
-    x = on_gpu(bits).view(dtype)
-    joined = kr.concat([x.T, kr.zeros((1, 16), dtype, device="cuda")])
-    assert joined.view(kr.uint8).tolist() == [*bits.T.tolist(), [0] * 16]
-    with pytest.raises(kr.DeviceError, match=f"cuda cannot convert {dtype} to float32"):
-        x.astype(kr.float32)
+    x = numbers(64, 512)
+    graph = kr.make_graph(function)(on_gpu(x))
+    with counted() as counts:
+        np.testing.assert_array_equal(graph(on_gpu(x)).numpy(), function(x))
+    assert counts["generated_launches"] == 1
