@@ -12,9 +12,9 @@ namespace {
 constexpr const char* kOptions[] = {"--std=c++17", "--device-as-default-execution-space",
                                     "--fmad=false", "--disable-warnings"};
 
-// NVRTC has the math functions built in, and needs no header. The hardware's conversions of float16
-// may drop the sign of a NaN. Unless it is told that one block is enough for a multiprocessor,
-// the assembler spills registers to fit more.
+// NVRTC has the other math functions built in, and needs no header. The hardware's conversions of
+// float16 may drop the sign of a NaN. Unless it is told that one block is enough for a
+// multiprocessor, the assembler spills registers to fit more.
 constexpr char kPreamble[] = R"cuda(typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
@@ -34,6 +34,8 @@ typedef unsigned long long uint64_t;
 #define KR_BARRIER() __syncthreads()
 #define KR_SHUFFLE(word, lane) __shfl_sync(0xFFFFFFFFU, (uint32_t)(word), (int)(lane))
 #define KR_UNROLL _Pragma("unroll")
+KR_FUNCTION bool isnormal(float x) { return isfinite(x) && fabs(x) >= 0x1p-126F; }
+KR_FUNCTION bool isnormal(double x) { return isfinite(x) && fabs(x) >= 0x1p-1022; }
 KR_FUNCTION float WidenHalf(const uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -58,6 +58,8 @@ inline float ldexp(float x, int n) { return __builtin_ldexpf(x, n); }
 inline double ldexp(double x, int n) { return __builtin_ldexp(x, n); }
 inline float frexp(float x, int* n) { return __builtin_frexpf(x, n); }
 inline double frexp(double x, int* n) { return __builtin_frexp(x, n); }
+inline int ilogb(float x) { return __builtin_ilogbf(x); }
+inline int ilogb(double x) { return __builtin_ilogb(x); }
 #define isfinite __builtin_isfinite
 #define isinf __builtin_isinf
 #define isnan __builtin_isnan

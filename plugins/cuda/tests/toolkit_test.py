@@ -61,7 +61,9 @@ def test_general_kernels_compile(general, capability):
 @pytest.mark.parametrize("name", families.FAMILIES)
 def test_specialized_kernels_need_no_local_memory(specialized, name, capability):
     logs = [compile_recording(file, capability).log for file in (specialized / name).iterdir()]
-    assert {size for log in logs for size in re.findall(r"(\d+) bytes stack frame", log)} == {"0"}
+    # CUDA's sine and cosine keep an array there, for very large arguments.
+    kind = "spill stores" if name in ["complex", "special"] else "stack frame"
+    assert {size for log in logs for size in re.findall(rf"(\d+) bytes {kind}", log)} == {"0"}
 
 
 @pytest.mark.parametrize("name", PACKED.split())
