@@ -39,8 +39,17 @@ int Chip::FindAll() {
            return cl.clGetDeviceIDs(driver, CL_DEVICE_TYPE_ALL, room, ids, count);
          })) {
       const Chip chip(id, platform);
-      if (const std::string reason = chip.WhyUnfit(); !reason.empty()) {
-        reasons += Concat("; ", chip.Text(CL_DEVICE_NAME), " ", reason);
+      // One broken driver must not hide the devices of the others.
+      std::string name = "a device";
+      std::string reason;
+      if (KrError* error = Protect([&] {
+            name = chip.Text(CL_DEVICE_NAME);
+            reason = chip.WhyUnfit();
+          })) {
+        reason = Concat("does not answer: ", Error(error).what());
+      }
+      if (!reason.empty()) {
+        reasons += Concat("; ", name, " ", reason);
         continue;
       }
       platform->devices.push_back(id);
@@ -66,6 +75,10 @@ std::string Chip::WhyUnfit() const {
   if (Text(CL_DEVICE_PROFILE) != "FULL_PROFILE" && !HasExtension("cles_khr_int64")) {
     return "has no 64-bit integers";
   }
+  // Only the embedded profile allows less.
+  if (Info<size_t>(CL_DEVICE_MAX_PARAMETER_SIZE) < 1024) return "takes under 1 KiB of arguments";
+  if (Info<cl_ulong>(CL_DEVICE_LOCAL_MEM_SIZE) < 16 << 10)
+    return "has under 16 KiB of local memory";
   return "";
 }
 
@@ -79,6 +92,15 @@ cl_context Chip::context() const {
                                            platform_->devices.data(), nullptr, nullptr);
   }
   return platform_->context;
+}
+
+cl_command_queue Chip::allocating_queue() {
+  cl_context shared = context();
+  const std::lock_guard lock(platform_->mutex);
+  if (allocating_queue_ == nullptr) {
+    allocating_queue_ = KEYRAIL_CL_CREATE(clCreateCommandQueue, shared, id_, 0);
+  }
+  return allocating_queue_;
 }
 
 std::string Chip::Text(cl_device_info what) const {

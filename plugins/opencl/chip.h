@@ -28,7 +28,9 @@ class Chip {
       : id_(id), platform_(std::move(platform)) {}
 
   cl_device_id id() const { return id_; }
-  cl_context context() const;  // Made on first use.
+  // These two are made on first use.
+  cl_context context() const;
+  cl_command_queue allocating_queue();  // It holds no work that takes time.
 
   std::string Text(cl_device_info what) const;
   template <typename T>
@@ -50,6 +52,7 @@ class Chip {
 
   cl_device_id id_;
   std::shared_ptr<Platform> platform_;
+  cl_command_queue allocating_queue_ = nullptr;  // Under the platform's lock.
 };
 
 }  // namespace keyrail::opencl

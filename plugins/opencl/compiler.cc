@@ -1,11 +1,13 @@
 #include "plugins/opencl/compiler.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "absl/strings/numbers.h"
 #include "keyrail/sdk/value.h"
 #include "plugins/opencl/chip.h"
+#include "plugins/opencl/queue.h"
 
 namespace keyrail::opencl {
 namespace {
@@ -44,9 +46,6 @@ static inline ushort NarrowToHalf(float x) {
 #define KR_TO_HALF(x) NarrowToHalf(x)
 )";
 
-template <typename Object>
-using Owned = std::unique_ptr<std::remove_pointer_t<Object>, cl_int (*)(Object)>;
-
 struct Kernel {
   Owned<cl_kernel> handle;
   std::mutex mutex;  // Its arguments are its own state.
@@ -61,8 +60,10 @@ std::string OptionsFor(const Chip& chip) {
 
 int ThreadsFor(const Chip& chip) {
   constexpr size_t kPlenty = 1024;
+  using Extents = std::array<size_t, 16>;  // Room for more dimensions than any driver has.
   const auto most =
-      static_cast<int>(std::min(chip.Info<size_t>(CL_DEVICE_MAX_WORK_GROUP_SIZE), kPlenty));
+      static_cast<int>(std::min({chip.Info<size_t>(CL_DEVICE_MAX_WORK_GROUP_SIZE),
+                                 chip.Info<Extents>(CL_DEVICE_MAX_WORK_ITEM_SIZES)[0], kPlenty}));
   const char* chosen = std::getenv("KEYRAIL_OPENCL_THREADS");
   if (chosen == nullptr) return chip.is_processor() ? 1 : most;
   int threads = 0;
@@ -100,12 +101,15 @@ void Build(const Chip& chip, cl_program program) {
   cl_device_id id = chip.id();
   const cl_int status =
       cl.clBuildProgram(program, 1, &id, OptionsFor(chip).c_str(), nullptr, nullptr);
-  if (status != CL_BUILD_PROGRAM_FAILURE) return CheckStatus(status, "clBuildProgram");
+  if (status == CL_SUCCESS || status == CL_OUT_OF_HOST_MEMORY) {
+    return CheckStatus(status, "clBuildProgram");
+  }
+  // A driver whose assembler or linker refuses may give any status, and say why only in the log.
   size_t size = 0;
   KEYRAIL_CL(clGetProgramBuildInfo, program, id, CL_PROGRAM_BUILD_LOG, 0, nullptr, &size);
   std::string log(size, '\0');
   KEYRAIL_CL(clGetProgramBuildInfo, program, id, CL_PROGRAM_BUILD_LOG, size, log.data(), nullptr);
-  Fail(KR_ERROR_DEVICE, log);
+  Fail(KR_ERROR_DEVICE, FailureText(status, "clBuildProgram"), "\n", log);
 }
 
 template <typename T>
@@ -147,6 +151,8 @@ Kernel* Load(const Chip& chip, const unsigned char* image, size_t nbytes) {
 }
 
 void Launch(Kernel& kernel, const KrLaunch& launch) {
+  auto* queue = static_cast<cl_command_queue>(launch.stream);
+  MakeRoom(queue);
   const std::lock_guard lock(kernel.mutex);
   for (int i = 0; i < launch.num_buffers; ++i) {
     KEYRAIL_CL(clSetKernelArg, kernel.handle.get(), i, sizeof(void*), &launch.buffers[i]);
@@ -155,8 +161,14 @@ void Launch(Kernel& kernel, const KrLaunch& launch) {
              launch.num_numbers * sizeof(int64_t), launch.numbers);
   const size_t threads = launch.threads;
   const size_t total = launch.groups * threads;
-  KEYRAIL_CL(clEnqueueNDRangeKernel, static_cast<cl_command_queue>(launch.stream),
-             kernel.handle.get(), 1, nullptr, &total, &threads, 0, nullptr, nullptr);
+  const cl_int status = cl.clEnqueueNDRangeKernel(queue, kernel.handle.get(), 1, nullptr, &total,
+                                                  &threads, 0, nullptr, nullptr);
+  // A kernel that needs many registers may not fit the group that the chip allows to others.
+  if (threads > 1 && (status == CL_INVALID_WORK_GROUP_SIZE || status == CL_OUT_OF_RESOURCES)) {
+    Fail(KR_ERROR_DEVICE, FailureText(status, "clEnqueueNDRangeKernel"), "; if groups of ", threads,
+         " threads are too large for this chip, set KEYRAIL_OPENCL_THREADS to fewer");
+  }
+  CheckStatus(status, "clEnqueueNDRangeKernel");
 }
 
 }  // namespace

@@ -49,12 +49,15 @@ void OpenLoader() {
 #undef KEYRAIL_BIND_ENTRY
 }
 
+std::string FailureText(cl_int status, const char* function) {
+  return Concat(function, " failed with ", NameOf(status), " (", status, ")");
+}
+
 void CheckStatus(cl_int status, const char* function) {
   if (status == CL_SUCCESS) return;
   const bool lacks_memory = status == CL_MEM_OBJECT_ALLOCATION_FAILURE ||
                             status == CL_OUT_OF_HOST_MEMORY || status == CL_INVALID_BUFFER_SIZE;
-  Fail(lacks_memory ? KR_ERROR_MEMORY : KR_ERROR_DEVICE, function, " failed with ", NameOf(status),
-       " (", status, ")");
+  Fail(lacks_memory ? KR_ERROR_MEMORY : KR_ERROR_DEVICE, FailureText(status, function));
 }
 
 }  // namespace keyrail::opencl

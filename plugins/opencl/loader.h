@@ -4,6 +4,8 @@
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
 
+#include <memory>
+
 #include "keyrail/sdk/error.h"
 
 namespace keyrail::opencl {
@@ -11,7 +13,7 @@ namespace keyrail::opencl {
 // clang-format off
 #define KEYRAIL_OPENCL_ENTRIES(X)                                                                 \
   X(clGetPlatformIDs) X(clGetDeviceIDs) X(clGetDeviceInfo) X(clCreateContext)                     \
-  X(clCreateCommandQueue) X(clReleaseCommandQueue) X(clFlush) X(clFinish)                         \
+  X(clCreateCommandQueue) X(clReleaseCommandQueue) X(clFlush)                                     \
   X(clCreateBuffer) X(clReleaseMemObject) X(clEnqueueMigrateMemObjects) X(clEnqueueReadBuffer)    \
   X(clEnqueueWriteBuffer) X(clEnqueueCopyBuffer) X(clEnqueueMarkerWithWaitList)                   \
   X(clEnqueueBarrierWithWaitList) X(clWaitForEvents) X(clGetEventInfo) X(clGetEventProfilingInfo) \
@@ -28,9 +30,14 @@ struct Loader {
 
 inline constinit Loader cl = {};
 
+template <typename Object>
+using Owned = std::unique_ptr<std::remove_pointer_t<Object>, cl_int (*)(Object)>;
+
 // Sets `cl`, or fails with what it tried and what to install.
 void OpenLoader();
 
+// Such as "clFlush failed with CL_OUT_OF_RESOURCES (-5)".
+std::string FailureText(cl_int status, const char* function);
 void CheckStatus(cl_int status, const char* function);
 
 // Calls a function that returns a status, and throws if it fails.

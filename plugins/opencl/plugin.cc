@@ -1,9 +1,9 @@
 // OpenCL's devices as the host sees them: memory, streams and events, and the plugin's entry point.
 // A block is a cl_mem, a stream an in-order command queue, and an event that of a marker.
 #include "keyrail/sdk/plugin.h"
-#include "absl/cleanup/cleanup.h"
 #include "plugins/opencl/chip.h"
 #include "plugins/opencl/compiler.h"
+#include "plugins/opencl/queue.h"
 
 namespace keyrail::opencl {
 namespace {
@@ -22,41 +22,57 @@ cl_command_queue NewQueue(const Chip& chip) {
                            CL_QUEUE_PROFILING_ENABLE);
 }
 
-// Other queues may wait for it only once it has been sent to the device.
-cl_event Mark(cl_command_queue queue) {
-  cl_event event = nullptr;
-  KEYRAIL_CL(clEnqueueMarkerWithWaitList, queue, 0, nullptr, &event);
-  if (const cl_int status = cl.clFlush(queue); status != CL_SUCCESS) {
-    cl.clReleaseEvent(event);
-    CheckStatus(status, "clFlush");
-  }
-  return event;
-}
-
 void MakeWait(cl_command_queue later, cl_command_queue earlier) {
   cl_event event = Mark(earlier);
-  const absl::Cleanup release = [&] { cl.clReleaseEvent(event); };
+  const Owned<cl_event> owned(event, cl.clReleaseEvent);
   KEYRAIL_CL(clEnqueueBarrierWithWaitList, later, 1, &event, nullptr);
 }
 
-cl_mem Allocate(const Chip& chip, uint64_t nbytes) {
-  cl_mem block =
-      KEYRAIL_CL_CREATE(clCreateBuffer, chip.context(), CL_MEM_READ_WRITE, nbytes, nullptr);
-  absl::Cleanup undo = [&] { cl.clReleaseMemObject(block); };
+// Some drivers report a full device as they do other shortages.
+void CheckAllocation(cl_int status, const char* function) {
+  if (status == CL_OUT_OF_RESOURCES) Fail(KR_ERROR_MEMORY, FailureText(status, function));
+  CheckStatus(status, function);
+}
+
+cl_mem Allocate(Chip& chip, uint64_t nbytes) {
+  cl_int status = CL_SUCCESS;
+  cl_mem block = cl.clCreateBuffer(chip.context(), CL_MEM_READ_WRITE, nbytes, nullptr, &status);
+  CheckAllocation(status, "clCreateBuffer");
+  Owned<cl_mem> owned(block, cl.clReleaseMemObject);
   // Drivers put off finding the memory, and the host can make room only if it hears now.
-  cl_command_queue queue = NewQueue(chip);
-  const absl::Cleanup release = [&] { cl.clReleaseCommandQueue(queue); };
-  KEYRAIL_CL(clEnqueueMigrateMemObjects, queue, 1, &block, CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED,
-             0, nullptr, nullptr);
-  KEYRAIL_CL(clFinish, queue);
-  std::move(undo).Cancel();
-  return block;
+  cl_command_queue queue = chip.allocating_queue();
+  cl_event placed = nullptr;
+  CheckAllocation(
+      cl.clEnqueueMigrateMemObjects(queue, 1, &block, CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED, 0,
+                                    nullptr, &placed),
+      "clEnqueueMigrateMemObjects");
+  const Owned<cl_event> owned_event(placed, cl.clReleaseEvent);
+  // Unlike clFinish, the event tells of a command that failed after it was queued.
+  status = cl.clWaitForEvents(1, &placed);
+  if (status != CL_SUCCESS) {
+    cl.clGetEventInfo(placed, CL_EVENT_COMMAND_EXECUTION_STATUS, sizeof(status), &status, nullptr);
+    CheckAllocation(status, "placing the block");
+  }
+  return owned.release();
 }
 
 void CopyBlocks(const KrLocation& to, const KrLocation& from, uint64_t nbytes,
                 cl_command_queue queue) {
+  MakeRoom(queue);
   KEYRAIL_CL(clEnqueueCopyBuffer, queue, BlockOf(from), BlockOf(to), from.offset, to.offset, nbytes,
              0, nullptr, nullptr);
+}
+
+// False if the device has no room for a second copy of the bytes.
+bool UploadStaged(const KrLocation& to, const KrLocation& from, uint64_t nbytes,
+                  cl_command_queue queue) {
+  MakeRoom(queue, nbytes);
+  const Owned<cl_mem> staged(
+      cl.clCreateBuffer(Chip::Of(to.device).context(), CL_MEM_READ_ONLY | CL_MEM_COPY_HOST_PTR,
+                        nbytes, HostAddress(from), nullptr),
+      cl.clReleaseMemObject);
+  return staged != nullptr && cl.clEnqueueCopyBuffer(queue, staged.get(), BlockOf(to), 0, to.offset,
+                                                     nbytes, 0, nullptr, nullptr) == CL_SUCCESS;
 }
 
 void Copy(const KrLocation& to, const KrLocation& from, uint64_t nbytes, cl_command_queue queue) {
@@ -65,16 +81,10 @@ void Copy(const KrLocation& to, const KrLocation& from, uint64_t nbytes, cl_comm
                HostAddress(to), 0, nullptr, nullptr);
   } else if (from.device != nullptr) {
     CopyBlocks(to, from, nbytes, queue);
-  } else if (nbytes > kStagedBytes) {
+  } else if (nbytes > kStagedBytes || !UploadStaged(to, from, nbytes, queue)) {
     api->yield();
     KEYRAIL_CL(clEnqueueWriteBuffer, queue, BlockOf(to), CL_TRUE, to.offset, nbytes,
                HostAddress(from), 0, nullptr, nullptr);
-  } else {
-    cl_mem staged =
-        KEYRAIL_CL_CREATE(clCreateBuffer, Chip::Of(to.device).context(),
-                          CL_MEM_READ_ONLY | CL_MEM_COPY_HOST_PTR, nbytes, HostAddress(from));
-    const absl::Cleanup release = [&] { cl.clReleaseMemObject(staged); };
-    CopyBlocks(to, {to.device, staged, 0}, nbytes, queue);
   }
 }
 
@@ -106,7 +116,7 @@ void DefineStreams(KrDeviceDef& def) {
     return Protect([&] { *stream = NewQueue(Chip::Of(device)); });
   };
   def.stream_destroy = [](const KrDevice* /*device*/, void* stream) {
-    cl.clReleaseCommandQueue(QueueOf(stream));
+    ReleaseQueue(QueueOf(stream));
   };
   def.stream_wait = [](const KrDevice* /*device*/, void* stream, void* handle) {
     auto* event = static_cast<cl_event>(handle);
