@@ -102,8 +102,7 @@ std::optional<int64_t> Scope::NamedIntegerAt(Cursor& cursor) const {
     return list[0].text == list.at(1).text;
   }
   if (cursor.Accept("defined")) {
-    return context_->preamble.find(Concat("#define ", Cursor(cursor.Enclosed()).Next())) !=
-           std::string_view::npos;
+    return DefinesMacro(context_->preamble, Cursor(cursor.Enclosed()).Next());
   }
   for (const Definition& definition : context_->Find(name)) {
     if (definition.kind == Definition::Kind::kEnumerator) {

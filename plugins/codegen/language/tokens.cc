@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "keyrail/sdk/error.h"
 
 namespace keyrail::codegen {
@@ -44,6 +45,20 @@ std::string_view SkipGap(std::string_view& text) {
 }
 
 }  // namespace
+
+bool DefinesMacro(std::string_view text, std::string_view name) {
+  for (std::string_view line : absl::StrSplit(text, '\n')) {
+    const auto accept = [&](std::string_view word) {
+      line = absl::StripLeadingAsciiWhitespace(line);
+      return absl::ConsumePrefix(&line, word);
+    };
+    if (accept("#") && accept("define") && accept(name) &&
+        (line.empty() || !IsWordLetter(line[0]))) {
+      return true;
+    }
+  }
+  return false;
+}
 
 std::vector<Token> Tokenize(std::string_view text) {
   std::vector<Token> tokens;

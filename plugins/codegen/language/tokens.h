@@ -22,6 +22,9 @@ using Tokens = std::span<const Token>;
 // Without comments and preprocessor lines. The tokens borrow the text.
 std::vector<Token> Tokenize(std::string_view text);
 
+// Whether a line of the text, which is C, is a `#define` of that very name.
+bool DefinesMacro(std::string_view text, std::string_view name);
+
 // Whatever is not as a method expects is an error that quotes the place.
 class Cursor {
  public:

@@ -30,15 +30,11 @@ constexpr std::pair<std::string_view, std::string_view> kDefaultMacros[] = {
      "(name, type, lanes) typedef type name __attribute__((vector_size(lanes * sizeof(type))))"},
 };
 
-bool Defines(const Dialect& dialect, std::string_view macro) {
-  return dialect.preamble.find(Concat("#define ", macro)) != std::string::npos;
-}
-
 std::string Heading(const Dialect& dialect) {
-  std::string text =
-      Concat(Defines(dialect, "KR_KERNEL") ? "" : kHeadersOfC, dialect.preamble, "\n");
+  std::string text = Concat(DefinesMacro(dialect.preamble, "KR_KERNEL") ? "" : kHeadersOfC,
+                            dialect.preamble, "\n");
   for (const auto& [macro, meaning] : kDefaultMacros) {
-    if (!Defines(dialect, macro)) text += Concat("#define ", macro, meaning, "\n");
+    if (!DefinesMacro(dialect.preamble, macro)) text += Concat("#define ", macro, meaning, "\n");
   }
   return text;
 }
@@ -77,7 +73,7 @@ class Arguments {
 
   std::string ValueOf(const Parameter& parameter) {
     using enum Parameter::Kind;
-    const std::string variable = Concat("the_", parameter.name);
+    std::string variable = Concat("the_", parameter.name);
     if (parameter.kind == kShared) {
       declarations_ +=
           Concat("\n  KR_SHARED Bits ", variable, "[", (parameter.count + 15) / 16, "];");
@@ -122,7 +118,7 @@ class Arguments {
 // Up to where `group`, `numbers` and the buffers are there.
 std::string EntryPoint(const KernelCall& call, const Dialect& dialect) {
   std::string buffers;
-  if (!Defines(dialect, "KR_KERNEL")) {
+  if (!DefinesMacro(dialect.preamble, "KR_KERNEL")) {
     for (size_t i = 0; i < call.buffers.size(); ++i) {
       buffers += Concat("\n  char* const buffer", i, " = buffers[", i, "];");
     }

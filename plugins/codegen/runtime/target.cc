@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "keyrail/sdk/value.h"
+#include "plugins/codegen/language/tokens.h"
 #include "plugins/codegen/runtime/growing_list.h"
 
 namespace keyrail::codegen {
@@ -62,13 +63,14 @@ Dialect DialectOf(const KrDevice* device, const Backend& backend) {
 
   const auto require = [&](bool is_needed, std::initializer_list<const char*> macros) {
     for (const char* macro : macros) {
-      if (is_needed && dialect.preamble.find(Concat("#define ", macro)) == std::string::npos) {
+      if (is_needed && !DefinesMacro(dialect.preamble, macro)) {
         Fail(KR_ERROR_PLUGIN, "the preamble of ", device->label, "'s dialect has to define ",
              macro);
       }
     }
   };
-  require(dialect.threads > 1, {"KR_KERNEL", "KR_GROUP", "KR_THREAD", "KR_SHARED", "KR_BARRIER"});
+  require(dialect.threads > 1, {"KR_KERNEL", "KR_SHARED", "KR_BARRIER"});
+  require(DefinesMacro(dialect.preamble, "KR_KERNEL"), {"KR_GROUP", "KR_THREAD"});
   require(dialect.warp > 1, {"KR_SHUFFLE"});
   return dialect;
 }

@@ -37,6 +37,12 @@ TEST(Language, WorksOutConstants) {
             "1, 0, 0");
 }
 
+TEST(Language, FindsAMacroHoweverItIsSpaced) {
+  EXPECT_TRUE(DefinesMacro("int x;\n  #  define\tKR_FMA(a, b, c) fma(a, b, c)", "KR_FMA"));
+  EXPECT_TRUE(DefinesMacro("#define KR_GLOBAL", "KR_GLOBAL"));
+  EXPECT_FALSE(DefinesMacro("#define KR_LOCAL_BYTES 64\n// #define KR_LOCAL local\n", "KR_LOCAL"));
+}
+
 TEST(Language, DropsTheBranchThatIsNotTaken) {
   EXPECT_EQ(InC("", "if constexpr (0) { Missing<int>(); } else if constexpr (1) b; else c; d;"),
             "b; d;");

@@ -104,11 +104,10 @@ static KrError* compile(const KrDevice* device, const char* source, KrValue* ima
   Files files;
   if (!make_files(&files)) return fail("acme cannot make a temporary folder");
   // The shell reads the folder's name from its input, so that the name needs no quoting.
-  FILE* shell =
-      !write_file(files.source, source, strlen(source))
-          ? NULL
-          : popen("cd \"$(cat)\" && " COMPILER " -shared -fPIC kernel.c -o kernel.so -lm >log 2>&1",
-                  "we");
+  const char* command =
+      "cd \"$(cat)\" && " COMPILER " -shared -fPIC kernel.c -o kernel.so -lm >log 2>&1";
+  // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant.
+  FILE* shell = write_file(files.source, source, strlen(source)) ? popen(command, "we") : NULL;
   if (shell) fputs(files.folder, shell);
   const int has_worked = shell && pclose(shell) == 0;
   KrError* error = read_file(has_worked ? files.library : files.log, image);
