@@ -234,6 +234,8 @@ class Tensor(OperatorMethods):
     @property
     def is_mtia(self) -> _bool: ...
     @property
+    def is_opencl(self) -> _bool: ...
+    @property
     def T(self) -> Tensor:
         """A view with the axes reversed."""
     @property
