@@ -29,6 +29,7 @@ void ScanChunk(Team team, int64_t task, int operation, global const char* in, in
   bool has_carry = out_dtype != kNoDType && chunk > 0 && chunk < chunks;
   T carry = has_carry ? totals[own_total - 1] : T(0);
   T excess = T(0);
+  const bool is_in_order = operation == kMultiply && team.lanes == 1;
   for (int64_t done = 0; done < share; done += team.lanes * kScanRun) {
     const int64_t first = chunk * share + done + team.lane * kScanRun;
     T run[kScanRun];
@@ -37,7 +38,9 @@ void ScanChunk(Team team, int64_t task, int operation, global const char* in, in
       const int64_t index = (slab * length + first + j) * inner + column;
       run[j] = first + j < end ? LoadAt(in, index, in_dtype) : T(0);
       if (j > 0) run[j] = FoldPair(operation, run[j - 1], run[j]);
+      if (j == 0 && has_carry && is_in_order) run[0] = FoldPair(operation, carry, run[0]);
     }
+    if (is_in_order) has_carry = false;
     T total;
     const T earlier = ScanTeam(team, operation, run[kScanRun - 1], &total);
     KR_UNROLL

@@ -52,8 +52,10 @@ void RunScanJob(const Queue& queue, const ScanJob& job) {
     return ScanLaunch(queue, "ScanSideBySide", job)
         .Run(job.lines / job.inner * CeilDiv(job.inner, kScanWidth));
   }
+  // A stretch of a product may overflow where the running one does not, as after a zero.
+  const bool may_share = job.operation != pointwise::Map::kMultiply || IsInteger(job.type.dtype);
   // Where lines lie side by side, neighbouring threads take neighbouring lines.
-  const int64_t most_lanes = job.inner < 8 ? dialect.threads : 1;
+  const int64_t most_lanes = may_share && job.inner < 8 ? dialect.threads : 1;
   const auto lanes = static_cast<int64_t>(
       std::bit_ceil<uint64_t>(std::min(CeilDiv(job.length, kScanRun), most_lanes)));
   const int64_t tile = lanes * kScanRun;
@@ -64,7 +66,8 @@ void RunScanJob(const Queue& queue, const ScanJob& job) {
   const int64_t wanted = dialect.is_serial()
                              ? std::min(dialect.units / groups, job.length / kSerialShare)
                              : std::min(4 * dialect.units / groups, job.length / (2 * tile));
-  const int64_t share = CeilDiv(CeilDiv(job.length, tile), wanted >= 4 ? wanted : 1) * tile;
+  const int64_t share =
+      CeilDiv(CeilDiv(job.length, tile), may_share && wanted >= 4 ? wanted : 1) * tile;
   const int64_t chunks = CeilDiv(job.length, share);
   const Tensor totals = chunks > 1 ? queue.Scratch(job.type.dtype, job.lines * chunks) : Tensor();
   const auto launch = [&](const ScanJob& pass) {
