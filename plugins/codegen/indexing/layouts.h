@@ -27,6 +27,12 @@ inline Tensor DenseVectorAs(const Queue& queue, const KrValue& operand, KrDType 
                  MakeLayout(dtype, SizeVector{dense->numel}, {}, dense->layout.offset));
 }
 
+// A contiguous copy if it has more axes than a kernel takes, so that they merge.
+inline Tensor WithFewAxes(const Queue& queue, const KrTensor* x) {
+  const KrValue given = Borrow(x);
+  return RankOf(x) > kMaxRank ? DenseAs(queue, given, DTypeOf(x)) : Tensor::Share(given.as.tensor);
+}
+
 // For a kernel that moves the bits of its first `moved` operands. If these are dense along the
 // innermost axis, and the others do not change along it, neighbouring elements become one, as wide
 // as their alignment allows. `misfit` has the bits of every address and offset that is not in the

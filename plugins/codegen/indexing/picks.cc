@@ -142,17 +142,44 @@ void MovePicked(const Queue& queue, const KrTensor* x, int axis, std::span<const
   RunItems(queue, launch, nest.count());
 }
 
+Tensor BroadcastCopy(const Queue& queue, const KrTensor* x, Sizes shape) {
+  Tensor copy = NewTensor(x->device, MakeLayout(DTypeOf(x), shape));
+  if (copy->numel > 0) Copy(queue, copy.get(), Borrow(x));
+  return copy;
+}
+
+// With more axes than a kernel takes, it works on contiguous copies, whose axes merge into three.
+void MovePickedOfAnyRank(const Queue& queue, const KrTensor* x, int axis,
+                         std::span<const KrValue> indices, const KrTensor* other,
+                         Transfer transfer) {
+  const SizeVector points = strided::CommonShape(indices);
+  SizeVector shape(ShapeOf(x).first(axis));
+  shape.Append(points);
+  shape.Append(ShapeOf(x).last(RankOf(x) - axis - static_cast<int>(indices.size())));
+  if (shape.size() <= kMaxRank) return MovePicked(queue, x, axis, indices, other, transfer);
+  std::vector<Tensor> copies;
+  absl::InlinedVector<KrValue, 4> dense_indices;
+  for (const KrValue& each : indices) {
+    dense_indices.push_back(
+        Borrow(copies.emplace_back(BroadcastCopy(queue, each.as.tensor, points))));
+  }
+  const Tensor dense = DenseAs(queue, Borrow(x), DTypeOf(x));
+  const Tensor values = transfer == Transfer::kPut ? BroadcastCopy(queue, other, shape) : Tensor();
+  MovePicked(queue, dense.get(), axis, dense_indices, values ? values.get() : other, transfer);
+  if (values && dense.get() != x && x->numel > 0) Copy(queue, x, Borrow(dense));
+}
+
 void Gather(KrCall& call, const KrValue* args, KrValue* results) {
   const KrTensor* x = args[0].as.tensor;
-  MovePicked(Queue(call), x, AxisOf(args[2], x),
-             args[1].tag == KR_TENSOR ? std::span(&args[1], 1) : ItemsOf(args[1]),
-             results[0].as.tensor, Transfer::kGather);
+  MovePickedOfAnyRank(Queue(call), x, AxisOf(args[2], x),
+                      args[1].tag == KR_TENSOR ? std::span(&args[1], 1) : ItemsOf(args[1]),
+                      results[0].as.tensor, Transfer::kGather);
 }
 
 void IndexPut(KrCall& call, const KrValue* args, KrValue* /*results*/) {
   const KrTensor* x = args[0].as.tensor;
-  MovePicked(Queue(call), x, AxisOf(args[3], x), ItemsOf(args[1]), args[2].as.tensor,
-             Transfer::kPut);
+  MovePickedOfAnyRank(Queue(call), x, AxisOf(args[3], x), ItemsOf(args[1]), args[2].as.tensor,
+                      Transfer::kPut);
 }
 
 }  // namespace
@@ -173,7 +200,7 @@ Describe IndexRange::ErrorFor(KrDType dtype) const {
 
 Tensor CheckedIndices(const Queue& queue, const KrTensor* indices, const IndexRange& range) {
   PointOffsets points(queue, ShapeOf(indices));
-  if (indices->numel > 0) points.Add(indices, range, /*stride=*/1);
+  if (indices->numel > 0) points.Add(WithFewAxes(queue, indices).get(), range, /*stride=*/1);
   return points.offsets();
 }
 

@@ -4,6 +4,7 @@
 
 #include "keyrail/sdk/call.h"
 #include "plugins/codegen/indexing/indexing.h"
+#include "plugins/codegen/indexing/layouts.h"
 #include "plugins/codegen/indexing/picks.h"
 #include "plugins/codegen/runtime/items.h"
 
@@ -188,7 +189,8 @@ void SortAlong(const Queue& queue, const KrTensor* x, int axis, SortOrder order,
                const KrTensor* values, const KrTensor* indices) {
   const KrTensor* out = values != nullptr ? values : indices;
   if (out->numel == 0) return;
-  Sorter sorter(queue, x, axis, order);
+  const Tensor source = WithFewAxes(queue, x);
+  Sorter sorter(queue, source.get(), axis, order);
   sorter.Sort(out->dl.shape[axis]);
   sorter.Write(values, indices);
 }

@@ -45,7 +45,14 @@ class Map {
   void Run(const Queue& queue, int results, const Arithmetic& arithmetic, int64_t work) {
     Arrange();
     Nest<N> outer;
-    while (nest_.rank() > kMaxRank) outer.Push(nest_.Take(0));
+    // Each position of the loops that do not fit is a launch, so those are the shortest.
+    while (nest_.rank() > kMaxRank) {
+      int shortest = 0;
+      for (int i = 1; i + 1 < nest_.rank(); ++i) {
+        if (nest_[i].size < nest_[shortest].size) shortest = i;
+      }
+      outer.Push(nest_.Take(shortest));
+    }
     for (int64_t i = 0; i < outer.count(); ++i) {
       std::array<Place, N> places = places_;
       const auto offsets = outer.OffsetsAt(i);

@@ -15,6 +15,9 @@ namespace {
 // The result and the operand, and then any weight and bias.
 constexpr int kMostRowOperands = 4;
 using EagerRows = RowLaunch<kMostRowOperands>;
+using RowInputs = std::array<const KrTensor*, kMostRowOperands - 1>;
+// A RowMethod's `count` and `number`.
+constexpr size_t kEagerRowNumbers = 2;
 
 // How many times larger a rare call has to be, before it gets a kernel of its own.
 constexpr int64_t kPatience = 32;
@@ -71,7 +74,7 @@ void RunEagerRows(const Queue& queue, EagerRows& launch, RowMethod method, const
     method.type = {KR_DTYPE_INT64};
   }
   const int64_t settings[] = {static_cast<int>(method.operation), method.finishes};
-  int64_t numbers[2] = {};
+  int64_t numbers[kEagerRowNumbers] = {};
   if (method.number_dtype() != KR_DTYPE_NONE) {
     StoreElement(kr_float(method.count), method.number_dtype(), &numbers[0]);
     StoreElement(kr_float(method.number), method.number_dtype(), &numbers[1]);
@@ -104,6 +107,52 @@ KrValue ForegoneResult(const RowMethod& method, KrDType dtype) {
   return kr_int(method.operation == kMultiply || method.operation == kMinimum ? 1 : 0);
 }
 
+// A copy in which the folded axes merge into one, and so do the others.
+Tensor CopyAsRows(const Queue& queue, const KrTensor* x, uint64_t dims) {
+  SizeVector strides(ShapeOf(x));
+  int64_t stride = 1;
+  for (const uint64_t axes : {dims, ~dims}) {
+    for (int i = RankOf(x) - 1; i >= 0; --i) {
+      if ((axes >> i & 1) != 0) strides[i] = std::exchange(stride, stride * x->dl.shape[i]);
+    }
+  }
+  Tensor copy = NewTensor(x->device, MakeLayout(DTypeOf(x), ShapeOf(x), strides));
+  Copy(queue, copy.get(), Borrow(x));
+  return copy;
+}
+
+void RunOverAxes(const Queue& queue, const RowMethod& method, RowInputs inputs, const KrTensor* out,
+                 uint64_t dims) {
+  const KrTensor* x = inputs[0];
+  const int operands = OperandCountOf(method.family);
+  const int rank = RankOf(x);
+  EagerRows launch;
+  AddRowOperand(launch, out, method.reduces());
+  for (int k = 0; k < operands - 1; ++k) AddRowOperand(launch, inputs[k]);
+  std::array<int64_t, KR_MAX_RANK> out_strides;
+  int64_t out_stride = out->itemsize;
+  for (int i = rank - 1; i >= 0; --i) {
+    const bool is_gone = method.reduces() && (dims >> i & 1) != 0;
+    out_strides[i] = is_gone ? 0 : out_stride;
+    out_stride *= is_gone ? 1 : x->dl.shape[i];
+  }
+  const auto axis_of = [&](int i) {
+    strided::Axis<kMostRowOperands> axis = {x->dl.shape[i], {out_strides[i]}};
+    for (int k = 0; k < operands - 1; ++k) {
+      if (inputs[k] != nullptr) axis.strides[k + 1] = strided::BroadcastStride(inputs[k], i, rank);
+    }
+    return axis;
+  };
+  for (const int i : AxesByStride(x->layout, ~dims)) launch.AddRowAxis(axis_of(i));
+  for (const int i : ColumnAxesOf(method, x->layout, dims)) launch.AddColumnAxis(axis_of(i));
+  if (!launch.Fits(kEagerRowNumbers)) {
+    const Tensor merged = CopyAsRows(queue, x, dims);
+    inputs[0] = merged.get();
+    return RunOverAxes(queue, method, inputs, out, dims);
+  }
+  RunEagerRows(queue, launch, method, OrderOfRows(queue.dialect(), x->layout, dims), x);
+}
+
 void RowKernel(KrCall& call, const KrValue* args, KrValue* results) {
   const auto& op = *static_cast<const RowOperator*>(call.data);
   const Queue queue(call);
@@ -123,28 +172,9 @@ void RowKernel(KrCall& call, const KrValue* args, KrValue* results) {
   }
   if (method.needs_cast) x = "cast"_op(x, kr_dtype(DTypeOf(out)));
 
-  EagerRows launch;
-  AddRowOperand(launch, out, method.reduces());
-  const KrTensor* inputs[kMostRowOperands - 1] = {x.get()};
+  RowInputs inputs = {x.get()};
   for (int k = 1; k < operands - 1; ++k) inputs[k] = TensorOf(args[k]);
-  for (int k = 0; k < operands - 1; ++k) AddRowOperand(launch, inputs[k]);
-  std::array<int64_t, KR_MAX_RANK> out_strides;
-  int64_t out_stride = out->itemsize;
-  for (int i = rank - 1; i >= 0; --i) {
-    const bool is_gone = method.reduces() && (dims >> i & 1) != 0;
-    out_strides[i] = is_gone ? 0 : out_stride;
-    out_stride *= is_gone ? 1 : x->dl.shape[i];
-  }
-  const auto axis_of = [&](int i) {
-    strided::Axis<kMostRowOperands> axis = {x->dl.shape[i], {out_strides[i]}};
-    for (int k = 0; k < operands - 1; ++k) {
-      if (inputs[k] != nullptr) axis.strides[k + 1] = strided::BroadcastStride(inputs[k], i, rank);
-    }
-    return axis;
-  };
-  for (const int i : AxesByStride(x->layout, ~dims)) launch.AddRowAxis(axis_of(i));
-  for (const int i : ColumnAxesOf(method, x->layout, dims)) launch.AddColumnAxis(axis_of(i));
-  RunEagerRows(queue, launch, method, OrderOfRows(queue.dialect(), x->layout, dims), x.get());
+  RunOverAxes(queue, method, inputs, out, dims);
 }
 
 // It is `layer_norm` of each group, with a weight and a bias for each channel.

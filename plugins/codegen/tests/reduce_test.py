@@ -64,3 +64,15 @@ def test_long_running_sums(shape):
     a = abs(normal(*shape))
     totals = kr.cumulative_sum(on_device(a), axis=0).numpy()
     np.testing.assert_allclose(totals, a.cumsum(0, np.float64), rtol=2e-7)
+
+
+def test_a_running_product_stays_zero_after_a_zero():
+    a = np.arange(100_000, dtype=np.float32)
+    np.testing.assert_array_equal(kr.cumulative_prod(on_device(a)).numpy(), np.zeros_like(a))
+
+
+def test_more_axes_than_a_kernel_takes():
+    a = np.round(normal(*[2] * 9, 3, 2))
+    x = on_device(a).transpose(tuple(reversed(range(a.ndim))))
+    assert x.argmax().item() == a.T.argmax()
+    np.testing.assert_array_equal(x.sum(4).numpy(), a.T.sum(4))
