@@ -61,8 +61,10 @@ def test_general_kernels_compile(general, capability):
 @pytest.mark.parametrize("name", families.FAMILIES)
 def test_specialized_kernels_need_no_local_memory(specialized, name, capability):
     logs = [compile_recording(file, capability).log for file in (specialized / name).iterdir()]
-    # CUDA's sine and cosine keep an array there, for very large arguments.
-    kind = "spill stores" if name in ["complex", "special"] else "stack frame"
+    # CUDA's sine and cosine keep an array there, for very large arguments. Tiled attention copies
+    # its results there, once, after its loop over the keys.
+    has_array = name in ["complex", "special", "attention", "wide_attention"]
+    kind = "spill stores" if has_array else "stack frame"
     assert {size for log in logs for size in re.findall(rf"(\d+) bytes {kind}", log)} == {"0"}
 
 
