@@ -119,8 +119,9 @@ typedef struct KrKeptDef {
   uint32_t reserved;
   uint64_t nbytes;  // The host gives it at least as many as its layout needs, too.
   // Required. Writes the elements to `plain`, a new tensor of the layout that was shown, as a part
-  // would. The host calls it only if a part that uses a kept value cannot run: it then restores all
-  // of them, and dispatches the nodes of such parts for the rest of that run.
+  // would, and leaves `kept` as it is. If a part that uses a kept value cannot run, the host
+  // restores all of them, and dispatches the nodes of such parts for the rest of that run. A
+  // watcher may call it too.
   KrError* (*restore)(void* data, const KrTensor* kept, KrTensor* plain, void* stream);
   void* data;
   void (*destroy)(void* data);  // As KrPartDef.destroy.
