@@ -1,15 +1,16 @@
 // Hurwitz's zeta function and the incomplete gamma functions.
-#include <array>
 #include <cmath>
 #include <numbers>
 
 #include "libs/special/special.h"
+#include "libs/special/traits.h"
 
 namespace keyrail::special {
 namespace {
 
 constexpr double kLastPlace = 0x1p-55;
 // B2, B4, and so on to B16.
+constexpr int kBernoulliCount = 8;
 constexpr double kBernoulli[] = {1. / 6,  -1. / 30,     1. / 42, -1. / 30,
                                  5. / 66, -691. / 2730, 7. / 6,  -3617. / 510};
 
@@ -28,10 +29,9 @@ double ZetaOfPositive(double s, double q) {
   if (power == 0) return sum;
   double rest = 0.5 / base;
   double factor = s / (2 * base * base);
-  for (int k = 2; const double bernoulli : kBernoulli) {
-    rest += bernoulli * factor;
+  for (int k = 2; k <= 2 * kBernoulliCount; k += 2) {
+    rest += kBernoulli[k / 2 - 1] * factor;
     factor *= (s + k - 1) / base * (s + k) / base / ((k + 1) * (k + 2));
-    k += 2;
   }
   return sum + power * (1 / (s - 1) + rest);
 }
@@ -60,10 +60,9 @@ double PoissonTerm(double a, double x) {
   }
   double stirling = 0;
   double power = 1 / a;
-  for (int k = 2; const double bernoulli : kBernoulli) {
-    stirling += bernoulli / (k * (k - 1)) * power;
+  for (int k = 2; k <= 2 * kBernoulliCount; k += 2) {
+    stirling += kBernoulli[k / 2 - 1] / (k * (k - 1)) * power;
     power /= a * a;
-    k += 2;
   }
   return std::exp(-a * Deviance(a, x) - stirling) / std::sqrt(2 * std::numbers::pi) / std::sqrt(a);
 }
@@ -71,24 +70,27 @@ double PoissonTerm(double a, double x) {
 // Taylor's coefficients of eta / m, where eta^2 / 2 = m - log(1 + m). Those of m itself follow from
 // its differential equation, m m' = eta (1 + m).
 constexpr int kTemmeTerms = 30;
-constexpr auto kTemme = [] {
-  std::array<double, kTemmeTerms + 2> m = {0, 1};
-  std::array<double, kTemmeTerms + 1> quotient = {1};
-  for (int k = 2; k < std::ssize(m); ++k) {
-    m[k] = m[k - 1] / (k + 1);
-    for (int i = 2; i < k; ++i) m[k] -= m[i] * m[k + 1 - i] / 2;
-  }
-  for (int k = 1; k < std::ssize(quotient); ++k) {
-    for (int i = 1; i <= k; ++i) quotient[k] -= m[i + 1] * quotient[k - i];
-  }
-  return quotient;
-}();
+// clang-format off
+constexpr double kTemme[] = {
+    1.0, -0.3333333333333333, 0.08333333333333333,
+    -0.014814814814814814, 0.0011574074074074065, 0.00035273368606701964,
+    -0.0001787551440329219, 3.9192631785224404e-05, -2.1854485106799983e-06,
+    -1.8540622107151587e-06, 8.296711340953083e-07, -1.7665952736826076e-07,
+    6.7078535434015e-09, 1.0261809784240307e-08, -4.382036018453352e-09,
+    9.147699582236788e-10, -2.551419399494625e-11, -5.830772132550423e-11,
+    2.4361948020667405e-11, -5.027669280114171e-12, 1.1004392031956012e-13,
+    3.3717632624009867e-13, -1.3923887224181618e-13, 2.8534893807047426e-14,
+    -5.139111834242519e-16, -1.9752288294349446e-15, 8.099521156704557e-16,
+    -1.6522531216398145e-16, 2.5305430097478567e-18, 1.1686939738559576e-17,
+    -4.770037049820483e-18,
+};
+// clang-format on
 
 // Temme's uniform expansion: a normal tail, and a power series for the difference. Near the peak
 // the other methods would take about sqrt(a) steps.
 double GammaNearPeak(double a, double x, bool upper) {
   const double eta = std::copysign(std::sqrt(2 * Deviance(a, x)), x - a);
-  std::array<double, kTemmeTerms + 2> terms = {};
+  double terms[kTemmeTerms + 2] = {0};
   double series = 0;
   for (int k = kTemmeTerms; k > 0; --k) {
     terms[k - 1] = kTemme[k] + (k + 1) * terms[k + 1] / a;
@@ -105,7 +107,7 @@ double LowerBySeries(double a, double x) {
     term *= x / (a + k);
     sum += term;
   }
-  return std::fmin(PoissonTerm(a, x) * sum, 1);
+  return std::fmin(PoissonTerm(a, x) * sum, 1.0);
 }
 
 // Legendre's continued fraction.
@@ -120,9 +122,8 @@ double UpperByFraction(double a, double x) {
 // For a small shape the lower function is so near 1 that its complement has no digits.
 double UpperOfSmallShape(double a, double x) {
   const double rounded = (1 + a) - 1;
-  int sign = 0;  // std::lgamma would put it in a global variable, on which threads race.
   const double slope =
-      rounded == 0 ? -std::numbers::egamma : lgamma_r(1 + rounded, &sign) / rounded;
+      rounded == 0 ? -std::numbers::egamma : LogGamma<double>(1 + rounded) / rounded;
   const double exponent = a * (std::log(x) - slope);  // Of x^a / gamma(a + 1).
   double term = 1;
   double sum = 0;
@@ -138,7 +139,7 @@ double IncompleteGamma(double a, double x, bool upper) {
   if (x == 0 || std::isinf(a)) return upper ? 1 : 0;
   if (a == 0 || std::isinf(x)) return upper ? 0 : 1;
   if (a >= kLargeShape && IsNearPeak(a, x)) return GammaNearPeak(a, x, upper);
-  if (x > std::fmax(a, 1)) return upper ? UpperByFraction(a, x) : 1 - UpperByFraction(a, x);
+  if (x > std::fmax(a, 1.0)) return upper ? UpperByFraction(a, x) : 1 - UpperByFraction(a, x);
   if (!upper) return LowerBySeries(a, x);
   return a < 1 ? UpperOfSmallShape(a, x) : 1 - LowerBySeries(a, x);
 }
@@ -151,7 +152,7 @@ double Zeta(double s, double q) {
   if (std::isnan(s) || std::isnan(q) || (q < 0 && s != std::floor(s))) return NAN;
   if (q > 0) return ZetaOfPositive(s, q);
   // The terms with negative bases are the difference of two sums with positive ones.
-  const double sign = std::pow(-1, s);
+  const double sign = std::pow(-1.0, s);
   const double above = q - std::floor(q);
   const double below = std::ceil(q) - q;
   const bool cancels = sign < 0 && above == below;  // Even if both overflow.

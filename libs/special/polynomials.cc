@@ -1,6 +1,5 @@
 // The classical orthogonal polynomials. Low degrees use their recurrences, which are exact at
 // simple points. High ones use closed or asymptotic forms, whose time does not grow.
-#include <algorithm>
 #include <cmath>
 
 #include "libs/special/special.h"
@@ -8,50 +7,55 @@
 namespace keyrail::special {
 namespace {
 
-using enum Family;
-
 constexpr double kLastChebyshevStep = 32;
 // Hermite's polynomials have overflowed long before, nearly everywhere.
 constexpr double kLastHermiteStep = 512;
 // Beyond this, two terms of an asymptotic form err less than the recurrence does.
-constexpr double kLastStep = 1 << 15;
+constexpr double kLastRecurrenceStep = 1 << 15;
 
 // A polynomial's value, and what its recurrence needs besides: the value of the degree before, or
 // for Laguerre's the difference from that, in which a small x is not rounded away.
-struct Terms {
+struct RecurrenceTerms {
   double value;
   double other;
 };
 
 // From degree k to degree k + 1.
-Terms NextDegree(Family family, double x, double k, Terms terms) {
-  const auto [value, other] = terms;
+RecurrenceTerms MakeRecurrenceTerms(double value, double other) {
+  const RecurrenceTerms terms = {value, other};
+  return terms;
+}
+
+RecurrenceTerms NextDegree(int family, double x, double k, RecurrenceTerms terms) {
+  const double value = terms.value;
+  const double other = terms.other;
   switch (family) {
     case kHermiteH:
-      return {2 * (x * value - k * other), value};
+      return MakeRecurrenceTerms(2 * (x * value - k * other), value);
     case kHermiteHe:
-      return {x * value - k * other, value};
+      return MakeRecurrenceTerms(x * value - k * other, value);
     case kLaguerre: {
       const double difference = (k * other - x * value) / (k + 1);
-      return {value + difference, difference};
+      return MakeRecurrenceTerms(value + difference, difference);
     }
     case kLegendre:
-      return {((2 * k + 1) * x * value - k * other) / (k + 1), value};
+      return MakeRecurrenceTerms(((2 * k + 1) * x * value - k * other) / (k + 1), value);
     default:
-      if (k > 0 || family == kChebyshevU) return {2 * x * value - other, value};
-      return {family == kChebyshevT ? x : 2 * x + (family == kChebyshevV ? -1 : 1), value};
+      if (k > 0 || family == kChebyshevU) return MakeRecurrenceTerms(2 * x * value - other, value);
+      return MakeRecurrenceTerms(
+          family == kChebyshevT ? x : 2 * x + (family == kChebyshevV ? -1 : 1), value);
   }
 }
 
 // It keeps the exponent apart, so that an overflow has the right sign and is not NaN.
-double ByRecurrence(Family family, double x, double degree) {
-  if (degree > 1) x = std::clamp(x, -0x1p600, 0x1p600);
-  Terms terms = {1, 0};
+double ByRecurrence(int family, double x, double degree) {
+  if (degree > 1) x = std::fmin(std::fmax(x, -0x1p600), 0x1p600);
+  RecurrenceTerms terms = {1, 0};
   int exponent = 0;
   for (int k = 0; k < degree; ++k) {
     if (std::fabs(terms.value) > 0x1p300) {
       const int shift = std::ilogb(terms.value);
-      terms = {std::ldexp(terms.value, -shift), std::ldexp(terms.other, -shift)};
+      terms = MakeRecurrenceTerms(std::ldexp(terms.value, -shift), std::ldexp(terms.other, -shift));
       exponent += shift;
     }
     terms = NextDegree(family, x, k, terms);
@@ -59,15 +63,9 @@ double ByRecurrence(Family family, double x, double degree) {
   return std::ldexp(terms.value, exponent);
 }
 
-double Parity(double degree) { return std::fmod(degree, 2) == 0 ? 1 : -1; }
+double ParityOfDegree(double degree) { return std::fmod(degree, 2.0) == 0 ? 1 : -1; }
 
-double Chebyshev(Family family, double x, double n) {
-  if (x < 0) {  // Reflection exchanges the third and fourth kinds.
-    const Family mirror = family == kChebyshevV   ? kChebyshevW
-                          : family == kChebyshevW ? kChebyshevV
-                                                  : family;
-    return Parity(n) * Chebyshev(mirror, -x, n);
-  }
+double ChebyshevOfPositive(int family, double x, double n) {
   if (x == 1) return family == kChebyshevU ? n + 1 : family == kChebyshevW ? 2 * n + 1 : 1;
   if (x < 1) {
     const double angle = std::acos(x);
@@ -85,16 +83,21 @@ double Chebyshev(Family family, double x, double n) {
   return growth * (std::expm1(decay) / std::expm1(-angle));
 }
 
+double ChebyshevOfHighDegree(int family, double x, double n) {
+  // Reflection exchanges the third and fourth kinds.
+  if (x < 0 && family >= kChebyshevV) family = family == kChebyshevV ? kChebyshevW : kChebyshevV;
+  return (x < 0 ? ParityOfDegree(n) : 1) * ChebyshevOfPositive(family, std::fabs(x), n);
+}
+
 // J0(z) + weight * J1(z) where a polynomial oscillates, and the same of I where it grows.
 double BesselPair(bool oscillates, double z, double weight) {
-  if (oscillates) return j0(z) + weight * j1(z);
+  if (oscillates) return BesselJ(0, z) + weight * BesselJ(1, z);
   const double first = BesselI(0, z);
   return std::isinf(first) ? first : first + weight * BesselI(1, z);
 }
 
-// Hilb's formula, with its next term.
+// Hilb's formula, with its next term, for an x that is not negative.
 double LegendreOfHighDegree(double x, double n) {
-  if (x < 0) return Parity(n) * LegendreOfHighDegree(-x, n);
   if (x == 1) return 1;
   if (x > 2) return INFINITY;
   const double angle = x < 1 ? std::acos(x) : std::acosh(x);
@@ -121,21 +124,22 @@ double LaguerreOfHighDegree(double x, double n) {
 
 }  // namespace
 
-double OrthogonalPolynomial(Family family, double x, double degree) {
+double OrthogonalPolynomial(int family, double x, double degree) {
   const double n = std::trunc(degree);
   if (n <= 0) return n == 0 ? 1 : 0;
   if (std::isnan(x) || !std::isfinite(n)) return NAN;
-  switch (family) {
-    case kHermiteH:
-    case kHermiteHe:
-      return n > kLastHermiteStep ? NAN : ByRecurrence(family, x, n);
-    case kLaguerre:
-      return n > kLastStep ? LaguerreOfHighDegree(x, n) : ByRecurrence(family, x, n);
-    case kLegendre:
-      return n > kLastStep ? LegendreOfHighDegree(x, n) : ByRecurrence(family, x, n);
-    default:
-      return n > kLastChebyshevStep ? Chebyshev(family, x, n) : ByRecurrence(family, x, n);
+  if (family == kHermiteH || family == kHermiteHe) {
+    if (n > kLastHermiteStep) return NAN;
+  } else if (family == kLaguerre) {
+    if (n > kLastRecurrenceStep) return LaguerreOfHighDegree(x, n);
+  } else if (family == kLegendre) {
+    if (n > kLastRecurrenceStep) {
+      return (x < 0 ? ParityOfDegree(n) : 1) * LegendreOfHighDegree(std::fabs(x), n);
+    }
+  } else if (n > kLastChebyshevStep) {
+    return ChebyshevOfHighDegree(family, x, n);
   }
+  return ByRecurrence(family, x, n);
 }
 
 }  // namespace keyrail::special

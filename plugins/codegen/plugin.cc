@@ -9,6 +9,7 @@
 #include "plugins/codegen/products/products.h"
 #include "plugins/codegen/reduce/reduce.h"
 #include "plugins/codegen/runtime/device.h"
+#include "plugins/codegen/special/special.h"
 
 namespace keyrail::codegen {
 namespace {
@@ -49,6 +50,8 @@ void DefineDevice(KrPlugin* plugin, const KrDeviceDef& device, const KrCodegenDe
   AddProducts(operators);
   AddIndexing(operators);
   AddRanges(operators);
+  AddDraws(operators);
+  AddSpecial(operators);
   AddRowOperators(operators);
   AddBatchNorm(operators);
   AddScans(operators);

@@ -16,11 +16,11 @@ struct Draw {
   Distribution distribution;
 
   void Run(Chip& chip) const {
-    constexpr int64_t kPerBlock = random::kPerBlock<T>;
+    constexpr int64_t kPerBlock = random::kDrawsPerBlock<T>;
     const auto* words = state.Read(chip).template At<uint64_t>(0);
-    const random::State key = {words[0], words[1]};
+    const random::PhiloxState key = {words[0], words[1]};
     const Matrix target = out.Write(chip);
-    auto* blocks = chip.Local<random::Block>(kTile / kPerBlock);
+    auto* blocks = chip.Local<random::PhiloxBlock>(kTile / kPerBlock);
     T* tile = chip.Local<T>(kTile);
     // Each piece starts at a multiple of 64, and so with a block.
     chip.Spread(out.count, kTile, kOperationsPerDraw, [&](int64_t first, int64_t count) {
@@ -49,7 +49,7 @@ void LaunchUniform(KrCall& call, const KrValue* args, KrValue* results) {
   QueueDraw<float>(
       call, args[0], results[0], KR_DTYPE_FLOAT32,
       random::Uniform<float>{static_cast<float>(low), static_cast<float>(args[3].as.f - low),
-                             IsHalf(dtype) ? half_digits : random::kDigits<float>});
+                             IsHalf(dtype) ? half_digits : random::kFloatDigits<float>});
 }
 
 void LaunchNormal(KrCall& call, const KrValue* args, KrValue* results) {

@@ -7,15 +7,15 @@ namespace keyrail::loops {
 namespace {
 
 TEST(PhiloxLoop, GivesTheBlocksOfTheScalarFunction) {
-  const random::State state = {0xFEDCBA9876543210, 0x123456789ABCDEF0};
+  const random::PhiloxState state = {0xFEDCBA9876543210, 0x123456789ABCDEF0};
   constexpr uint64_t kFirst = (uint64_t{1} << 32) - 5;  // The low word of the position wraps.
   for (const Loops& loops : SupportedLoops()) {
-    random::Block blocks[2 * kPhiloxBatch];
+    random::PhiloxBlock blocks[2 * kPhiloxBatch];
     loops.philox(blocks, state.seed, state.draw, kFirst, std::ssize(blocks));
     for (size_t i = 0; i < std::size(blocks); ++i) {
-      const random::Block expected = random::Philox(state, kFirst + i);
-      EXPECT_EQ(blocks[i].Wide(0), expected.Wide(0)) << loops.target << " block " << i;
-      EXPECT_EQ(blocks[i].Wide(1), expected.Wide(1)) << loops.target << " block " << i;
+      const random::PhiloxBlock expected = random::Philox(state, kFirst + i);
+      EXPECT_EQ(WideWord(blocks[i], 0), WideWord(expected, 0)) << loops.target << " block " << i;
+      EXPECT_EQ(WideWord(blocks[i], 1), WideWord(expected, 1)) << loops.target << " block " << i;
     }
   }
 }

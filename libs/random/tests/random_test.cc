@@ -1,5 +1,6 @@
 #include <array>
 #include <bit>
+#include <limits>
 #include <numbers>
 
 #include "gtest/gtest.h"
@@ -40,8 +41,9 @@ void ExpectAccurateNormals() {
     for (const T v : edges) ExpectAccuratePair(u, v);
   }
   for (uint64_t position = 0; position < 20000; ++position) {
-    const Block block = Philox({1, 2}, position);
-    ExpectAccuratePair(Unit<T>(block, 0), Unit<T>(block, 1));
+    const PhiloxBlock block = Philox({1, 2}, position);
+    ExpectAccuratePair(UnitFraction<T>(block, 0, kFloatDigits<T>),
+                       UnitFraction<T>(block, 1, kFloatDigits<T>));
   }
 }
 
@@ -51,10 +53,10 @@ TEST(Distributions, NormalsAreAccurate) {
 }
 
 TEST(Distributions, UnitsStayBelowOne) {
-  const Block ones = {{UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX}};
-  EXPECT_EQ(Unit<float>(ones, 3), 1 - 0x1p-24F);
-  EXPECT_EQ(Unit<float>(ones, 0, 8), 1 - 0x1p-8F);
-  EXPECT_EQ(Unit<double>(ones, 1), 1 - 0x1p-53);
+  const PhiloxBlock ones = {{UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX}};
+  EXPECT_EQ(UnitFraction<float>(ones, 3, 24), 1 - 0x1p-24F);
+  EXPECT_EQ(UnitFraction<float>(ones, 0, 8), 1 - 0x1p-8F);
+  EXPECT_EQ(UnitFraction<double>(ones, 1, 53), 1 - 0x1p-53);
 }
 
 // Without rejection, half of these would be multiples of three.
@@ -63,7 +65,7 @@ TEST(Distributions, IntegersOfAWideRangeAreUnbiased) {
   int multiples = 0;
   for (uint64_t position = 0; position < 15000; ++position) {
     uint64_t pair[2];
-    integers({7, 0}, position, pair);
+    integers.Convert(Philox({7, 0}, position), {7, 0}, position, pair);
     for (const uint64_t value : pair) multiples += value % 3 == 0 ? 1 : 0;
   }
   EXPECT_NEAR(multiples, 10000, 400);

@@ -6,5 +6,6 @@
 namespace keyrail::codegen {
 
 void AddRanges(const Operators& operators);
+void AddDraws(const Operators& operators);
 
 }  // namespace keyrail::codegen

@@ -158,15 +158,16 @@ void SelectFromTile(SortJob job, SortTile tile, global SortEntry<K>* heap) {
   }
 }
 
+// For a few entries. It has no branch to mispredict, and compares with vectors.
 template <typename K>
-void SortEntriesByInsertion(global SortEntry<K>* entries, int64_t length) {
-  for (int64_t i = 1; i < length; ++i) {
-    const SortEntry<K> entry = entries[i];
-    int64_t hole = i;
-    for (; hole > 0 && EntryPrecedes(entry, entries[hole - 1]); --hole) {
-      entries[hole] = entries[hole - 1];
-    }
-    entries[hole] = entry;
+void SortEntriesByCounting(global SortEntry<K>* entries, global SortEntry<K>* spare,
+                           int64_t length) {
+  for (int64_t i = 0; i < length; ++i) spare[i] = entries[i];
+  for (int64_t i = 0; i < length; ++i) {
+    const SortEntry<K> entry = spare[i];
+    int64_t place = 0;
+    for (int64_t j = 0; j < length; ++j) place += EntryPrecedes(spare[j], entry);
+    entries[place] = entry;
   }
 }
 
@@ -203,7 +204,7 @@ void SortTilesAlone(int64_t group, int64_t count, int64_t share, global const ch
                     int64_t step, bool is_dense, int dtype, int order, int64_t length, int64_t tile,
                     bool selects, int64_t keep, int64_t kept, global SortEntry<K>* out,
                     global SortEntry<K>* spare) {
-  constexpr int kLongestInsertion = 48;
+  constexpr int kLongestCounted = 128;
   const SortJob job = {x,    lines, is_dense ? SizeOf(dtype) : step, dtype, order, length, tile,
                        keep, kept};
   const OwnItems items = ItemsOfThread(group, count, share);
@@ -216,8 +217,8 @@ void SortTilesAlone(int64_t group, int64_t count, int64_t share, global const ch
       continue;
     }
     for (int64_t i = 0; i < own.length; ++i) entries[i] = EntryOfTile(job, own, i);
-    if (own.length <= kLongestInsertion) {
-      SortEntriesByInsertion(entries, own.length);
+    if (own.length <= kLongestCounted) {
+      SortEntriesByCounting(entries, own_spare, own.length);
     } else {
       SortEntriesByBytes(entries, own_spare, own.length);
     }

@@ -4,9 +4,8 @@
 #include <vector>
 
 #include "keyrail/sdk/element.h"
-#include "keyrail/sdk/format.h"
 #include "libs/random/distributions.h"
-#include "libs/random/rejection.h"
+#include "libs/random/parameters.h"
 #include "plugins/cpu/index/blocks.h"
 #include "plugins/cpu/nn/layers.h"
 #include "plugins/cpu/pointwise/map.h"
@@ -16,7 +15,7 @@ namespace {
 
 constexpr int kCost = 16;
 
-random::State StateOf(const KrValue& state) {
+random::PhiloxState StateOf(const KrValue& state) {
   const Matrix words = RepeatedRow(state.as.tensor, 1);
   return {*words.At<uint64_t>(0, 0), *words.At<uint64_t>(0, 1)};
 }
@@ -29,11 +28,11 @@ SizeVector RowMajorSteps(const KrTensor* x) {
 
 // Writes the `count` elements of a draw that start at `first`.
 template <typename T, typename Distribution>
-void Generate(Distribution distribution, random::State state, int64_t first, int64_t count,
+void Generate(Distribution distribution, random::PhiloxState state, int64_t first, int64_t count,
               T* out) {
-  constexpr int64_t kWhole = random::kPerBlock<T>;
+  constexpr int64_t kWhole = random::kDrawsPerBlock<T>;
   constexpr int64_t kBlocks = 4 * kPhiloxBatch;
-  random::Block blocks[kBlocks];
+  random::PhiloxBlock blocks[kBlocks];
   T values[kBlocks * kWhole];
   for (int64_t done = -(first % kWhole); done < count; done += kBlocks * kWhole) {
     const int64_t position = (first + done) / kWhole;
@@ -52,7 +51,7 @@ void Generate(Distribution distribution, random::State state, int64_t first, int
 // `dtype` is that of T.
 template <typename T, typename Distribution>
 void Draw(const KrTensor* out, KrDType dtype, const KrValue& given, Distribution distribution) {
-  const random::State state = StateOf(given);
+  const random::PhiloxState state = StateOf(given);
   ForEachBlock(out, nullptr, RowMajorSteps(out), dtype, kCost, [&](const Block& block) {
     for (int64_t row = 0; row < block.out.rows; ++row) {
       Generate(distribution, state, block.index + row * block.row_step, block.out.cols,
@@ -69,7 +68,7 @@ void Uniform(KrCall& /*call*/, const KrValue* args, KrValue* results) {
     Draw<T>(out, LayerDType(out), args[0],
             random::Uniform<T>{static_cast<T>(args[2].as.f),
                                static_cast<T>(args[3].as.f - args[2].as.f),
-                               IsHalf(dtype) ? half_digits : random::kDigits<T>});
+                               IsHalf(dtype) ? half_digits : random::kFloatDigits<T>});
   });
 }
 
@@ -91,7 +90,7 @@ void Integers(KrCall& /*call*/, const KrValue* args, KrValue* results) {
 void Dropout(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   const KrTensor* out = results[0].as.tensor;
   const KrDType dtype = LayerDType(out);
-  const random::State state = StateOf(args[1]);
+  const random::PhiloxState state = StateOf(args[1]);
   const double p = args[2].as.f;
   VisitLayerDType(dtype, [&]<typename T>() {
     const auto scale = static_cast<T>(p < 1 ? 1 / (1 - p) : 0);
@@ -103,7 +102,7 @@ void Dropout(KrCall& /*call*/, const KrValue* args, KrValue* results) {
       float chances[kBlockElements];
       bool dropped[kBlockElements];
       for (int64_t row = 0; row < block.out.rows; ++row) {
-        Generate(random::Uniform<float>{0, 1, random::kDigits<float>}, state,
+        Generate(random::Uniform<float>{0, 1, random::kFloatDigits<float>}, state,
                  block.index + row * block.row_step, count, chances);
         T* y = block.out.At<T>(row);
         Apply(loops.map(Map::kLess, KR_DTYPE_FLOAT32), dropped, {chances, &least}, 0b10, count);
@@ -114,54 +113,54 @@ void Dropout(KrCall& /*call*/, const KrValue* args, KrValue* results) {
   });
 }
 
-// In row-major order. Fails unless each is from 0 to `most`, which `range` says in words.
-Tensor DrawParameters(const KrValue& given, const char* name, double most, const char* range) {
+// In row-major order. Fails unless each is in the range.
+Tensor DrawParameters(const KrValue& given, const random::ParameterRange& range) {
   Tensor dense = RowMajor(given.as.tensor, KR_DTYPE_FLOAT64);
   for (const double value : std::span(DataOf<double>(dense.get()), dense->numel)) {
-    if (std::isnan(value) || value < 0 || value > most) {
-      Fail(KR_ERROR_VALUE, "the ", name, " must be ", range, ", not ", FormatFloat(value));
+    if (std::isnan(value) || value < 0 || value > range.most) {
+      Fail(KR_ERROR_VALUE, range.Complaint(value));
     }
   }
   return dense;
 }
 
-// `draw(fractions, i)` gives element `i`, as a double or an int64_t.
+// `draw(blocks, i)` gives element `i`, as a double or an int64_t.
 template <typename Function>
 void DrawEach(const KrValue& given, const KrTensor* out, const Function& draw) {
-  const random::State state = StateOf(given);
-  using T = decltype(draw(random::Fractions(state, 0), 0));
+  const random::PhiloxState state = StateOf(given);
+  using T = decltype(draw(random::ElementBlocks(), 0));
   const KrDType dtype = std::is_same_v<T, double> ? KR_DTYPE_FLOAT64 : KR_DTYPE_INT64;
   const Matrix all = Matrix::Dense(DataOf<void>(out), DTypeOf(out), 1, out->numel);
   ParallelFor(out->numel, 16 * kCost, [&](int64_t begin, int64_t end) {
     std::vector<T> drawn(end - begin);
-    for (int64_t i = begin; i < end; ++i) drawn[i - begin] = draw(random::Fractions(state, i), i);
+    for (int64_t i = begin; i < end; ++i) {
+      drawn[i - begin] = draw({state, static_cast<uint64_t>(i)}, i);
+    }
     CopyMatrix(all.Cols(begin, end - begin), Matrix::Dense(drawn.data(), dtype, 1, end - begin));
   });
 }
 
 void DrawGamma(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  const Tensor concentrations = DrawParameters(
-      args[1], "concentration", std::numeric_limits<double>::max(), "finite and not negative");
-  DrawEach(args[0], results[0].as.tensor, [&](random::Fractions fractions, int64_t i) {
-    return random::Gamma(fractions, DataOf<double>(concentrations.get())[i]);
+  const Tensor concentrations = DrawParameters(args[1], random::kConcentrations);
+  DrawEach(args[0], results[0].as.tensor, [&](random::ElementBlocks blocks, int64_t i) {
+    return random::GammaVariate(blocks, DataOf<double>(concentrations.get())[i]);
   });
 }
 
 void DrawPoisson(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  const Tensor rates = DrawParameters(args[1], "rate", random::kLargestRate, "from 0 to 2**62");
-  DrawEach(args[0], results[0].as.tensor, [&](random::Fractions fractions, int64_t i) {
-    return static_cast<int64_t>(random::Poisson(fractions, DataOf<double>(rates.get())[i]));
+  const Tensor rates = DrawParameters(args[1], random::kRates);
+  DrawEach(args[0], results[0].as.tensor, [&](random::ElementBlocks blocks, int64_t i) {
+    return static_cast<int64_t>(random::PoissonVariate(blocks, DataOf<double>(rates.get())[i]));
   });
 }
 
 void DrawBinomial(KrCall& /*call*/, const KrValue* args, KrValue* results) {
-  const Tensor trials = DrawParameters(args[1], "count", 0x1p53, "from 0 to 2**53");
-  const Tensor chances = DrawParameters(args[2], "probability", 1, "from 0 to 1");
-  DrawEach(args[0], results[0].as.tensor, [&](random::Fractions fractions, int64_t i) {
+  const Tensor trials = DrawParameters(args[1], random::kTrials);
+  const Tensor chances = DrawParameters(args[2], random::kProbabilities);
+  DrawEach(args[0], results[0].as.tensor, [&](random::ElementBlocks blocks, int64_t i) {
     const double count = DataOf<double>(trials.get())[i];
     const double p = DataOf<double>(chances.get())[i];
-    const double rarer = random::Binomial(fractions, count, std::min(p, 1 - p));
-    return static_cast<int64_t>(p > 0.5 ? count - rarer : rarer);
+    return static_cast<int64_t>(random::BinomialVariate(blocks, count, p));
   });
 }
 

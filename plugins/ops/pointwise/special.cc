@@ -1,5 +1,5 @@
-// Rare pointwise functions that are no rows of the table: only the CPU has kernels for them, they
-// do not fuse, and they have no derivatives. The PyTorch backend builds the rest of theirs on them.
+// Rare pointwise functions that are no rows of the table: they do not fuse, and they have no
+// derivatives. The PyTorch backend builds the rest of theirs on them.
 
 #include <algorithm>
 #include <array>
