@@ -7,6 +7,7 @@ import pytest
 
 import keyrail as kr
 
+
 def integers(low, high, shape):
     return np.random.default_rng(shape).integers(low, high, shape)
 
