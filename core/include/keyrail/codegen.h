@@ -55,9 +55,9 @@ typedef struct KrDialect {
   const char* preamble;  // What each source starts with.
   uint32_t flags;
   // The most threads in a group. Default: 1, which suits a processor with few, fast cores, and then
-  // a kernel may use up to 512 KiB of stack. More
-  // need KR_KERNEL, KR_SHARED to declare an array that a group shares, KR_BARRIER() to wait for the
-  // whole group and for its writes, and 16 KiB of shared memory.
+  // a kernel may use up to 512 KiB of stack. More need KR_KERNEL, KR_SHARED to declare an array
+  // that a group shares, KR_BARRIER() to wait for the whole group and for its writes, and 16 KiB of
+  // shared memory.
   int32_t threads;
   // How many neighbouring threads, a power of two, can trade values through KR_SHUFFLE(word, lane),
   // which gives the uint32_t that the one at that place among them passed. Default: they cannot.
