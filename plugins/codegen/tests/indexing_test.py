@@ -136,3 +136,18 @@ def test_draws_have_the_bits_of_the_cpu(count):
         lambda state: kr.ops.random_normal(state, [count], 1.0, 2.0, dtype=kr.float32),
         np.array([-5, 2**40]),
     )
+
+
+def test_more_axes_than_a_kernel_takes():
+    def pick_and_write(x, indices, values):
+        turned = x.transpose(tuple(reversed(range(x.ndim))))
+        picked = turned[:, indices]
+        turned[:, indices] = values
+        return picked, x, kr.argsort(turned, axis=1)
+
+    assert_as_on_cpu(
+        pick_and_write,
+        fractions(*[2] * 9, 3, 2),
+        np.array([2, 0, -1, 2]),
+        fractions(4, 1, 2, 1, 2, 1, 2, 1, 2, 1),
+    )
