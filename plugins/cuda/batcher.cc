@@ -20,12 +20,27 @@ std::vector<int64_t> ProblemAndAlignments(const LibraryCall& call) {
 
 }  // namespace
 
+Replay ReplayFromEnvironment() {
+  const std::string text = Setting("KEYRAIL_CUDA_GRAPHS");
+  if (text.empty() || text == "kernels") return Replay::kKernels;
+  if (text == "all") return Replay::kAll;
+  if (text == "off") return Replay::kOff;
+  Fail(KR_ERROR_VALUE, "KEYRAIL_CUDA_GRAPHS must be off, kernels or all, not '", text, "'");
+}
+
+void Batcher::Run::Finish() {
+  if (batcher->holder_ != this) return;
+  const std::lock_guard lock(batcher->mutex_);
+  if (batcher->holder_ == this) batcher->Flush();
+}
+
 std::unique_ptr<Batcher::Run>& Batcher::InnermostRun() {
   thread_local std::unique_ptr<Run> run;
   return run;
 }
 
 Batcher::Run* Batcher::CurrentRun() const {
+  if (replay_ == Replay::kOff) return nullptr;
   Run* run = InnermostRun().get();
   while (run != nullptr && run->batcher != this) run = run->outer.get();
   return run;
@@ -41,8 +56,7 @@ void Batcher::Leave() {
   const std::unique_ptr<Run> run = std::move(InnermostRun());
   if (run == nullptr) Fail(KR_ERROR_RUNTIME, "this thread has entered no graph");
   InnermostRun() = std::move(run->outer);
-  const std::lock_guard lock(run->batcher->mutex_);
-  if (run->batcher->holder_ == run.get()) run->batcher->Flush();
+  run->Finish();
   RaiseFailureOf(run.get());
 }
 
@@ -58,14 +72,15 @@ void Batcher::Launch(const std::shared_ptr<const Kernel>& kernel, const KrLaunch
 
 void Batcher::Call(LibraryCall call) {
   Run* run = CurrentRun();
-  std::vector<int64_t> kind = run != nullptr ? ProblemAndAlignments(call) : std::vector<int64_t>();
+  const bool may_hold = run != nullptr && replay_ == Replay::kAll;
+  std::vector<int64_t> kind = may_hold ? ProblemAndAlignments(call) : std::vector<int64_t>();
   gpu_.RetryIfFull([&] {
     const std::lock_guard lock(mutex_);
-    if (proven_.contains(kind)) return Hold(*run, std::move(call));
+    if (may_hold && proven_.contains(kind)) return Hold(*run, std::move(call));
     Flush();
     RaiseFailureOf(run);
     call.run(stream_);
-    if (run == nullptr) return;
+    if (!may_hold) return;
     if (proven_.size() == kMostProven) proven_.clear();
     proven_.insert(std::move(kind));
   });

@@ -11,13 +11,20 @@
 
 namespace keyrail::cuda {
 
+// What may go into CUDA graphs. A library's call gets there only by a capture, during which CUDA
+// lets no thread wait for the whole device. So that is done only on request.
+enum class Replay : uint8_t { kOff, kKernels, kAll };
+
+Replay ReplayFromEnvironment();
+
 // Immortal, and safe for threads. The GPU's context has to be current.
 class Batcher {
  public:
   Batcher(Gpu& gpu, CUstream stream) : gpu_(gpu), stream_(stream), graphs_(gpu) {}
 
   void Launch(const std::shared_ptr<const Kernel>& kernel, const KrLaunch& launch);
-  // No two calls overlap. One is held back only if its like has worked, so that it can decline.
+  // No two calls overlap. One is held back only under kAll, and only if its like has worked, so
+  // that it can decline.
   void Call(LibraryCall call);
   // The stream, with all work so far queued on it.
   CUstream Flushed();
@@ -26,10 +33,15 @@ class Batcher {
   void Enter();
   static void Leave();
 
+  void set_replay(Replay replay) { replay_ = replay; }
   void DropGraphs();
 
  private:
   struct Run {
+    explicit Run(Batcher* owner) : batcher(owner) {}
+    ~Run() { Finish(); }  // Its thread may end without leaving it.
+    void Finish();
+
     Batcher* batcher;
     std::unique_ptr<Run> outer;
     // These are under the batcher's lock.
@@ -38,7 +50,7 @@ class Batcher {
   };
 
   static std::unique_ptr<Run>& InnermostRun();
-  Run* CurrentRun() const;
+  Run* CurrentRun() const;  // Null if this thread's work is not to be held back.
   // The rest need the lock.
   void Hold(Run& run, Work work);
   void Flush();
@@ -46,6 +58,7 @@ class Batcher {
 
   Gpu& gpu_;
   CUstream stream_;
+  std::atomic<Replay> replay_ = Replay::kOff;
   std::mutex mutex_;
   std::atomic<Run*> holder_ = nullptr;  // Whose work is held, if any is.
   std::vector<Work> held_;

@@ -210,28 +210,16 @@ KrCodegenDef DefineCompiler() {
   return def;
 }
 
-bool UsesGraphs() {
-  static const bool is_allowed = [] {
-    const std::string text = Setting("KEYRAIL_CUDA_GRAPHS");
-    if (!text.empty() && text != "0" && text != "1") {
-      Fail(KR_ERROR_VALUE, "KEYRAIL_CUDA_GRAPHS must be 0 or 1, not '", text, "'");
-    }
-    return text != "0";
-  }();
-  return is_allowed;
-}
-
 void EnterGraph(KrCall& /*call*/, const KrValue* args, KrValue* /*results*/) {
   const KrDevice* device = args[0].as.device;
   if (std::string_view(device->type) != kDevice) Fail(KR_ERROR_VALUE, device->label, " is no GPU");
-  if (!UsesGraphs()) return;
   Ref<KrStream> stream;
   Check(api->stream_current(device, stream.Out()));
   Stream::Of(stream->handle).batcher().Enter();
 }
 
 void LeaveGraph(KrCall& /*call*/, const KrValue* /*args*/, KrValue* /*results*/) {
-  if (UsesGraphs()) Batcher::Leave();
+  Batcher::Leave();
 }
 
 void Register(KrPlugin* plugin) {

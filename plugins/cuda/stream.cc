@@ -16,6 +16,16 @@ std::vector<Stream*>& Pool() {
   return *pool;
 }
 
+// Null if it has none of this GPU.
+Stream* TakeFromPool(const Gpu& gpu) {
+  const std::lock_guard lock(pool_mutex);
+  const auto found = std::ranges::find_if(Pool(), [&](Stream* s) { return &s->gpu() == &gpu; });
+  if (found == Pool().end()) return nullptr;
+  Stream* stream = *found;
+  Pool().erase(found);
+  return stream;
+}
+
 std::byte* AllocatePinned(size_t nbytes) {
   void* bytes = nullptr;
   KEYRAIL_CU(cuMemHostAlloc, &bytes, nbytes, 0);
@@ -25,17 +35,14 @@ std::byte* AllocatePinned(size_t nbytes) {
 }  // namespace
 
 Stream& Stream::Open(Gpu& gpu) {
-  {
-    const std::lock_guard lock(pool_mutex);
-    const auto found = std::ranges::find_if(Pool(), [&](Stream* s) { return &s->gpu_ == &gpu; });
-    if (found != Pool().end()) {
-      Stream& stream = **found;
-      Pool().erase(found);
-      return stream;
-    }
+  const Replay replay = ReplayFromEnvironment();
+  Stream* stream = TakeFromPool(gpu);
+  if (stream == nullptr) {
+    const ContextScope scope(gpu);
+    stream = new Stream(gpu);
   }
-  const ContextScope scope(gpu);
-  return *new Stream(gpu);
+  stream->batcher_.set_replay(replay);
+  return *stream;
 }
 
 void Stream::Close() {

@@ -29,6 +29,8 @@ class RealGpu(unittest.TestCase):
         def block(x: kr.Tensor, weight: kr.Tensor) -> kr.Tensor:
             for _ in range(3):
                 x = kr.nn.relu(kr.nn.conv2d(x, weight, padding=1)) @ x
+            for axis in range(4):  # These make a CUDA graph even if no library call is captured.
+                x = kr.cumulative_sum(x, axis=axis)
             return x
 
         rng = kr.random.default_rng(2)

@@ -36,10 +36,10 @@ def link_pip_libraries() -> None:
             link.symlink_to(folder)
 
 
-def run_script(name: str) -> bool:
+def run_script(name: str, **environment: str) -> bool:
     try:
         command = [sys.executable, "-u", str(HERE / name)]
-        return subprocess.call(command, timeout=MOST_SECONDS) == 0
+        return subprocess.call(command, env=os.environ | environment, timeout=MOST_SECONDS) == 0
     except subprocess.TimeoutExpired:
         print(f"stopped after {MOST_SECONDS} seconds")
         return False
@@ -70,7 +70,7 @@ def check(patterns: str, flags: list[str]) -> bool:
 
 
 def main() -> None:
-    steps = [*SCRIPTS, "kit"]
+    steps = [*SCRIPTS, "captured", "graphs", "kit"]
     parser = argparse.ArgumentParser(prog="keyrail-gpu", description=__doc__)
     parser.add_argument("--steps", nargs="+", choices=steps, default=steps)
     parser.add_argument("--op", default="*", help="only the operators that match, in the kit")
@@ -83,11 +83,17 @@ def main() -> None:
     except kr.DeviceError as error:
         sys.exit(str(error))
 
+    flags = ["--quick"] if arguments.quick else []
     failed, start = [], time.monotonic()
     for step in arguments.steps:
         print(f"==== {step}", flush=True)
         if step == "kit":
-            passed = check(arguments.op, ["--quick"] if arguments.quick else [])
+            passed = check(arguments.op, flags)
+        elif step == "graphs":
+            passed = subprocess.call([*KIT, "--graph", "*", *flags]) == 0
+        elif step == "captured":
+            scripts = [SCRIPTS["models"], SCRIPTS["resident"]]
+            passed = all(run_script(name, KEYRAIL_CUDA_GRAPHS="all") for name in scripts)
         else:
             passed = run_script(SCRIPTS[step])
         verdict = "passed" if passed else "FAILED"

@@ -35,6 +35,7 @@ struct CUgraphExec_st {
 
 namespace {
 
+int64_t captures = 0;
 int64_t live_graphs = 0;
 int64_t live_modules = 0;
 
@@ -81,6 +82,7 @@ std::function<void()> InTurn(std::vector<std::function<void()>> steps) {
 extern "C" {
 
 // For tests.
+int64_t stand_in_captures() { return captures; }
 int64_t stand_in_live_graphs() { return live_graphs; }
 int64_t stand_in_live_modules() { return live_modules; }
 
@@ -134,6 +136,7 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
   // Capturing a blocking stream would break other libraries' use of the legacy one.
   if (stream->captured || stream->is_blocking) return CUDA_ERROR_ILLEGAL_STATE;
   stream->captured.emplace();
+  ++captures;
   return CUDA_SUCCESS;
 }
 

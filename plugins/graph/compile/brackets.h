@@ -20,7 +20,8 @@ struct Bracket {
 // There are none if the graph calls others' code, which may expect that all earlier work is queued.
 std::vector<Bracket> FindBrackets(const Graph& graph);
 
-// Each device that was entered is left, also if `run` throws.
+// Each device that was entered is left, also if `run` throws. None is entered under a watcher,
+// which times or checks each activity's work by itself.
 void RunInside(std::span<const Bracket> brackets, absl::FunctionRef<void()> run);
 
 }  // namespace keyrail::graph
