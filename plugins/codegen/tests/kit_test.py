@@ -13,7 +13,7 @@ MAPS = {op.name for op in PLAIN if "pointwise" in op.tags} - SPECIALIZED
 
 def test_maps():
     report = check("opencl", "--op", ",".join(MAPS), KEYRAIL_KERNEL_SPECIALIZE=str(2**40))
-    assert report["totals"]["native"]["operators"] > 80
+    assert report["totals"]["native"]["operators"] == len(MAPS)
 
 
 def test_other_operators():
