@@ -83,7 +83,7 @@ class Motifs : public Author {
     axes.resize(OneIn(4) ? Int(1, x.ndim) : 1);
     if (axes.size() == 1 && OneIn(2)) axes[0] = -1;
     const bool keep = !OneIn(3);
-    const Array reduced = Reduce(x, axes, keep);
+    Array reduced = Reduce(x, axes, keep);
     if (OneIn(4)) {
       const Array scores = Input(x.shape, x.dtype);
       Output(Exact(Pick({"argmax", "argmin"}), {scores, axes[0]}));
@@ -298,7 +298,8 @@ class Motifs : public Author {
       default:
         const Array terms = Call("multiply", {Call("tanh", {x}), Operand(x)});
         const Array sum = Call("sum", {terms, axes, kNone, keep});
-        return Call("divide", {sum, std::sqrt(static_cast<double>(x.size / sum.size))});
+        const int64_t count = x.size / sum.size;
+        return Call("divide", {sum, std::sqrt(static_cast<double>(count))});
     }
   }
 

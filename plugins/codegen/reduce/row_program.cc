@@ -147,7 +147,7 @@ class RowProgram::Printer {
 
   // In a loop where `i` counts a batch's elements, and `row` the team's rows.
   std::string ElementOf(int term) const {
-    const std::string name = Expressions::NameOf(term);
+    std::string name = Expressions::NameOf(term);
     if (!facts_[term].is_array) return name;
     return Concat(name, facts_[term].level == Level::kRow ? "[row]" : "[i]");
   }

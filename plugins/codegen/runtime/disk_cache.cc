@@ -68,7 +68,8 @@ void DiskCache::Store(std::string_view key, std::string_view image) {
   const bool whole = write(file, content.data(), content.size()) == std::ssize(content);
   if (close(file) == 0 && whole) fs::rename(temporary, FileOf(key), error);
   fs::remove(temporary, error);
-  if ((untrimmed_bytes_ += content.size()) > most_bytes_ / kSlackShare) {
+  untrimmed_bytes_ += content.size();
+  if (untrimmed_bytes_ > most_bytes_ / kSlackShare) {
     untrimmed_bytes_ = 0;
     Trim();
   }

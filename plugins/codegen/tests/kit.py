@@ -9,10 +9,8 @@ import sys
 FACTORIZATIONS = """cholesky det eig eigh eigvals eigvalsh expm householder_qr inv ldl_factor
     ldl_solve lu_factor pivoted_lstsq pivots_to_permutation qr slogdet solve solve_triangular svd
     svdvals try_cholesky try_solve"""
-LEFT_TO_THE_CPU = {
-    *FACTORIZATIONS.split(),
-    *"fft ifft irfft rfft ctc_loss ctc_loss_gradient".split(),
-}
+OTHERS = "fft ifft irfft rfft ctc_loss ctc_loss_gradient"
+LEFT_TO_THE_CPU = {*FACTORIZATIONS.split(), *OTHERS.split()}
 
 
 def check(*arguments, **environment):
