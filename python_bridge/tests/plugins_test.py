@@ -186,7 +186,9 @@ def test_the_ops_command(capsys):
         assert cli.run(["ops", *arguments]) == 0
         return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[1:]]
 
-    assert rows("subtrac") == ["ops cpu, cuda, mtia subtract(Operand x1, Operand x2) -> Tensor"]
+    assert rows("subtrac") == [
+        "ops cpu, cuda, mtia, opencl subtract(Operand x1, Operand x2) -> Tensor"
+    ]
     assert len(rows("subtract", "--all")) == 3
     assert len(rows("--all")) == len(list(kr.ops)) > len(rows()) > 50
     assert cli.run(["ops", "nonesuch"]) == 1

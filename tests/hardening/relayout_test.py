@@ -186,7 +186,8 @@ def test_a_hook_that_changes_its_gradient(change):
         (y * y).sum().backward()
 
 
-@pytest.mark.parametrize("device", ["cpu", "mtia:1"])
+# A copy to another kind of device goes by way of the host, and so waits too.
+@pytest.mark.parametrize("device", ["cpu", "acme"])
 @pytest.mark.parametrize("side", ["source", "target"])
 def test_a_signal_handler_that_changes_a_side_of_a_copy(side, device):
     def change(*_):

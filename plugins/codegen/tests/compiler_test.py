@@ -175,3 +175,27 @@ def test_a_synchronous_device_raises_a_kernels_error_at_once(build):
             print(error, (x[:1] ** x[:1]).item())
     """
     assert build()(program) == "pow: integers cannot be raised to a negative power such as -3 4"
+
+
+def test_a_devices_own_compiler_can_hand_a_graph_to_the_generator(build):
+    entry = """
+        static KrError* compile_graph(const KrDevice* device, KrCompilation* graph) {
+          const KrCodegenApi* codegen = NULL;
+          KrError* error = kr_codegen_api(api, &codegen);
+          return error || getenv("REFUSE") ? error : codegen->compile(device, graph);
+        }
+        // The one function that"""
+    run = build(
+        {
+            "// The one function that": entry,
+            ".copy = copy,": ".copy = copy, .compile = compile_graph,",
+        }
+    )
+    program = """
+        import keyrail as kr
+        x = kr.asarray([3, 4], device="acme")
+        graph = kr.make_graph(lambda x: x * x - x)(x)
+        print(graph(x).tolist(), kr.device_stats("acme")["generated_launches"])
+    """
+    assert run(program) == "[6, 12] 1"
+    assert run(program, REFUSE="1") == "[6, 12] 2"
