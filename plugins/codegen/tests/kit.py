@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 # One operator of each family. Their decompositions would pass the kit too.
-FAMILIES = """add argsort conv2d cumulative_sum gather layer_norm matmul quantized_linear random_normal
-    scaled_dot_product_attention sum"""
+FAMILIES = """add argsort conv2d cumulative_sum gather layer_norm matmul quantized_linear
+    random_normal scaled_dot_product_attention sum"""
 
 # No kernel is generated for these.
 FACTORIZATIONS = """cholesky det eig eigh eigvals eigvalsh expm householder_qr inv ldl_factor
